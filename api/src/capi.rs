@@ -1,0 +1,75 @@
+//! The fields of Cluster API's v1beta2 kinds that the provider reads.
+
+use kube::Resource;
+use serde::Deserialize;
+
+pub const GROUP: &str = "cluster.x-k8s.io";
+
+resource! {
+    Cluster(ClusterSpec, ClusterStatus) in "cluster.x-k8s.io", "v1beta2", "clusters"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterSpec {
+    pub paused: bool,
+    pub infrastructure_ref: Reference,
+    pub cluster_network: ClusterNetwork,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Reference {
+    pub kind: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterNetwork {
+    pub api_server_port: Option<i32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ClusterStatus {
+    pub initialization: ClusterInitialization,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterInitialization {
+    pub infrastructure_provisioned: bool,
+    pub control_plane_initialized: bool,
+}
+
+impl Cluster {
+    pub fn initialization(&self) -> ClusterInitialization {
+        self.status.as_ref().map(|status| status.initialization).unwrap_or_default()
+    }
+}
+
+resource! {
+    Machine(MachineSpec) in "cluster.x-k8s.io", "v1beta2", "machines"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineSpec {
+    pub cluster_name: String,
+    pub bootstrap: Bootstrap,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Bootstrap {
+    pub data_secret_name: Option<String>,
+}
+
+/// The name of the object's Cluster API owner of this kind, at any version, controller or not.
+pub fn owner<'a>(object: &'a impl Resource, kind: &str) -> Option<&'a str> {
+    let mut owners = object.meta().owner_references.iter().flatten();
+    owners
+        .find(|owner| owner.kind == kind && owner.api_version.split('/').next() == Some(GROUP))
+        .map(|owner| owner.name.as_str())
+}

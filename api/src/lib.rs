@@ -1,0 +1,16 @@
+//! The objects capkv reads and writes, and the rules that the provider and the CCM share. No I/O.
+
+#[macro_use]
+mod resource;
+
+pub mod addresses;
+pub mod capi;
+pub mod cluster;
+pub mod condition;
+mod crd;
+pub mod kubevirt;
+pub mod machine;
+pub mod meta;
+pub mod names;
+
+pub use crd::crds;

@@ -1,0 +1,149 @@
+//! KubevirtMachine and its template. The doc comments become `kubectl explain`.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::condition::Condition;
+use crate::meta::{InfraMetadata, Initialization, Meta, ObjectReference, Opaque, TemplateMetadata};
+use crate::names;
+
+resource! {
+    /// One tenant node: a KubeVirt VirtualMachine of the same name.
+    #[derive(JsonSchema)]
+    KubevirtMachine(KubevirtMachineSpec, KubevirtMachineStatus) in "infrastructure.cluster.x-k8s.io", "v1alpha1", "kubevirtmachines"
+}
+
+/// The VM to make, and how to tell that it has started.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KubevirtMachineSpec {
+    /// The VirtualMachine. It is created once; later edits here do not reach it.
+    pub virtual_machine_template: Option<VirtualMachineTemplate>,
+    /// Identifies the VM to Cluster API, as kubevirt://NAME. The provider sets it once the VM is up.
+    #[serde(rename = "providerID")]
+    pub provider_id: Option<String>,
+    /// What must be true, beyond a running VM, before the machine counts as provisioned.
+    /// Leaving it out means ssh.
+    pub virtual_machine_bootstrap_check: Option<BootstrapCheck>,
+    /// A Secret with credentials for the cluster that runs this VM. Defaults to the KubevirtCluster's.
+    pub infra_cluster_secret_ref: Option<ObjectReference>,
+}
+
+impl KubevirtMachine {
+    /// Whether the VM has ever come up. The provider ID is the record of that, as it survives a move.
+    pub fn is_provisioned(&self) -> bool {
+        self.spec.provider_id.as_deref().and_then(names::vm_of_provider_id) == Some(self.name())
+    }
+}
+
+impl KubevirtMachineSpec {
+    pub fn check_strategy(&self) -> CheckStrategy {
+        self.virtual_machine_bootstrap_check.as_ref().map(|check| check.check_strategy).unwrap_or_default()
+    }
+
+    pub fn vm_metadata(&self) -> Option<&InfraMetadata> {
+        self.virtual_machine_template.as_ref()?.metadata.as_ref()
+    }
+}
+
+/// A KubeVirt VirtualMachine without a name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct VirtualMachineTemplate {
+    /// Namespace, labels and annotations of the VirtualMachine.
+    pub metadata: Option<InfraMetadata>,
+    /// A VirtualMachine spec; see `kubectl explain virtualmachine.spec` in the infra cluster, which
+    /// validates it. The provider adds a cloud-init volume and its own labels, and prefixes the names
+    /// of dataVolumeTemplates with the machine's.
+    pub spec: Option<Opaque>,
+}
+
+/// How bootstrap is checked.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BootstrapCheck {
+    /// With none, a ready VM with an address is enough. This version cannot run the ssh check:
+    /// a machine that asks for it says so in a condition and stays unprovisioned.
+    #[serde(default)]
+    pub check_strategy: CheckStrategy,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum CheckStrategy {
+    None,
+    #[default]
+    #[serde(alias = "")]
+    Ssh,
+}
+
+/// What the provider last saw.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KubevirtMachineStatus {
+    /// True while the machine is provisioned and its VM is ready.
+    #[serde(default)]
+    pub ready: bool,
+    /// Tells Cluster API that the machine has come up.
+    pub initialization: Option<Initialization>,
+    /// The VM's names and IP addresses. The last known ones stay while the VM reports none.
+    pub addresses: Option<Vec<MachineAddress>>,
+    /// Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable, NodeProviderIDSet and Paused.
+    /// The message of Ready says what is being waited for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// True while the tenant's Node carries this machine's provider ID.
+    #[serde(rename = "nodeupdated")]
+    pub node_updated: Option<bool>,
+    /// Accepted and not used.
+    pub load_balancer_configured: Option<bool>,
+    /// Set only by the Go provider, and cleared once the machine is ready. See conditions.
+    pub failure_reason: Option<String>,
+    /// Set only by the Go provider, and cleared once the machine is ready. See conditions.
+    pub failure_message: Option<String>,
+    /// The metadata.generation that this status describes.
+    pub observed_generation: Option<i64>,
+}
+
+/// One way to address a machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MachineAddress {
+    /// Hostname, InternalIP, ExternalIP, InternalDNS or ExternalDNS.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The name or IP address.
+    pub address: String,
+}
+
+resource! {
+    /// The pattern from which Cluster API makes KubevirtMachines.
+    #[derive(JsonSchema)]
+    KubevirtMachineTemplate(KubevirtMachineTemplateSpec, KubevirtMachineTemplateStatus) in "infrastructure.cluster.x-k8s.io", "v1alpha1", "kubevirtmachinetemplates"
+}
+
+/// The KubevirtMachines to make. To change it, make a new template and refer to that.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KubevirtMachineTemplateSpec {
+    /// Metadata and spec of each KubevirtMachine.
+    pub template: MachineTemplateResource,
+}
+
+/// Metadata and spec of a KubevirtMachine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MachineTemplateResource {
+    /// Labels and annotations of the KubevirtMachine.
+    pub metadata: Option<TemplateMetadata>,
+    /// Spec of the KubevirtMachine.
+    pub spec: KubevirtMachineSpec,
+}
+
+/// What a machine made from the template would offer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KubevirtMachineTemplateStatus {
+    /// Resources of one machine, for autoscalers. Kept as stored; this version does not compute it.
+    #[schemars(extend("additionalProperties" = { "x-kubernetes-int-or-string": true }))]
+    pub capacity: Option<BTreeMap<String, IntOrString>>,
+}

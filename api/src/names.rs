@@ -1,0 +1,133 @@
+//! Labels, annotations and derived names. Stored objects depend on every one of them.
+
+/// Labels. Those that mark ownership are the ones the Go programs set.
+pub mod label {
+    pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+    /// The management namespace of the cluster that a Service or Secret belongs to.
+    pub const CLUSTER_NAMESPACE: &str = "capk.cluster.x-k8s.io/cluster-namespace";
+    pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+    pub const MACHINE_NAME: &str = "capk.cluster.x-k8s.io/kubevirt-machine-name";
+    pub const MACHINE_NAMESPACE: &str = "capk.cluster.x-k8s.io/kubevirt-machine-namespace";
+    pub const ROLE: &str = "cluster.x-k8s.io/role";
+    pub const TEMPLATE_KIND: &str = "capk.cluster.x-k8s.io/template-kind";
+    pub const TENANT_SERVICE_NAME: &str = "cluster.x-k8s.io/tenant-service-name";
+    pub const TENANT_SERVICE_NAMESPACE: &str = "cluster.x-k8s.io/tenant-service-namespace";
+    /// The UID of a tenant's `kube-system` namespace, which tells clusters of one name apart.
+    pub const TENANT_UID: &str = "capk.cluster.x-k8s.io/tenant-uid";
+    pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
+}
+
+/// Annotations.
+pub mod annotation {
+    pub const ALLOWED_NAMESPACES: &str = "capk.cluster.x-k8s.io/allowed-namespaces";
+    pub const COPIED_ANNOTATIONS: &str = "capk.cluster.x-k8s.io/copied-annotations";
+    pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
+    pub const INFRA_CLUSTER: &str = "capk.cluster.x-k8s.io/infra-cluster";
+    pub const INFRA_NAMESPACE: &str = "capk.cluster.x-k8s.io/infra-namespace";
+    pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
+    pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
+    pub const PAUSED: &str = "cluster.x-k8s.io/paused";
+    pub const SERVICE_ADDRESS: &str = "capk.cluster.x-k8s.io/service-address";
+    pub const TENANT_UID: &str = super::label::TENANT_UID;
+    pub const USER_DATA_SECRET: &str = "capk.cluster.x-k8s.io/user-data-secret";
+    pub const VM_ADDRESSES: &str = "capk.cluster.x-k8s.io/vm-addresses";
+}
+
+/// Finalizers.
+pub mod finalizer {
+    pub const CLUSTER: &str = "kubevirtcluster.infrastructure.cluster.x-k8s.io";
+    pub const LOAD_BALANCER: &str = "service.kubernetes.io/load-balancer-cleanup";
+    pub const MACHINE: &str = "kubevirtmachine.infrastructure.cluster.x-k8s.io";
+}
+
+/// Values of [`label::ROLE`].
+pub mod role {
+    pub const CONTROL_PLANE: &str = "control-plane";
+    pub const WORKER: &str = "worker";
+}
+
+const PROVIDER_ID_SCHEME: &str = "kubevirt://";
+
+pub fn provider_id(vm: &str) -> String {
+    format!("{PROVIDER_ID_SCHEME}{vm}")
+}
+
+/// The VM that a provider ID names, or `None` for another provider's ID.
+pub fn vm_of_provider_id(id: &str) -> Option<&str> {
+    id.strip_prefix(PROVIDER_ID_SCHEME).filter(|vm| is_object_name(vm))
+}
+
+pub fn control_plane_service(cluster: &str) -> String {
+    format!("{cluster}-lb")
+}
+
+pub fn kubeconfig_secret(cluster: &str) -> String {
+    format!("{cluster}-kubeconfig")
+}
+
+pub fn user_data_secret(bootstrap_secret: &str) -> String {
+    format!("{bootstrap_secret}-userdata")
+}
+
+/// The name of the mirror of the tenant Service with this UID.
+pub fn mirror(service_uid: &str) -> String {
+    std::iter::once('a').chain(service_uid.chars().filter(|c| *c != '-')).take(32).collect()
+}
+
+/// Whether `name` is a DNS label, as namespaces are.
+pub fn is_dns_label(name: &str) -> bool {
+    name.len() <= 63 && is_dns_part(name)
+}
+
+/// Whether `name` is a DNS subdomain, as most object names are. Such a name is safe in a URL path.
+pub fn is_object_name(name: &str) -> bool {
+    name.len() <= 253 && name.split('.').all(is_dns_part)
+}
+
+pub fn is_label_value(value: &str) -> bool {
+    let inner = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let edge = |c: char| c.is_ascii_alphanumeric();
+    value.is_empty()
+        || (value.len() <= 63 && value.chars().all(inner) && value.starts_with(edge) && value.ends_with(edge))
+}
+
+pub fn is_label_key(key: &str) -> bool {
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    prefix.is_none_or(is_object_name) && !name.is_empty() && is_label_value(name)
+}
+
+fn is_dns_part(part: &str) -> bool {
+    !part.is_empty()
+        && part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
+        && !part.starts_with('-')
+        && !part.ends_with('-')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mirror_has_the_name_the_go_ccm_gave_it() {
+        assert_eq!(mirror("01234567-89ab-cdef-0123-456789abcdef"), "a0123456789abcdef0123456789abcde");
+    }
+
+    #[test]
+    fn provider_ids_name_a_vm_or_are_foreign() {
+        assert_eq!(vm_of_provider_id(&provider_id("w1.example")), Some("w1.example"));
+        for foreign in
+            ["", "kubevirt://", "aws:///i-1", "kubevirt://ns/w1", "kubevirt://..", "kubevirt://a?b"]
+        {
+            assert_eq!(vm_of_provider_id(foreign), None, "{foreign}");
+        }
+    }
+
+    #[test]
+    fn label_syntax_follows_kubernetes() {
+        assert!(is_label_key("example.com/A_b.c") && is_label_value("") && is_label_value(&"a".repeat(63)));
+        for bad in ["\"a\"", "-a", "a b", "a,b", "é", &"a".repeat(64)] {
+            assert!(!is_label_value(bad) && !is_label_key(bad), "{bad}");
+        }
+        assert!(!is_label_key("a/") && !is_label_key("/a") && !is_label_key("a/b/c"));
+    }
+}

@@ -1,0 +1,858 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: kubevirtclusters.infrastructure.cluster.x-k8s.io
+spec:
+  group: infrastructure.cluster.x-k8s.io
+  names:
+    categories:
+    - cluster-api
+    kind: KubevirtCluster
+    listKind: KubevirtClusterList
+    plural: kubevirtclusters
+    shortNames: []
+    singular: kubevirtcluster
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.labels['cluster\.x-k8s\.io/cluster-name']
+      name: Cluster
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Paused")].status
+      name: Paused
+      type: string
+    - jsonPath: .spec.controlPlaneEndpoint.host
+      name: Endpoint
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: "The infrastructure of one tenant cluster: the Service in front of its API servers."
+        properties:
+          apiVersion:
+            description: API group and version.
+            type: string
+          kind:
+            description: The kind of this object.
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: Where the cluster's VMs run, and how its API server is reached.
+            properties:
+              controlPlaneEndpoint:
+                description: >-
+                  Address of the tenant's API server. Left empty, it is filled in from the
+                  control-plane Service.
+                properties:
+                  host:
+                    description: IP address or DNS name.
+                    type: string
+                  port:
+                    description: TCP port.
+                    format: int64
+                    type: integer
+                required:
+                - host
+                - port
+                type: object
+              controlPlaneServiceTemplate:
+                description: >-
+                  Settings for the control-plane Service, which is named after the Cluster with
+                  the suffix -lb.
+                properties:
+                  metadata:
+                    description: >-
+                      Namespace, labels and annotations of the Service. It must share a namespace
+                      with the VMs.
+                    nullable: true
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations to add.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels to add. The provider's ownership labels take precedence.
+                        type: object
+                      namespace:
+                        description: >-
+                          Namespace in the infra cluster. Defaults to the one that the infra Secret gives
+                          or, without such a Secret, to this object's own.
+                        type: string
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    description: How the Service is exposed.
+                    properties:
+                      type:
+                        description: >-
+                          ClusterIP (the default) reaches the API server from inside the infra cluster
+                          only. LoadBalancer needs a load-balancer implementation there.
+                        type: string
+                    type: object
+                type: object
+              infraClusterSecretRef:
+                description: "A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally, key namespace. Without it, VMs run in the management cluster."
+                properties:
+                  apiVersion:
+                    description: Accepted and not used.
+                    type: string
+                  fieldPath:
+                    description: Accepted and not used.
+                    type: string
+                  kind:
+                    description: Accepted and not used.
+                    type: string
+                  name:
+                    description: Name of the object.
+                    type: string
+                  namespace:
+                    description: >-
+                      Namespace of the object. Defaults to that of the object which holds this
+                      reference.
+                    type: string
+                  resourceVersion:
+                    description: Accepted and not used.
+                    type: string
+                  uid:
+                    description: Accepted and not used.
+                    type: string
+                type: object
+                x-kubernetes-map-type: atomic
+              sshKeys:
+                description: >-
+                  The key pair of the ssh bootstrap check. Kept as stored; this version does not
+                  use it.
+                properties:
+                  configRef:
+                    description: The Secret that holds the keys.
+                    properties:
+                      apiVersion:
+                        description: Accepted and not used.
+                        type: string
+                      fieldPath:
+                        description: Accepted and not used.
+                        type: string
+                      kind:
+                        description: Accepted and not used.
+                        type: string
+                      name:
+                        description: Name of the object.
+                        type: string
+                      namespace:
+                        description: >-
+                          Namespace of the object. Defaults to that of the object which holds this
+                          reference.
+                        type: string
+                      resourceVersion:
+                        description: Accepted and not used.
+                        type: string
+                      uid:
+                        description: Accepted and not used.
+                        type: string
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  dataSecretName:
+                    description: Name of a Secret with the keys pub and key.
+                    type: string
+                type: object
+            type: object
+          status:
+            description: What the provider last saw.
+            properties:
+              conditions:
+                description: >-
+                  Ready, LoadBalancerAvailable and Paused. The message of Ready says what is
+                  being waited for.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and what to do about it.
+                      type: string
+                    observedGeneration:
+                      description: The metadata.generation that this condition describes.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: A fixed word for the cause.
+                      type: string
+                    status:
+                      description: "Whether it holds: True, False or Unknown."
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect described, such as Ready.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              failureDomains:
+                description: Places that machines can be spread over. This version publishes none.
+                items:
+                  description: A place that machines can be put in.
+                  properties:
+                    attributes:
+                      additionalProperties:
+                        type: string
+                      description: Free-form details.
+                      type: object
+                    controlPlane:
+                      description: Whether control-plane machines may go there.
+                      type: boolean
+                    name:
+                      description: The name that Machines use for it.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  type: object
+                type: array
+              initialization:
+                description: Tells Cluster API that machines can be made.
+                properties:
+                  provisioned:
+                    description: True once the infrastructure has been usable. It does not return to false.
+                    type: boolean
+                type: object
+              observedGeneration:
+                description: The metadata.generation that this status describes.
+                format: int64
+                type: integer
+              ready:
+                default: false
+                description: True while the control-plane endpoint is in place.
+                type: boolean
+            type: object
+        title: KubevirtCluster
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: kubevirtclustertemplates.infrastructure.cluster.x-k8s.io
+spec:
+  group: infrastructure.cluster.x-k8s.io
+  names:
+    categories:
+    - cluster-api
+    kind: KubevirtClusterTemplate
+    listKind: KubevirtClusterTemplateList
+    plural: kubevirtclustertemplates
+    shortNames:
+    - kct
+    singular: kubevirtclustertemplate
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The pattern from which a ClusterClass makes KubevirtClusters.
+        properties:
+          apiVersion:
+            description: API group and version.
+            type: string
+          kind:
+            description: The kind of this object.
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: The KubevirtCluster to make. It cannot be changed.
+            properties:
+              template:
+                description: Metadata and spec of each KubevirtCluster.
+                properties:
+                  metadata:
+                    description: Labels and annotations of the KubevirtCluster.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations to add.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels to add.
+                        type: object
+                    type: object
+                  spec:
+                    description: Spec of the KubevirtCluster.
+                    properties:
+                      controlPlaneEndpoint:
+                        description: >-
+                          Address of the tenant's API server. Left empty, it is filled in from the
+                          control-plane Service.
+                        properties:
+                          host:
+                            description: IP address or DNS name.
+                            type: string
+                          port:
+                            description: TCP port.
+                            format: int64
+                            type: integer
+                        required:
+                        - host
+                        - port
+                        type: object
+                      controlPlaneServiceTemplate:
+                        description: >-
+                          Settings for the control-plane Service, which is named after the Cluster with
+                          the suffix -lb.
+                        properties:
+                          metadata:
+                            description: >-
+                              Namespace, labels and annotations of the Service. It must share a namespace
+                              with the VMs.
+                            nullable: true
+                            properties:
+                              annotations:
+                                additionalProperties:
+                                  type: string
+                                description: Annotations to add.
+                                type: object
+                              labels:
+                                additionalProperties:
+                                  type: string
+                                description: Labels to add. The provider's ownership labels take precedence.
+                                type: object
+                              namespace:
+                                description: >-
+                                  Namespace in the infra cluster. Defaults to the one that the infra Secret gives
+                                  or, without such a Secret, to this object's own.
+                                type: string
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          spec:
+                            description: How the Service is exposed.
+                            properties:
+                              type:
+                                description: >-
+                                  ClusterIP (the default) reaches the API server from inside the infra cluster
+                                  only. LoadBalancer needs a load-balancer implementation there.
+                                type: string
+                            type: object
+                        type: object
+                      infraClusterSecretRef:
+                        description: "A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally, key namespace. Without it, VMs run in the management cluster."
+                        properties:
+                          apiVersion:
+                            description: Accepted and not used.
+                            type: string
+                          fieldPath:
+                            description: Accepted and not used.
+                            type: string
+                          kind:
+                            description: Accepted and not used.
+                            type: string
+                          name:
+                            description: Name of the object.
+                            type: string
+                          namespace:
+                            description: >-
+                              Namespace of the object. Defaults to that of the object which holds this
+                              reference.
+                            type: string
+                          resourceVersion:
+                            description: Accepted and not used.
+                            type: string
+                          uid:
+                            description: Accepted and not used.
+                            type: string
+                        type: object
+                        x-kubernetes-map-type: atomic
+                      sshKeys:
+                        description: >-
+                          The key pair of the ssh bootstrap check. Kept as stored; this version does not
+                          use it.
+                        properties:
+                          configRef:
+                            description: The Secret that holds the keys.
+                            properties:
+                              apiVersion:
+                                description: Accepted and not used.
+                                type: string
+                              fieldPath:
+                                description: Accepted and not used.
+                                type: string
+                              kind:
+                                description: Accepted and not used.
+                                type: string
+                              name:
+                                description: Name of the object.
+                                type: string
+                              namespace:
+                                description: >-
+                                  Namespace of the object. Defaults to that of the object which holds this
+                                  reference.
+                                type: string
+                              resourceVersion:
+                                description: Accepted and not used.
+                                type: string
+                              uid:
+                                description: Accepted and not used.
+                                type: string
+                            type: object
+                            x-kubernetes-map-type: atomic
+                          dataSecretName:
+                            description: Name of a Secret with the keys pub and key.
+                            type: string
+                        type: object
+                    type: object
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+            x-kubernetes-validations:
+            - message: spec is immutable; make a new KubevirtClusterTemplate
+              rule: self == oldSelf
+        title: KubevirtClusterTemplate
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: kubevirtmachines.infrastructure.cluster.x-k8s.io
+spec:
+  group: infrastructure.cluster.x-k8s.io
+  names:
+    categories:
+    - cluster-api
+    kind: KubevirtMachine
+    listKind: KubevirtMachineList
+    plural: kubevirtmachines
+    shortNames: []
+    singular: kubevirtmachine
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.labels['cluster\.x-k8s\.io/cluster-name']
+      name: Cluster
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Paused")].status
+      name: Paused
+      type: string
+    - jsonPath: .status.addresses[?(@.type=="InternalIP")].address
+      name: Address
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: "One tenant node: a KubeVirt VirtualMachine of the same name."
+        properties:
+          apiVersion:
+            description: API group and version.
+            type: string
+          kind:
+            description: The kind of this object.
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: The VM to make, and how to tell that it has started.
+            properties:
+              infraClusterSecretRef:
+                description: >-
+                  A Secret with credentials for the cluster that runs this VM. Defaults to the
+                  KubevirtCluster's.
+                properties:
+                  apiVersion:
+                    description: Accepted and not used.
+                    type: string
+                  fieldPath:
+                    description: Accepted and not used.
+                    type: string
+                  kind:
+                    description: Accepted and not used.
+                    type: string
+                  name:
+                    description: Name of the object.
+                    type: string
+                  namespace:
+                    description: >-
+                      Namespace of the object. Defaults to that of the object which holds this
+                      reference.
+                    type: string
+                  resourceVersion:
+                    description: Accepted and not used.
+                    type: string
+                  uid:
+                    description: Accepted and not used.
+                    type: string
+                type: object
+                x-kubernetes-map-type: atomic
+              providerID:
+                description: >-
+                  Identifies the VM to Cluster API, as kubevirt://NAME. The provider sets it once
+                  the VM is up.
+                type: string
+              virtualMachineBootstrapCheck:
+                description: >-
+                  What must be true, beyond a running VM, before the machine counts as
+                  provisioned. Leaving it out means ssh.
+                properties:
+                  checkStrategy:
+                    default: ssh
+                    description: "With none, a ready VM with an address is enough. This version cannot run the ssh check: a machine that asks for it says so in a condition and stays unprovisioned."
+                    enum:
+                    - none
+                    - ssh
+                    type: string
+                type: object
+              virtualMachineTemplate:
+                description: The VirtualMachine. It is created once; later edits here do not reach it.
+                properties:
+                  metadata:
+                    description: Namespace, labels and annotations of the VirtualMachine.
+                    nullable: true
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations to add.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels to add. The provider's ownership labels take precedence.
+                        type: object
+                      namespace:
+                        description: >-
+                          Namespace in the infra cluster. Defaults to the one that the infra Secret gives
+                          or, without such a Secret, to this object's own.
+                        type: string
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    description: >-
+                      A VirtualMachine spec; see `kubectl explain virtualmachine.spec` in the infra
+                      cluster, which validates it. The provider adds a cloud-init volume and its own
+                      labels, and prefixes the names of dataVolumeTemplates with the machine's.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+            type: object
+          status:
+            description: What the provider last saw.
+            properties:
+              addresses:
+                description: >-
+                  The VM's names and IP addresses. The last known ones stay while the VM reports
+                  none.
+                items:
+                  description: One way to address a machine.
+                  properties:
+                    address:
+                      description: The name or IP address.
+                      type: string
+                    type:
+                      description: Hostname, InternalIP, ExternalIP, InternalDNS or ExternalDNS.
+                      type: string
+                  required:
+                  - address
+                  - type
+                  type: object
+                type: array
+              conditions:
+                description: >-
+                  Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable,
+                  NodeProviderIDSet and Paused. The message of Ready says what is being waited for.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and what to do about it.
+                      type: string
+                    observedGeneration:
+                      description: The metadata.generation that this condition describes.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: A fixed word for the cause.
+                      type: string
+                    status:
+                      description: "Whether it holds: True, False or Unknown."
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect described, such as Ready.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              failureMessage:
+                description: >-
+                  Set only by the Go provider, and cleared once the machine is ready. See
+                  conditions.
+                type: string
+              failureReason:
+                description: >-
+                  Set only by the Go provider, and cleared once the machine is ready. See
+                  conditions.
+                type: string
+              initialization:
+                description: Tells Cluster API that the machine has come up.
+                properties:
+                  provisioned:
+                    description: True once the infrastructure has been usable. It does not return to false.
+                    type: boolean
+                type: object
+              loadBalancerConfigured:
+                description: Accepted and not used.
+                type: boolean
+              nodeupdated:
+                description: True while the tenant's Node carries this machine's provider ID.
+                type: boolean
+              observedGeneration:
+                description: The metadata.generation that this status describes.
+                format: int64
+                type: integer
+              ready:
+                default: false
+                description: True while the machine is provisioned and its VM is ready.
+                type: boolean
+            type: object
+        title: KubevirtMachine
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: kubevirtmachinetemplates.infrastructure.cluster.x-k8s.io
+spec:
+  group: infrastructure.cluster.x-k8s.io
+  names:
+    categories:
+    - cluster-api
+    kind: KubevirtMachineTemplate
+    listKind: KubevirtMachineTemplateList
+    plural: kubevirtmachinetemplates
+    shortNames: []
+    singular: kubevirtmachinetemplate
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The pattern from which Cluster API makes KubevirtMachines.
+        properties:
+          apiVersion:
+            description: API group and version.
+            type: string
+          kind:
+            description: The kind of this object.
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: >-
+              The KubevirtMachines to make. To change it, make a new template and refer to
+              that.
+            properties:
+              template:
+                description: Metadata and spec of each KubevirtMachine.
+                properties:
+                  metadata:
+                    description: Labels and annotations of the KubevirtMachine.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations to add.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels to add.
+                        type: object
+                    type: object
+                  spec:
+                    description: Spec of the KubevirtMachine.
+                    properties:
+                      infraClusterSecretRef:
+                        description: >-
+                          A Secret with credentials for the cluster that runs this VM. Defaults to the
+                          KubevirtCluster's.
+                        properties:
+                          apiVersion:
+                            description: Accepted and not used.
+                            type: string
+                          fieldPath:
+                            description: Accepted and not used.
+                            type: string
+                          kind:
+                            description: Accepted and not used.
+                            type: string
+                          name:
+                            description: Name of the object.
+                            type: string
+                          namespace:
+                            description: >-
+                              Namespace of the object. Defaults to that of the object which holds this
+                              reference.
+                            type: string
+                          resourceVersion:
+                            description: Accepted and not used.
+                            type: string
+                          uid:
+                            description: Accepted and not used.
+                            type: string
+                        type: object
+                        x-kubernetes-map-type: atomic
+                      providerID:
+                        description: >-
+                          Identifies the VM to Cluster API, as kubevirt://NAME. The provider sets it once
+                          the VM is up.
+                        type: string
+                      virtualMachineBootstrapCheck:
+                        description: >-
+                          What must be true, beyond a running VM, before the machine counts as
+                          provisioned. Leaving it out means ssh.
+                        properties:
+                          checkStrategy:
+                            default: ssh
+                            description: "With none, a ready VM with an address is enough. This version cannot run the ssh check: a machine that asks for it says so in a condition and stays unprovisioned."
+                            enum:
+                            - none
+                            - ssh
+                            type: string
+                        type: object
+                      virtualMachineTemplate:
+                        description: The VirtualMachine. It is created once; later edits here do not reach it.
+                        properties:
+                          metadata:
+                            description: Namespace, labels and annotations of the VirtualMachine.
+                            nullable: true
+                            properties:
+                              annotations:
+                                additionalProperties:
+                                  type: string
+                                description: Annotations to add.
+                                type: object
+                              labels:
+                                additionalProperties:
+                                  type: string
+                                description: Labels to add. The provider's ownership labels take precedence.
+                                type: object
+                              namespace:
+                                description: >-
+                                  Namespace in the infra cluster. Defaults to the one that the infra Secret gives
+                                  or, without such a Secret, to this object's own.
+                                type: string
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          spec:
+                            description: >-
+                              A VirtualMachine spec; see `kubectl explain virtualmachine.spec` in the infra
+                              cluster, which validates it. The provider adds a cloud-init volume and its own
+                              labels, and prefixes the names of dataVolumeTemplates with the machine's.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                    type: object
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+          status:
+            description: What a machine made from the template would offer.
+            properties:
+              capacity:
+                additionalProperties:
+                  x-kubernetes-int-or-string: true
+                description: >-
+                  Resources of one machine, for autoscalers. Kept as stored; this version does
+                  not compute it.
+                type: object
+            type: object
+        title: KubevirtMachineTemplate
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
