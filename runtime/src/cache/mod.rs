@@ -1,0 +1,170 @@
+//! A watched copy of the objects of one kind.
+//!
+//! Unlike kube's reflector it wakes the passes that read from it, knows when it is out of touch, and
+//! takes in the answers to our own writes, so that no pass acts on a state older than its last write.
+
+mod store;
+
+use std::sync::Arc;
+
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
+use kube::Api;
+use kube::core::DeserializeGuard;
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::Value;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::client::{Client, Error, Key, Kind, Result};
+use crate::pass::Pass;
+use crate::queue::Trigger;
+use store::{Store, Topic};
+
+/// What to watch and what to keep of it.
+pub struct Watch<K> {
+    labels: String,
+    trim: fn(&mut K),
+    keep: fn(&K) -> bool,
+    group: fn(&K) -> Option<Key>,
+    trigger: Option<Trigger>,
+}
+
+impl<K> Watch<K> {
+    pub fn all() -> Self {
+        Self::labelled("")
+    }
+
+    pub fn labelled(selector: impl Into<String>) -> Self {
+        Self { labels: selector.into(), trim: |_| {}, keep: |_| true, group: |_| None, trigger: None }
+    }
+
+    /// Drops fields that nobody reads. A change to those wakes no one.
+    pub fn trim(self, trim: fn(&mut K)) -> Self {
+        Self { trim, ..self }
+    }
+
+    /// Treats other objects as absent.
+    pub fn keep(self, keep: fn(&K) -> bool) -> Self {
+        Self { keep, ..self }
+    }
+
+    /// Indexes objects for [`Cache::group`].
+    pub fn group_by(self, group: fn(&K) -> Option<Key>) -> Self {
+        Self { group, ..self }
+    }
+
+    /// Queues each object that appears, changes or goes.
+    pub fn trigger(self, trigger: Trigger) -> Self {
+        Self { trigger: Some(trigger), ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Health {
+    Loading,
+    Synced,
+    /// The cache holds what it last saw, which may be out of date.
+    Failing(Error),
+}
+
+/// The watch ends when the cache is dropped.
+pub struct Cache<K> {
+    client: Client,
+    store: Arc<Mutex<Store<K>>>,
+    _watch: AbortOnDropHandle<()>,
+}
+
+impl<K: Kind<Scope = NamespaceResourceScope> + PartialEq> Cache<K> {
+    /// Watches one namespace, or all.
+    pub fn namespaced(client: &Client, namespace: Option<&str>, watch: Watch<K>) -> Self {
+        Self::start(client, client.within(namespace), watch)
+    }
+}
+
+impl<K: Kind<Scope = ClusterResourceScope> + PartialEq> Cache<K> {
+    pub fn cluster_scoped(client: &Client, watch: Watch<K>) -> Self {
+        Self::start(client, client.all(), watch)
+    }
+}
+
+impl<K: Kind + PartialEq> Cache<K> {
+    fn start(client: &Client, api: Api<DeserializeGuard<K>>, watch: Watch<K>) -> Self {
+        let labels = watch.labels.clone();
+        let store = Arc::new(Mutex::new(Store::new(watch)));
+        let writer = store.clone();
+        let task = tokio::spawn(crate::watch::follow(api, labels, move |event| writer.lock().handle(event)));
+        Self { client: client.clone(), store, _watch: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub fn health(&self, pass: &Pass) -> Health {
+        let mut store = self.store.lock();
+        store.subscribers.add(Topic::Health, pass);
+        store.health.clone()
+    }
+
+    /// Waits until the cache is full.
+    pub async fn synced(&self) {
+        let changed = Arc::new(tokio::sync::Notify::new());
+        let notifier = changed.clone();
+        let pass = Pass::new(move || notifier.notify_one());
+        while self.health(&pass) != Health::Synced {
+            changed.notified().await;
+        }
+    }
+
+    /// A miss proves nothing; confirm it with [`Self::get_live`] before acting on it.
+    pub fn get(&self, pass: &Pass, key: &Key) -> Option<Arc<K>> {
+        let mut store = self.store.lock();
+        store.subscribers.add(Topic::Object(key), pass);
+        store.objects.get(key).cloned()
+    }
+
+    /// Asks the API server, and also finds objects that the watch filters out.
+    pub async fn get_live(&self, pass: &Pass, key: &Key) -> Result<Option<Arc<K>>> {
+        self.store.lock().subscribers.add(Topic::Object(key), pass);
+        Ok(self.client.get(key).await?.map(Arc::new))
+    }
+
+    /// [`Self::get_live`] or [`Self::get`], for code that observes the same things both ways.
+    pub async fn read(&self, pass: &Pass, key: &Key, live: bool) -> Result<Option<Arc<K>>> {
+        if live { self.get_live(pass, key).await } else { Ok(self.get(pass, key)) }
+    }
+
+    pub fn group(&self, pass: &Pass, group: &Key) -> Vec<Arc<K>> {
+        let mut store = self.store.lock();
+        store.subscribers.add(Topic::Group(group), pass);
+        let members = store.groups.get(group).into_iter().flatten();
+        members.filter_map(|key| store.objects.get(key).cloned()).collect()
+    }
+
+    /// Every object, ordered by key.
+    pub fn all(&self, pass: &Pass) -> Vec<Arc<K>> {
+        let mut store = self.store.lock();
+        store.subscribers.add(Topic::Any, pass);
+        store.objects.values().cloned().collect()
+    }
+
+    /// The object must match the watch's labels, or the cache would never hear of its end.
+    pub async fn create(&self, pass: &Pass, namespace: &str, object: &impl Serialize) -> Result<K> {
+        self.write(pass, self.client.create(namespace, object)).await
+    }
+
+    pub async fn patch(&self, pass: &Pass, seen: &K, patch: Value) -> Result<K> {
+        self.write(pass, self.client.patch(seen, patch)).await
+    }
+
+    pub async fn patch_status(&self, pass: &Pass, seen: &K, status: Value) -> Result<K> {
+        self.write(pass, self.client.patch_status(seen, status)).await
+    }
+
+    async fn write(&self, pass: &Pass, call: impl Future<Output = Result<K>>) -> Result<K> {
+        let lists = self.store.lock().lists;
+        let written = call.await?;
+        self.store.lock().record(written.clone(), lists, pass);
+        Ok(written)
+    }
+}

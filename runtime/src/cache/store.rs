@@ -1,0 +1,245 @@
+//! The contents of a cache, and the order in which news from the watch and from our writes counts.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use kube::core::DeserializeGuard;
+use kube::runtime::watcher::Event;
+use kube::{Resource, ResourceExt};
+
+use super::{Health, Watch};
+use crate::client::{Error, Key, Kind};
+use crate::pass::{Pass, Subscribers};
+
+#[derive(Hash)]
+pub(super) enum Topic<'a> {
+    Any,
+    Health,
+    Object(&'a Key),
+    Group(&'a Key),
+}
+
+pub(super) struct Store<K> {
+    pub objects: BTreeMap<Key, Arc<K>>,
+    pub groups: HashMap<Key, BTreeSet<Key>>,
+    pub subscribers: Subscribers,
+    pub health: Health,
+    /// How many lists have completed.
+    pub lists: u64,
+    listing: BTreeMap<Key, K>,
+    newest_watched: u64,
+    watch: Watch<K>,
+}
+
+impl<K: Kind + PartialEq> Store<K> {
+    pub fn new(watch: Watch<K>) -> Self {
+        Self {
+            objects: BTreeMap::new(),
+            groups: HashMap::new(),
+            subscribers: Subscribers::default(),
+            health: Health::Loading,
+            lists: 0,
+            listing: BTreeMap::new(),
+            newest_watched: 0,
+            watch,
+        }
+    }
+
+    pub fn handle(&mut self, event: Result<Event<DeserializeGuard<K>>, Error>) {
+        match event {
+            Ok(Event::Init) => self.listing.clear(),
+            Ok(Event::InitApply(listed)) => {
+                let key = Key::of(&listed);
+                self.listing.extend(self.decoded(listed).map(|object| (key, object)));
+            }
+            Ok(Event::InitDone) => self.finish_list(),
+            Ok(Event::Apply(changed)) => {
+                let (key, version) = (Key::of(&changed), version(&changed));
+                let object = self.decoded(changed);
+                self.watched(key, version, object);
+            }
+            Ok(Event::Delete(deleted)) => self.watched(Key::of(&deleted), version(&deleted), None),
+            Err(error) => self.set_health(Health::Failing(error)),
+        }
+    }
+
+    /// Takes in the answer to a write that began after `lists` lists, unless the watch has moved on:
+    /// the object may have been deleted since, and no event would ever remove it again.
+    pub fn record(&mut self, written: K, lists: u64, author: &Pass) {
+        let (key, version) = (Key::of(&written), version(&written));
+        if lists == self.lists && version > self.newest_watched && !self.holds_newer(&key, version) {
+            let object = self.trimmed(written);
+            self.put(key, object, Some(author));
+        }
+    }
+
+    fn watched(&mut self, key: Key, version: u64, object: Option<K>) {
+        self.newest_watched = self.newest_watched.max(version);
+        if !self.holds_newer(&key, version) {
+            self.put(key, object, None);
+        }
+    }
+
+    fn holds_newer(&self, key: &Key, than: u64) -> bool {
+        self.objects.get(key).is_some_and(|held| version(held.as_ref()) > than)
+    }
+
+    fn finish_list(&mut self) {
+        let listed = std::mem::take(&mut self.listing);
+        self.lists += 1;
+        self.newest_watched = listed.values().map(version).max().unwrap_or_default();
+        let gone: Vec<Key> = self.objects.keys().filter(|key| !listed.contains_key(key)).cloned().collect();
+        gone.into_iter().for_each(|key| self.put(key, None, None));
+        listed.into_iter().for_each(|(key, object)| self.put(key, Some(object), None));
+        self.set_health(Health::Synced);
+    }
+
+    fn set_health(&mut self, health: Health) {
+        if self.health != health {
+            self.health = health;
+            self.subscribers.wake(Topic::Health, None);
+        }
+    }
+
+    fn decoded(&self, guarded: DeserializeGuard<K>) -> Option<K> {
+        match guarded.0 {
+            Ok(object) => self.trimmed(object),
+            Err(invalid) => {
+                let (namespace, name) = (invalid.metadata.namespace, invalid.metadata.name);
+                tracing::warn!(
+                    kind = &*K::kind(&()),
+                    namespace,
+                    name,
+                    "skipping an object that cannot be decoded"
+                );
+                None
+            }
+        }
+    }
+
+    fn trimmed(&self, mut object: K) -> Option<K> {
+        object.meta_mut().managed_fields = None;
+        if let Some(annotations) = &mut object.meta_mut().annotations {
+            annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+        }
+        (self.watch.trim)(&mut object);
+        (self.watch.keep)(&object).then_some(object)
+    }
+
+    fn put(&mut self, key: Key, mut new: Option<K>, author: Option<&Pass>) {
+        let old = self.objects.remove(&key);
+        let changed = match (&old, &mut new) {
+            (Some(old), Some(new)) => differs(old, new),
+            (None, None) => false,
+            _ => true,
+        };
+        let (old_group, new_group) =
+            (old.as_deref().and_then(self.watch.group), new.as_ref().and_then(self.watch.group));
+        self.objects.extend(new.map(|object| (key.clone(), Arc::new(object))));
+        if !changed {
+            return;
+        }
+        if let Some(group) = old_group {
+            self.subscribers.wake(Topic::Group(&group), author);
+            if self.groups.get_mut(&group).is_some_and(|members| members.remove(&key) && members.is_empty()) {
+                self.groups.remove(&group);
+            }
+        }
+        if let Some(group) = new_group {
+            self.subscribers.wake(Topic::Group(&group), author);
+            self.groups.entry(group).or_default().insert(key.clone());
+        }
+        self.subscribers.wake(Topic::Object(&key), author);
+        self.subscribers.wake(Topic::Any, author);
+        if let (Some(trigger), None) = (&self.watch.trigger, author) {
+            trigger.add(key);
+        }
+    }
+}
+
+/// Compares everything but the resource version.
+fn differs<K: Resource + PartialEq>(old: &Arc<K>, new: &mut K) -> bool {
+    let version = std::mem::replace(&mut new.meta_mut().resource_version, old.resource_version());
+    let differs = **old != *new;
+    new.meta_mut().resource_version = version;
+    differs
+}
+
+/// Versions of one kind rise with time. Were they not numbers, all would tie at zero, and the cache
+/// would simply follow the watch.
+fn version(object: &impl Resource) -> u64 {
+    object.meta().resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use serde_json::json;
+
+    use super::*;
+    use crate::pass::tests::counting_pass;
+
+    fn object(version: u64, data: impl serde::Serialize) -> DeserializeGuard<ConfigMap> {
+        let metadata = json!({ "name": "a", "resourceVersion": version.to_string() });
+        serde_json::from_value(json!({ "metadata": metadata, "data": { "k": data } })).unwrap()
+    }
+
+    fn synced() -> Store<ConfigMap> {
+        let mut store = Store::new(Watch::all().group_by(|_| Some(Key::new("", "group"))));
+        store.handle(Ok(Event::InitDone));
+        store
+    }
+
+    fn held(store: &Store<ConfigMap>) -> Option<&str> {
+        Some(&store.objects.values().next()?.data.as_ref()?["k"])
+    }
+
+    #[test]
+    fn a_late_event_does_not_undo_our_write() {
+        let mut store = synced();
+        store.record(object(5, "written").0.unwrap(), 1, &Pass::new(|| {}));
+        store.handle(Ok(Event::Apply(object(4, "older"))));
+        assert_eq!(held(&store), Some("written"));
+        store.handle(Ok(Event::Apply(object(6, "newer"))));
+        assert_eq!(held(&store), Some("newer"));
+    }
+
+    #[test]
+    fn a_late_answer_does_not_revive_a_deleted_object() {
+        let mut store = synced();
+        store.handle(Ok(Event::Delete(object(6, "x"))));
+        store.record(object(5, "x").0.unwrap(), 1, &Pass::new(|| {}));
+        store.handle(Ok(Event::InitDone));
+        store.record(object(7, "x").0.unwrap(), 1, &Pass::new(|| {}));
+        assert_eq!(held(&store), None);
+    }
+
+    #[test]
+    fn only_real_changes_wake() {
+        let (mut store, (pass, wakes)) = (synced(), counting_pass());
+        store.handle(Ok(Event::Apply(object(1, "x"))));
+        store.subscribers.add(Topic::Group(&Key::new("", "group")), &pass);
+        store.handle(Ok(Event::Apply(object(2, "x"))));
+        assert_eq!(wakes(), 0);
+        store.handle(Ok(Event::Apply(object(3, "y"))));
+        assert_eq!(wakes(), 1);
+    }
+
+    #[test]
+    fn a_failure_keeps_objects_and_a_new_list_drops_the_missing() {
+        let mut store = synced();
+        store.handle(Ok(Event::Apply(object(1, "x"))));
+        store.handle(Err(Error::other("down")));
+        assert_eq!((held(&store), &store.health), (Some("x"), &Health::Failing(Error::other("down"))));
+        store.handle(Ok(Event::Init));
+        store.handle(Ok(Event::InitDone));
+        assert_eq!((held(&store), &store.health, store.groups.len()), (None, &Health::Synced, 0));
+    }
+
+    #[test]
+    fn an_undecodable_object_is_skipped() {
+        let mut store = synced();
+        store.handle(Ok(Event::Apply(object(1, [1]))));
+        assert_eq!((held(&store), &store.health), (None, &Health::Synced));
+    }
+}

@@ -1,0 +1,265 @@
+//! Live calls to one API server. Each has a deadline, and each change a precondition.
+
+use std::fmt;
+use std::time::Duration;
+
+use capkv_api::meta::Meta;
+use capkv_api::names::{is_dns_label, is_object_name};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, Preconditions};
+use kube::core::Request;
+use kube::{Api, Resource};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+const DEADLINE: Duration = Duration::from_secs(15);
+const FIELD_MANAGER: &str = "capkv";
+
+/// A kind that can be read and cached.
+pub trait Kind:
+    Resource<DynamicType = ()> + Clone + fmt::Debug + DeserializeOwned + Send + Sync + 'static
+{
+}
+impl<K: Resource<DynamicType = ()> + Clone + fmt::Debug + DeserializeOwned + Send + Sync + 'static> Kind
+    for K
+{
+}
+
+/// An object's namespace, empty for cluster-scoped kinds, and name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    pub fn of(object: &impl Resource) -> Self {
+        Self::new(object.ns(), object.name())
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace.as_str() {
+            "" => f.write_str(&self.name),
+            namespace => write!(f, "{namespace}/{}", self.name),
+        }
+    }
+}
+
+/// A failed call, worded for a log line or a condition. It never quotes a successful response.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    code: Option<u16>,
+    message: String,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn other(message: impl Into<String>) -> Self {
+        Self { code: None, message: message.into() }
+    }
+
+    pub fn is_forbidden(&self) -> bool {
+        self.code == Some(403)
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.code == Some(404)
+    }
+
+    /// The object changed since it was read, or its name is taken.
+    pub fn is_conflict(&self) -> bool {
+        self.code == Some(409)
+    }
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self { code: Some(status.code), message: status.message },
+            kube::Error::SerdeError(_) => Self::other("the API server's answer could not be decoded"),
+            other => {
+                let mut cause: &dyn std::error::Error = &other;
+                while let Some(deeper) = cause.source() {
+                    cause = deeper;
+                }
+                Self::other(format!("cannot reach the API server: {cause}"))
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Client {
+    inner: kube::Client,
+    server: String,
+}
+
+impl Client {
+    pub fn new(mut config: kube::Config) -> Result<Self> {
+        let agent = http::HeaderValue::from_static(concat!("capkv/", env!("CARGO_PKG_VERSION")));
+        config.headers.push((http::header::USER_AGENT, agent));
+        let server = config.cluster_url.to_string();
+        let inner = kube::Client::try_from(config)
+            .map_err(|error| Error::other(format!("unusable credentials: {error}")))?;
+        Ok(Self { inner, server })
+    }
+
+    /// The namespace of the kubeconfig's context or, in a Pod, the Pod's.
+    pub fn default_namespace(&self) -> &str {
+        self.inner.default_namespace()
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
+    /// The UID of `kube-system`, which stands for the cluster itself.
+    pub async fn cluster_uid(&self) -> Result<String> {
+        let namespace = self.get::<Namespace>(&Key::new("", "kube-system")).await?;
+        namespace
+            .and_then(|found| found.metadata.uid)
+            .ok_or_else(|| Error::other("kube-system does not exist yet"))
+    }
+
+    /// Whether the API server serves this kind.
+    pub async fn serves<K: Kind>(&self) -> Result<bool> {
+        let listed = within_deadline(self.inner.list_api_group_resources(&K::api_version(&()))).await;
+        let resources = absent_if_not_found(listed)?.map(|list| list.resources).unwrap_or_default();
+        Ok(resources.iter().any(|resource| resource.name == K::plural(&())))
+    }
+
+    /// `None` only if the API server says that the object does not exist.
+    pub async fn get<K: Kind>(&self, key: &Key) -> Result<Option<K>> {
+        let request = object_request::<K>(key)?.get(&key.name, &GetParams::default());
+        absent_if_not_found(self.send(request).await)
+    }
+
+    pub async fn list<K: Kind>(&self, namespace: &str, labels: &str) -> Result<Vec<K>> {
+        let request = collection_request::<K>(namespace)?.list(&ListParams::default().labels(labels));
+        Ok(self.send::<ObjectList<K>>(request).await?.items)
+    }
+
+    /// Creates with strict validation, so that a misspelt field is refused rather than dropped.
+    pub async fn create<K: Kind>(&self, namespace: &str, object: &impl Serialize) -> Result<K> {
+        let path = collection_request::<K>(namespace)?.url_path;
+        let body = serde_json::to_vec(object).map_err(|error| Error::other(error.to_string()))?;
+        let request =
+            http::Request::post(format!("{path}?fieldManager={FIELD_MANAGER}&fieldValidation=Strict"))
+                .header(http::header::CONTENT_TYPE, "application/json")
+                .body(body);
+        self.send(request.map_err(kube::core::request::Error::BuildRequest)).await
+    }
+
+    /// Applies a JSON merge patch, provided that the object is still as it was `seen`.
+    pub async fn patch<K: Kind>(&self, seen: &K, patch: Value) -> Result<K> {
+        let request = object_request::<K>(&Key::of(seen))?;
+        self.send(request.patch(seen.name(), &patch_params(), &guarded(seen, patch))).await
+    }
+
+    /// Like [`Self::patch`], for the fields of `status`.
+    pub async fn patch_status<K: Kind>(&self, seen: &K, status: Value) -> Result<K> {
+        let request = object_request::<K>(&Key::of(seen))?;
+        let patch = guarded(seen, json!({ "status": status }));
+        self.send(request.patch_subresource("status", seen.name(), &patch_params(), &patch)).await
+    }
+
+    /// Deletes exactly the object that was `seen`, never a successor of the same name.
+    pub async fn delete<K: Kind>(&self, seen: &K, params: DeleteParams) -> Result<()> {
+        let params =
+            params.preconditions(Preconditions { uid: seen.meta().uid.clone(), resource_version: None });
+        let request = object_request::<K>(&Key::of(seen))?.delete(seen.name(), &params);
+        absent_if_not_found(self.send::<IgnoredAny>(request).await).map(drop)
+    }
+
+    pub(crate) fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.inner.clone())
+    }
+
+    pub(crate) fn within<K>(&self, namespace: Option<&str>) -> Api<K>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    {
+        namespace.map_or_else(|| self.all(), |namespace| Api::namespaced(self.inner.clone(), namespace))
+    }
+
+    async fn send<T: DeserializeOwned>(
+        &self,
+        request: std::result::Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+    ) -> Result<T> {
+        let request = request.map_err(|error| Error::other(error.to_string()))?;
+        within_deadline(self.inner.request(request)).await
+    }
+}
+
+/// The object's finalizers with or without `finalizer`, for a merge patch, which replaces the list.
+pub fn finalizers(object: &impl Resource, finalizer: &str, present: bool) -> Value {
+    let others =
+        object.meta().finalizers.iter().flatten().map(String::as_str).filter(|held| *held != finalizer);
+    others.chain(present.then_some(finalizer)).collect()
+}
+
+async fn within_deadline<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(DEADLINE, call).await {
+        Ok(answer) => Ok(answer?),
+        Err(_) => Err(Error::other(format!("the API server did not answer within {DEADLINE:?}"))),
+    }
+}
+
+fn absent_if_not_found<T>(answer: Result<T>) -> Result<Option<T>> {
+    match answer {
+        Err(error) if error.is_not_found() => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+// Names come from users and go into URL paths, where `../` would reach other objects.
+fn collection_request<K: Kind>(namespace: &str) -> Result<Request> {
+    match namespace {
+        "" => Ok(Request::new(K::url_path(&(), None))),
+        valid if is_dns_label(valid) => Ok(Request::new(K::url_path(&(), Some(valid)))),
+        invalid => Err(Error::other(format!("{invalid:?} is not a valid namespace name"))),
+    }
+}
+
+fn object_request<K: Kind>(key: &Key) -> Result<Request> {
+    // RBAC kinds allow colons and capitals in names.
+    if !is_object_name(&key.name.replace(':', "x").to_lowercase()) {
+        return Err(Error::other(format!("{:?} is not a valid {} name", key.name, K::kind(&()))));
+    }
+    collection_request::<K>(&key.namespace)
+}
+
+fn patch_params() -> PatchParams {
+    PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() }
+}
+
+fn guarded(seen: &impl Resource, mut patch: Value) -> Patch<Value> {
+    patch["metadata"]["resourceVersion"] = json!(seen.meta().resource_version);
+    Patch::Merge(patch)
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+
+    #[test]
+    fn names_cannot_leave_their_path() {
+        assert!(object_request::<Secret>(&Key::new("a", "system:B.c")).is_ok());
+        for (namespace, name) in [("a", "../b"), ("a", ".."), ("a", ""), ("a", "b?watch=1"), ("a/../b", "c")]
+        {
+            assert!(object_request::<Secret>(&Key::new(namespace, name)).is_err(), "{namespace} {name}");
+        }
+    }
+}

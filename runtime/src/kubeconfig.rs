@@ -1,0 +1,197 @@
+//! Kubeconfigs: the operator's own files, which are trusted, and those in Secrets, which are not.
+
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use kube::Config;
+use kube::config::{AuthInfo, Cluster, Kubeconfig, KubeconfigError};
+
+use crate::client::Client;
+
+/// A real kubeconfig with inline certificates is a few kilobytes.
+const MAX_UNTRUSTED_BYTES: usize = 256 * 1024;
+
+/// Connects with the file at `path`; without one, with `$KUBECONFIG`, the Pod's ServiceAccount or
+/// `~/.kube/config`, in that order. `server` overrides the address.
+pub fn connect(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Result<Client> {
+    let in_pod =
+        std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && std::env::var_os("KUBECONFIG").is_none();
+    let load = |read: Result<Kubeconfig, _>| {
+        read.and_then(Config::try_from).map_err(|error| anyhow!(describe(error)))
+    };
+    let mut config = match path {
+        Some(path) => {
+            load(Kubeconfig::read_from(path)).with_context(|| format!("kubeconfig {}", path.display()))?
+        }
+        None if in_pod => return connect_in_cluster(server),
+        None => load(Kubeconfig::read()).context("not in a Pod, and no --kubeconfig given")?,
+    };
+    config.cluster_url = server.cloned().unwrap_or(config.cluster_url);
+    Ok(Client::new(config)?)
+}
+
+/// Connects with the Pod's ServiceAccount.
+pub fn connect_in_cluster(server: Option<&http::Uri>) -> anyhow::Result<Client> {
+    let mut config = Config::incluster().map_err(|error| anyhow!("no in-cluster credentials: {error}"))?;
+    config.cluster_url = server.cloned().unwrap_or(config.cluster_url);
+    Ok(Client::new(config)?)
+}
+
+/// Why a kubeconfig from a Secret is not used. It never quotes a credential.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("it sets `{0}`, which is not allowed; give an inline token or certificate instead")]
+    Field(&'static str),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// Rebuilds a kubeconfig from its inline fields. kube would otherwise run the programs that it names,
+/// and send the files that it names, such as our own token, to its server.
+pub fn untrusted(bytes: &[u8]) -> Result<Config, Refusal> {
+    let invalid = |cause: &str| Refusal::Invalid(cause.to_owned());
+    if bytes.len() > MAX_UNTRUSTED_BYTES {
+        return Err(invalid("it is larger than 256 KiB"));
+    }
+    let text = std::str::from_utf8(bytes).map_err(|_| invalid("it is not UTF-8 text"))?;
+    let mut file = Kubeconfig::from_yaml(text).map_err(|error| invalid(&describe(error)))?;
+
+    let current = file.current_context.clone().filter(|name| !name.is_empty());
+    let current = current.ok_or_else(|| invalid("it has no current-context"))?;
+    let context =
+        file.contexts.iter().find(|context| context.name == current).and_then(|it| it.context.clone());
+    let context = context.ok_or_else(|| invalid("its current-context names no context"))?;
+    file.clusters.retain(|cluster| cluster.name == context.cluster);
+    file.auth_infos.retain(|user| Some(&user.name) == context.user.as_ref());
+    if file.auth_infos.is_empty() {
+        return Err(invalid("its current context names no user"));
+    }
+    for entry in &mut file.clusters {
+        entry.cluster = entry.cluster.take().map(inline_cluster).transpose()?;
+    }
+    for entry in &mut file.auth_infos {
+        entry.auth_info = entry.auth_info.take().map(inline_user).transpose()?;
+    }
+    Config::try_from(file).map_err(|error| invalid(&describe(error)))
+}
+
+fn inline_cluster(cluster: Cluster) -> Result<Cluster, Refusal> {
+    refuse([
+        ("certificate-authority", cluster.certificate_authority.is_some()),
+        ("proxy-url", cluster.proxy_url.is_some()),
+        ("insecure-skip-tls-verify", cluster.insecure_skip_tls_verify == Some(true)),
+    ])?;
+    if !cluster
+        .server
+        .as_deref()
+        .is_some_and(|server| server.starts_with("https://") && !server.contains('@'))
+    {
+        return Err(Refusal::Invalid("its server must be an https:// URL without a user name".into()));
+    }
+    Ok(Cluster {
+        server: cluster.server,
+        certificate_authority_data: cluster.certificate_authority_data,
+        tls_server_name: cluster.tls_server_name,
+        ..Cluster::default()
+    })
+}
+
+fn inline_user(user: AuthInfo) -> Result<AuthInfo, Refusal> {
+    refuse([
+        ("exec", user.exec.is_some()),
+        ("auth-provider", user.auth_provider.is_some()),
+        ("tokenFile", user.token_file.is_some()),
+        ("client-certificate", user.client_certificate.is_some()),
+        ("client-key", user.client_key.is_some()),
+        ("username", user.username.is_some()),
+        ("as", user.impersonate.is_some()),
+        ("as-uid", user.impersonate_uid.is_some()),
+        ("as-groups", user.impersonate_groups.is_some()),
+        ("as-user-extra", user.impersonate_user_extra.as_ref().is_some_and(|extra| !extra.is_empty())),
+    ])?;
+    Ok(AuthInfo {
+        token: user.token,
+        client_certificate_data: user.client_certificate_data,
+        client_key_data: user.client_key_data,
+        ..AuthInfo::default()
+    })
+}
+
+fn refuse<const N: usize>(fields: [(&'static str, bool); N]) -> Result<(), Refusal> {
+    fields.into_iter().find(|(_, is_set)| *is_set).map_or(Ok(()), |(field, _)| Err(Refusal::Field(field)))
+}
+
+/// The parser's own message quotes the lines around the fault, which may hold a token.
+fn describe(error: KubeconfigError) -> String {
+    match error {
+        KubeconfigError::Parse(error) => match error.location() {
+            Some(at) => format!("it is not a valid kubeconfig at line {}, column {}", at.line(), at.column()),
+            None => "it is not a valid kubeconfig".into(),
+        },
+        KubeconfigError::ReadConfig(error, _) => format!("cannot read it: {error}"),
+        other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kubeconfig(cluster: &str, user: &str) -> String {
+        format!(
+            "current-context: c\n\
+             contexts: [{{name: c, context: {{cluster: k, user: u, namespace: vms}}}}]\n\
+             clusters: [{{name: k, cluster: {{server: 'https://127.0.0.1:1', {cluster}}}}}]\n\
+             users: [{{name: other, user: {{exec: {{command: x}}}}}}, {{name: u, user: {{token: hush, {user}}}}}]\n"
+        )
+    }
+
+    #[test]
+    fn inline_credentials_are_accepted_however_the_file_was_saved() {
+        let plain = kubeconfig("tls-server-name: api", "");
+        for text in
+            [plain.replace('\n', "\r\n"), format!("\u{feff}{plain}"), format!("---\n# note\n{plain}"), plain]
+        {
+            let config = untrusted(text.as_bytes()).unwrap();
+            assert_eq!(
+                (config.default_namespace.as_str(), config.tls_server_name.as_deref()),
+                ("vms", Some("api"))
+            );
+            assert!(config.auth_info.token.is_some());
+        }
+    }
+
+    #[test]
+    fn programs_files_and_detours_are_refused_by_name() {
+        for (cluster, user) in [
+            ("", "exec: {command: x}"),
+            ("", "auth-provider: {name: gcp, config: {}}"),
+            ("", "tokenFile: x"),
+            ("", "client-certificate: x"),
+            ("", "client-key: x"),
+            ("", "as: x"),
+            ("certificate-authority: x", ""),
+            ("proxy-url: 'http://127.0.0.1:1'", ""),
+            ("insecure-skip-tls-verify: true", ""),
+        ] {
+            let refusal = untrusted(kubeconfig(cluster, user).as_bytes()).unwrap_err().to_string();
+            let field = format!("{cluster}{user}");
+            assert!(refusal.contains(&format!("`{}`", field.split(':').next().unwrap())), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn a_broken_file_is_explained_without_being_quoted() {
+        let good = kubeconfig("", "");
+        for (text, cause) in [
+            (good.replace("hush,", "hush: ["), "line 4"),
+            (good.replace("https", "http"), "https://"),
+            (good.replace("user: u", "user: nobody"), "no user"),
+            (String::new(), "current-context"),
+            ("#".repeat(300_000), "256 KiB"),
+        ] {
+            let refusal = untrusted(text.as_bytes()).unwrap_err().to_string();
+            assert!(refusal.contains(cause) && !refusal.contains("hush"), "{refusal}");
+        }
+    }
+}

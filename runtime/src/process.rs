@@ -1,0 +1,106 @@
+//! The life of a controller process, from its flags to its exit code.
+
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::get;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::flags::{self, Ignored};
+use crate::leader::Election;
+use crate::logging::LogFlags;
+
+const USAGE_ERROR: u8 = 2;
+
+#[derive(Default)]
+pub struct Process {
+    ready: Arc<AtomicBool>,
+    election: OnceLock<Election>,
+}
+
+impl Process {
+    /// `/healthz` answers while the process does. `/readyz` answers once it has filled its caches or,
+    /// as a standby, seen the leader's lease.
+    pub fn probes(&self) -> Router {
+        let ready = self.ready.clone();
+        let readiness = move || {
+            std::future::ready(match ready.load(Ordering::Relaxed) {
+                true => (StatusCode::OK, "ok"),
+                false => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
+            })
+        };
+        Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness))
+    }
+
+    pub fn set_ready(&self) {
+        self.ready.store(true, Ordering::Relaxed);
+    }
+
+    /// Runs `work` while this process leads, or at once if there is no election.
+    pub async fn lead(
+        &self,
+        election: Option<Election>,
+        work: impl Future<Output = anyhow::Result<()>>,
+    ) -> anyhow::Result<()> {
+        match election {
+            Some(election) => self.election.get_or_init(|| election).lead(|| self.set_ready(), work).await,
+            None => work.await,
+        }
+    }
+}
+
+/// Parses the command line and runs `program` until it fails or a signal asks it to stop.
+pub fn run<F: clap::Parser>(
+    ignored: &Ignored,
+    log_flags: fn(&F) -> &LogFlags,
+    program: impl AsyncFnOnce(&F, &Process) -> anyhow::Result<()>,
+) -> ExitCode {
+    let parsed = match flags::parse::<F>(std::env::args_os(), ignored) {
+        Ok(parsed) => parsed,
+        Err(error) => {
+            let Some(line) = flags::one_line(&error) else { error.exit() };
+            eprintln!("{line}");
+            return ExitCode::from(USAGE_ERROR);
+        }
+    };
+    log_flags(&parsed.flags).init();
+    parsed.warn_of_ignored();
+    crate::install_crypto();
+
+    // The work is all waiting on API servers; one thread does it in the least memory.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let process = Process::default();
+        let outcome = runtime.block_on(until_signalled(&process, program(&parsed.flags, &process)));
+        // A stuck DNS look-up must not delay the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{}", format!("{error:#}").replace(['\n', '\r'], " "));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn until_signalled(
+    process: &Process,
+    program: impl Future<Output = anyhow::Result<()>>,
+) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tokio::select! {
+        outcome = program => return outcome,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping");
+    if let Some(election) = process.election.get() {
+        election.release().await;
+    }
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! Secrets are watched as metadata, of which nothing is stored, and read on demand.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Secret;
+use kube::core::PartialObjectMeta;
+use kube::runtime::watcher::Event;
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::client::{Client, Key, Result};
+use crate::pass::{Pass, Subscribers};
+
+pub struct Secrets {
+    client: Client,
+    subscribers: Arc<Mutex<Subscribers>>,
+    _watch: AbortOnDropHandle<()>,
+}
+
+impl Secrets {
+    pub fn watch(client: &Client, namespace: Option<&str>) -> Self {
+        let subscribers = Arc::<Mutex<Subscribers>>::default();
+        let waker = subscribers.clone();
+        let api = client.within::<PartialObjectMeta<Secret>>(namespace);
+        let task = tokio::spawn(crate::watch::follow(api, String::new(), move |event| match event {
+            Ok(Event::Apply(secret) | Event::Delete(secret)) => waker.lock().wake(Key::of(&secret), None),
+            // Anything may have changed while there was no watch.
+            Ok(Event::InitDone) => waker.lock().wake_all(),
+            Ok(Event::Init | Event::InitApply(_)) | Err(_) => {}
+        }));
+        Self { client: client.clone(), subscribers, _watch: AbortOnDropHandle::new(task) }
+    }
+
+    /// Wakes the pass when the Secret appears, changes or goes.
+    pub fn follow(&self, pass: &Pass, key: &Key) {
+        self.subscribers.lock().add(key, pass);
+    }
+
+    /// Reads the Secret live, and follows it.
+    pub async fn read(&self, pass: &Pass, key: &Key) -> Result<Option<Secret>> {
+        self.follow(pass, key);
+        self.client.get(key).await
+    }
+}
+
+/// The bytes under one key of a Secret.
+pub fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
+    secret.data.as_ref()?.get(key).map(|bytes| bytes.0.as_slice())
+}

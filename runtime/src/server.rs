@@ -1,0 +1,112 @@
+//! HTTP and HTTPS listeners for probes and webhooks.
+
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use axum::Router;
+use axum_server::tls_rustls::RustlsConfig;
+use parking_lot::Mutex;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::version::{TLS12, TLS13};
+
+/// The oldest TLS version to accept, by its Go name.
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum TlsVersion {
+    #[value(name = "VersionTLS12", aliases = ["", "VersionTLS10", "VersionTLS11"])]
+    Tls12,
+    #[value(name = "VersionTLS13")]
+    Tls13,
+}
+
+pub struct Tls(RustlsConfig);
+
+impl Tls {
+    /// Serves the certificate in these PEM files, and any that replaces it.
+    pub fn from_files(certificate: &Path, key: &Path, oldest: TlsVersion) -> anyhow::Result<Self> {
+        let last_good = Mutex::new(load(certificate, key)?);
+        Self::new(Arc::new(Files { certificate: certificate.into(), key: key.into(), last_good }), oldest)
+    }
+
+    pub fn self_signed(oldest: TlsVersion) -> anyhow::Result<Self> {
+        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
+        let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+        Self::new(Arc::new(SingleCertAndKey::from(certified(vec![made.cert.der().clone()], key)?)), oldest)
+    }
+
+    fn new(certificates: Arc<dyn ResolvesServerCert>, oldest: TlsVersion) -> anyhow::Result<Self> {
+        let versions: &[_] = match oldest {
+            TlsVersion::Tls12 => &[&TLS13, &TLS12],
+            TlsVersion::Tls13 => &[&TLS13],
+        };
+        let config = rustls::ServerConfig::builder_with_provider(Arc::new(crate::crypto()))
+            .with_protocol_versions(versions)?
+            .with_no_client_auth()
+            .with_cert_resolver(certificates);
+        Ok(Self(RustlsConfig::from_config(Arc::new(config))))
+    }
+}
+
+/// Binds at once, so that a taken port is a start-up error, and serves in the background.
+pub fn serve(address: SocketAddr, routes: Router, tls: Option<Tls>) -> anyhow::Result<()> {
+    let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    listener.set_nonblocking(true)?;
+    let routes = routes.into_make_service();
+    match tls {
+        Some(Tls(config)) => tokio::spawn(axum_server::from_tcp_rustls(listener, config)?.serve(routes)),
+        None => tokio::spawn(axum_server::from_tcp(listener)?.serve(routes)),
+    };
+    Ok(())
+}
+
+/// As in Go, an unspecified address means both IP families where the host has them.
+fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    if !address.ip().is_unspecified() {
+        return TcpListener::bind(address);
+    }
+    TcpListener::bind((Ipv6Addr::UNSPECIFIED, address.port())).or_else(|error| match error.kind() {
+        ErrorKind::AddrInUse => Err(error),
+        _ => TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())),
+    })
+}
+
+/// Handshakes are rare, so reading the files for each one is cheaper than watching them.
+#[derive(Debug)]
+struct Files {
+    certificate: PathBuf,
+    key: PathBuf,
+    last_good: Mutex<Arc<CertifiedKey>>,
+}
+
+impl ResolvesServerCert for Files {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let mut last_good = self.last_good.lock();
+        match load(&self.certificate, &self.key) {
+            Ok(current) => *last_good = current,
+            Err(error) => tracing::warn!(error = format!("{error:#}"), "serving the previous certificate"),
+        }
+        Some(last_good.clone())
+    }
+}
+
+fn load(certificate: &Path, key: &Path) -> anyhow::Result<Arc<CertifiedKey>> {
+    let chain = CertificateDer::pem_file_iter(certificate)
+        .and_then(Iterator::collect)
+        .with_context(|| format!("cannot read the certificate {}", certificate.display()))?;
+    let key = PrivateKeyDer::from_pem_file(key)
+        .with_context(|| format!("cannot read the key {}", key.display()))?;
+    let pair = certified(chain, key).with_context(|| format!("cannot use {}", certificate.display()))?;
+    Ok(Arc::new(pair))
+}
+
+fn certified(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> anyhow::Result<CertifiedKey> {
+    Ok(CertifiedKey::from_der(chain, key, &crate::crypto())?)
+}

@@ -1,0 +1,70 @@
+//! Keeps one watch running for ever.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::StreamExt;
+use kube::Api;
+use kube::runtime::watcher::{self, Event};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::client::{Error, Kind};
+
+const PAGE_DEADLINE: Duration = Duration::from_secs(30);
+const PAGE_SIZE: u32 = 250;
+const MAX_DELAY: Duration = Duration::from_secs(10);
+
+/// Feeds `handle` a list, then changes, and starts over after any error. Only a failure to list is
+/// passed on, so "failing" always ends with a fresh list, and a dropped connection is not news.
+pub(crate) async fn follow<K: Kind>(
+    api: Api<K>,
+    labels: String,
+    mut handle: impl FnMut(Result<Event<K>, Error>),
+) {
+    let config = watcher::Config::default().labels(&labels).page_size(PAGE_SIZE);
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(100))
+        .with_max_delay(MAX_DELAY / 2)
+        .with_jitter()
+        .without_max_times();
+    let mut delays = backoff.build();
+    let mut last_failure = None;
+    loop {
+        let mut events = pin!(watcher::watcher(api.clone(), config.clone()));
+        let mut listed_at = None;
+        let failure = loop {
+            let next = match listed_at {
+                None => timeout(PAGE_DEADLINE, events.next()).await.ok().flatten(),
+                Some(_) => events.next().await,
+            };
+            match next {
+                Some(Ok(event)) => {
+                    if matches!(event, Event::InitDone) {
+                        listed_at = Some(Instant::now());
+                    }
+                    handle(Ok(event));
+                }
+                Some(Err(watcher::Error::InitialListFailed(error))) => break Some(Error::from(error)),
+                Some(Err(error)) if listed_at.is_none() => break Some(Error::other(error.to_string())),
+                None => break Some(Error::other("the API server did not answer in time")),
+                Some(Err(_)) => break None,
+            }
+        };
+        if let Some(error) = &failure {
+            if last_failure != failure {
+                tracing::warn!(
+                    resource = api.resource_url(),
+                    error = error.to_string(),
+                    "cannot watch; retrying"
+                );
+            }
+            handle(Err(error.clone()));
+        }
+        last_failure = failure;
+        if listed_at.is_some_and(|at| at.elapsed() > MAX_DELAY) {
+            delays = backoff.build();
+        }
+        sleep(delays.next().unwrap_or(MAX_DELAY)).await;
+    }
+}
