@@ -30,6 +30,13 @@ pub fn connect(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Resul
     Ok(Client::new(config)?)
 }
 
+/// Connects with a kubeconfig that the operator wrote into a configuration file.
+pub fn connect_inline(text: &str) -> anyhow::Result<Client> {
+    let config =
+        Kubeconfig::from_yaml(text).and_then(Config::try_from).map_err(|error| anyhow!(describe(error)));
+    Ok(Client::new(config.context("inline kubeconfig")?)?)
+}
+
 /// Connects with the Pod's ServiceAccount.
 pub fn connect_in_cluster(server: Option<&http::Uri>) -> anyhow::Result<Client> {
     let mut config = Config::incluster().map_err(|error| anyhow!("no in-cluster credentials: {error}"))?;

@@ -15,6 +15,8 @@ use tracing::Instrument;
 use crate::client::{Key, Result};
 use crate::pass::Pass;
 
+/// More steps in a row than this mean that something, such as a webhook, is undoing one of them.
+const MAX_STEPS: u32 = 16;
 const MIN_RETRY: Duration = Duration::from_millis(20);
 const MAX_RETRY: Duration = Duration::from_secs(15);
 
@@ -71,7 +73,7 @@ impl Queue {
         let mut running = FuturesUnordered::new();
         let mut busy = Vec::<Key>::new();
         let mut last_passes = HashMap::<Key, Pass>::new();
-        let mut delays = HashMap::<Key, ExponentialBackoff>::new();
+        let mut delays = HashMap::<Key, Delays>::new();
         loop {
             let mut startable = due.as_mut().hold_unless(|key| busy.len() < workers && !busy.contains(key));
             tokio::select! {
@@ -87,10 +89,8 @@ impl Queue {
                     busy.retain(|other| *other != key);
                     match next {
                         Next::OnChange | Next::Forget => _ = delays.remove(&key),
-                        Next::Now => trigger.add(key.clone()),
-                        Next::Retry => {
-                            let delay = delays.entry(key.clone()).or_insert_with(backoff).next();
-                            trigger.add_after(key.clone(), delay.unwrap_or(MAX_RETRY));
+                        Next::Now | Next::Retry => {
+                            trigger.add_after(key.clone(), delays.entry(key.clone()).or_default().next(next));
                         }
                     }
                     match next {
@@ -114,9 +114,27 @@ fn settle(outcome: Result<Next>) -> Next {
     })
 }
 
-fn backoff() -> ExponentialBackoff {
-    let growth = ExponentialBuilder::new().with_min_delay(MIN_RETRY).with_max_delay(MAX_RETRY);
-    growth.with_jitter().without_max_times().build()
+/// The pace of a key that has not come to rest.
+struct Delays {
+    steps: u32,
+    backoff: ExponentialBackoff,
+}
+
+impl Default for Delays {
+    fn default() -> Self {
+        let growth = ExponentialBuilder::new().with_min_delay(MIN_RETRY).with_max_delay(MAX_RETRY);
+        Self { steps: 0, backoff: growth.with_jitter().without_max_times().build() }
+    }
+}
+
+impl Delays {
+    fn next(&mut self, next: Next) -> Duration {
+        if next == Next::Now && self.steps < MAX_STEPS {
+            self.steps += 1;
+            return Duration::ZERO;
+        }
+        self.backoff.next().unwrap_or(MAX_RETRY)
+    }
 }
 
 #[cfg(test)]
@@ -146,6 +164,18 @@ mod tests {
         };
         timeout(LONG, queue.run(4, reconcile)).await.unwrap_err();
         assert_eq!(*log.lock(), ["start", "end", "start", "end"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_step_that_never_takes_effect_does_not_spin() {
+        let (queue, attempts) = (Queue::new("test"), Mutex::new(0));
+        queue.trigger().add(Key::new("", "a"));
+        let reconcile = async |_, _| {
+            *attempts.lock() += 1;
+            assert!(*attempts.lock() < 40);
+            Ok(Next::Now)
+        };
+        timeout(LONG, queue.run(1, reconcile)).await.unwrap_err();
     }
 
     #[tokio::test(start_paused = true)]

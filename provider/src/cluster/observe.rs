@@ -1,0 +1,70 @@
+//! Gathers the facts about one KubevirtCluster.
+
+use std::sync::Arc;
+
+use capkv_api::cluster::KubevirtCluster;
+use capkv_api::kubevirt::VirtualMachine;
+use capkv_api::meta::Meta;
+use capkv_api::names::{self, label};
+use capkv_runtime::cache::Cache;
+use capkv_runtime::client::{self, Key};
+use capkv_runtime::pass::Pass;
+use k8s_openapi::api::core::v1::Service;
+
+use super::decide::{self, Infra, Observed};
+use super::service::{self, Ownership};
+use crate::context::{Context, require_synced, unreachable};
+use crate::placement;
+use crate::verdict::Halt;
+
+pub type Services = Arc<Cache<Service>>;
+
+/// Also returns the way to the infra cluster, if it could be seen.
+pub async fn observe(
+    context: &Context<'_>,
+    pass: &Pass,
+    object: &Arc<KubevirtCluster>,
+    live: bool,
+) -> client::Result<(Observed, Option<Services>)> {
+    let no_owner = Err(Halt::Watched(decide::waiting_for_owner()));
+    let mut seen = Observed { object: object.clone(), cluster: None, infra: no_owner, live };
+    let Some(name) = decide::cluster_name(object) else { return Ok((seen, None)) };
+    seen.cluster = context.clusters.read(pass, &Key::new(object.ns(), name), live).await?;
+    let found = observe_infra(context, pass, object, name, live).await;
+    let services = found.as_ref().ok().map(|(_, services)| services.clone());
+    seen.infra = found.map(|(infra, _)| infra);
+    Ok((seen, services))
+}
+
+async fn observe_infra(
+    context: &Context<'_>,
+    pass: &Pass,
+    object: &KubevirtCluster,
+    cluster: &str,
+    live: bool,
+) -> Result<(Infra, Services), Halt> {
+    let secret = placement::secret(object, [object.spec.infra_cluster_secret_ref.as_ref(), None]);
+    let template_namespace =
+        service::template_metadata(object).and_then(|metadata| metadata.namespace.as_deref());
+    let site = context.site(pass, object, secret, template_namespace).await?;
+    let services = site.connection.services(pass, site.scope());
+    require_synced(&services, pass)?;
+
+    let key = Key::new(&site.namespace, &names::control_plane_service(cluster));
+    let service = services.read(pass, &key, live).await.map_err(unreachable)?;
+    let mut selects_our_vms = None;
+    if service
+        .as_deref()
+        .is_some_and(|it| service::ownership(it, object.ns(), cluster) == Ownership::Unstamped)
+    {
+        let selector = format!("{}={cluster}", label::CLUSTER_NAME);
+        let vms = services
+            .client()
+            .list::<VirtualMachine>(&site.namespace, &selector)
+            .await
+            .map_err(unreachable)?;
+        let is_ours = |vm: &VirtualMachine| vm.label(label::MACHINE_NAMESPACE) == Some(object.ns());
+        selects_our_vms = (!vms.is_empty()).then(|| vms.iter().any(is_ours));
+    }
+    Ok((Infra { placement: site.placement().await?, service, selects_our_vms }, services))
+}

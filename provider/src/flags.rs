@@ -1,0 +1,57 @@
+//! The command line, a superset of the Go provider's.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use capkv_api::names::is_dns_label;
+use capkv_runtime::flags::{Ignored, Listen, listen, switch};
+use capkv_runtime::leader::LeaseFlags;
+use capkv_runtime::logging::LogFlags;
+
+pub const IGNORED: Ignored = Ignored {
+    options: "diagnostics-address feature-gates kube-api-burst kube-api-qps metrics-bind-addr sync-period \
+              tls-cipher-suites tls-min-version webhook-cert-dir webhook-port",
+    switches: "insecure-diagnostics",
+};
+
+/// Makes the nodes of Cluster API clusters as KubeVirt virtual machines
+#[derive(Debug, clap::Parser)]
+#[command(name = "capkv-provider", version)]
+#[command(mut_arg("leader_elect", switch), mut_arg("allow_cross_namespace", switch))]
+pub struct Flags {
+    /// Credentials for the management cluster [default: $KUBECONFIG, the Pod's, ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Handle only objects in this namespace
+    #[arg(long, default_value = "", hide_default_value = true, value_parser = namespace)]
+    namespace: String,
+    /// Handle only objects whose label cluster.x-k8s.io/watch-filter has this value
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "VALUE")]
+    pub watch_filter: String,
+    /// Let objects use infra Secrets, and create VMs, in namespaces other than their own
+    #[arg(long, default_value = "false")]
+    pub allow_cross_namespace: bool,
+    /// How many objects of each kind to work on at once
+    #[arg(long, default_value = "10", value_name = "COUNT")]
+    pub concurrency: NonZeroUsize,
+    /// Where to serve /healthz and /readyz; 0 turns them off
+    #[arg(long, default_value = ":9440", value_parser = listen, value_name = "ADDRESS")]
+    pub health_addr: Listen,
+    /// Work only while holding the lease, so that several replicas can run
+    #[arg(long, default_value = "false")]
+    pub leader_elect: bool,
+    #[command(flatten)]
+    pub lease: LeaseFlags,
+    #[command(flatten)]
+    pub log: LogFlags,
+}
+
+impl Flags {
+    pub fn namespace(&self) -> Option<&str> {
+        Some(self.namespace.as_str()).filter(|name| !name.is_empty())
+    }
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    (text.is_empty() || is_dns_label(text)).then(|| text.to_owned()).ok_or("not a valid namespace name")
+}

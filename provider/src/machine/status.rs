@@ -1,0 +1,102 @@
+//! The whole status of a KubevirtMachine. No I/O.
+
+use capkv_api::addresses;
+use capkv_api::condition::{self, Condition, READY, Truth};
+use capkv_api::kubevirt::VirtualMachineInstance;
+use capkv_api::machine::{KubevirtMachine, KubevirtMachineStatus, MachineAddress};
+use capkv_api::meta::{Initialization, Meta};
+use capkv_api::names;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+
+use super::decide::{Observed, bootstrap_check};
+use crate::pause;
+use crate::verdict::Verdict;
+
+/// Also returns the verdict on readiness. Without a verdict on the Node, the stored one stays.
+pub fn status(
+    seen: &Observed,
+    vm: &Verdict,
+    node: Option<&Verdict>,
+    now: Timestamp,
+) -> (KubevirtMachineStatus, Verdict) {
+    let machine = seen.machine.as_ref();
+    let stored = machine.status.clone().unwrap_or_default();
+    let bootstrap = bootstrap_check(machine);
+    let ready = Verdict::summary([vm, &bootstrap]);
+    let conditions = [
+        Some(ready.condition(READY)),
+        Some(vm.condition("VMProvisioned")),
+        Some(bootstrap.condition("BootstrapExecSucceeded")),
+        seen.our_vmi().and_then(live_migratable),
+        node.map(|node| node.condition("NodeProviderIDSet")),
+        Some(pause::condition(false)),
+    ];
+    let generation = machine.metadata.generation;
+    let status = KubevirtMachineStatus {
+        ready: ready.is_good(),
+        initialization: machine.is_provisioned().then_some(Initialization { provisioned: Some(true) }),
+        // A rebooting guest reports no addresses, so an empty list is not news.
+        addresses: seen.our_vmi().and_then(|vmi| reported_addresses(machine, vmi)).or(stored.addresses),
+        conditions: condition::merge(&stored.conditions, conditions.into_iter().flatten(), generation, now),
+        node_updated: node.map(Verdict::is_good).or(stored.node_updated),
+        load_balancer_configured: stored.load_balancer_configured,
+        failure_reason: stored.failure_reason.filter(|_| !ready.is_good()),
+        failure_message: stored.failure_message.filter(|_| !ready.is_good()),
+        observed_generation: generation,
+    };
+    (status, ready)
+}
+
+pub fn paused(machine: &KubevirtMachine, now: Timestamp) -> KubevirtMachineStatus {
+    let mut status = machine.status.clone().unwrap_or_default();
+    status.conditions =
+        condition::merge(&status.conditions, [pause::condition(true)], machine.metadata.generation, now);
+    status
+}
+
+pub fn provider_id_of(node: &Node) -> Option<&str> {
+    node.spec.as_ref()?.provider_id.as_deref()
+}
+
+pub fn node_verdict(machine: &KubevirtMachine, node: Option<&Node>) -> Verdict {
+    match node.map(|node| (node.name(), provider_id_of(node))) {
+        None => {
+            Verdict::waiting("WaitingForNode", "No Node of this machine's name has registered in the tenant")
+        }
+        Some((name, None)) => {
+            Verdict::waiting("SettingProviderID", format!("Node {name} has no provider ID yet"))
+        }
+        Some((_, Some(id))) if id == names::provider_id(machine.name()) => Verdict::good("ProviderIDSet", ""),
+        Some((name, Some(id))) => Verdict::problem(
+            "ForeignProviderID",
+            format!(
+                "Node {name} has provider ID {id}, so Cluster API will not find it. Check the kubelet's flags"
+            ),
+        ),
+    }
+}
+
+fn reported_addresses(
+    machine: &KubevirtMachine,
+    vmi: &VirtualMachineInstance,
+) -> Option<Vec<MachineAddress>> {
+    let entry = |kind: &str, address: String| MachineAddress { kind: kind.into(), address };
+    let ips = addresses::node_ips(vmi);
+    (!ips.is_empty()).then(|| {
+        std::iter::once(entry("Hostname", machine.name().into()))
+            .chain(ips.iter().map(|ip| entry("InternalIP", ip.to_string())))
+            .chain([entry("InternalDNS", machine.name().into())])
+            .collect()
+    })
+}
+
+fn live_migratable(vmi: &VirtualMachineInstance) -> Option<Condition> {
+    const KIND: &str = "VMLiveMigratable";
+    let reported = vmi.condition("LiveMigratable")?;
+    Some(match reported.reason.as_str() {
+        _ if reported.is_true() => Condition::new(KIND, Truth::True, KIND, ""),
+        "" => Condition::new(KIND, Truth::False, "NotMigratable", &reported.message),
+        reason => Condition::new(KIND, Truth::False, reason, &reported.message),
+    })
+}

@@ -1,0 +1,78 @@
+//! The Cluster API infrastructure provider for KubeVirt.
+//!
+//! Each reconciled kind has a module in three layers: `observe` gathers facts, `decide` is a pure
+//! function from facts to the next step, and the module's root performs that step.
+
+mod cluster;
+mod context;
+mod flags;
+mod machine;
+mod pause;
+mod placement;
+mod remote;
+mod verdict;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::ensure;
+use capkv_api::capi::Cluster;
+use capkv_api::machine::KubevirtMachine;
+use capkv_runtime::client::{Client, Key};
+use capkv_runtime::events::Events;
+use capkv_runtime::leader::Election;
+use capkv_runtime::process::{self, Process};
+use capkv_runtime::queue::Queue;
+use capkv_runtime::{kubeconfig, server};
+
+use crate::context::Context;
+use crate::flags::Flags;
+
+/// The Go provider's lease, so that the two never run at once.
+const LEASE: &str = "controller-leader-election-capk";
+const RECONNECT_DELAY: Duration = Duration::from_secs(2);
+
+fn main() -> ExitCode {
+    process::run(&flags::IGNORED, |flags: &Flags| &flags.log, run)
+}
+
+async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
+    flags.lease.validate()?;
+    let client = kubeconfig::connect(flags.kubeconfig.as_deref(), None)?;
+    if let Some(address) = flags.health_addr.0 {
+        server::serve(address, process.probes(), None)?;
+    }
+    check_apis(&client).await?;
+    let lease = Key::new(client.default_namespace(), LEASE);
+    let election = flags.leader_elect.then(|| Election::new(&client, lease, flags.lease)).transpose()?;
+    process.lead(election, control(flags, process, &client)).await
+}
+
+/// Waits for the API server, and fails if it lacks a kind without which nothing can work.
+async fn check_apis(client: &Client) -> anyhow::Result<()> {
+    let (has_core, has_ours) = loop {
+        match tokio::try_join!(client.serves::<Cluster>(), client.serves::<KubevirtMachine>()) {
+            Ok(served) => break served,
+            Err(error) => tracing::warn!(error = error.to_string(), "waiting for the management cluster"),
+        }
+        tokio::time::sleep(RECONNECT_DELAY).await;
+    };
+    ensure!(has_core, "cluster.x-k8s.io/v1beta2 is not served; install Cluster API 1.11 or later");
+    ensure!(has_ours, "KubevirtMachines are not served; install the provider's CRDs");
+    Ok(())
+}
+
+async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::Result<()> {
+    let (clusters, machines) = (Queue::new("KubevirtCluster"), Queue::new("KubevirtMachine"));
+    let (events, delivery) = Events::new(client, "capkv-provider");
+    let context = Context::start(client, flags, events, clusters.trigger(), machines.trigger()).await;
+    process.set_ready();
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
+    let workers = flags.concurrency.get();
+    tokio::join!(
+        clusters.run(workers, |key, pass| cluster::reconcile(&context, key, pass)),
+        machines.run(workers, |key, pass| machine::reconcile(&context, key, pass)),
+        delivery,
+    );
+    Ok(())
+}
