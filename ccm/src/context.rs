@@ -1,0 +1,83 @@
+//! What the controllers of one tenant share.
+
+use std::collections::HashMap;
+
+use capkv_api::kubevirt::VirtualMachineInstance;
+use capkv_api::names::label;
+use capkv_runtime::cache::{Cache, Watch};
+use capkv_runtime::client::{Client, Key, Kind};
+use capkv_runtime::events::Events;
+use capkv_runtime::queue::Trigger;
+use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus};
+use parking_lot::Mutex;
+
+use crate::config::CloudConfig;
+
+pub struct Context<'a> {
+    pub tenant: &'a Client,
+    pub infra: &'a Client,
+    pub config: &'a CloudConfig,
+    pub cluster: &'a str,
+    /// Where the VMs and mirrors live in the infra cluster.
+    pub namespace: &'a str,
+    pub events: Events,
+    pub nodes: Cache<Node>,
+    pub vmis: Cache<VirtualMachineInstance>,
+    last_warnings: Mutex<HashMap<Key, String>>,
+}
+
+impl<'a> Context<'a> {
+    /// Returns once the caches are full.
+    pub async fn start(
+        tenant: &'a Client,
+        infra: &'a Client,
+        config: &'a CloudConfig,
+        cluster: &'a str,
+        events: Events,
+        node_trigger: Option<Trigger>,
+    ) -> Self {
+        let namespace =
+            if config.namespace.is_empty() { infra.default_namespace() } else { &config.namespace };
+        let nodes = node_trigger.into_iter().fold(Watch::all().trim(trim_node), Watch::trigger);
+        let vmis = Watch::labelled(format!("{}={cluster}", label::CLUSTER_NAME));
+        let (nodes, vmis) =
+            (Cache::cluster_scoped(tenant, nodes), Cache::namespaced(infra, Some(namespace), vmis));
+        nodes.synced().await;
+        vmis.synced().await;
+        Self {
+            tenant,
+            infra,
+            config,
+            cluster,
+            namespace,
+            events,
+            nodes,
+            vmis,
+            last_warnings: Mutex::default(),
+        }
+    }
+
+    /// Warns about a tenant object, but not again for the same trouble on each retry.
+    pub fn warn(&self, object: &impl Kind, reason: &str, message: &str) {
+        if self.last_warnings.lock().insert(Key::of(object), message.to_owned()).as_deref() != Some(message) {
+            self.events.warning(object, reason, message);
+        }
+    }
+
+    pub fn clear_warning(&self, key: &Key) {
+        self.last_warnings.lock().remove(key);
+    }
+}
+
+/// Drops image lists and heartbeats, which are most of a Node and most of its changes.
+fn trim_node(node: &mut Node) {
+    let status = node.status.take().unwrap_or_default();
+    let ready = status.conditions.into_iter().flatten().filter(|condition| condition.type_ == "Ready");
+    let ready =
+        ready.map(|it| NodeCondition { type_: it.type_, status: it.status, ..NodeCondition::default() });
+    node.status = Some(NodeStatus {
+        addresses: status.addresses,
+        conditions: Some(ready.collect()),
+        ..NodeStatus::default()
+    });
+}

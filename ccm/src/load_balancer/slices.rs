@@ -1,0 +1,181 @@
+//! The writes that make a mirror's EndpointSlices list exactly its backends. No I/O.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use capkv_api::addresses::backend_ip;
+use capkv_api::kubevirt::VirtualMachineInstance;
+use capkv_api::meta::{Meta, string_map};
+use capkv_api::names::label;
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::Resource;
+use kube::core::ObjectMeta;
+
+pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+const MANAGED_BY_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
+const MANAGER: &str = "capkv-ccm";
+const GO_MANAGER: &str = "kubevirt-eps-controller";
+const MAX_ENDPOINTS: usize = 100;
+
+/// Selects a cluster's slices that are ours to write, which include the Go CCM's.
+pub fn selector(cluster: &str) -> String {
+    format!("{}={cluster},{MANAGED_BY_LABEL} in ({MANAGER},{GO_MANAGER})", label::CLUSTER_NAME)
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Write<'a> {
+    Create(EndpointSlice),
+    Update(&'a EndpointSlice, EndpointSlice),
+    Delete(&'a EndpointSlice),
+}
+
+/// An endpoint stays in the slice that holds it, so one node's change rewrites one slice.
+/// Deletions come last.
+pub fn plan<'a>(
+    mirror: &Service,
+    existing: &'a [Arc<EndpointSlice>],
+    backends: &[&VirtualMachineInstance],
+    trusted: &[IpNet],
+) -> Vec<Write<'a>> {
+    let families = mirror.spec.as_ref().and_then(|spec| spec.ip_families.as_deref()).unwrap_or_default();
+    let mut writes = Vec::new();
+    let mut unwanted: Vec<_> =
+        existing.iter().filter(|slice| !families.contains(&slice.address_type)).collect();
+    for family in families {
+        let mut unplaced = endpoints(backends, family, trusted);
+        let mut slices = Vec::new();
+        for slice in existing.iter().filter(|slice| slice.address_type == *family) {
+            let held = slice.endpoints.iter().filter_map(|endpoint| endpoint.addresses.first());
+            slices.push((slice, held.filter_map(|address| unplaced.remove(address)).collect::<Vec<_>>()));
+        }
+        let mut unplaced = unplaced.into_values();
+        for (slice, mut endpoints) in slices {
+            endpoints.extend(unplaced.by_ref().take(MAX_ENDPOINTS.saturating_sub(endpoints.len())));
+            if endpoints.is_empty() {
+                unwanted.push(slice);
+                continue;
+            }
+            let wanted = build(mirror, slice.name(), family, endpoints);
+            if (&wanted.endpoints, &wanted.ports, &wanted.metadata.owner_references)
+                != (&slice.endpoints, &slice.ports, &slice.metadata.owner_references)
+            {
+                writes.push(Write::Update(slice, wanted));
+            }
+        }
+        // Fixed names make a repeated creation fail rather than double the slice.
+        let names = (0..).map(|index: usize| format!("{}-{}-{index}", mirror.name(), family.to_lowercase()));
+        let free_names = names.filter(|name| existing.iter().all(|slice| slice.name() != name));
+        for (endpoints, name) in unplaced.collect::<Vec<_>>().chunks(MAX_ENDPOINTS).zip(free_names) {
+            writes.push(Write::Create(build(mirror, &name, family, endpoints.to_vec())));
+        }
+    }
+    writes.extend(unwanted.into_iter().map(|slice| Write::Delete(slice)));
+    writes
+}
+
+fn endpoints(
+    backends: &[&VirtualMachineInstance],
+    family: &str,
+    trusted: &[IpNet],
+) -> BTreeMap<String, Endpoint> {
+    let endpoint = |vmi: &&VirtualMachineInstance| {
+        let address = backend_ip(vmi, family == "IPv6", |ip| trusted.iter().any(|net| net.contains(ip)))?;
+        let endpoint = Endpoint {
+            addresses: vec![address.to_string()],
+            conditions: Some(EndpointConditions {
+                ready: Some(true),
+                serving: Some(true),
+                terminating: Some(false),
+            }),
+            node_name: vmi.host().map(Into::into),
+            ..Endpoint::default()
+        };
+        Some((address.to_string(), endpoint))
+    };
+    backends.iter().filter_map(endpoint).collect()
+}
+
+fn build(mirror: &Service, name: &str, family: &str, endpoints: Vec<Endpoint>) -> EndpointSlice {
+    let ports = mirror.spec.iter().flat_map(|spec| &spec.ports).flatten().map(|port| EndpointPort {
+        name: Some(port.name.clone().unwrap_or_default()),
+        protocol: port.protocol.clone(),
+        app_protocol: port.app_protocol.clone(),
+        port: match port.target_port {
+            Some(IntOrString::Int(number)) => Some(number),
+            _ => None,
+        },
+    });
+    let labels = string_map([
+        (label::CLUSTER_NAME, mirror.label(label::CLUSTER_NAME).unwrap_or_default()),
+        (SERVICE_LABEL, mirror.name()),
+        (MANAGED_BY_LABEL, MANAGER),
+    ]);
+    EndpointSlice {
+        metadata: ObjectMeta {
+            name: Some(name.to_owned()),
+            labels: Some(labels),
+            owner_references: mirror.controller_owner_ref(&()).map(|owner| vec![owner]),
+            ..ObjectMeta::default()
+        },
+        address_type: family.to_owned(),
+        ports: Some(ports.collect()),
+        endpoints,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    /// Plans for these backends, applies the plan, and returns the number of writes.
+    fn converge(slices: &mut Vec<Arc<EndpointSlice>>, hosts: &BTreeSet<u8>) -> usize {
+        let mirror = json!({ "metadata": { "name": "m", "uid": "u" }, "spec": { "ipFamilies": ["IPv4"] } });
+        let vmi = |host| json!({ "status": { "interfaces": [{ "name": "n", "ipAddress": format!("10.0.0.{host}") }] } });
+        let vmis: Vec<_> = hosts.iter().map(|host| serde_json::from_value(vmi(host)).unwrap()).collect();
+        let before = slices.clone();
+        let writes =
+            plan(&serde_json::from_value(mirror).unwrap(), &before, &vmis.iter().collect::<Vec<_>>(), &[]);
+        for write in &writes {
+            if let Write::Update(old, _) | Write::Delete(old) = write {
+                slices.retain(|slice| slice.name() != old.name());
+            }
+            if let Write::Create(new) | Write::Update(_, new) = write {
+                assert!(slices.iter().all(|slice| slice.name() != new.name()));
+                slices.push(Arc::new(new.clone()));
+            }
+        }
+        writes.len()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn slices_list_each_backend_once_and_change_as_little_as_they_can(
+            history in prop::collection::vec(prop::collection::btree_set(any::<u8>(), 0..240), 1..4),
+            toggled: u8,
+        ) {
+            let mut slices = Vec::new();
+            for hosts in &history {
+                converge(&mut slices, hosts);
+                let lists = || slices.iter().map(|slice| &slice.endpoints);
+                let mut listed: Vec<u8> = lists().flatten().map(|it| it.addresses[0][7..].parse().unwrap()).collect();
+                listed.sort_unstable();
+                prop_assert!(listed.iter().eq(hosts));
+                prop_assert!(lists().all(|list| (1..=MAX_ENDPOINTS).contains(&list.len())));
+                prop_assert_eq!(converge(&mut slices, hosts), 0);
+            }
+            let one_changed = history.last().unwrap() ^ &BTreeSet::from([toggled]);
+            prop_assert_eq!(converge(&mut slices, &one_changed), 1);
+        }
+    }
+}

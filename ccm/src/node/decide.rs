@@ -1,0 +1,112 @@
+//! The next step for a Node that runs on one of our VMs. No I/O.
+
+use capkv_api::addresses;
+use capkv_api::kubevirt::VirtualMachineInstance;
+use capkv_api::meta::Meta;
+use capkv_api::names::{self, annotation};
+use k8s_openapi::api::core::v1::{Node, NodeAddress};
+use serde_json::{Value, json};
+
+use crate::instance::has_taint;
+
+pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
+const TOPOLOGY_LABELS: [(&str, &str); 2] = [
+    ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"),
+    ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"),
+];
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Nothing,
+    SetAddresses(Vec<NodeAddress>),
+    /// Note on the Node which of the VM's addresses it was last given.
+    RecordAddresses(String),
+    Initialize,
+}
+
+/// Addresses come first, so that no Pod lands on a Node that has none.
+///
+/// A kubelet that was not told of an external cloud provider sets addresses itself. To avoid a fight
+/// with it, they are written only when the VM's have changed or the Node has none.
+pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
+    let current = node.status.as_ref().and_then(|status| status.addresses.as_deref()).unwrap_or_default();
+    let mut ips: Vec<String> = addresses::node_ips(vmi).iter().map(ToString::to_string).collect();
+    let provided = node.annotation(PROVIDED_IP).unwrap_or_default();
+    ips.sort_by_key(|ip| provided.split(',').position(|chosen| chosen.trim() == ip).unwrap_or(usize::MAX));
+
+    let record = ips.join(",");
+    let recorded = ips.is_empty() || node.annotation(annotation::VM_ADDRESSES) == Some(&record);
+    let has_ip = current.iter().any(|address| address.type_ == "InternalIP");
+    if !ips.is_empty() && !(recorded && has_ip) {
+        let internal = ips.into_iter().map(|address| NodeAddress { type_: "InternalIP".into(), address });
+        let hostnames = current.iter().filter(|address| address.type_ == "Hostname").cloned();
+        let wanted: Vec<NodeAddress> = internal.chain(hostnames).collect();
+        if wanted != current {
+            return Step::SetAddresses(wanted);
+        }
+    }
+    match (recorded, has_taint(node, UNINITIALIZED)) {
+        (false, _) => Step::RecordAddresses(record),
+        (true, true) => Step::Initialize,
+        (true, false) => Step::Nothing,
+    }
+}
+
+/// One patch sets the provider ID and labels and lifts the taint, so no Pod sees the Node half done.
+pub fn initialization(node: &Node, vmi: &VirtualMachineInstance, host: Option<&Node>) -> Value {
+    let mut labels = json!({});
+    let mut set = |(stable, beta): (&str, &str), value: Option<&str>| {
+        if let Some(value) = value.filter(|value| !value.is_empty() && names::is_label_value(value)) {
+            (labels[stable], labels[beta]) = (json!(value), json!(value));
+        }
+    };
+    let instance_type = vmi
+        .annotation("kubevirt.io/instancetype-name")
+        .or(vmi.annotation("kubevirt.io/cluster-instancetype-name"));
+    set(("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type"), instance_type);
+    for pair in TOPOLOGY_LABELS {
+        set(pair, host.and_then(|host| host.label(pair.0)));
+    }
+    let taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
+    let taints: Vec<_> = taints.filter(|taint| taint.key != UNINITIALIZED).collect();
+    json!({
+        "metadata": { "labels": labels },
+        "spec": { "providerID": names::provider_id(vmi.name()), "taints": taints },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn step(annotations: Value, node_ip: &str, vm_ips: &[&str]) -> Step {
+        let addresses = json!([{ "type": "InternalIP", "address": node_ip }]);
+        let node =
+            json!({ "metadata": { "annotations": annotations }, "status": { "addresses": addresses } });
+        let vmi = json!({ "status": { "interfaces": [{ "name": "default", "ipAddresses": vm_ips }] } });
+        decide(&serde_json::from_value(node).unwrap(), &serde_json::from_value(vmi).unwrap())
+    }
+
+    fn set(ips: &[&str]) -> Step {
+        Step::SetAddresses(
+            ips.iter().map(|ip| NodeAddress { type_: "InternalIP".into(), address: (*ip).into() }).collect(),
+        )
+    }
+
+    #[test]
+    fn addresses_follow_the_vm_without_fighting_the_kubelet() {
+        let recorded = || json!({ annotation::VM_ADDRESSES: "10.0.0.1" });
+        assert_eq!(step(json!({}), "10.0.2.2", &["10.0.0.1"]), set(&["10.0.0.1"]));
+        assert_eq!(step(json!({}), "10.0.0.1", &["10.0.0.1"]), Step::RecordAddresses("10.0.0.1".into()));
+        assert_eq!(step(recorded(), "10.0.2.2", &["10.0.0.1"]), Step::Nothing);
+        assert_eq!(step(recorded(), "10.0.0.1", &["10.0.0.9"]), set(&["10.0.0.9"]));
+        assert_eq!(step(recorded(), "10.0.0.1", &[]), Step::Nothing);
+    }
+
+    #[test]
+    fn the_kubelets_choice_comes_first() {
+        let provided = json!({ PROVIDED_IP: "10.1.0.1" });
+        assert_eq!(step(provided, "10.1.0.1", &["10.0.0.1", "10.1.0.1"]), set(&["10.1.0.1", "10.0.0.1"]));
+    }
+}
