@@ -7,10 +7,11 @@ use capkv_api::names::is_dns_label;
 use capkv_runtime::flags::{Ignored, Listen, listen, switch};
 use capkv_runtime::leader::LeaseFlags;
 use capkv_runtime::logging::LogFlags;
+use capkv_runtime::server::TlsVersion;
 
 pub const IGNORED: Ignored = Ignored {
     options: "diagnostics-address feature-gates kube-api-burst kube-api-qps metrics-bind-addr sync-period \
-              tls-cipher-suites tls-min-version webhook-cert-dir webhook-port",
+              tls-cipher-suites",
     switches: "insecure-diagnostics",
 };
 
@@ -37,6 +38,15 @@ pub struct Flags {
     /// Where to serve /healthz and /readyz; 0 turns them off
     #[arg(long, default_value = ":9440", value_parser = listen, value_name = "ADDRESS")]
     pub health_addr: Listen,
+    /// The port of the template webhook; 0 turns it off
+    #[arg(long, default_value_t = 9443, value_name = "PORT")]
+    pub webhook_port: u16,
+    /// Where the webhook's tls.crt and tls.key are; without them it is off
+    #[arg(long, default_value = "/tmp/k8s-webhook-server/serving-certs/", value_name = "FOLDER")]
+    pub webhook_cert_dir: PathBuf,
+    /// The oldest TLS version to serve
+    #[arg(long, value_enum, default_value = "VersionTLS12", value_name = "VERSION")]
+    pub tls_min_version: TlsVersion,
     /// Work only while holding the lease, so that several replicas can run
     #[arg(long, default_value = "false")]
     pub leader_elect: bool,

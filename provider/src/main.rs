@@ -11,6 +11,7 @@ mod pause;
 mod placement;
 mod remote;
 mod verdict;
+mod webhook;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -42,6 +43,7 @@ async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     if let Some(address) = flags.health_addr.0 {
         server::serve(address, process.probes(), None)?;
     }
+    webhook::serve(flags)?;
     check_apis(&client).await?;
     let lease = Key::new(client.default_namespace(), LEASE);
     let election = flags.leader_elect.then(|| Election::new(&client, lease, flags.lease)).transpose()?;
