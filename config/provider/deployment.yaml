@@ -1,0 +1,46 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: capk-controller-manager
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: capkv-provider
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: capkv-provider
+    spec:
+      serviceAccountName: capk-manager
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      tolerations:
+      - {key: node-role.kubernetes.io/control-plane, effect: NoSchedule}
+      containers:
+      - name: manager
+        image: localhost/capkv:dev
+        command: [/bin/capkv-provider]
+        args: [--leader-elect]
+        ports:
+        - {name: health, containerPort: 9440}
+        - {name: webhook, containerPort: 9443}
+        livenessProbe:
+          httpGet: {path: /healthz, port: health}
+          timeoutSeconds: 5
+        readinessProbe:
+          httpGet: {path: /readyz, port: health}
+          periodSeconds: 5
+        resources:
+          requests: {cpu: 10m, memory: 32Mi}
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+        terminationMessagePolicy: FallbackToLogsOnError
+        volumeMounts:
+        - {name: webhook-cert, mountPath: /tmp/k8s-webhook-server/serving-certs, readOnly: true}
+      volumes:
+      - name: webhook-cert
+        secret: {secretName: capk-webhook-service-cert}

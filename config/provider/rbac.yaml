@@ -1,0 +1,78 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: capk-manager
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: capk-manager-role
+rules:
+- apiGroups: [infrastructure.cluster.x-k8s.io]
+  resources: [kubevirtclusters, kubevirtmachines]
+  verbs: [list, watch, patch]
+- apiGroups: [infrastructure.cluster.x-k8s.io]
+  resources: [kubevirtclusters/status, kubevirtmachines/status]
+  verbs: [patch]
+- apiGroups: [cluster.x-k8s.io]
+  resources: [clusters]
+  verbs: [get, list, watch]
+- apiGroups: [cluster.x-k8s.io]
+  resources: [machines]
+  verbs: [list, watch]
+- apiGroups: [kubevirt.io]
+  resources: [virtualmachines]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [kubevirt.io]
+  resources: [virtualmachineinstances]
+  verbs: [get, list, watch, delete]
+- apiGroups: [""]
+  resources: [secrets, services]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+# Its UID tells this cluster from the one that objects were moved from.
+- apiGroups: [""]
+  resources: [namespaces]
+  resourceNames: [kube-system]
+  verbs: [get]
+# The rest removes the CCM of a deleted cluster.
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [list, watch, delete]
+- apiGroups: [""]
+  resources: [configmaps, serviceaccounts]
+  verbs: [list, delete]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [roles, rolebindings]
+  verbs: [list, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: capk-manager-rolebinding
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: capk-manager-role}
+subjects:
+- {kind: ServiceAccount, name: capk-manager}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: capk-leader-election-role
+rules:
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [controller-leader-election-capk]
+  verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: capk-leader-election-rolebinding
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: capk-leader-election-role}
+subjects:
+- {kind: ServiceAccount, name: capk-manager}

@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Writes the generated files: the CRDs from api/, and the flavors from templates/src/.
+# With --check it writes nothing, and fails if any is stale.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$work/out/templates" "$work/out/config/crd" "$work/src/templates"
+cp -r config "$work/src"
+cp -r templates/src "$work/src/templates"
+
+# Kustomize drops quotes, after which a cluster named 123 or "no" would stop being a string.
+quote_variables() {
+  sed -E '/^ *(- )?(replicas|cores|storageClassName|[a-zA-Z]*[tT]imeoutSeconds):|CORES/! s/(: |- )(\$\{[^}]*\})$/\1"\2"/'
+}
+
+flavor() {
+  local name=$1 source=$work/src/templates/src
+  shift
+  (IFS=,; echo "{namespace: '\${NAMESPACE}', resources: [base], components: [$*]}") >"$source/kustomization.yaml"
+  local file=cluster-template-$name.yaml
+  kustomize build "$source" | quote_variables >"$work/out/templates/${file/-default/}"
+}
+
+while read -ra line; do
+  flavor "${line[@]}"
+done < <(grep -v '^#' templates/src/flavors)
+cargo build --quiet --locked --workspace --all-targets
+"${CARGO_TARGET_DIR:-target}/debug/examples/crdgen" >"$work/out/config/crd/crds.yaml"
+
+if [[ ${1:-} == --check ]]; then
+  if ! diff -ru -x src templates "$work/out/templates" || ! diff -u {.,"$work/out"}/config/crd/crds.yaml; then
+    echo "Generated files are stale; run make generate." >&2
+    exit 1
+  fi
+else
+  rm -f templates/*.yaml
+  cp -r "$work/out/." .
+fi

@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# Shared by the scripts that install tools. Source it from the repository's root.
+
+TOOLS=$PWD/.tools
+# shellcheck disable=SC2034 # used by the scripts that source this one
+KUBERNETES_RELEASE=1.34.3
+
+fail() {
+  echo "$*" >&2
+  exit 1
+}
+
+conda_install() {
+  local installer packages action=create
+  mapfile -t packages < <(printf '%s\n' "$@" | sort -u)
+  installer=$(type -P micromamba || type -P mamba || type -P conda) ||
+    fail "Install micromamba, mamba or conda, or put the programs of these conda-forge packages on PATH: ${packages[*]}"
+  [[ ! -d $TOOLS/conda/conda-meta ]] || action=install
+  echo "Installing ${packages[*]} into .tools" >&2
+  "$installer" "$action" --yes --quiet --prefix "$TOOLS/conda" --override-channels --channel conda-forge "${packages[@]}" >&2
+}
+
+# Unpacks packages, and whatever they need that this machine lacks, into a folder. Nothing is installed.
+debian_unpack() {
+  local folder=$1 apt=$TOOLS/apt archive
+  shift
+  type -P apt-get >/dev/null || fail "Install these packages with your system's package manager: $*"
+  echo "Unpacking $* into .tools" >&2
+  rm -rf "$apt"
+  mkdir -p "$apt/lists/partial" "$apt/archives/partial" "$folder"
+  local options=(-qq -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt" -o "Dir::Cache::Archives=$apt/archives"
+    -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
+  # One unreachable third-party source must not hide packages that the others have.
+  apt-get "${options[@]}" update || true
+  apt-get "${options[@]}" install --yes --download-only --reinstall --no-install-recommends "$@" >/dev/null ||
+    fail "Install these packages: $*"
+  for archive in "$apt"/archives/*.deb; do
+    dpkg-deb --extract "$archive" "$folder"
+  done
+  rm -rf "$apt"
+}

@@ -1,0 +1,19 @@
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+# The CCM runs in the management cluster, so it needs no tenant Node, CNI or toleration to start.
+resources:
+- objects
+patches:
+- target: {kind: KubeadmControlPlane}
+  patch: |
+    - op: add
+      path: /spec/kubeadmConfigSpec/initConfiguration/nodeRegistration/kubeletExtraArgs
+      value: [{name: cloud-provider, value: external}]
+    - op: add
+      path: /spec/kubeadmConfigSpec/joinConfiguration/nodeRegistration/kubeletExtraArgs
+      value: [{name: cloud-provider, value: external}]
+- target: {kind: KubeadmConfigTemplate}
+  patch: |
+    - op: add
+      path: /spec/template/spec/joinConfiguration/nodeRegistration/kubeletExtraArgs
+      value: [{name: cloud-provider, value: external}]
