@@ -38,8 +38,10 @@ pub fn serve(flags: &Flags) -> anyhow::Result<()> {
 fn answer(review: &Value) -> Value {
     let request = &review["request"];
     let (old, new) = (&request["oldObject"], &request["object"]);
-    let topology_probe = request["dryRun"] == true && new["metadata"]["annotations"][TOPOLOGY_DRY_RUN].is_string();
-    let allowed = request["operation"] != "UPDATE" || topology_probe || machine_spec(old) == machine_spec(new);
+    let topology_probe =
+        request["dryRun"] == true && new["metadata"]["annotations"][TOPOLOGY_DRY_RUN].is_string();
+    let allowed =
+        request["operation"] != "UPDATE" || topology_probe || machine_spec(old) == machine_spec(new);
     let mut response = json!({ "uid": request["uid"], "allowed": allowed });
     if !allowed {
         let message = "spec.template.spec is immutable; make a new KubevirtMachineTemplate and refer to that";

@@ -1,1 +1,15 @@
+//! A lab of real Kubernetes programs in Linux namespaces, for the demo and the tests.
+//! `docs/lab.md` says which parts are real and which are the stand-ins in [`stand_in`].
 
+pub mod api;
+pub mod demo;
+pub mod kinds;
+pub mod management;
+pub mod manifest;
+pub mod network;
+pub mod pki;
+pub mod plane;
+pub mod process;
+pub mod sandbox;
+pub mod stand_in;
+pub mod wait;

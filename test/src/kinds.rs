@@ -1,0 +1,80 @@
+//! The kinds that the lab handles, and minimal CRDs for those of other projects.
+
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Kind {
+    pub api_version: &'static str,
+    pub name: &'static str,
+}
+
+macro_rules! kinds {
+    ($($api_version:literal: $($constant:ident = $name:literal),+;)+) => {
+        $($(pub const $constant: Kind = Kind { api_version: $api_version, name: $name };)+)+
+    };
+}
+
+kinds! {
+    "v1": CONFIG_MAP = "ConfigMap", EVENT = "Event", NAMESPACE = "Namespace", NODE = "Node", POD = "Pod",
+        QUOTA = "ResourceQuota", SECRET = "Secret", SERVICE = "Service", SERVICE_ACCOUNT = "ServiceAccount";
+    "admissionregistration.k8s.io/v1": MUTATING_WEBHOOKS = "MutatingWebhookConfiguration",
+        VALIDATING_WEBHOOKS = "ValidatingWebhookConfiguration";
+    "apiextensions.k8s.io/v1": CRD = "CustomResourceDefinition";
+    "apps/v1": DEPLOYMENT = "Deployment";
+    "coordination.k8s.io/v1": LEASE = "Lease";
+    "discovery.k8s.io/v1": SLICE = "EndpointSlice";
+    "rbac.authorization.k8s.io/v1": ROLE = "Role", ROLE_BINDING = "RoleBinding";
+    "cert-manager.io/v1": CERTIFICATE = "Certificate", ISSUER = "Issuer";
+    "cluster.x-k8s.io/v1beta2": CLUSTER = "Cluster", HEALTH_CHECK = "MachineHealthCheck", MACHINE = "Machine",
+        MACHINE_DEPLOYMENT = "MachineDeployment";
+    "bootstrap.cluster.x-k8s.io/v1beta2": KUBEADM_TEMPLATE = "KubeadmConfigTemplate";
+    "controlplane.cluster.x-k8s.io/v1beta2": CONTROL_PLANE = "KubeadmControlPlane";
+    "infrastructure.cluster.x-k8s.io/v1alpha1": KV_CLUSTER = "KubevirtCluster", KV_MACHINE = "KubevirtMachine",
+        KV_CLUSTER_TEMPLATE = "KubevirtClusterTemplate", KV_MACHINE_TEMPLATE = "KubevirtMachineTemplate";
+    "kubevirt.io/v1": VM = "VirtualMachine", VMI = "VirtualMachineInstance";
+}
+
+pub const CLUSTER_API: [Kind; 6] =
+    [CLUSTER, MACHINE, MACHINE_DEPLOYMENT, HEALTH_CHECK, CONTROL_PLANE, KUBEADM_TEMPLATE];
+pub const KUBEVIRT: [Kind; 2] = [VM, VMI];
+pub const CERT_MANAGER: [Kind; 2] = [CERTIFICATE, ISSUER];
+
+impl Kind {
+    pub fn plural(self) -> String {
+        format!("{}s", self.name.to_lowercase())
+    }
+
+    pub fn group_and_version(self) -> (&'static str, &'static str) {
+        self.api_version.split_once('/').unwrap_or(("", self.api_version))
+    }
+
+    /// Accepts any content, except that a VM's spec is closed, so that strict validation has an effect.
+    pub fn minimal_crd(self) -> Value {
+        let (group, version) = self.group_and_version();
+        let open = json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true });
+        let mut schema = open.clone();
+        if self == VM {
+            let spec = json!({ "type": "object", "properties": {
+                "dataVolumeTemplates": { "type": "array", "items": open },
+                "instancetype": open, "preference": open, "template": open,
+                "runStrategy": { "type": "string" }, "running": { "type": "boolean" },
+            } });
+            schema["properties"] = json!({ "spec": spec });
+        }
+        let subresources = if self == VMI { json!({}) } else { json!({ "status": {} }) };
+        json!({
+            "apiVersion": CRD.api_version,
+            "kind": CRD.name,
+            "metadata": { "name": format!("{}.{group}", self.plural()) },
+            "spec": {
+                "group": group,
+                "scope": "Namespaced",
+                "names": { "kind": self.name, "plural": self.plural() },
+                "versions": [{
+                    "name": version, "served": true, "storage": true,
+                    "schema": { "openAPIV3Schema": schema }, "subresources": subresources,
+                }],
+            },
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! A management cluster: a control plane, one host, and the stand-ins for what a real one has installed.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::kinds::{CERT_MANAGER, CLUSTER_API, DEPLOYMENT, KUBEVIRT, Kind, NODE};
+use crate::network::GATEWAY;
+use crate::plane::Plane;
+use crate::stand_in::kubevirt::Hypervisor;
+use crate::stand_in::{Task, addresses, certificates, kubevirt, pods};
+
+pub const HOST: &str = "host";
+pub const PROVIDER_NAMESPACE: &str = "capk-system";
+
+pub struct Management {
+    pub plane: Plane,
+    stand_ins: Vec<Task>,
+}
+
+impl Management {
+    /// With Cluster API's and KubeVirt's kinds, and the provider running as `config/default` deploys it.
+    pub async fn start(hypervisor: Option<Arc<dyn Hypervisor>>) -> Result<Self> {
+        let plane = Self::plane("management", &[&CLUSTER_API, &KUBEVIRT, &CERT_MANAGER]).await?;
+        plane.apply_kustomization("config/default", PROVIDER_NAMESPACE).await?;
+        let mut management = Self::run_pods(plane)?;
+        management.run_vms(hypervisor);
+        management.until_available(PROVIDER_NAMESPACE, "capk-controller-manager").await?;
+        Ok(management)
+    }
+
+    pub async fn plane(name: &str, kinds: &[&[Kind]]) -> Result<Plane> {
+        let plane = Plane::start(name).await?;
+        plane.install(&kinds.concat()).await?;
+        let status = json!({
+            "addresses": [{ "type": "InternalIP", "address": GATEWAY }],
+            "conditions": [{ "type": "Ready", "status": "True" }],
+        });
+        let labels =
+            json!({ "topology.kubernetes.io/zone": "lab-a", "topology.kubernetes.io/region": "lab" });
+        plane.api.create(NODE, HOST, json!({ "metadata": { "labels": labels }, "status": status })).await?;
+        Ok(plane)
+    }
+
+    /// Starts the controller manager, and runs the plane's Pods.
+    pub fn run_pods(mut plane: Plane) -> Result<Self> {
+        plane.start_controllers()?;
+        Ok(Self { stand_ins: vec![pods::start(&plane), certificates::start(&plane.api)], plane })
+    }
+
+    /// Makes this an infra cluster: it runs VMs and gives out load-balancer addresses.
+    pub fn run_vms(&mut self, hypervisor: Option<Arc<dyn Hypervisor>>) {
+        self.stand_ins
+            .extend([kubevirt::start(&self.plane.api, hypervisor), addresses::start(&self.plane.api)]);
+    }
+
+    pub async fn until_available(&self, namespace: &str, deployment: &str) -> Result<()> {
+        let api = self.plane.api.within(namespace);
+        api.until(DEPLOYMENT, deployment, |it| it["status"]["availableReplicas"] == 1).await.map(drop)
+    }
+}

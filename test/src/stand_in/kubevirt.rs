@@ -1,0 +1,169 @@
+//! In place of KubeVirt: takes VMs through VMIs to launcher Pods, with KubeVirt's labels, finalizers and
+//! status. What runs inside, if anything, is up to a [`Hypervisor`].
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::{Task, control, itself};
+use crate::api::{Api, condition, decode, is_deleting, is_ready, items, name, owned_by, text};
+use crate::kinds::{POD, SECRET, VM, VMI};
+use crate::management::HOST;
+use crate::network::{self, Host};
+use crate::sandbox;
+
+pub const LAUNCHER_LABEL: (&str, &str) = ("kubevirt.io", "virt-launcher");
+const FINALIZER: &str = "kubevirt.io/virtualMachineControllerFinalize";
+
+pub struct Guest {
+    pub hostname: String,
+    pub user_data: Vec<u8>,
+    pub host: Host,
+}
+
+pub trait Hypervisor: Send + Sync {
+    /// Runs the guest. Dropping the future switches it off.
+    fn run(self: Arc<Self>, guest: Guest) -> BoxFuture<'static, Result<()>>;
+
+    /// How long a guest goes on after it is asked to stop.
+    fn shutdown_time(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
+struct KubeVirt {
+    hypervisor: Option<Arc<dyn Hypervisor>>,
+    /// By the UID of their VMI.
+    guests: Mutex<HashMap<String, Task>>,
+}
+
+pub fn start(api: &Api, hypervisor: Option<Arc<dyn Hypervisor>>) -> Task {
+    let kubevirt = Arc::new(KubeVirt { hypervisor, guests: Mutex::default() });
+    control("kubevirt", api, &[(VM, itself), (VMI, itself)], move |api, name| {
+        let kubevirt = kubevirt.clone();
+        async move {
+            let vmi = api.find(VMI, &name).await?;
+            if let Some(vm) = api.find(VM, &name).await? {
+                steer_vm(&api, &vm, vmi.as_ref()).await?;
+            }
+            match vmi {
+                Some(vmi) if is_deleting(&vmi) => kubevirt.stop(&api, &vmi).await,
+                Some(vmi) if vmi["status"]["phase"].is_null() => kubevirt.launch(&api, &vmi).await,
+                _ => Ok(()),
+            }
+        }
+    })
+}
+
+async fn steer_vm(api: &Api, vm: &Value, vmi: Option<&Value>) -> Result<()> {
+    if is_deleting(vm) && vmi.is_none() {
+        return api.set_finalizer(VM, vm, FINALIZER, false).await;
+    }
+    let should_run =
+        !is_deleting(vm) && (vm["spec"]["runStrategy"] == "Always" || vm["spec"]["running"] == true);
+    if !is_deleting(vm) {
+        api.set_finalizer(VM, vm, FINALIZER, true).await?;
+    }
+    match vmi {
+        None if should_run => {
+            let mut vmi = vm["spec"]["template"].clone();
+            vmi["metadata"]["finalizers"] = json!([FINALIZER]);
+            vmi["metadata"]["ownerReferences"] = owned_by(vm);
+            if vmi["spec"]["networks"].is_null() {
+                vmi["spec"]["networks"] = json!([{ "name": "default", "pod": {} }]);
+            }
+            api.create(VMI, name(vm), vmi).await?;
+        }
+        Some(vmi) if !should_run || ["Failed", "Succeeded"].contains(&text(&vmi["status"]["phase"])) => {
+            api.delete(VMI, name(vm)).await?;
+        }
+        _ => {}
+    }
+    let state = match vmi {
+        _ if is_deleting(vm) => "Terminating",
+        None if !should_run => "Stopped",
+        Some(vmi) if is_deleting(vmi) => "Stopping",
+        Some(vmi) if vmi["status"]["phase"] == "Running" => "Running",
+        Some(vmi) if !condition(vmi, "PodScheduled").is_null() => "ErrorUnschedulable",
+        _ => "Starting",
+    };
+    let conditions = vmi.map(|vmi| &vmi["status"]["conditions"]);
+    let status =
+        json!({ "printableStatus": state, "ready": vmi.is_some_and(is_ready), "conditions": conditions });
+    api.patch_status(VM, name(vm), status).await.map(drop)
+}
+
+impl KubeVirt {
+    async fn launch(&self, api: &Api, vmi: &Value) -> Result<()> {
+        let spec = &vmi["spec"];
+        if !spec["nodeSelector"].is_null() {
+            let message = "0/1 nodes are available: the lab's host matches no selector";
+            let cause = json!({ "type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message });
+            return api
+                .patch(VMI, name(vmi), json!({ "status": { "phase": "Scheduling", "conditions": [cause] } }))
+                .await
+                .map(drop);
+        }
+        let sources = items(&spec["volumes"])
+            .iter()
+            .flat_map(|it| [&it["cloudInitConfigDrive"], &it["cloudInitNoCloud"]]);
+        let secret = sources.filter_map(|source| source["secretRef"]["name"].as_str()).next();
+        let user_data = match secret {
+            Some(secret) => decode(&api.get(SECRET, secret).await?["data"]["userdata"])?,
+            None => Vec::new(),
+        };
+
+        let mut labels = vmi["metadata"]["labels"].clone();
+        labels[LAUNCHER_LABEL.0] = json!(LAUNCHER_LABEL.1);
+        let containers = json!([{ "name": "compute", "image": "localhost/lab/launcher" }]);
+        let pod = json!({
+            "metadata": { "labels": labels, "ownerReferences": owned_by(vmi) },
+            "spec": { "nodeName": HOST, "containers": containers, "terminationGracePeriodSeconds": 0 },
+        });
+        api.ensure(POD, &launcher(vmi), pod).await?;
+        let ip = network::next_address();
+        if let Some(hypervisor) = self.hypervisor.clone() {
+            let hostname =
+                spec["hostname"].as_str().or(name(vmi).split('.').next()).context("no name")?.to_owned();
+            let guest = hypervisor.run(Guest {
+                hostname: hostname.clone(),
+                user_data,
+                host: Host::attach(ip).await?,
+            });
+            let task =
+                tokio::spawn(
+                    async move { sandbox::log(format!("guest {hostname} ended: {:?}", guest.await)) },
+                );
+            self.guests.lock().insert(text(&vmi["metadata"]["uid"]).into(), Task::new(task));
+        }
+        let ready = json!({ "type": "Ready", "status": "True" });
+        let pod_status =
+            json!({ "phase": "Running", "podIP": ip, "podIPs": [{ "ip": ip }], "conditions": [ready] });
+        api.patch_status(POD, &launcher(vmi), pod_status).await?;
+        let migratable =
+            json!({ "type": "LiveMigratable", "status": "False", "reason": "InterfaceNotLiveMigratable" });
+        let network = &spec["networks"][0]["name"];
+        let interface =
+            json!({ "name": network, "ipAddress": ip, "ipAddresses": [ip], "infoSource": "domain" });
+        let status = json!({ "phase": "Running", "nodeName": HOST, "conditions": [ready, migratable], "interfaces": [interface] });
+        api.patch(VMI, name(vmi), json!({ "status": status })).await.map(drop)
+    }
+
+    async fn stop(&self, api: &Api, vmi: &Value) -> Result<()> {
+        api.delete(POD, &launcher(vmi)).await?;
+        let guest = self.guests.lock().remove(text(&vmi["metadata"]["uid"]));
+        if let (Some(_running), Some(hypervisor)) = (guest, &self.hypervisor) {
+            tokio::time::sleep(hypervisor.shutdown_time()).await;
+        }
+        api.set_finalizer(VMI, vmi, FINALIZER, false).await
+    }
+}
+
+fn launcher(vmi: &Value) -> String {
+    format!("virt-launcher-{}-{:.5}", name(vmi), text(&vmi["metadata"]["uid"]))
+}

@@ -1,0 +1,66 @@
+//! Small imitations of the programs that the lab cannot run.
+
+pub mod addresses;
+pub mod certificates;
+pub mod cluster_api;
+pub mod kubevirt;
+pub mod light_guest;
+pub mod pods;
+
+use anyhow::Result;
+use capkv_runtime::client::Key;
+use capkv_runtime::queue::{Next, Queue};
+use futures::StreamExt;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::runtime::{WatchStreamExt, watcher};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::api::Api;
+use crate::kinds::Kind;
+use crate::sandbox;
+
+/// Stops when dropped.
+pub type Task = AbortOnDropHandle<()>;
+
+/// A watched kind, and the name to reconcile when one of its objects changes.
+type Source = (Kind, fn(&DynamicObject) -> Option<String>);
+
+fn itself(object: &DynamicObject) -> Option<String> {
+    object.metadata.name.clone()
+}
+
+/// Calls `reconcile` with a namespace's client and a name, and again later if it fails.
+fn control<F: Future<Output = Result<()>> + Send>(
+    title: &'static str,
+    api: &Api,
+    sources: &[Source],
+    reconcile: impl Fn(Api, String) -> F + Send + Sync + 'static,
+) -> Task {
+    let (api, queue) = (api.clone(), Queue::new(title));
+    let watches = futures::future::join_all(sources.iter().map(|&(kind, name_of)| {
+        let (group, version) = kind.group_and_version();
+        let resource = ApiResource::from_gvk_with_plural(
+            &GroupVersionKind::gvk(group, version, kind.name),
+            &kind.plural(),
+        );
+        let changes = watcher(kube::Api::all_with(api.client.clone(), &resource), watcher::Config::default());
+        let trigger = queue.trigger();
+        changes.default_backoff().touched_objects().for_each(move |object| {
+            if let Some((name, object)) = object.ok().and_then(|object| Some((name_of(&object)?, object))) {
+                trigger.add(Key::new(&object.metadata.namespace.unwrap_or_default(), &name));
+            }
+            std::future::ready(())
+        })
+    }));
+    Task::new(tokio::spawn(async move {
+        let work = queue.run(8, |key, _| {
+            let outcome = reconcile(api.within(&key.namespace), key.name.clone());
+            async move {
+                let failure =
+                    outcome.await.inspect_err(|error| sandbox::log(format!("{title} {key}: {error:#}")));
+                Ok(if failure.is_ok() { Next::Forget } else { Next::Retry })
+            }
+        });
+        tokio::join!(watches, work);
+    }))
+}

@@ -1,0 +1,184 @@
+//! In place of a scheduler and kubelet: runs each Pod's first container as a local process, with the
+//! Pod's own arguments, volumes, ServiceAccount and readiness probe, in a network namespace of its own.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::kubevirt::LAUNCHER_LABEL;
+use super::{Task, control, itself};
+use crate::api::{Api, decode, is_deleting, is_ready, items, name, text};
+use crate::kinds::{CONFIG_MAP, NODE, POD, SECRET};
+use crate::network::{self, GATEWAY, Host};
+use crate::plane::Plane;
+use crate::process::Daemon;
+use crate::sandbox::{self, STATE};
+use crate::wait::eventually;
+
+const RESTART_DELAY: Duration = Duration::from_secs(1);
+
+pub fn start(plane: &Plane) -> Task {
+    let running = Arc::new(Mutex::new(HashMap::<(String, String), DropGuard>::new()));
+    let (cluster, api_port) = (plane.name.clone(), plane.port);
+    control("pods", &plane.api, &[(POD, itself)], move |api, name| {
+        let (running, cluster) = (running.clone(), cluster.clone());
+        async move {
+            let key = (api.namespace.clone(), name.clone());
+            let pod = api.find(POD, &name).await?;
+            match pod.filter(|pod| pod["metadata"]["labels"][LAUNCHER_LABEL.0] != LAUNCHER_LABEL.1) {
+                Some(pod) if is_deleting(&pod) => {
+                    if running.lock().remove(&key).is_none() {
+                        api.delete(POD, &format!("{name}?gracePeriodSeconds=0")).await?;
+                    }
+                }
+                Some(pod) if pod["spec"]["nodeName"].is_null() => schedule(&api, &pod).await?,
+                Some(pod) => {
+                    running.lock().entry(key).or_insert_with(|| {
+                        let stop = CancellationToken::new();
+                        tokio::spawn(Runner { api, pod, cluster, api_port }.run(stop.clone()));
+                        stop.drop_guard()
+                    });
+                }
+                None => _ = running.lock().remove(&key),
+            }
+            Ok(())
+        }
+    })
+}
+
+/// Picks a ready Node without taints. Selectors and tolerations are not read.
+async fn schedule(api: &Api, pod: &Value) -> Result<()> {
+    let nodes = api.within("").list(NODE, "").await?;
+    let node = nodes.iter().find(|node| is_ready(node) && items(&node["spec"]["taints"]).is_empty());
+    let binding = json!({ "metadata": { "name": name(pod) }, "target": { "name": name(node.context("no Node fits")?) } });
+    api.post(POD, &format!("{}/binding", name(pod)), binding).await.map(drop)
+}
+
+/// The local program that stands for an image, and the command to use if the container gives none.
+fn program(container: &Value) -> Result<(PathBuf, &'static [&'static str])> {
+    let image = text(&container["image"]);
+    Ok(match text(&container["command"][0]) {
+        "/bin/capkv-provider" => (sandbox::built("capkv-provider"), &[]),
+        "/bin/capkv-ccm" | "/bin/kubevirt-cloud-controller-manager" => (sandbox::built("capkv-ccm"), &[]),
+        "" if image == "localhost/lab/web" => (sandbox::built("capkv-lab"), &["/web", "serve"]),
+        _ => bail!("the lab has no program for the image {image}"),
+    })
+}
+
+struct Runner {
+    api: Api,
+    pod: Value,
+    cluster: String,
+    api_port: u16,
+}
+
+impl Runner {
+    async fn run(self, stop: CancellationToken) {
+        while !stop.is_cancelled() {
+            if let Err(error) = self.run_once(&stop).await {
+                sandbox::log(format!("Pod {}: {error:#}", name(&self.pod)));
+                stop.run_until_cancelled(tokio::time::sleep(RESTART_DELAY)).await;
+            }
+        }
+        let _ = self.api.delete(POD, &format!("{}?gracePeriodSeconds=0", name(&self.pod))).await;
+    }
+
+    async fn run_once(&self, stop: &CancellationToken) -> Result<()> {
+        let container = &self.pod["spec"]["containers"][0];
+        let (program, default_command) = program(container)?;
+        let root = format!("pods/{}", text(&self.pod["metadata"]["uid"]));
+        for mount in items(&container["volumeMounts"]) {
+            for (file, contents) in self.files(&mount["name"]).await? {
+                sandbox::write(&format!("{root}{}/{file}", text(&mount["mountPath"])), contents)?;
+            }
+        }
+        let host = Host::attach(network::next_address()).await?;
+        let mut command = host.command("unshare", "--mount");
+        command
+            .arg(sandbox::repository().join("test/scripts/pod.sh"))
+            .arg(format!("{STATE}/{root}"))
+            .arg(program);
+        command
+            .args(default_command)
+            .args(["command", "args"].iter().flat_map(|it| items(&container[it])).map(text));
+        command.env_clear().env("PATH", std::env::var("PATH")?).env("HOSTNAME", name(&self.pod));
+        command
+            .env("KUBERNETES_SERVICE_HOST", GATEWAY.to_string())
+            .env("KUBERNETES_SERVICE_PORT", self.api_port.to_string());
+        for variable in items(&container["env"]) {
+            let field =
+                format!("/{}", text(&variable["valueFrom"]["fieldRef"]["fieldPath"]).replace('.', "/"));
+            command
+                .env(text(&variable["name"]), text(self.pod.pointer(&field).unwrap_or(&variable["value"])));
+        }
+        let mut process = Daemon::start(
+            &format!("{}-{}-{}", self.cluster, self.api.namespace, name(&self.pod)),
+            &mut command,
+        )?;
+
+        let report_readiness = async {
+            while let Some(url) = probe_url(container, &host)
+                && eventually(|| network::get(&url)).await.is_err()
+            {}
+            self.report(&host, "True").await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            failure = report_readiness => failure,
+            status = process.ended() => {
+                self.report(&host, "False").await?;
+                bail!("the container ended: {}", status?)
+            }
+            () = stop.cancelled() => process.terminate().await.map(drop),
+        }
+    }
+
+    async fn report(&self, host: &Host, ready: &str) -> Result<()> {
+        let (ip, conditions) = (host.address, json!([{ "type": "Ready", "status": ready }]));
+        let status =
+            json!({ "phase": "Running", "podIP": ip, "podIPs": [{ "ip": ip }], "conditions": conditions });
+        self.api.patch_status(POD, name(&self.pod), status).await.map(drop)
+    }
+
+    async fn files(&self, volume_name: &Value) -> Result<Vec<(String, Vec<u8>)>> {
+        let volume = items(&self.pod["spec"]["volumes"]).iter().find(|volume| volume["name"] == *volume_name);
+        let volume = volume.context("a mount names no volume")?;
+        let entries = |object: Value| object["data"].as_object().cloned().into_iter().flatten();
+        if let Some(secret) = volume["secret"]["secretName"].as_str() {
+            return entries(self.api.get(SECRET, secret).await?)
+                .map(|(key, it)| Ok((key, decode(&it)?)))
+                .collect();
+        }
+        // The only projected volume is the ServiceAccount's.
+        let config_map = volume["configMap"]["name"].as_str().unwrap_or("kube-root-ca.crt");
+        let mut files: Vec<_> = entries(self.api.get(CONFIG_MAP, config_map).await?)
+            .map(|(key, it)| (key, text(&it).into()))
+            .collect();
+        if !volume["projected"].is_null() {
+            let token = self.api.token(text(&self.pod["spec"]["serviceAccountName"])).await?;
+            files.extend([
+                ("token".into(), token.into()),
+                ("namespace".into(), self.api.namespace.clone().into()),
+            ]);
+        }
+        Ok(files)
+    }
+}
+
+fn probe_url(container: &Value, host: &Host) -> Option<String> {
+    let probe = container["readinessProbe"].get("httpGet")?;
+    let named = items(&container["ports"]).iter().find(|port| port["name"] == probe["port"]);
+    let port = named.map_or(&probe["port"], |port| &port["containerPort"]);
+    Some(format!(
+        "{}://{}:{port}{}",
+        text(&probe["scheme"]).to_lowercase(),
+        host.address,
+        text(&probe["path"])
+    ))
+}
