@@ -1,0 +1,42 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: capkv-infra
+---
+# Kubernetes fills in a token that lasts until this Secret is deleted.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: capkv-infra-token
+  annotations:
+    kubernetes.io/service-account.name: capkv-infra
+type: kubernetes.io/service-account-token
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: capkv-infra
+rules:
+- apiGroups: [kubevirt.io]
+  resources: [virtualmachines]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [kubevirt.io]
+  resources: [virtualmachineinstances]
+  verbs: [get, list, watch, delete]
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, create, patch, delete]
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch, create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: capkv-infra
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: capkv-infra}
+subjects:
+- {kind: ServiceAccount, name: capkv-infra}
