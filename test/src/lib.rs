@@ -12,4 +12,5 @@ pub mod plane;
 pub mod process;
 pub mod sandbox;
 pub mod stand_in;
+pub mod suite;
 pub mod wait;

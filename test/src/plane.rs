@@ -179,7 +179,7 @@ pub fn kubectl(kubeconfig: &str, arguments: &str) -> Command {
     kubectl
 }
 
-fn kubeconfig(address: &str, authority: &str, token: &str, namespace: &str) -> String {
+pub fn kubeconfig(address: &str, authority: &str, token: &str, namespace: &str) -> String {
     let cluster = json!({
         "server": format!("https://{address}"),
         "tls-server-name": "kubernetes",

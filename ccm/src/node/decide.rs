@@ -38,7 +38,8 @@ pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
     let record = ips.join(",");
     let recorded = ips.is_empty() || node.annotation(annotation::VM_ADDRESSES) == Some(&record);
     let has_ip = current.iter().any(|address| address.type_ == "InternalIP");
-    if !ips.is_empty() && !(recorded && has_ip) {
+    let is_settled = ips.is_empty() || (recorded && has_ip);
+    if !is_settled {
         let internal = ips.into_iter().map(|address| NodeAddress { type_: "InternalIP".into(), address });
         let hostnames = current.iter().filter(|address| address.type_ == "Hostname").cloned();
         let wanted: Vec<NodeAddress> = internal.chain(hostnames).collect();

@@ -1,0 +1,156 @@
+//! The servers that tests share, and the objects that Cluster API would make.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Result, ensure};
+use capkv_lab::api::{Api, CLUSTER_NAME, condition, text};
+use capkv_lab::kinds::*;
+use capkv_lab::management::{Management, PROVIDER_NAMESPACE};
+use capkv_lab::plane::Plane;
+use capkv_lab::process::{Daemon, command};
+use capkv_lab::sandbox;
+use capkv_lab::stand_in::cluster_api::{machine_spec, part_of, reference};
+use capkv_lab::stand_in::{addresses, kubevirt};
+use capkv_lab::wait::eventually;
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+pub const HOLD: &str = "lab.test/hold";
+pub const USER_DATA: &str = "#cloud-config\nruncmd: [echo hush]\n";
+
+/// Runs the provider as it is deployed, for every namespace.
+pub async fn management() -> Result<&'static Plane> {
+    static SHARED: OnceCell<Management> = OnceCell::const_new();
+    Ok(&SHARED.get_or_try_init(|| Management::start(None)).await?.plane)
+}
+
+/// Has the provider's kinds and role, and leaves it to each test to run the program.
+pub async fn unattended() -> Result<&'static Plane> {
+    static SHARED: OnceCell<Plane> = OnceCell::const_new();
+    let start = async || {
+        let mut plane = provider_plane("unattended", &[&CLUSTER_API, &KUBEVIRT]).await?;
+        plane.start_controllers()?;
+        std::mem::forget((kubevirt::start(&plane.api, None), addresses::start(&plane.api)));
+        Ok(plane)
+    };
+    SHARED.get_or_try_init(start).await
+}
+
+pub async fn provider_plane(name: &str, kinds: &[&[Kind]]) -> Result<Plane> {
+    let plane = Management::plane(name, kinds).await?;
+    plane.namespace(PROVIDER_NAMESPACE).await?;
+    plane.apply_kustomization("config/crd", "default").await?;
+    plane.apply_kustomization("config/provider", PROVIDER_NAMESPACE).await?;
+    Ok(plane)
+}
+
+/// Starts a provider under its own ServiceAccount.
+pub async fn provider(plane: &Plane, arguments: &str) -> Result<Daemon> {
+    let name = unique("provider");
+    let kubeconfig = sandbox::write(&name, plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?)?;
+    let arguments = format!("--kubeconfig={kubeconfig} --health-addr=0 --webhook-port=0 {arguments}");
+    Daemon::start(&name, &mut command(sandbox::built("capkv-provider"), &arguments))
+}
+
+pub fn unique(prefix: &str) -> String {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    format!("{prefix}-{}", NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// A new namespace in the shared management cluster.
+pub async fn namespace() -> Result<Api> {
+    management().await?.namespace(&unique("test")).await
+}
+
+pub fn merged(mut base: Value, patch: Value) -> Value {
+    json_patch::merge(&mut base, &patch);
+    base
+}
+
+/// Makes the Cluster `c` and its KubevirtCluster, to which `patch` is applied first.
+pub async fn cluster(api: &Api, patch: Value) -> Result<Value> {
+    let cluster = api
+        .create(CLUSTER, "c", json!({ "spec": { "infrastructureRef": reference(KV_CLUSTER, "c") } }))
+        .await?;
+    api.create(KV_CLUSTER, "c", merged(json!({ "metadata": part_of(&cluster), "spec": {} }), patch)).await?;
+    Ok(cluster)
+}
+
+/// As [`cluster`], and ready for machines.
+pub async fn ready_cluster(api: &Api, patch: Value) -> Result<()> {
+    cluster(api, patch).await?;
+    api.until_reason(KV_CLUSTER, "c", "Ready").await?;
+    reach(api, "infrastructureProvisioned").await
+}
+
+pub async fn reach(api: &Api, milestone: &str) -> Result<()> {
+    api.patch_status(CLUSTER, "c", json!({ "initialization": { milestone: true } })).await.map(drop)
+}
+
+pub fn vm_spec() -> Value {
+    json!({ "runStrategy": "Always", "template": { "spec": { "domain": { "devices": {} } } } })
+}
+
+pub fn kubevirt_machine_spec() -> Value {
+    json!({ "virtualMachineBootstrapCheck": { "checkStrategy": "none" }, "virtualMachineTemplate": { "spec": vm_spec() } })
+}
+
+/// A patch for [`machine`] that changes the VM's spec.
+pub fn with_vm(spec: Value) -> Value {
+    json!({ "spec": { "virtualMachineTemplate": { "spec": spec } } })
+}
+
+/// Makes a Machine of cluster `c`, its bootstrap data, and its KubevirtMachine with `patch` applied.
+pub async fn machine(api: &Api, name: &str, patch: Value) -> Result<()> {
+    api.create_secret(name, "value", USER_DATA).await?;
+    machine_with(api, name, json!({ "dataSecretName": name }), patch).await
+}
+
+pub async fn machine_with(api: &Api, name: &str, bootstrap: Value, patch: Value) -> Result<()> {
+    let owner = api.create(MACHINE, name, json!({ "spec": machine_spec("c", name, bootstrap) })).await?;
+    let metadata = merged(part_of(&owner), json!({ "labels": { CLUSTER_NAME: "c" } }));
+    let object = merged(json!({ "metadata": metadata, "spec": kubevirt_machine_spec() }), patch);
+    api.create(KV_MACHINE, name, object).await.map(drop)
+}
+
+pub async fn ready_machine(api: &Api, name: &str) -> Result<Value> {
+    machine(api, name, json!({})).await?;
+    api.until_reason(KV_MACHINE, name, "Ready").await
+}
+
+/// Adds or removes a finalizer of the test's own.
+pub async fn hold(api: &Api, kind: Kind, name: &str, held: bool) -> Result<()> {
+    eventually(|| async { api.set_finalizer(kind, &api.get(kind, name).await?, HOLD, held).await }).await
+}
+
+pub async fn until_logged(process: &Daemon, words: &str) -> Result<()> {
+    eventually(|| async {
+        let log = process.log();
+        ensure!(log.contains(words), "the log lacks {words:?}: {log}");
+        Ok(())
+    })
+    .await
+}
+
+#[track_caller]
+pub fn assert_explains(object: &Value, words: &str) {
+    let message = text(&condition(object, "Ready")["message"]);
+    assert!(message.contains(words), "{message:?} lacks {words:?}");
+}
+
+pub fn uid(object: &Value) -> &str {
+    text(&object["metadata"]["uid"])
+}
+
+/// Deletion raises the generation, so this also shows that the provider has seen a deletion.
+pub fn is_seen_paused(object: &Value) -> bool {
+    let paused = condition(object, "Paused");
+    paused["status"] == "True" && paused["observedGeneration"] == object["metadata"]["generation"]
+}
+
+/// Sets off a pass over a KubevirtMachine, and waits for it.
+pub async fn poke(api: &Api, name: &str) -> Result<Value> {
+    let edit = json!({ "spec": { "virtualMachineTemplate": { "metadata": { "annotations": { "poke": unique("p") } } } } });
+    let generation = api.patch(KV_MACHINE, name, edit).await?["metadata"]["generation"].take();
+    api.until(KV_MACHINE, name, |it| it["status"]["observedGeneration"] == generation).await
+}

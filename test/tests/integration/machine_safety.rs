@@ -1,0 +1,160 @@
+//! Nothing is destroyed that should stay, and nothing stays that should go.
+
+use anyhow::Result;
+use capkv_lab::api::*;
+use capkv_lab::kinds::*;
+use serde_json::json;
+
+use crate::fixtures::*;
+
+capkv_lab::tests![
+    deletion_holds_until_the_vm_is_gone,
+    deletion_needs_neither_owner_nor_cluster,
+    shared_user_data_goes_with_its_last_vm,
+    a_pause_holds_back_creation,
+    every_kind_of_pause_holds_back_deletion,
+    a_foreign_vm_is_named_and_left,
+    a_foreign_secret_is_named_and_left,
+    a_lost_vm_is_not_made_again,
+    another_namespace_is_refused,
+];
+
+async fn deletion_holds_until_the_vm_is_gone() -> Result<()> {
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    ready_machine(&api, "m").await?;
+    hold(&api, VMI, "m", true).await?;
+    api.delete(KV_MACHINE, "m").await?;
+    api.until_reason(KV_MACHINE, "m", "Deleting").await?;
+    api.until(VMI, "m", is_deleting).await?;
+    poke(&api, "m").await?;
+    api.get(SECRET, "m-userdata").await?;
+    hold(&api, VMI, "m", false).await?;
+    api.until_gone(KV_MACHINE, "m").await?;
+    assert_eq!((api.find(VM, "m").await?, api.find(SECRET, "m-userdata").await?), (None, None));
+    Ok(())
+}
+
+async fn deletion_needs_neither_owner_nor_cluster() -> Result<()> {
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    ready_machine(&api, "m").await?;
+    api.delete(SECRET, "m").await?;
+    api.delete(CLUSTER, "c").await?;
+    api.until_gone(KV_CLUSTER, "c").await?;
+    api.delete(MACHINE, "m").await?;
+    api.until_gone(KV_MACHINE, "m").await?;
+    for kind in [VM, VMI, SECRET, SERVICE] {
+        assert!(api.list(kind, "").await?.is_empty(), "a {} is left", kind.name);
+    }
+    Ok(())
+}
+
+async fn shared_user_data_goes_with_its_last_vm() -> Result<()> {
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    api.create_secret("shared", "value", USER_DATA).await?;
+    for name in ["a", "b", "c"] {
+        machine_with(&api, name, json!({ "dataSecretName": "shared" }), json!({})).await?;
+        api.until_reason(KV_MACHINE, name, "Ready").await?;
+    }
+    api.delete(KV_MACHINE, "a").await?;
+    api.until_gone(KV_MACHINE, "a").await?;
+    api.get(SECRET, "shared-userdata").await?;
+    tokio::try_join!(api.delete(KV_MACHINE, "b"), api.delete(KV_MACHINE, "c"))?;
+    tokio::try_join!(api.until_gone(KV_MACHINE, "b"), api.until_gone(KV_MACHINE, "c"))?;
+    assert_eq!(api.find(SECRET, "shared-userdata").await?, None);
+    Ok(())
+}
+
+async fn a_pause_holds_back_creation() -> Result<()> {
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    let annotated = |value| json!({ "metadata": { "annotations": { "cluster.x-k8s.io/paused": value } } });
+    machine(&api, "m", annotated(Some(""))).await?;
+    api.until(KV_MACHINE, "m", is_seen_paused).await?;
+    assert_eq!(api.find(VM, "m").await?, None);
+    api.patch(KV_MACHINE, "m", annotated(None)).await?;
+    assert_eq!(condition(&api.until_reason(KV_MACHINE, "m", "Ready").await?, "Paused")["status"], "False");
+    Ok(())
+}
+
+async fn every_kind_of_pause_holds_back_deletion() -> Result<()> {
+    let annotated = |key: &str| json!({ "metadata": { "annotations": { key: "" } } });
+    for (kind, name, pause) in [
+        (CLUSTER, "c", json!({ "spec": { "paused": true } })),
+        (KV_MACHINE, "m", annotated("cluster.x-k8s.io/paused")),
+        (KV_MACHINE, "m", annotated("clusterctl.cluster.x-k8s.io/delete-for-move")),
+    ] {
+        let api = namespace().await?;
+        ready_cluster(&api, json!({})).await?;
+        ready_machine(&api, "m").await?;
+        api.patch(kind, name, pause).await?;
+        api.delete(KV_MACHINE, "m").await?;
+        api.until(KV_MACHINE, "m", is_seen_paused).await?;
+        assert!(!is_deleting(&api.get(VM, "m").await?));
+    }
+    Ok(())
+}
+
+async fn a_foreign_vm_is_named_and_left() -> Result<()> {
+    let namesake = json!({
+        "capk.cluster.x-k8s.io/kubevirt-machine-name": "m",
+        "capk.cluster.x-k8s.io/kubevirt-machine-namespace": "elsewhere",
+    });
+    for labels in [json!({}), namesake] {
+        let api = namespace().await?;
+        ready_cluster(&api, json!({})).await?;
+        let foreign =
+            api.create(VM, "m", json!({ "metadata": { "labels": labels }, "spec": vm_spec() })).await?;
+        machine(&api, "m", json!({})).await?;
+        assert_explains(
+            &api.until_reason(KV_MACHINE, "m", "VMNameConflict").await?,
+            &format!("{}/m", api.namespace),
+        );
+        api.delete(KV_MACHINE, "m").await?;
+        api.until_gone(KV_MACHINE, "m").await?;
+        let vm = api.get(VM, "m").await?;
+        assert!(uid(&vm) == uid(&foreign) && !is_deleting(&vm) && vm["spec"] == foreign["spec"]);
+        assert_eq!(api.find(SECRET, "m-userdata").await?, None);
+    }
+    Ok(())
+}
+
+async fn a_foreign_secret_is_named_and_left() -> Result<()> {
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    let foreign = api.create_secret("m-userdata", "userdata", "theirs").await?;
+    machine(&api, "m", json!({})).await?;
+    assert_explains(&api.until_reason(KV_MACHINE, "m", "UserDataNameConflict").await?, "m-userdata");
+    assert_eq!(api.find(VM, "m").await?, None);
+    api.delete(KV_MACHINE, "m").await?;
+    api.until_gone(KV_MACHINE, "m").await?;
+    assert_eq!(api.get(SECRET, "m-userdata").await?, foreign);
+    Ok(())
+}
+
+async fn a_lost_vm_is_not_made_again() -> Result<()> {
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    ready_machine(&api, "m").await?;
+    api.delete(VM, "m").await?;
+    api.until_reason(KV_MACHINE, "m", "VMNotFound").await?;
+    poke(&api, "m").await?;
+    assert_eq!(api.find(VM, "m").await?, None);
+    Ok(())
+}
+
+async fn another_namespace_is_refused() -> Result<()> {
+    let (api, other) = (namespace().await?, namespace().await?);
+    ready_cluster(&api, json!({})).await?;
+    let elsewhere =
+        json!({ "spec": { "virtualMachineTemplate": { "metadata": { "namespace": other.namespace } } } });
+    machine(&api, "m", elsewhere).await?;
+    assert_explains(
+        &api.until_reason(KV_MACHINE, "m", "NamespaceNotAllowed").await?,
+        "--allow-cross-namespace",
+    );
+    assert_eq!((other.find(VM, "m").await?, other.find(SECRET, "m-userdata").await?), (None, None));
+    Ok(())
+}
