@@ -8,6 +8,8 @@ pub mod label {
     pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
     pub const MACHINE_NAME: &str = "capk.cluster.x-k8s.io/kubevirt-machine-name";
     pub const MACHINE_NAMESPACE: &str = "capk.cluster.x-k8s.io/kubevirt-machine-namespace";
+    /// Has `clusterctl move` take along an object that no Cluster owns.
+    pub const MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
     pub const ROLE: &str = "cluster.x-k8s.io/role";
     pub const TEMPLATE_KIND: &str = "capk.cluster.x-k8s.io/template-kind";
     pub const TENANT_SERVICE_NAME: &str = "cluster.x-k8s.io/tenant-service-name";

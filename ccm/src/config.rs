@@ -1,8 +1,8 @@
 //! The cloud-config file, which describes the infra cluster.
 
 use std::collections::BTreeMap;
-use std::io::Read;
-use std::path::Path;
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
@@ -22,6 +22,8 @@ pub struct CloudConfig {
     kubeconfig: String,
     #[serde(deserialize_with = "or_default")]
     pub namespace: String,
+    /// Gives the namespace if it exists, as the optional key of a mounted infra Secret may.
+    namespace_file: Option<PathBuf>,
     #[serde(deserialize_with = "or_default")]
     pub infra_labels: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
@@ -67,10 +69,23 @@ impl CloudConfig {
         let read =
             std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
         ensure!(read.context("cannot read it")? as u64 <= MAX_BYTES, "it is larger than 1 MiB");
-        let (config, unused) =
+        let (mut config, unused) =
             Self::parse(&String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text"))?)?;
         for key in unused {
             tracing::warn!(key, "this cloud-config key has no effect in capkv");
+        }
+        if let Some(file) = config.namespace_file.as_ref().filter(|_| config.namespace.is_empty()) {
+            let named = || format!("namespaceFile: {}", file.display());
+            config.namespace = match std::fs::read_to_string(file) {
+                Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+                read => read.with_context(named)?.trim().to_owned(),
+            };
+            // Its contents are not quoted, since it may be the wrong key of a Secret.
+            ensure!(
+                config.namespace.is_empty() || is_dns_label(&config.namespace),
+                "{} holds no valid name",
+                named()
+            );
         }
         Ok(config)
     }

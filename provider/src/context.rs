@@ -14,7 +14,8 @@ use capkv_runtime::pass::{Pass, Shared};
 use capkv_runtime::queue::Trigger;
 use capkv_runtime::secrets::Secrets;
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Secret};
+use serde_json::json;
 use tokio::sync::RwLock;
 
 use crate::flags::Flags;
@@ -45,6 +46,7 @@ pub struct Site {
     pub namespace: String,
     watches_all_namespaces: bool,
     secret: Option<Key>,
+    secret_would_stay: bool,
     refusal: Option<Verdict>,
 }
 
@@ -121,10 +123,29 @@ impl<'a> Context<'a> {
         Ok(Site {
             watches_all_namespaces: secret.is_none() && self.flags.namespace().is_none(),
             refusal: refusal.filter(|_| !self.flags.allow_cross_namespace),
+            secret_would_stay: grant.is_some_and(|grant| grant.should_be_labelled_to_move(object.ns())),
             connection,
             namespace,
             secret,
         })
+    }
+
+    /// Labels the infra Secret for `clusterctl move`. An owner reference would also take it along, but
+    /// would delete it with the cluster. A failure holds nothing up.
+    pub async fn take_secret_along(&self, object: &impl Kind, placement: &Placement) {
+        let Some(key) = placement.secret.as_ref().filter(|_| placement.secret_would_stay) else { return };
+        let patch = json!({ "metadata": { "labels": { label::MOVE: "" } } });
+        let labelled = match self.client.get::<Secret>(key).await {
+            Ok(Some(secret)) => self.client.patch(&secret, patch).await.map(drop),
+            other => other.map(drop),
+        };
+        if let Err(error) = labelled
+            && !error.is_conflict()
+        {
+            let message =
+                format!("Cannot label Secret {key}, so clusterctl move will leave it behind: {error}");
+            self.events.warning(object, "InfraSecretNotLabelled", &message);
+        }
     }
 
     /// The tenant cluster and its Nodes, once they can be seen.
@@ -170,6 +191,7 @@ impl Site {
             cluster: cluster.to_owned(),
             namespace: self.namespace.clone(),
             secret: self.secret.clone(),
+            secret_would_stay: self.secret_would_stay,
             refusal: self.refusal.clone(),
         })
     }

@@ -19,6 +19,7 @@ pub const IGNORED: Ignored = Ignored {
 #[derive(Debug, clap::Parser)]
 #[command(name = "capkv-provider", version)]
 #[command(mut_arg("leader_elect", switch), mut_arg("allow_cross_namespace", switch))]
+#[expect(clippy::duplicated_attributes, reason = "it takes the two uses of `switch` for attributes")]
 pub struct Flags {
     /// Credentials for the management cluster [default: $KUBECONFIG, the Pod's, ~/.kube/config]
     #[arg(long, value_name = "FILE")]

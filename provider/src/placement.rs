@@ -16,6 +16,8 @@ pub struct Placement {
     pub cluster: String,
     pub namespace: String,
     pub secret: Option<Key>,
+    /// The Secret should go along when `clusterctl move` moves this object, and is not yet labelled so.
+    pub secret_would_stay: bool,
     /// Why nothing new may be created here. What exists and is ours is still served and cleaned up.
     pub refusal: Option<Verdict>,
 }
@@ -86,6 +88,14 @@ pub struct Grant {
     pub namespace: String,
     /// The Secret's allowed-namespaces annotation.
     pub allowed: String,
+    pub is_labelled_to_move: bool,
+}
+
+impl Grant {
+    /// A move deletes the Secret at its source, so one that other namespaces use must stay.
+    pub fn should_be_labelled_to_move(&self, requester: &str) -> bool {
+        !self.is_labelled_to_move && self.secret.namespace == requester && self.allowed.is_empty()
+    }
 }
 
 /// Whoever can create objects in one namespace must not gain rights in another through the provider.
@@ -128,6 +138,7 @@ mod tests {
                 secret: Key::new(secret_namespace, "s"),
                 namespace: "vms".into(),
                 allowed: allowed.into(),
+                is_labelled_to_move: false,
             })
         };
         for (target, grant, allowed) in [

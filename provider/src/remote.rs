@@ -154,6 +154,7 @@ fn connect(
         secret: key.clone(),
         namespace: candidates.into_iter().find(|name| !name.is_empty()).unwrap_or("default").to_owned(),
         allowed: secret.annotation(annotation::ALLOWED_NAMESPACES).unwrap_or_default().to_owned(),
+        is_labelled_to_move: secret.label(label::MOVE).is_some(),
     };
     Ok(Remote { connection, grant, kubeconfig: kubeconfig.into() })
 }

@@ -188,7 +188,13 @@ mod tests {
         }
         let refusal = refused.then(|| Verdict::problem("NamespaceNotAllowed", ""));
         let infra = Infra {
-            placement: Placement { cluster: "here".into(), namespace: "vms".into(), secret: None, refusal },
+            placement: Placement {
+                cluster: "here".into(),
+                namespace: "vms".into(),
+                secret: None,
+                secret_would_stay: false,
+                refusal,
+            },
             service: Some(Arc::new(serde_json::from_value(service).unwrap())),
             selects_our_vms,
         };

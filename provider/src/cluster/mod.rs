@@ -48,14 +48,7 @@ impl Actor<'_> {
             Step::Nothing | Step::Halt(Halt::Loading) => Ok(Next::OnChange),
             Step::Confirm => Ok(Next::Retry),
             Step::ReportPaused => self.report(None).await,
-            Step::Report(verdict) if verdict.is_good() => match self.unrecorded_tenant_uid().await {
-                Ok(Some(uid)) => {
-                    self.patch(json!({ "metadata": { "annotations": { annotation::TENANT_UID: uid } } }))
-                        .await
-                }
-                Ok(None) | Err(Halt::Loading | Halt::Watched(_)) => self.report(Some(&verdict)).await,
-                Err(Halt::Unwatched(_)) => self.report(Some(&verdict)).await.map(|_| Next::Retry),
-            },
+            Step::Report(verdict) if verdict.is_good() => self.report_ready(&verdict).await,
             Step::Report(verdict) | Step::Halt(Halt::Watched(verdict)) => self.report(Some(&verdict)).await,
             Step::Halt(Halt::Unwatched(verdict)) => self.report(Some(&verdict)).await.map(|_| Next::Retry),
             Step::Claim(placement) => self.patch(placement.claim(self.object, finalizer::CLUSTER)).await,
@@ -112,6 +105,20 @@ impl Actor<'_> {
                 Ok(Next::Now)
             }
             Err(error) => self.failed("LoadBalancerProvisioningFailed", "create the Service", &error).await,
+        }
+    }
+
+    /// Also prepares for the day on which the cluster is moved or deleted.
+    async fn report_ready(&self, verdict: &Verdict) -> Result<Next> {
+        if let Ok(infra) = &self.seen.infra {
+            self.context.take_secret_along(self.object, &infra.placement).await;
+        }
+        match self.unrecorded_tenant_uid().await {
+            Ok(Some(uid)) => {
+                self.patch(json!({ "metadata": { "annotations": { annotation::TENANT_UID: uid } } })).await
+            }
+            Ok(None) | Err(Halt::Loading | Halt::Watched(_)) => self.report(Some(verdict)).await,
+            Err(Halt::Unwatched(_)) => self.report(Some(verdict)).await.map(|_| Next::Retry),
         }
     }
 

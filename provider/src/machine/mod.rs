@@ -87,6 +87,7 @@ impl Actor<'_> {
         if let Some(vm) = self.seen.our_vm() {
             user_data::adopt(self.vms()?.client(), vm, self.machine).await?;
         }
+        self.context.take_secret_along(self.machine, placement).await;
         let mut patch = placement.claim(self.machine, finalizer::MACHINE);
         patch["metadata"]["annotations"][annotation::USER_DATA_SECRET] = json!(user_data);
         self.patch(patch).await

@@ -1,6 +1,5 @@
 use anyhow::Result;
 use capkv_lab::api::*;
-use capkv_lab::demo::until_none;
 use capkv_lab::kinds::*;
 use capkv_lab::stand_in::addresses::MANUAL;
 use capkv_lab::stand_in::cluster_api::{is_provisioned, part_of};
@@ -129,7 +128,7 @@ async fn deletion_removes_the_ccm_and_only_its_mirrors() -> Result<()> {
     }
     api.delete(KV_CLUSTER, "c").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
-    until_none(&api, &[CONFIG_MAP, SERVICE_ACCOUNT, ROLE], &format!("{CLUSTER_NAME}=c")).await?;
+    api.until_none(&[CONFIG_MAP, SERVICE_ACCOUNT, ROLE], &format!("{CLUSTER_NAME}=c")).await?;
     api.get(ROLE, "other").await?;
     assert_eq!(api.list(SERVICE, "").await?.iter().map(name).collect::<Vec<_>>(), ["namesake", "unstamped"]);
     assert!(api.until_event("c", "MirrorsLeft").await?.contains("unstamped"));

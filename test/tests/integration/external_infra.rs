@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use capkv_lab::api::*;
-use capkv_lab::demo::until_none;
 use capkv_lab::kinds::*;
 use capkv_lab::plane::Plane;
 use serde_json::{Value, json};
@@ -15,6 +14,8 @@ capkv_lab::tests![
     another_namespaces_secret_needs_an_invitation,
     repointed_credentials_lose_no_vm,
 ];
+
+const MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
 
 /// A namespace, and a kubeconfig with the rights of `config/infra` there.
 async fn infra_namespace(plane: &Plane) -> Result<(Api, String)> {
@@ -41,12 +42,13 @@ async fn vms_come_and_go_in_the_infra_cluster() -> Result<()> {
         infra.get(kind, name).await?;
         assert_eq!(api.find(kind, name).await?, None);
     }
+    api.until(SECRET, "infra", |it| it["metadata"]["labels"][MOVE] == "").await?;
     // The machine remembers the credentials that it inherited.
     for (kind, name) in [(KV_CLUSTER, "c"), (KV_MACHINE, "m")] {
         api.delete(kind, name).await?;
         api.until_gone(kind, name).await?;
     }
-    until_none(&infra, &[VM, VMI, SECRET, SERVICE], CLUSTER_NAME).await
+    infra.until_none(&[VM, VMI, SECRET, SERVICE], CLUSTER_NAME).await
 }
 
 async fn unsafe_credentials_are_refused_until_mended() -> Result<()> {
@@ -70,7 +72,14 @@ async fn another_namespaces_secret_needs_an_invitation() -> Result<()> {
     holder
         .patch(SECRET, "infra", json!({ "metadata": { "annotations": { INVITED: api.namespace } } }))
         .await?;
-    api.until_reason(KV_CLUSTER, "c", "Ready").await.map(drop)
+    api.until_reason(KV_CLUSTER, "c", "Ready").await?;
+
+    // A move of the Secret's own namespace must not take it from the others.
+    api.delete(KV_CLUSTER, "c").await?;
+    api.until_gone(KV_CLUSTER, "c").await?;
+    ready_cluster(&holder, using("")).await?;
+    assert!(holder.get(SECRET, "infra").await?["metadata"]["labels"][MOVE].is_null());
+    Ok(())
 }
 
 async fn repointed_credentials_lose_no_vm() -> Result<()> {

@@ -103,7 +103,13 @@ impl World {
         });
         let refusal = self.refused.then(|| Verdict::problem("NamespaceNotAllowed", ""));
         let infra = Infra {
-            placement: Placement { cluster: "here".into(), namespace: "ns".into(), secret: None, refusal },
+            placement: Placement {
+                cluster: "here".into(),
+                namespace: "ns".into(),
+                secret: None,
+                secret_would_stay: false,
+                refusal,
+            },
             vm: thing(self.vm, json!({})),
             vmi: thing(self.vmi, vmi_status),
         };
