@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Writes the generated files: the CRDs from api/, and the flavors from templates/src/.
+# Writes the generated files: the CRDs from api/, and the flavors and the ClusterClass from templates/src/.
 # With --check it writes nothing, and fails if any is stale.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,6 +26,9 @@ flavor() {
 while read -ra line; do
   flavor "${line[@]}"
 done < <(grep -v '^#' templates/src/flavors)
+kustomize build templates/src/class |
+  sed -E 's/\$\{CLUSTER_NAME\}/kubevirt-class/; s/\$\{NODE_VM_IMAGE_TEMPLATE\}/set-by-the-image-variable/; s/\$\{[A-Z_]+:=([^}]*)\}/\1/' \
+    >"$work/out/templates/clusterclass-kubevirt.yaml"
 cargo build --quiet --locked --workspace --all-targets
 "${CARGO_TARGET_DIR:-target}/debug/examples/crdgen" >"$work/out/config/crd/crds.yaml"
 

@@ -295,6 +295,18 @@ spec:
           runStrategy: Always
           template:
             spec:
+              affinity:
+                podAntiAffinity:
+                  preferredDuringSchedulingIgnoredDuringExecution:
+                  - podAffinityTerm:
+                      labelSelector:
+                        matchLabels:
+                          kubevirt.io: virt-launcher
+                      matchLabelKeys:
+                      - cluster.x-k8s.io/cluster-name
+                      - cluster.x-k8s.io/role
+                      topologyKey: kubernetes.io/hostname
+                    weight: 100
               domain:
                 cpu:
                   cores: ${NODE_CPU_CORES:=2}
@@ -327,6 +339,18 @@ spec:
           runStrategy: Always
           template:
             spec:
+              affinity:
+                podAntiAffinity:
+                  preferredDuringSchedulingIgnoredDuringExecution:
+                  - podAffinityTerm:
+                      labelSelector:
+                        matchLabels:
+                          kubevirt.io: virt-launcher
+                      matchLabelKeys:
+                      - cluster.x-k8s.io/cluster-name
+                      - cluster.x-k8s.io/role
+                      topologyKey: kubernetes.io/hostname
+                    weight: 100
               domain:
                 cpu:
                   cores: ${NODE_CPU_CORES:=2}

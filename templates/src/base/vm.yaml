@@ -14,6 +14,16 @@ spec:
             spec:
               # A host drain waits, rather than switching the node off.
               evictionStrategy: External
+              # Where it can, one host does not hold a cluster's whole control plane, or all its workers.
+              affinity:
+                podAntiAffinity:
+                  preferredDuringSchedulingIgnoredDuringExecution:
+                  - weight: 100
+                    podAffinityTerm:
+                      topologyKey: kubernetes.io/hostname
+                      labelSelector:
+                        matchLabels: {kubevirt.io: virt-launcher}
+                      matchLabelKeys: [cluster.x-k8s.io/cluster-name, cluster.x-k8s.io/role]
               domain:
                 cpu:
                   cores: ${NODE_CPU_CORES:=2}

@@ -17,3 +17,13 @@ patches:
     - op: add
       path: /spec/template/spec/joinConfiguration/nodeRegistration/kubeletExtraArgs
       value: [{name: cloud-provider, value: external}]
+- target: {kind: TalosControlPlane}
+  patch: |
+    - op: add
+      path: /spec/controlPlaneConfig/controlplane/strategicPatches
+      value: ["cluster: {externalCloudProvider: {enabled: true}}"]
+- target: {kind: TalosConfigTemplate}
+  patch: |
+    - op: add
+      path: /spec/template/spec/strategicPatches
+      value: ["cluster: {externalCloudProvider: {enabled: true}}"]

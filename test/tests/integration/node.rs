@@ -16,7 +16,7 @@ fn uninitialised() -> Value {
 
 async fn a_node_is_initialised_from_its_vm() -> Result<()> {
     let tenant = Tenant::start().await?;
-    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("", "")?);
+    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("namespaceFile: /run/lab/absent", "")?);
     nodes.create(NODE, "w", uninitialised()).await?;
     let first = tenant
         .vm("w", json!({ "annotations": { "kubevirt.io/cluster-instancetype-name": "u1.large" } }))

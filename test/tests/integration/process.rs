@@ -36,6 +36,11 @@ async fn bad_input_is_one_line_and_a_failure() -> Result<()> {
         ("ccm", config("")? + " --cloud-provider=aws", "--cloud-provider"),
         ("ccm", config("loadBalancer:\n  enabled: perhaps\n")?, "line 2"),
         ("ccm", config("namespace: Not/Valid\n")?, "namespace"),
+        (
+            "ccm",
+            config(&format!("namespaceFile: {}", sandbox::write(&unique("file"), "a: b")?))?,
+            "namespaceFile",
+        ),
     ] {
         let output = command(sandbox::built(&format!("capkv-{program}")), &arguments).output().await?;
         let said = String::from_utf8(output.stderr)?;

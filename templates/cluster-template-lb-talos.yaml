@@ -1,0 +1,236 @@
+apiVersion: bootstrap.cluster.x-k8s.io/v1alpha3
+kind: TalosConfigTemplate
+metadata:
+  name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+  namespace: "${NAMESPACE}"
+spec:
+  template:
+    spec:
+      generateType: worker
+      talosVersion: "${TALOS_VERSION}"
+---
+apiVersion: cluster.x-k8s.io/v1beta2
+kind: Cluster
+metadata:
+  name: "${CLUSTER_NAME}"
+  namespace: "${NAMESPACE}"
+spec:
+  clusterNetwork:
+    pods:
+      cidrBlocks:
+      - "${POD_CIDR:=10.243.0.0/16}"
+    serviceDomain: ${CLUSTER_NAME}.${NAMESPACE}.local
+    services:
+      cidrBlocks:
+      - "${SERVICE_CIDR:=10.95.0.0/16}"
+  controlPlaneRef:
+    apiGroup: controlplane.cluster.x-k8s.io
+    kind: TalosControlPlane
+    name: ${CLUSTER_NAME}-control-plane
+  infrastructureRef:
+    apiGroup: infrastructure.cluster.x-k8s.io
+    kind: KubevirtCluster
+    name: "${CLUSTER_NAME}"
+---
+apiVersion: cluster.x-k8s.io/v1beta2
+kind: MachineDeployment
+metadata:
+  name: ${CLUSTER_NAME}-md-0
+  namespace: "${NAMESPACE}"
+spec:
+  clusterName: "${CLUSTER_NAME}"
+  replicas: ${WORKER_MACHINE_COUNT:=1}
+  selector:
+    matchLabels:
+      cluster.x-k8s.io/deployment-name: ${CLUSTER_NAME}-md-0
+  template:
+    metadata:
+      labels:
+        cluster.x-k8s.io/deployment-name: ${CLUSTER_NAME}-md-0
+    spec:
+      bootstrap:
+        configRef:
+          apiGroup: bootstrap.cluster.x-k8s.io
+          kind: TalosConfigTemplate
+          name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+      clusterName: "${CLUSTER_NAME}"
+      infrastructureRef:
+        apiGroup: infrastructure.cluster.x-k8s.io
+        kind: KubevirtMachineTemplate
+        name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+      version: "${KUBERNETES_VERSION}"
+---
+apiVersion: cluster.x-k8s.io/v1beta2
+kind: MachineHealthCheck
+metadata:
+  name: "${CLUSTER_NAME}"
+  namespace: "${NAMESPACE}"
+spec:
+  checks:
+    nodeStartupTimeoutSeconds: ${NODE_STARTUP_TIMEOUT_SECONDS:=3600}
+    unhealthyNodeConditions:
+    - status: Unknown
+      timeoutSeconds: ${NODE_LOST_TIMEOUT_SECONDS:=300}
+      type: Ready
+    - status: "False"
+      timeoutSeconds: ${NODE_NOT_READY_TIMEOUT_SECONDS:=1800}
+      type: Ready
+  clusterName: "${CLUSTER_NAME}"
+  remediation:
+    triggerIf:
+      unhealthyLessThanOrEqualTo: 50%
+  selector:
+    matchLabels:
+      cluster.x-k8s.io/cluster-name: "${CLUSTER_NAME}"
+---
+apiVersion: controlplane.cluster.x-k8s.io/v1alpha3
+kind: TalosControlPlane
+metadata:
+  name: ${CLUSTER_NAME}-control-plane
+  namespace: "${NAMESPACE}"
+spec:
+  controlPlaneConfig:
+    controlplane:
+      generateType: controlplane
+      talosVersion: "${TALOS_VERSION}"
+  infrastructureTemplate:
+    apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
+    kind: KubevirtMachineTemplate
+    name: ${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}
+    namespace: "${NAMESPACE}"
+  replicas: ${CONTROL_PLANE_MACHINE_COUNT:=1}
+  version: "${KUBERNETES_VERSION}"
+---
+apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
+kind: KubevirtCluster
+metadata:
+  name: "${CLUSTER_NAME}"
+  namespace: "${NAMESPACE}"
+spec:
+  controlPlaneServiceTemplate:
+    spec:
+      type: LoadBalancer
+---
+apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
+kind: KubevirtMachineTemplate
+metadata:
+  name: ${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}
+  namespace: "${NAMESPACE}"
+spec:
+  template:
+    spec:
+      virtualMachineBootstrapCheck:
+        checkStrategy: none
+      virtualMachineTemplate:
+        spec:
+          dataVolumeTemplates:
+          - metadata:
+              name: root
+            spec:
+              source:
+                pvc:
+                  name: "${NODE_VM_IMAGE_TEMPLATE}"
+                  namespace: "${NAMESPACE}"
+              storage:
+                accessModes:
+                - "${STORAGE_ACCESS_MODE:=ReadWriteOnce}"
+                resources:
+                  requests:
+                    storage: "${ROOT_VOLUME_SIZE:=40Gi}"
+                storageClassName: ${STORAGE_CLASS_NAME:=null}
+                volumeMode: Block
+          instancetype:
+            kind: VirtualMachineClusterInstancetype
+            name: "${INSTANCE_TYPE:=u1.large}"
+          preference:
+            kind: VirtualMachineClusterPreference
+            name: "${INSTANCE_PREFERENCE:=linux}"
+          runStrategy: Always
+          template:
+            spec:
+              affinity:
+                podAntiAffinity:
+                  preferredDuringSchedulingIgnoredDuringExecution:
+                  - podAffinityTerm:
+                      labelSelector:
+                        matchLabels:
+                          kubevirt.io: virt-launcher
+                      matchLabelKeys:
+                      - cluster.x-k8s.io/cluster-name
+                      - cluster.x-k8s.io/role
+                      topologyKey: kubernetes.io/hostname
+                    weight: 100
+              domain:
+                devices:
+                  disks:
+                  - disk:
+                      bus: virtio
+                    name: root
+                  networkInterfaceMultiqueue: true
+              evictionStrategy: External
+              volumes:
+              - dataVolume:
+                  name: root
+                name: root
+---
+apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
+kind: KubevirtMachineTemplate
+metadata:
+  name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+  namespace: "${NAMESPACE}"
+spec:
+  template:
+    spec:
+      virtualMachineBootstrapCheck:
+        checkStrategy: none
+      virtualMachineTemplate:
+        spec:
+          dataVolumeTemplates:
+          - metadata:
+              name: root
+            spec:
+              source:
+                pvc:
+                  name: "${NODE_VM_IMAGE_TEMPLATE}"
+                  namespace: "${NAMESPACE}"
+              storage:
+                accessModes:
+                - "${STORAGE_ACCESS_MODE:=ReadWriteOnce}"
+                resources:
+                  requests:
+                    storage: "${ROOT_VOLUME_SIZE:=40Gi}"
+                storageClassName: ${STORAGE_CLASS_NAME:=null}
+                volumeMode: Block
+          instancetype:
+            kind: VirtualMachineClusterInstancetype
+            name: "${INSTANCE_TYPE:=u1.large}"
+          preference:
+            kind: VirtualMachineClusterPreference
+            name: "${INSTANCE_PREFERENCE:=linux}"
+          runStrategy: Always
+          template:
+            spec:
+              affinity:
+                podAntiAffinity:
+                  preferredDuringSchedulingIgnoredDuringExecution:
+                  - podAffinityTerm:
+                      labelSelector:
+                        matchLabels:
+                          kubevirt.io: virt-launcher
+                      matchLabelKeys:
+                      - cluster.x-k8s.io/cluster-name
+                      - cluster.x-k8s.io/role
+                      topologyKey: kubernetes.io/hostname
+                    weight: 100
+              domain:
+                devices:
+                  disks:
+                  - disk:
+                      bus: virtio
+                    name: root
+                  networkInterfaceMultiqueue: true
+              evictionStrategy: External
+              volumes:
+              - dataVolume:
+                  name: root
+                name: root
