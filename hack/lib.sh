@@ -1,9 +1,9 @@
 # shellcheck shell=bash
-# Shared by the scripts that install tools. Source it from the repository's root.
+# Shared by the scripts here. Source it from the repository's root.
 
 TOOLS=$PWD/.tools
 # shellcheck disable=SC2034 # used by the scripts that source this one
-KUBERNETES_RELEASE=1.34.3
+KUBERNETES_RELEASE=1.34.3 DEV_IMAGE=localhost/capkv:dev
 
 fail() {
   echo "$*" >&2
