@@ -1,30 +1,45 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
+LAB ?= light
 LAB_TOOLS := etcd kube-apiserver kube-controller-manager kube-proxy kubectl ip nft nsenter unshare
 CAPKV_LAB := $(or $(CARGO_TARGET_DIR),target)/debug/capkv-lab
 
-.PHONY: build demo generate lab lint test
+.PHONY: build demo e2e full-lab generate image light-lab lint release test
 
 build: ## Build everything, for development
 	cargo build --locked --workspace
 
-test: lab ## Run the unit tests, then the real binaries against real API servers
+test: light-lab ## Run the unit tests, then the real binaries against real API servers
 	cargo test --locked --workspace
 
-demo: lab ## Make a cluster, expose a Service and call it [MANIFEST=file] [KEEP=1]
-	@$(CAPKV_LAB) demo $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)
+e2e: full-lab ## Test with real Cluster API and real nodes, as root [ONLY=part of a test's name]
+	cargo test --locked --workspace --test e2e -- $(ONLY)
+
+demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full] [MANIFEST=file] [KEEP=1]
+	@$(CAPKV_LAB) demo --lab $(LAB) $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)
 
 lint: ## Check formatting, lints and generated files
 	@hack/tools.sh kustomize shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck -x .ci/run $$(find hack test -name '*.sh')
+	shellcheck -x .ci/run $$(find hack test -name '*.sh') test/node/root/usr/local/*/*
 	hack/generate.sh --check
 
 generate: ## Write the CRDs and the flavors
 	@hack/tools.sh kustomize
 	hack/generate.sh
 
-lab:
+image: ## Build the container image [IMAGE=name] [ENGINE=docker|podman|buildah]
+	@hack/image.sh
+
+release: ## Write a clusterctl repository under dist/ [IMAGE=name]
+	@hack/tools.sh kubectl
+	@hack/release.sh
+
+full-lab: light-lab
+	@hack/tools.sh kube-scheduler kubeadm kubelet kustomize
+	@hack/full-lab.sh
+
+light-lab:
 	@hack/tools.sh $(LAB_TOOLS)
 	cargo build --locked --workspace

@@ -10,6 +10,7 @@ kubernetes="kubernetes-server=$KUBERNETES_RELEASE kubernetes-client=$KUBERNETES_
 declare -A from_conda=(
   [etcd]=etcd=3.4.16
   [kube-apiserver]=$kubernetes [kube-controller-manager]=$kubernetes [kube-proxy]=$kubernetes [kubectl]=$kubernetes
+  [kube-scheduler]=$kubernetes [kubeadm]=$kubernetes [kubelet]=$kubernetes
   [kustomize]=kustomize=5.8.1
   [shellcheck]=shellcheck=0.11.0
 )

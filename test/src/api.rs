@@ -133,6 +133,52 @@ impl Api {
         .await
     }
 
+    /// Waits until there are `count` objects of a kind, and all are ready.
+    pub async fn until_all_ready(&self, kind: Kind, count: u64) -> Result<Vec<Value>> {
+        eventually(|| async {
+            let objects = self.list(kind, "").await?;
+            if let Some(waiting) = objects.iter().find(|object| !is_ready(object)) {
+                bail!("{} {} is not ready: {}", kind.name, name(waiting), condition(waiting, "Ready"));
+            }
+            ensure!(
+                objects.len() as u64 == count,
+                "there are {} of {count} {}",
+                objects.len(),
+                kind.plural()
+            );
+            Ok(objects)
+        })
+        .await
+    }
+
+    /// The kind, name and UID of every object of these kinds, to show later that none was replaced.
+    pub async fn identities(&self, kinds: &[Kind]) -> Result<Vec<String>> {
+        let mut identities = Vec::new();
+        for kind in kinds {
+            for object in self.list(*kind, "").await?.iter().filter(|it| !is_deleting(it)) {
+                identities.push(format!("{} {} {}", kind.name, name(object), object["metadata"]["uid"]));
+            }
+        }
+        Ok(identities)
+    }
+
+    pub async fn until_none(&self, kinds: &[Kind], labels: &str) -> Result<()> {
+        for kind in kinds {
+            eventually(|| async {
+                let left = self.list(*kind, labels).await?;
+                ensure!(
+                    left.is_empty(),
+                    "{} left: {:?}",
+                    kind.plural(),
+                    left.iter().map(name).collect::<Vec<_>>()
+                );
+                Ok(())
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
     /// Waits for an Event about the object of this name, and returns its message.
     pub async fn until_event(&self, about: &str, reason: &str) -> Result<String> {
         eventually(|| async {

@@ -27,6 +27,7 @@ kinds! {
     "cert-manager.io/v1": CERTIFICATE = "Certificate", ISSUER = "Issuer";
     "cluster.x-k8s.io/v1beta2": CLUSTER = "Cluster", HEALTH_CHECK = "MachineHealthCheck", MACHINE = "Machine",
         MACHINE_DEPLOYMENT = "MachineDeployment";
+    "clusterctl.cluster.x-k8s.io/v1alpha3": PROVIDER = "Provider";
     "bootstrap.cluster.x-k8s.io/v1beta2": KUBEADM_TEMPLATE = "KubeadmConfigTemplate";
     "controlplane.cluster.x-k8s.io/v1beta2": CONTROL_PLANE = "KubeadmControlPlane";
     "infrastructure.cluster.x-k8s.io/v1alpha1": KV_CLUSTER = "KubevirtCluster", KV_MACHINE = "KubevirtMachine",

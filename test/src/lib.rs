@@ -2,6 +2,7 @@
 //! `docs/lab.md` says which parts are real and which are the stand-ins in [`stand_in`].
 
 pub mod api;
+pub mod clusterctl;
 pub mod demo;
 pub mod kinds;
 pub mod management;
@@ -13,4 +14,5 @@ pub mod process;
 pub mod sandbox;
 pub mod stand_in;
 pub mod suite;
+pub mod tenant;
 pub mod wait;

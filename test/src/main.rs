@@ -1,10 +1,15 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use capkv_lab::{demo, sandbox};
 use clap::Parser;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// As any server that must lose no request, it serves on while kube-proxies learn that it is going.
+const LINGER: Duration = Duration::from_secs(5);
 
 #[derive(Parser)]
 enum Command {
@@ -16,10 +21,13 @@ enum Command {
         /// Leave the cluster and the lab running
         #[arg(long)]
         keep: bool,
+        /// The full lab has real Cluster API and real nodes, and needs root
+        #[arg(long, default_value = "light", value_parser = ["light", "full"])]
+        lab: String,
     },
     /// The web server that the demo runs as a tenant Pod
     #[command(hide = true)]
-    Serve,
+    Serve { ports: Vec<u16> },
     /// Lets a light control-plane VM answer for the tenant's API server
     #[command(hide = true)]
     Forward { port: u16, to: SocketAddr },
@@ -28,16 +36,28 @@ enum Command {
 fn main() -> Result<()> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match Command::parse() {
-        Command::Demo { manifest, keep } => sandbox::run(keep, demo::run(manifest, keep)),
-        Command::Serve => runtime()?.block_on(serve()),
+        Command::Demo { manifest, keep, lab } if lab == "full" => {
+            sandbox::run(keep, demo::full::run(manifest, keep))
+        }
+        Command::Demo { manifest, keep, .. } => sandbox::run(keep, demo::light::run(manifest, keep)),
+        Command::Serve { ports } => runtime()?.block_on(serve(ports)),
         Command::Forward { port, to } => runtime()?.block_on(forward(port, to)),
     }
 }
 
-async fn serve() -> Result<()> {
+async fn serve(ports: Vec<u16>) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
     let greeting = format!("Hello from Pod {}\n", std::env::var("HOSTNAME")?);
     let routes = axum::Router::new().fallback(async move || greeting);
-    Ok(axum::serve(TcpListener::bind((Ipv4Addr::UNSPECIFIED, 8080)).await?, routes).await?)
+    for port in ports {
+        tokio::spawn(
+            axum::serve(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, routes.clone())
+                .into_future(),
+        );
+    }
+    terminate.recv().await;
+    tokio::time::sleep(LINGER).await;
+    Ok(())
 }
 
 async fn forward(port: u16, to: SocketAddr) -> Result<()> {

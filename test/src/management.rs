@@ -6,8 +6,9 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::kinds::{CERT_MANAGER, CLUSTER_API, DEPLOYMENT, KUBEVIRT, Kind, NODE};
-use crate::network::GATEWAY;
+use crate::network::{self, GATEWAY};
 use crate::plane::Plane;
+use crate::process::Daemon;
 use crate::stand_in::kubevirt::Hypervisor;
 use crate::stand_in::{Task, addresses, certificates, kubevirt, pods};
 
@@ -17,6 +18,7 @@ pub const PROVIDER_NAMESPACE: &str = "capk-system";
 pub struct Management {
     pub plane: Plane,
     stand_ins: Vec<Task>,
+    proxy: Option<Daemon>,
 }
 
 impl Management {
@@ -46,13 +48,19 @@ impl Management {
     /// Starts the controller manager, and runs the plane's Pods.
     pub fn run_pods(mut plane: Plane) -> Result<Self> {
         plane.start_controllers()?;
-        Ok(Self { stand_ins: vec![pods::start(&plane), certificates::start(&plane.api)], plane })
+        Ok(Self { stand_ins: vec![pods::start(&plane), certificates::start(&plane.api)], plane, proxy: None })
     }
 
     /// Makes this an infra cluster: it runs VMs and gives out load-balancer addresses.
     pub fn run_vms(&mut self, hypervisor: Option<Arc<dyn Hypervisor>>) {
         self.stand_ins
             .extend([kubevirt::start(&self.plane.api, hypervisor), addresses::start(&self.plane.api)]);
+    }
+
+    /// Makes this cluster's Services answer throughout the lab. Only one cluster's can.
+    pub fn route(&mut self) -> Result<()> {
+        self.proxy = Some(network::kube_proxy(None, HOST, &self.plane.kubeconfig)?);
+        Ok(())
     }
 
     pub async fn until_available(&self, namespace: &str, deployment: &str) -> Result<()> {

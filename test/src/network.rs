@@ -15,7 +15,7 @@ use crate::sandbox;
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const SERVICE_RANGE: &str = "198.19.128.0/17";
 const LOAD_BALANCERS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
-const REQUEST_DEADLINE: Duration = Duration::from_secs(3);
+const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(crate) async fn start() -> Result<()> {
     // A fixed MAC address, or the bridge would take a new one whenever a port comes or goes.
@@ -52,7 +52,7 @@ pub struct Host {
 impl Host {
     pub async fn attach(address: Ipv4Addr) -> Result<Self> {
         let host = Self { address, namespace: sandbox::write(&format!("netns/{address}"), "")? };
-        let (namespace, port) = (&host.namespace, format!("v{:x}", address.to_bits()));
+        let (namespace, port) = (&host.namespace, host.port());
         run(&mut command("unshare", &format!("--net={namespace} true"))).await?;
         // Hairpin mode lets a host reach a load balancer that leads back to it.
         let outside = format!(
@@ -68,6 +68,10 @@ impl Host {
         Ok(host)
     }
 
+    fn port(&self) -> String {
+        format!("v{:x}", self.address.to_bits())
+    }
+
     pub fn command(&self, program: impl AsRef<OsStr>, arguments: &str) -> Command {
         let mut command = command("nsenter", &format!("--net={}", self.namespace));
         command.arg(program).args(arguments.split_whitespace());
@@ -77,6 +81,8 @@ impl Host {
 
 impl Drop for Host {
     fn drop(&mut self) {
+        // Other Pods' mounts may keep the namespace alive, but it must fall silent.
+        let _ = std::process::Command::new("ip").args(["link", "delete", &self.port()]).output();
         let _ = std::process::Command::new("umount").args(["--lazy", &self.namespace]).output();
     }
 }

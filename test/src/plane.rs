@@ -20,7 +20,7 @@ pub const ADMIN_TOKEN: &str = "lab-admin";
 
 /// No scheduler or kubelet runs, so the controllers that judge Nodes stay off.
 const CONTROLLERS: &str = "clusterrole-aggregation,deployment,endpointslice,garbagecollector,namespace,replicaset,\
-                           resourcequota,root-ca-cert-publisher,serviceaccount";
+                           resourcequota,root-ca-cert-publisher,serviceaccount,serviceaccount-token";
 
 pub struct Plane {
     pub name: String,
@@ -97,6 +97,7 @@ impl Plane {
         let (name, kubeconfig) = (&self.name, &self.kubeconfig);
         let arguments = format!(
             "--kubeconfig={kubeconfig} --controllers={CONTROLLERS} --root-ca-file={STATE}/{name}/ca.crt \
+             --service-account-private-key-file={STATE}/{name}/tls.key \
              --leader-elect=false --secure-port=0 --kube-api-qps=200 --kube-api-burst=400 \
              --flex-volume-plugin-dir={STATE}/{name}/plugins"
         );

@@ -33,8 +33,10 @@ pub fn upstream() -> Option<&'static str> {
     crate::plane::upstream().is_none().then_some("needs CAPKV_UPSTREAM")
 }
 
-pub fn run(modules: impl IntoIterator<Item = Vec<Test>>) -> ! {
-    let arguments = Arguments::from_args();
+/// `threads` is how many tests run at once, unless the command line says; by default, one for each core.
+pub fn run(threads: Option<usize>, modules: impl IntoIterator<Item = Vec<Test>>) -> ! {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = arguments.test_threads.or(threads);
     let runtime = sandbox::enter(false);
     let trials = modules.into_iter().flatten().map(|test| {
         let runtime = runtime.handle().clone();

@@ -23,6 +23,8 @@ const FINALIZER: &str = "kubevirt.io/virtualMachineControllerFinalize";
 pub struct Guest {
     pub hostname: String,
     pub user_data: Vec<u8>,
+    /// Names the root disk, if that outlives the VMI.
+    pub persistent_disk: Option<String>,
     pub host: Host,
 }
 
@@ -133,6 +135,9 @@ impl KubeVirt {
             let guest = hypervisor.run(Guest {
                 hostname: hostname.clone(),
                 user_data,
+                persistent_disk: spec["volumes"][0]
+                    .get("dataVolume")
+                    .map(|_| text(&vmi["metadata"]["ownerReferences"][0]["uid"]).into()),
                 host: Host::attach(ip).await?,
             });
             let task =

@@ -27,7 +27,7 @@ impl LightGuests {
         Self { tenant: tenant.api.clone(), kubeconfig: tenant.kubeconfig.clone(), port: tenant.port }
     }
 
-    async fn boot(self: Arc<Self>, Guest { hostname, user_data, host }: Guest) -> Result<()> {
+    async fn boot(self: Arc<Self>, Guest { hostname, user_data, host, .. }: Guest) -> Result<()> {
         let settings: Value = serde_json::from_slice(&user_data)?;
         let (mut labels, mut taints, mut _api_server) = (json!({}), Vec::new(), None);
         if settings["controlPlane"] == true {

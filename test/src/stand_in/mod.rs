@@ -3,6 +3,8 @@
 pub mod addresses;
 pub mod certificates;
 pub mod cluster_api;
+pub mod full_guest;
+pub mod go_provider;
 pub mod kubevirt;
 pub mod light_guest;
 pub mod pods;

@@ -14,6 +14,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::kubevirt::LAUNCHER_LABEL;
 use super::{Task, control, itself};
 use crate::api::{Api, decode, is_deleting, is_ready, items, name, text};
+use crate::clusterctl;
 use crate::kinds::{CONFIG_MAP, NODE, POD, SECRET};
 use crate::network::{self, GATEWAY, Host};
 use crate::plane::Plane;
@@ -21,6 +22,7 @@ use crate::process::Daemon;
 use crate::sandbox::{self, STATE};
 use crate::wait::eventually;
 
+pub const WEB_IMAGE: &str = "localhost/lab/web:1";
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 
 pub fn start(plane: &Plane) -> Task {
@@ -66,7 +68,13 @@ fn program(container: &Value) -> Result<(PathBuf, &'static [&'static str])> {
     Ok(match text(&container["command"][0]) {
         "/bin/capkv-provider" => (sandbox::built("capkv-provider"), &[]),
         "/bin/capkv-ccm" | "/bin/kubevirt-cloud-controller-manager" => (sandbox::built("capkv-ccm"), &[]),
-        "" if image == "localhost/lab/web" => (sandbox::built("capkv-lab"), &["/web", "serve"]),
+        "/manager" => (
+            clusterctl::program(
+                image.rsplit('/').next().and_then(|it| it.split(':').next()).unwrap_or(image),
+            ),
+            &[],
+        ),
+        "" if image == WEB_IMAGE => (sandbox::built("capkv-lab"), &["/web", "serve", "8080"]),
         _ => bail!("the lab has no program for the image {image}"),
     })
 }

@@ -1,6 +1,5 @@
 use anyhow::{Result, ensure};
 use capkv_lab::api::*;
-use capkv_lab::demo::until_none;
 use capkv_lab::kinds::*;
 use capkv_lab::stand_in::addresses::MANUAL;
 use capkv_lab::wait::eventually;
@@ -85,7 +84,7 @@ async fn a_mirror_follows_its_service_to_the_end() -> Result<()> {
     api.get(SERVICE, "web").await?;
     hold(infra, SERVICE, &mirror, false).await?;
     api.until_gone(SERVICE, "web").await?;
-    until_none(infra, &[SERVICE, SLICE], "").await
+    infra.until_none(&[SERVICE, SLICE], "").await
 }
 
 async fn backends_are_the_ready_nodes() -> Result<()> {

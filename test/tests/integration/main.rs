@@ -15,15 +15,18 @@ mod process;
 use capkv_lab::suite;
 
 fn main() {
-    suite::run([
-        cluster::tests(),
-        crds::tests(),
-        demo::tests(),
-        external_infra::tests(),
-        load_balancer::tests(),
-        machine::tests(),
-        machine_safety::tests(),
-        node::tests(),
-        process::tests(),
-    ])
+    suite::run(
+        None,
+        [
+            cluster::tests(),
+            crds::tests(),
+            demo::tests(),
+            external_infra::tests(),
+            load_balancer::tests(),
+            machine::tests(),
+            machine_safety::tests(),
+            node::tests(),
+            process::tests(),
+        ],
+    )
 }

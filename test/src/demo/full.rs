@@ -1,0 +1,83 @@
+//! The demo in the full lab: the commands of docs/install.md, with real Cluster API and real nodes.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::{expose, finish, step};
+use crate::api::Api;
+use crate::clusterctl::{self, clusterctl};
+use crate::kinds::KUBEVIRT;
+use crate::management::Management;
+use crate::plane::Plane;
+use crate::process::run as output;
+use crate::tenant::Tenant;
+use crate::wait::eventually;
+
+pub async fn run(manifest: Option<PathBuf>, keep: bool) -> Result<()> {
+    println!("Real: Kubernetes, clusterctl, Cluster API, cloud-init, kubeadm, containerd and capkv.");
+    println!(
+        "Stand-ins: KubeVirt, the management cluster's kubelet, cert-manager and the address allocator.\n"
+    );
+    let start = Instant::now();
+    let management = install().await?;
+    let (plane, api) = (&management.plane, management.plane.namespace("demo").await?);
+    let template = manifest.map_or("--flavor lb-kccm".into(), |file| format!("--from {}", file.display()));
+    let tenant = create(plane, &api, "demo", &template, 2, &[]).await?;
+    let address = expose(&tenant, &api).await?;
+    finish(plane, &api, &tenant, &address, start, keep).await
+}
+
+/// A management cluster that is its own infra cluster.
+pub async fn install() -> Result<Management> {
+    let management = step("Start a management cluster ", async {
+        let mut management = clusterctl::cluster("management", &KUBEVIRT).await?;
+        clusterctl::run_nodes(&mut management).await?;
+        Ok((management, String::new()))
+    })
+    .await?;
+    step("clusterctl init --infrastructure kubevirt ", async {
+        let installed = clusterctl::init(&management.plane, "kubevirt").await?;
+        Ok((clusterctl::until_serving(&management.plane, "").await?, installed))
+    })
+    .await?;
+    Ok(management)
+}
+
+/// Makes a cluster with one control-plane node, and waits until it is healthy.
+pub async fn create(
+    plane: &Plane,
+    api: &Api,
+    cluster: &str,
+    template: &str,
+    workers: usize,
+    variables: &[(&str, &str)],
+) -> Result<Tenant> {
+    step(&format!("clusterctl generate cluster {cluster} {template} | kubectl apply "), async {
+        let arguments = format!("{cluster} {template} --worker-machine-count {workers}");
+        plane.apply(&clusterctl::generate(plane, api, &arguments, variables).await?).await?;
+        Ok(((), String::new()))
+    })
+    .await?;
+    step("Wait for every Machine to run and have a Node ", async {
+        Ok((clusterctl::until_machines(api, cluster, workers + 1, &[]).await?, String::new()))
+    })
+    .await?;
+    step(&format!("clusterctl describe cluster {cluster} "), async {
+        let arguments = format!("describe cluster {cluster} --namespace {} --color=false", api.namespace);
+        let healthy = eventually(|| async {
+            let tree = output(&mut clusterctl(plane, &arguments).await?).await?;
+            ensure!(tree.contains("True") && !tree.contains("False") && !tree.contains("Unknown"), "{tree}");
+            Ok(tree)
+        });
+        Ok(((), healthy.await?))
+    })
+    .await?;
+    step(&format!("clusterctl get kubeconfig {cluster} "), async {
+        let tenant = clusterctl::tenant(plane, api, cluster).await?;
+        let nodes = tenant.until_nodes(workers as u64 + 1).await?;
+        Ok((tenant, nodes))
+    })
+    .await
+}
