@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Gets what the full lab needs beyond the light one, into .tools: Cluster API and etcd as the Go module
 # tools that hack/cluster-api pins (unless CAPI_BIN names ready ones), and the packages of a node.
-# With --check it only downloads the Go modules, and so tells whether they can be had.
+# With --check it only tells whether this machine can run that lab, and can get the Go modules.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=hack/lib.sh
@@ -53,6 +53,8 @@ fill() {
   fi
 }
 
+((EUID == 0)) || fail "The full lab needs root."
+[[ -d /sys/fs/cgroup/memory && ! -f /sys/fs/cgroup/cgroup.controllers ]] || fail "The full lab needs cgroup v1."
 if [[ -z ${CAPI_BIN:-} ]]; then
   type -P go >/dev/null || fail "Install Go, or set CAPI_BIN as docs/lab.md describes."
   pinned_go mod download

@@ -122,7 +122,14 @@ impl KubeVirt {
 
         let mut labels = vmi["metadata"]["labels"].clone();
         labels[LAUNCHER_LABEL.0] = json!(LAUNCHER_LABEL.1);
-        let containers = json!([{ "name": "compute", "image": "localhost/lab/launcher" }]);
+        let restricted = json!({
+            "allowPrivilegeEscalation": false,
+            "capabilities": { "drop": ["ALL"] },
+            "runAsNonRoot": true,
+            "seccompProfile": { "type": "RuntimeDefault" },
+        });
+        let containers =
+            json!([{ "name": "compute", "image": "localhost/lab/launcher", "securityContext": restricted }]);
         let pod = json!({
             "metadata": { "labels": labels, "ownerReferences": owned_by(vmi) },
             "spec": { "nodeName": HOST, "containers": containers, "terminationGracePeriodSeconds": 0 },
