@@ -117,7 +117,7 @@ spec:
       type: LoadBalancer
   infraClusterSecretRef:
     name: "${INFRA_SECRET_NAME:=external-infra-kubeconfig}"
-    namespace: "${INFRA_SECRET_NAMESPACE:=}"
+    namespace: "${INFRA_SECRET_NAMESPACE:=${NAMESPACE}}"
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate

@@ -156,7 +156,7 @@ spec:
 apiVersion: bootstrap.cluster.x-k8s.io/v1alpha3
 kind: TalosConfigTemplate
 metadata:
-  name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+  name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
   namespace: "${NAMESPACE}"
 spec:
   template:
@@ -209,12 +209,12 @@ spec:
         configRef:
           apiGroup: bootstrap.cluster.x-k8s.io
           kind: TalosConfigTemplate
-          name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+          name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
       clusterName: "${CLUSTER_NAME}"
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: KubevirtMachineTemplate
-        name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+        name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
       version: "${KUBERNETES_VERSION}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
@@ -255,7 +255,7 @@ spec:
   infrastructureTemplate:
     apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
     kind: KubevirtMachineTemplate
-    name: ${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}
+    name: "${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}"
     namespace: "${NAMESPACE}"
   replicas: ${CONTROL_PLANE_MACHINE_COUNT:=1}
   version: "${KUBERNETES_VERSION}"
@@ -273,7 +273,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}
+  name: "${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}"
   namespace: "${NAMESPACE}"
 spec:
   template:
@@ -335,7 +335,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+  name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
   namespace: "${NAMESPACE}"
 spec:
   template:

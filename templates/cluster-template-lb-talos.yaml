@@ -1,7 +1,7 @@
 apiVersion: bootstrap.cluster.x-k8s.io/v1alpha3
 kind: TalosConfigTemplate
 metadata:
-  name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+  name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
   namespace: "${NAMESPACE}"
 spec:
   template:
@@ -52,12 +52,12 @@ spec:
         configRef:
           apiGroup: bootstrap.cluster.x-k8s.io
           kind: TalosConfigTemplate
-          name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+          name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
       clusterName: "${CLUSTER_NAME}"
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: KubevirtMachineTemplate
-        name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+        name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
       version: "${KUBERNETES_VERSION}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
@@ -96,7 +96,7 @@ spec:
   infrastructureTemplate:
     apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
     kind: KubevirtMachineTemplate
-    name: ${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}
+    name: "${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}"
     namespace: "${NAMESPACE}"
   replicas: ${CONTROL_PLANE_MACHINE_COUNT:=1}
   version: "${KUBERNETES_VERSION}"
@@ -114,7 +114,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}
+  name: "${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}"
   namespace: "${NAMESPACE}"
 spec:
   template:
@@ -176,7 +176,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}
+  name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
   namespace: "${NAMESPACE}"
 spec:
   template:

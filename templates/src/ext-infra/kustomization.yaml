@@ -7,4 +7,4 @@ patches:
       path: /spec/infraClusterSecretRef
       value:
         name: ${INFRA_SECRET_NAME:=external-infra-kubeconfig}
-        namespace: ${INFRA_SECRET_NAMESPACE:=}
+        namespace: ${INFRA_SECRET_NAMESPACE:=${NAMESPACE}}

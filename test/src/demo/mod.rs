@@ -7,6 +7,7 @@ use std::io::Write;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::api::{Api, CLUSTER_NAME, ingress, items, name, text};
 use crate::kinds::*;
@@ -97,21 +98,18 @@ pub async fn delete_cluster(plane: &Plane, api: &Api, cluster: &str) -> Result<(
     })
     .await?;
     step("Check that nothing is left ", async {
-        let ours = [
-            KV_CLUSTER,
-            KV_MACHINE,
-            KV_MACHINE_TEMPLATE,
-            VM,
-            VMI,
-            SECRET,
-            SERVICE,
-            SLICE,
-            DEPLOYMENT,
-            POD,
-            ROLE,
-            ROLE_BINDING,
-        ];
+        let ours =
+            [KV_CLUSTER, KV_MACHINE, VM, VMI, SECRET, SERVICE, SLICE, DEPLOYMENT, POD, ROLE, ROLE_BINDING];
         api.until_none(&ours, "").await?;
+        eventually(|| async {
+            let is_a_classes = |it: &Value| it["metadata"]["ownerReferences"][0]["kind"] == "ClusterClass";
+            ensure!(
+                api.list(KV_MACHINE_TEMPLATE, "").await?.iter().all(is_a_classes),
+                "a machine template is left"
+            );
+            Ok(())
+        })
+        .await?;
         api.until_none(&[CONFIG_MAP, SERVICE_ACCOUNT], CLUSTER_NAME).await?;
         Ok(((), "No machine, VM, Secret, Service, mirror, EndpointSlice or CCM object".into()))
     })
