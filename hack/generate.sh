@@ -1,18 +1,18 @@
 #!/usr/bin/env bash
-# Writes the generated files: the CRDs from api/, and the flavors and the ClusterClass from templates/src/.
+# Writes the generated files: the CRDs and their reference from api/, and the flavors and the ClusterClass from templates/src/.
 # With --check it writes nothing, and fails if any is stale.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-mkdir -p "$work/out/templates" "$work/out/config/crd" "$work/src/templates"
+mkdir -p "$work/out/templates" "$work/out/config/crd" "$work/out/docs" "$work/src/templates"
 cp -r config "$work/src"
 cp -r templates/src "$work/src/templates"
 
 # Kustomize drops quotes, after which a cluster named 123 or "no" would stop being a string.
 quote_variables() {
-  sed -E '/^ *(- )?(replicas|cores|storageClassName|[a-zA-Z]*[tT]imeoutSeconds):|CORES/! s/(: |- )(\$\{[^}]*\})$/\1"\2"/'
+  sed -E '/^ *(- )?(replicas|cores|storageClassName|[a-zA-Z]*[tT]imeoutSeconds):|CORES/! s/(: |- )(\$\{.*\})$/\1"\2"/'
 }
 
 flavor() {
@@ -31,9 +31,11 @@ kustomize build templates/src/class |
     >"$work/out/templates/clusterclass-kubevirt.yaml"
 cargo build --quiet --locked --workspace --all-targets
 "${CARGO_TARGET_DIR:-target}/debug/examples/crdgen" >"$work/out/config/crd/crds.yaml"
+"${CARGO_TARGET_DIR:-target}/debug/examples/apidoc" >"$work/out/docs/api.md"
 
 if [[ ${1:-} == --check ]]; then
-  if ! diff -ru -x src templates "$work/out/templates" || ! diff -u {.,"$work/out"}/config/crd/crds.yaml; then
+  if ! diff -ru -x src templates "$work/out/templates" || ! diff -u {.,"$work/out"}/config/crd/crds.yaml ||
+    ! diff -u {.,"$work/out"}/docs/api.md; then
     echo "Generated files are stale; run make generate." >&2
     exit 1
   fi

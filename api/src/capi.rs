@@ -3,6 +3,9 @@
 use kube::Resource;
 use serde::Deserialize;
 
+use crate::condition::Condition;
+use crate::meta::Present;
+
 pub const GROUP: &str = "cluster.x-k8s.io";
 
 resource! {
@@ -58,12 +61,24 @@ resource! {
 pub struct MachineSpec {
     pub cluster_name: String,
     pub bootstrap: Bootstrap,
+    pub infrastructure_ref: Reference,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Bootstrap {
     pub data_secret_name: Option<String>,
+}
+
+resource! {
+    /// A Machine, read for its conditions, which change too often to be cached.
+    MachineHealth(Present, MachineStatus) in "cluster.x-k8s.io", "v1beta2", "machines"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct MachineStatus {
+    pub conditions: Vec<Condition>,
 }
 
 /// The name of the object's Cluster API owner of this kind, at any version, controller or not.

@@ -18,24 +18,84 @@ resource! {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct KubevirtClusterSpec {
-    /// Address of the tenant's API server. Left empty, it is filled in from the control-plane Service.
+    /// Address of the tenant's API server. What is left out is filled in from the control-plane Service.
     pub control_plane_endpoint: Option<Endpoint>,
     /// Settings for the control-plane Service, which is named after the Cluster with the suffix -lb.
     pub control_plane_service_template: Option<ServiceTemplate>,
-    /// The key pair of the ssh bootstrap check. Kept as stored; this version does not use it.
+    /// The key pair of the ssh bootstrap check. By default one is made when a machine first needs it, in
+    /// the Secret NAME-ssh-keys.
     pub ssh_keys: Option<SshKeys>,
     /// A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally,
     /// key namespace. Without it, VMs run in the management cluster.
     pub infra_cluster_secret_ref: Option<ObjectReference>,
+    /// How long VMs with evictionStrategy External may take to leave a host that is being drained.
+    pub evacuation: Option<Evacuation>,
+    /// What becomes of the disks that the tenant's CSI driver made, when the cluster is deleted.
+    pub csi_volumes: Option<CsiVolumes>,
+}
+
+/// Time limits for leaving a host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Evacuation {
+    /// After this long a live migration is given up, and the Node is drained. Defaults to 900; with 0,
+    /// no migration is tried.
+    pub migration_timeout_seconds: Option<u32>,
+    /// After this long the VM is restarted, whether or not its Node is drained. Defaults to 600.
+    pub drain_timeout_seconds: Option<u32>,
+}
+
+/// The DataVolumes of a tenant's CSI driver.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CsiVolumes {
+    /// Retain, the default, keeps them and names them in an Event. Delete deletes them after the last VM.
+    pub deletion_policy: Option<DeletionPolicy>,
+    /// The labels that the driver gives them. Defaults to cluster.x-k8s.io/cluster-name with the Cluster's name.
+    pub match_labels: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DeletionPolicy {
+    Retain,
+    Delete,
+}
+
+impl KubevirtClusterSpec {
+    pub fn endpoint_host(&self) -> Option<&str> {
+        self.control_plane_endpoint.as_ref()?.host.as_deref().filter(|host| !host.is_empty())
+    }
+
+    pub fn endpoint_port(&self) -> Option<i64> {
+        self.control_plane_endpoint.as_ref()?.port.filter(|port| *port != 0)
+    }
+
+    pub fn service_metadata(&self) -> Option<&InfraMetadata> {
+        self.control_plane_service_template.as_ref()?.metadata.as_ref()
+    }
+
+    pub fn service_spec(&self) -> Option<&ServiceTemplateSpec> {
+        self.control_plane_service_template.as_ref()?.spec.as_ref()
+    }
+
+    pub fn service_type(&self) -> &str {
+        let stated = self.service_spec().and_then(|spec| spec.service_type.as_deref());
+        stated.filter(|it| !it.is_empty()).unwrap_or("ClusterIP")
+    }
+
+    pub fn wants_service(&self) -> bool {
+        self.service_type() != "None"
+    }
 }
 
 /// A host and a port.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Endpoint {
-    /// IP address or DNS name.
-    pub host: String,
-    /// TCP port.
-    pub port: i64,
+    /// IP address or DNS name. Defaults to the Service's address.
+    pub host: Option<String>,
+    /// TCP port. Defaults to 6443 or, for a NodePort Service and a given host, to the node port. If no
+    /// host is given, the Service listens on it.
+    pub port: Option<i64>,
 }
 
 /// Settings for a Service.
@@ -49,20 +109,30 @@ pub struct ServiceTemplate {
 
 /// How a Service is exposed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ServiceTemplateSpec {
     /// ClusterIP (the default) reaches the API server from inside the infra cluster only.
-    /// LoadBalancer needs a load-balancer implementation there.
+    /// LoadBalancer needs a load-balancer implementation there. NodePort needs a host in
+    /// controlPlaneEndpoint. None makes no Service, for a control plane that brings its own endpoint.
     #[serde(rename = "type")]
     pub service_type: Option<String>,
+    /// The load-balancer implementation to use. Kubernetes lets it be set only once.
+    pub load_balancer_class: Option<String>,
+    /// The CIDRs that may reach the load balancer. Include the management cluster and the VMs.
+    pub load_balancer_source_ranges: Option<Vec<String>>,
+    /// IPv4, IPv6, or both in order of preference.
+    pub ip_families: Option<Vec<String>>,
+    /// SingleStack, PreferDualStack or RequireDualStack.
+    pub ip_family_policy: Option<String>,
 }
 
 /// Where an SSH key pair is kept.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SshKeys {
-    /// The Secret that holds the keys.
+    /// Written by the Go provider, and not used.
     pub config_ref: Option<ObjectReference>,
-    /// Name of a Secret with the keys pub and key.
+    /// Name of a Secret whose key `key` is an unencrypted ECDSA or Ed25519 private key.
     pub data_secret_name: Option<String>,
 }
 
@@ -75,7 +145,8 @@ pub struct KubevirtClusterStatus {
     pub ready: bool,
     /// Tells Cluster API that machines can be made.
     pub initialization: Option<Initialization>,
-    /// Ready, LoadBalancerAvailable and Paused. The message of Ready says what is being waited for.
+    /// Ready, LoadBalancerAvailable, Paused and, while an edit cannot be applied, ServiceUpToDate.
+    /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

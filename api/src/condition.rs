@@ -57,6 +57,18 @@ pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition
     conditions.iter().find(|condition| condition.kind == kind)
 }
 
+/// Like [`merge`], where the `transient` types stay only if they are among the fresh.
+pub fn merge_transient(
+    stored: &[Condition],
+    fresh: Vec<Condition>,
+    transient: &[&str],
+    generation: Option<i64>,
+    now: Timestamp,
+) -> Vec<Condition> {
+    let stays = |it: &&Condition| !transient.contains(&it.kind.as_str()) || find(&fresh, &it.kind).is_some();
+    merge(&stored.iter().filter(stays).cloned().collect::<Vec<_>>(), fresh, generation, now)
+}
+
 /// Lays `fresh` over `stored`. A transition time moves only when a status does, and conditions of
 /// other types stay.
 pub fn merge(

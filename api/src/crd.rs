@@ -1,4 +1,4 @@
-//! The CustomResourceDefinitions of our four kinds.
+//! The CustomResourceDefinitions of our kinds.
 
 use k8s_openapi::Resource;
 use kube::core::schema::{OptionalEnum, OptionalIntOrString, StructuralSchemaRewriter};
@@ -8,15 +8,18 @@ use serde_json::{Value, json};
 
 use crate::cluster::{KubevirtCluster, KubevirtClusterTemplate};
 use crate::machine::{KubevirtMachine, KubevirtMachineTemplate};
+use crate::remediation::{KubevirtRemediation, KubevirtRemediationTemplate};
 
 /// The definitions, labelled with the Cluster API contract that they follow.
-pub fn crds() -> [Value; 4] {
+pub fn crds() -> Vec<Value> {
     let address = r#".status.addresses[?(@.type=="InternalIP")].address"#;
-    [
+    vec![
         crd::<KubevirtCluster>(&[], status_columns(column("Endpoint", ".spec.controlPlaneEndpoint.host"))),
         crd::<KubevirtClusterTemplate>(&["kct"], vec![age()]),
         crd::<KubevirtMachine>(&[], status_columns(column("Address", address))),
         crd::<KubevirtMachineTemplate>(&[], vec![age()]),
+        crd::<KubevirtRemediation>(&[], status_columns(column("Restarts", ".status.retryCount"))),
+        crd::<KubevirtRemediationTemplate>(&[], vec![age()]),
     ]
 }
 

@@ -2,16 +2,24 @@
 
 use serde::Deserialize;
 
-use crate::meta::Meta;
+use crate::meta::{Meta, Present};
 
 resource! {
     VirtualMachine(VmSpec, VmStatus) in "kubevirt.io", "v1", "virtualmachines"
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct VmSpec {
+    pub run_strategy: String,
+    pub data_volume_templates: Vec<DataVolumeTemplate>,
     pub template: VmiTemplate,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DataVolumeTemplate {
+    pub metadata: Named,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -23,12 +31,36 @@ pub struct VmiTemplate {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct VmiTemplateSpec {
+    pub domain: Domain,
     pub volumes: Vec<Volume>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+pub struct Domain {
+    pub devices: Devices,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Devices {
+    pub disks: Vec<Disk>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Disk {
+    pub name: String,
+    pub boot_order: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Volume {
+    pub name: String,
+    pub container_disk: Option<Present>,
+    pub ephemeral: Option<Present>,
+    pub empty_disk: Option<Present>,
     pub cloud_init_config_drive: Option<CloudInit>,
     pub cloud_init_no_cloud: Option<CloudInit>,
 }
@@ -36,12 +68,12 @@ pub struct Volume {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CloudInit {
-    pub secret_ref: Option<SecretName>,
+    pub secret_ref: Option<Named>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct SecretName {
+pub struct Named {
     pub name: String,
 }
 
@@ -77,6 +109,22 @@ impl VirtualMachine {
         cloud_init.secret_ref.as_ref().map(|secret| secret.name.as_str())
     }
 
+    /// Whether a restart would lose what was written to the disk that the guest boots from.
+    pub fn forgets_on_restart(&self) -> bool {
+        let VmiTemplateSpec { domain, volumes } = &self.spec.template.spec;
+        let mut disks: Vec<&Disk> = domain.devices.disks.iter().collect();
+        disks.sort_by_key(|disk| disk.boot_order.unwrap_or(u32::MAX));
+        let with_disk =
+            disks.iter().filter_map(|disk| volumes.iter().find(|volume| volume.name == disk.name));
+        // KubeVirt gives the other volumes disks too, after those that are listed.
+        with_disk
+            .chain(volumes)
+            .find(|volume| volume.cloud_init_config_drive.is_none() && volume.cloud_init_no_cloud.is_none())
+            .is_some_and(|boot| {
+                boot.container_disk.is_some() || boot.ephemeral.is_some() || boot.empty_disk.is_some()
+            })
+    }
+
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.status.as_ref()?.conditions.iter().find(|condition| condition.kind == kind)
     }
@@ -87,8 +135,9 @@ resource! {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct VmiSpec {
+    pub eviction_strategy: String,
     pub hostname: Option<String>,
     pub networks: Vec<Network>,
 }
@@ -97,17 +146,15 @@ pub struct VmiSpec {
 #[serde(default)]
 pub struct Network {
     pub name: String,
-    pub pod: Option<PodNetwork>,
+    pub pod: Option<Present>,
 }
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub struct PodNetwork {}
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VmiStatus {
     pub phase: String,
     pub node_name: Option<String>,
+    pub evacuation_node_name: String,
     pub conditions: Vec<Condition>,
     pub interfaces: Vec<Interface>,
 }
@@ -140,6 +187,18 @@ impl VirtualMachineInstance {
         self.status.as_ref()?.node_name.as_deref().filter(|host| !host.is_empty())
     }
 
+    /// Its guest has stopped for good.
+    pub fn has_ended(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| ["Succeeded", "Failed"].contains(&status.phase.as_str()))
+    }
+
+    /// The host that this must leave, if KubeVirt leaves that to us.
+    pub fn host_to_leave(&self) -> Option<&str> {
+        let marked = &self.status.as_ref()?.evacuation_node_name;
+        let is_left_to_us = self.spec.eviction_strategy == "External" && !self.has_ended();
+        self.host().filter(|host| is_left_to_us && host == marked)
+    }
+
     /// The hostname that KubeVirt gives the guest, which a kubelet registers under.
     pub fn hostname(&self) -> &str {
         let from_name = || {
@@ -147,5 +206,55 @@ impl VirtualMachineInstance {
             &label[..label.floor_char_boundary(63)]
         };
         self.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty()).unwrap_or_else(from_name)
+    }
+}
+
+resource! {
+    VirtualMachineInstanceMigration(Present, MigrationStatus) in "kubevirt.io", "v1", "virtualmachineinstancemigrations"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MigrationStatus {
+    pub phase: String,
+}
+
+resource! {
+    DataVolume(Present, DataVolumeStatus) in "cdi.kubevirt.io", "v1beta1", "datavolumes"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DataVolumeStatus {
+    pub phase: String,
+    pub progress: String,
+    pub conditions: Vec<Condition>,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_boot_disk_decides_what_a_restart_loses() {
+        let volumes = json!([
+            { "name": "seed", "cloudInitNoCloud": {} },
+            { "name": "image", "containerDisk": { "image": "x" } },
+            { "name": "claim", "dataVolume": { "name": "x" } },
+        ]);
+        for (disks, forgets) in [
+            (json!([]), true),
+            (json!([{ "name": "seed" }]), true),
+            (json!([{ "name": "claim" }, { "name": "image" }]), false),
+            (json!([{ "name": "image" }, { "name": "claim", "bootOrder": 2 }]), false),
+            (json!([{ "name": "claim", "bootOrder": 2 }, { "name": "image", "bootOrder": 1 }]), true),
+        ] {
+            let spec = json!({ "domain": { "devices": { "disks": disks } }, "volumes": volumes });
+            let vm: VirtualMachine =
+                serde_json::from_value(json!({ "spec": { "template": { "spec": spec } } })).unwrap();
+            assert_eq!(vm.forgets_on_restart(), forgets, "{disks}");
+        }
     }
 }

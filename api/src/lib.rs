@@ -8,9 +8,11 @@ pub mod capi;
 pub mod cluster;
 pub mod condition;
 mod crd;
+pub mod ipam;
 pub mod kubevirt;
 pub mod machine;
 pub mod meta;
 pub mod names;
+pub mod remediation;
 
 pub use crd::crds;

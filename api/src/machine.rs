@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::addresses::AddressRule;
 use crate::condition::Condition;
 use crate::meta::{InfraMetadata, Initialization, Meta, ObjectReference, Opaque, TemplateMetadata};
 use crate::names;
@@ -30,6 +31,13 @@ pub struct KubevirtMachineSpec {
     pub virtual_machine_bootstrap_check: Option<BootstrapCheck>,
     /// A Secret with credentials for the cluster that runs this VM. Defaults to the KubevirtCluster's.
     pub infra_cluster_secret_ref: Option<ObjectReference>,
+    /// How bootstrap data and network configuration reach the guest.
+    pub cloud_init: Option<CloudInit>,
+    /// Addresses to claim from Cluster API's IPAM pools and write into the guest's network data.
+    pub static_addresses: Option<Vec<StaticAddress>>,
+    /// Which of the VM's addresses the Machine and the Node show. The first rule that matches an address
+    /// gives its type, and one that matches none is left out. With no rules, all are InternalIP.
+    pub address_rules: Option<Vec<AddressRule>>,
 }
 
 impl KubevirtMachine {
@@ -42,6 +50,18 @@ impl KubevirtMachine {
 impl KubevirtMachineSpec {
     pub fn check_strategy(&self) -> CheckStrategy {
         self.virtual_machine_bootstrap_check.as_ref().map(|check| check.check_strategy).unwrap_or_default()
+    }
+
+    pub fn static_addresses(&self) -> &[StaticAddress] {
+        self.static_addresses.as_deref().unwrap_or_default()
+    }
+
+    pub fn network_data_source(&self) -> Option<&str> {
+        Some(&self.cloud_init.as_ref()?.network_data_secret_ref.as_ref()?.name)
+    }
+
+    pub fn has_network_data(&self) -> bool {
+        self.network_data_source().is_some() || !self.static_addresses().is_empty()
     }
 
     pub fn vm_metadata(&self) -> Option<&InfraMetadata> {
@@ -60,12 +80,66 @@ pub struct VirtualMachineTemplate {
     pub spec: Option<Opaque>,
 }
 
+/// The guest's cloud-init volume.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CloudInit {
+    /// ConfigDrive or NoCloud. Defaults to the kind of the template's own cloud-init volume, if it has
+    /// one, and else to ConfigDrive.
+    #[serde(rename = "type")]
+    pub kind: Option<CloudInitKind>,
+    /// A Secret in this namespace with network configuration under the key networkdata: cloud-init's
+    /// format for NoCloud, OpenStack's for ConfigDrive. It is copied when the VM is made.
+    pub network_data_secret_ref: Option<LocalReference>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum CloudInitKind {
+    ConfigDrive,
+    NoCloud,
+}
+
+/// Names an object in the same namespace.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LocalReference {
+    /// Name of the object.
+    pub name: String,
+}
+
+/// One address of one interface. Dual stack takes two.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StaticAddress {
+    /// The name of a secondary network in the VM's template.
+    pub network: String,
+    /// The pool to claim the address from.
+    pub pool_ref: PoolReference,
+    /// Whether the pool's gateway is the default route. Defaults to true if the VM has no pod network,
+    /// for the first address of each IP family.
+    pub default_route: Option<bool>,
+    /// Addresses of DNS servers.
+    pub nameservers: Option<Vec<String>>,
+}
+
+/// Names an IPAM pool.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolReference {
+    /// API group of the pool.
+    pub api_group: String,
+    /// Kind of the pool.
+    pub kind: String,
+    /// Name of the pool.
+    pub name: String,
+}
+
 /// How bootstrap is checked.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BootstrapCheck {
-    /// With none, a ready VM with an address is enough. This version cannot run the ssh check:
-    /// a machine that asks for it says so in a condition and stays unprovisioned.
+    /// With none, a ready VM with an address is enough. With ssh, the provider adds the account capk to
+    /// a cloud-config, and logs in to see that bootstrap succeeded; that takes a route to the VM.
     #[serde(default)]
     pub check_strategy: CheckStrategy,
 }
@@ -90,7 +164,8 @@ pub struct KubevirtMachineStatus {
     pub initialization: Option<Initialization>,
     /// The VM's names and IP addresses. The last known ones stay while the VM reports none.
     pub addresses: Option<Vec<MachineAddress>>,
-    /// Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable, NodeProviderIDSet and Paused.
+    /// Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable, NodeProviderIDSet, Paused and,
+    /// only while false, HostEvacuated and UserDataUpToDate.
     /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]

@@ -18,6 +18,10 @@ pub trait Meta: Resource {
         self.meta().namespace.as_deref().unwrap_or_default()
     }
 
+    fn unique_id(&self) -> &str {
+        self.meta().uid.as_deref().unwrap_or_default()
+    }
+
     fn label(&self, key: &str) -> Option<&str> {
         self.meta().labels.as_ref()?.get(key).map(String::as_str)
     }
@@ -36,6 +40,13 @@ pub trait Meta: Resource {
 }
 
 impl<K: Resource> Meta for K {}
+
+/// Drops every annotation but these, to keep a cached object small.
+pub fn keep_annotations(object: &mut impl Resource, keys: &[&str]) {
+    let annotations = &mut object.meta_mut().annotations;
+    annotations.iter_mut().for_each(|all| all.retain(|key, _| keys.contains(&key.as_str())));
+    annotations.take_if(|all| all.is_empty());
+}
 
 /// Builds a label or annotation map.
 pub fn string_map<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> BTreeMap<String, String> {
@@ -106,6 +117,10 @@ pub struct Initialization {
     /// True once the infrastructure has been usable. It does not return to false.
     pub provisioned: Option<bool>,
 }
+
+/// An object of which only the presence matters.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Present {}
 
 /// A JSON object that passes through unread. It is kept as text, a fraction of the size of a tree.
 #[derive(Clone, Debug, PartialEq)]

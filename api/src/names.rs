@@ -6,6 +6,10 @@ pub mod label {
     /// The management namespace of the cluster that a Service or Secret belongs to.
     pub const CLUSTER_NAMESPACE: &str = "capk.cluster.x-k8s.io/cluster-namespace";
     pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+    /// On the DataVolumes that KubeVirt makes for a VM.
+    pub const CREATED_BY: &str = "kubevirt.io/created-by";
+    /// Marks the infra Secrets that carry our finalizer.
+    pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
     pub const MACHINE_NAME: &str = "capk.cluster.x-k8s.io/kubevirt-machine-name";
     pub const MACHINE_NAMESPACE: &str = "capk.cluster.x-k8s.io/kubevirt-machine-namespace";
     /// Has `clusterctl move` take along an object that no Cluster owns.
@@ -16,20 +20,35 @@ pub mod label {
     pub const TENANT_SERVICE_NAMESPACE: &str = "cluster.x-k8s.io/tenant-service-namespace";
     /// The UID of a tenant's `kube-system` namespace, which tells clusters of one name apart.
     pub const TENANT_UID: &str = "capk.cluster.x-k8s.io/tenant-uid";
+    pub const VM_IS_TERMINAL: &str = "capk.cluster.x-k8s.io/vm-is-terminal";
     pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
 }
 
 /// Annotations.
 pub mod annotation {
+    pub const ABANDON: &str = "capk.cluster.x-k8s.io/abandon";
+    pub const ADDRESS_RULES: &str = "capk.cluster.x-k8s.io/address-rules";
+    pub const ALLOW_DATA_LOSS: &str = "capk.cluster.x-k8s.io/allow-data-loss";
     pub const ALLOWED_NAMESPACES: &str = "capk.cluster.x-k8s.io/allowed-namespaces";
+    pub const APPLIED_TEMPLATE: &str = "capk.cluster.x-k8s.io/applied-template";
+    pub const BOOTSTRAP_CHECK: &str = "capk.cluster.x-k8s.io/bootstrap-check";
     pub const COPIED_ANNOTATIONS: &str = "capk.cluster.x-k8s.io/copied-annotations";
     pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
+    pub const DRAIN_DEADLINE: &str = "capk.cluster.x-k8s.io/vmi-deletion-grace-time";
+    pub const ENDPOINT_SOURCE: &str = "capk.cluster.x-k8s.io/endpoint-source";
+    pub const EVACUATION: &str = "capk.cluster.x-k8s.io/evacuation";
     pub const INFRA_CLUSTER: &str = "capk.cluster.x-k8s.io/infra-cluster";
     pub const INFRA_NAMESPACE: &str = "capk.cluster.x-k8s.io/infra-namespace";
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
     pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
+    pub const MIGRATION_DEADLINE: &str = "capk.cluster.x-k8s.io/migration-deadline";
+    pub const NETWORK_DATA_SECRET: &str = "capk.cluster.x-k8s.io/network-data-secret";
+    pub const NODE_CORDONED: &str = "capk.cluster.x-k8s.io/node-cordoned";
+    pub const NOTHING_MADE: &str = "capk.cluster.x-k8s.io/nothing-made";
     pub const PAUSED: &str = "cluster.x-k8s.io/paused";
+    pub const REMEDIATE_MACHINE: &str = "cluster.x-k8s.io/remediate-machine";
     pub const SERVICE_ADDRESS: &str = "capk.cluster.x-k8s.io/service-address";
+    pub const SOURCE_DIGEST: &str = "capk.cluster.x-k8s.io/source-digest";
     pub const TENANT_UID: &str = super::label::TENANT_UID;
     pub const USER_DATA_SECRET: &str = "capk.cluster.x-k8s.io/user-data-secret";
     pub const VM_ADDRESSES: &str = "capk.cluster.x-k8s.io/vm-addresses";
@@ -38,6 +57,7 @@ pub mod annotation {
 /// Finalizers.
 pub mod finalizer {
     pub const CLUSTER: &str = "kubevirtcluster.infrastructure.cluster.x-k8s.io";
+    pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/in-use";
     pub const LOAD_BALANCER: &str = "service.kubernetes.io/load-balancer-cleanup";
     pub const MACHINE: &str = "kubevirtmachine.infrastructure.cluster.x-k8s.io";
 }
@@ -59,16 +79,16 @@ pub fn vm_of_provider_id(id: &str) -> Option<&str> {
     id.strip_prefix(PROVIDER_ID_SCHEME).filter(|vm| is_object_name(vm))
 }
 
-pub fn control_plane_service(cluster: &str) -> String {
-    format!("{cluster}-lb")
-}
-
 pub fn kubeconfig_secret(cluster: &str) -> String {
     format!("{cluster}-kubeconfig")
 }
 
 pub fn user_data_secret(bootstrap_secret: &str) -> String {
     format!("{bootstrap_secret}-userdata")
+}
+
+pub fn network_data_secret(machine: &str) -> String {
+    format!("{machine}-networkdata")
 }
 
 /// The name of the mirror of the tenant Service with this UID.

@@ -57,19 +57,18 @@ spec:
             properties:
               controlPlaneEndpoint:
                 description: >-
-                  Address of the tenant's API server. Left empty, it is filled in from the
+                  Address of the tenant's API server. What is left out is filled in from the
                   control-plane Service.
                 properties:
                   host:
-                    description: IP address or DNS name.
+                    description: IP address or DNS name. Defaults to the Service's address.
                     type: string
                   port:
-                    description: TCP port.
+                    description: >-
+                      TCP port. Defaults to 6443 or, for a NodePort Service and a given host, to the
+                      node port. If no host is given, the Service listens on it.
                     format: int64
                     type: integer
-                required:
-                - host
-                - port
                 type: object
               controlPlaneServiceTemplate:
                 description: >-
@@ -102,12 +101,74 @@ spec:
                   spec:
                     description: How the Service is exposed.
                     properties:
+                      ipFamilies:
+                        description: IPv4, IPv6, or both in order of preference.
+                        items:
+                          type: string
+                        type: array
+                      ipFamilyPolicy:
+                        description: SingleStack, PreferDualStack or RequireDualStack.
+                        type: string
+                      loadBalancerClass:
+                        description: The load-balancer implementation to use. Kubernetes lets it be set only once.
+                        type: string
+                      loadBalancerSourceRanges:
+                        description: >-
+                          The CIDRs that may reach the load balancer. Include the management cluster and
+                          the VMs.
+                        items:
+                          type: string
+                        type: array
                       type:
                         description: >-
                           ClusterIP (the default) reaches the API server from inside the infra cluster
-                          only. LoadBalancer needs a load-balancer implementation there.
+                          only. LoadBalancer needs a load-balancer implementation there. NodePort needs a
+                          host in controlPlaneEndpoint. None makes no Service, for a control plane that brings
+                          its own endpoint.
                         type: string
                     type: object
+                type: object
+              csiVolumes:
+                description: >-
+                  What becomes of the disks that the tenant's CSI driver made, when the cluster
+                  is deleted.
+                properties:
+                  deletionPolicy:
+                    description: >-
+                      Retain, the default, keeps them and names them in an Event. Delete deletes them
+                      after the last VM.
+                    enum:
+                    - Retain
+                    - Delete
+                    - null
+                    type: string
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      The labels that the driver gives them. Defaults to
+                      cluster.x-k8s.io/cluster-name with the Cluster's name.
+                    type: object
+                type: object
+              evacuation:
+                description: >-
+                  How long VMs with evictionStrategy External may take to leave a host that is
+                  being drained.
+                properties:
+                  drainTimeoutSeconds:
+                    description: >-
+                      After this long the VM is restarted, whether or not its Node is drained.
+                      Defaults to 600.
+                    format: uint32
+                    minimum: 0
+                    type: integer
+                  migrationTimeoutSeconds:
+                    description: >-
+                      After this long a live migration is given up, and the Node is drained. Defaults
+                      to 900; with 0, no migration is tried.
+                    format: uint32
+                    minimum: 0
+                    type: integer
                 type: object
               infraClusterSecretRef:
                 description: "A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally, key namespace. Without it, VMs run in the management cluster."
@@ -139,11 +200,11 @@ spec:
                 x-kubernetes-map-type: atomic
               sshKeys:
                 description: >-
-                  The key pair of the ssh bootstrap check. Kept as stored; this version does not
-                  use it.
+                  The key pair of the ssh bootstrap check. By default one is made when a machine
+                  first needs it, in the Secret NAME-ssh-keys.
                 properties:
                   configRef:
-                    description: The Secret that holds the keys.
+                    description: Written by the Go provider, and not used.
                     properties:
                       apiVersion:
                         description: Accepted and not used.
@@ -171,7 +232,7 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   dataSecretName:
-                    description: Name of a Secret with the keys pub and key.
+                    description: Name of a Secret whose key `key` is an unencrypted ECDSA or Ed25519 private key.
                     type: string
                 type: object
             type: object
@@ -180,8 +241,8 @@ spec:
             properties:
               conditions:
                 description: >-
-                  Ready, LoadBalancerAvailable and Paused. The message of Ready says what is
-                  being waited for.
+                  Ready, LoadBalancerAvailable, Paused and, while an edit cannot be applied,
+                  ServiceUpToDate. The message of Ready says what is being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -323,19 +384,18 @@ spec:
                     properties:
                       controlPlaneEndpoint:
                         description: >-
-                          Address of the tenant's API server. Left empty, it is filled in from the
+                          Address of the tenant's API server. What is left out is filled in from the
                           control-plane Service.
                         properties:
                           host:
-                            description: IP address or DNS name.
+                            description: IP address or DNS name. Defaults to the Service's address.
                             type: string
                           port:
-                            description: TCP port.
+                            description: >-
+                              TCP port. Defaults to 6443 or, for a NodePort Service and a given host, to the
+                              node port. If no host is given, the Service listens on it.
                             format: int64
                             type: integer
-                        required:
-                        - host
-                        - port
                         type: object
                       controlPlaneServiceTemplate:
                         description: >-
@@ -368,12 +428,74 @@ spec:
                           spec:
                             description: How the Service is exposed.
                             properties:
+                              ipFamilies:
+                                description: IPv4, IPv6, or both in order of preference.
+                                items:
+                                  type: string
+                                type: array
+                              ipFamilyPolicy:
+                                description: SingleStack, PreferDualStack or RequireDualStack.
+                                type: string
+                              loadBalancerClass:
+                                description: The load-balancer implementation to use. Kubernetes lets it be set only once.
+                                type: string
+                              loadBalancerSourceRanges:
+                                description: >-
+                                  The CIDRs that may reach the load balancer. Include the management cluster and
+                                  the VMs.
+                                items:
+                                  type: string
+                                type: array
                               type:
                                 description: >-
                                   ClusterIP (the default) reaches the API server from inside the infra cluster
-                                  only. LoadBalancer needs a load-balancer implementation there.
+                                  only. LoadBalancer needs a load-balancer implementation there. NodePort needs a
+                                  host in controlPlaneEndpoint. None makes no Service, for a control plane that brings
+                                  its own endpoint.
                                 type: string
                             type: object
+                        type: object
+                      csiVolumes:
+                        description: >-
+                          What becomes of the disks that the tenant's CSI driver made, when the cluster
+                          is deleted.
+                        properties:
+                          deletionPolicy:
+                            description: >-
+                              Retain, the default, keeps them and names them in an Event. Delete deletes them
+                              after the last VM.
+                            enum:
+                            - Retain
+                            - Delete
+                            - null
+                            type: string
+                          matchLabels:
+                            additionalProperties:
+                              type: string
+                            description: >-
+                              The labels that the driver gives them. Defaults to
+                              cluster.x-k8s.io/cluster-name with the Cluster's name.
+                            type: object
+                        type: object
+                      evacuation:
+                        description: >-
+                          How long VMs with evictionStrategy External may take to leave a host that is
+                          being drained.
+                        properties:
+                          drainTimeoutSeconds:
+                            description: >-
+                              After this long the VM is restarted, whether or not its Node is drained.
+                              Defaults to 600.
+                            format: uint32
+                            minimum: 0
+                            type: integer
+                          migrationTimeoutSeconds:
+                            description: >-
+                              After this long a live migration is given up, and the Node is drained. Defaults
+                              to 900; with 0, no migration is tried.
+                            format: uint32
+                            minimum: 0
+                            type: integer
                         type: object
                       infraClusterSecretRef:
                         description: "A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally, key namespace. Without it, VMs run in the management cluster."
@@ -405,11 +527,11 @@ spec:
                         x-kubernetes-map-type: atomic
                       sshKeys:
                         description: >-
-                          The key pair of the ssh bootstrap check. Kept as stored; this version does not
-                          use it.
+                          The key pair of the ssh bootstrap check. By default one is made when a machine
+                          first needs it, in the Secret NAME-ssh-keys.
                         properties:
                           configRef:
-                            description: The Secret that holds the keys.
+                            description: Written by the Go provider, and not used.
                             properties:
                               apiVersion:
                                 description: Accepted and not used.
@@ -437,7 +559,7 @@ spec:
                             type: object
                             x-kubernetes-map-type: atomic
                           dataSecretName:
-                            description: Name of a Secret with the keys pub and key.
+                            description: Name of a Secret whose key `key` is an unencrypted ECDSA or Ed25519 private key.
                             type: string
                         type: object
                     type: object
@@ -512,6 +634,52 @@ spec:
           spec:
             description: The VM to make, and how to tell that it has started.
             properties:
+              addressRules:
+                description: >-
+                  Which of the VM's addresses the Machine and the Node show. The first rule that
+                  matches an address gives its type, and one that matches none is left out. With no
+                  rules, all are InternalIP.
+                items:
+                  description: Matches the addresses that fit all that it states.
+                  properties:
+                    cidr:
+                      description: A range of addresses, such as 192.0.2.0/24.
+                      type: string
+                    network:
+                      description: The name of a network in the VM's template.
+                      type: string
+                    type:
+                      description: InternalIP or ExternalIP.
+                      enum:
+                      - InternalIP
+                      - ExternalIP
+                      type: string
+                  required:
+                  - type
+                  type: object
+                type: array
+              cloudInit:
+                description: How bootstrap data and network configuration reach the guest.
+                properties:
+                  networkDataSecretRef:
+                    description: "A Secret in this namespace with network configuration under the key networkdata: cloud-init's format for NoCloud, OpenStack's for ConfigDrive. It is copied when the VM is made."
+                    properties:
+                      name:
+                        description: Name of the object.
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  type:
+                    description: >-
+                      ConfigDrive or NoCloud. Defaults to the kind of the template's own cloud-init
+                      volume, if it has one, and else to ConfigDrive.
+                    enum:
+                    - ConfigDrive
+                    - NoCloud
+                    - null
+                    type: string
+                type: object
               infraClusterSecretRef:
                 description: >-
                   A Secret with credentials for the cluster that runs this VM. Defaults to the
@@ -547,6 +715,48 @@ spec:
                   Identifies the VM to Cluster API, as kubevirt://NAME. The provider sets it once
                   the VM is up.
                 type: string
+              staticAddresses:
+                description: >-
+                  Addresses to claim from Cluster API's IPAM pools and write into the guest's
+                  network data.
+                items:
+                  description: One address of one interface. Dual stack takes two.
+                  properties:
+                    defaultRoute:
+                      description: >-
+                        Whether the pool's gateway is the default route. Defaults to true if the VM has
+                        no pod network, for the first address of each IP family.
+                      type: boolean
+                    nameservers:
+                      description: Addresses of DNS servers.
+                      items:
+                        type: string
+                      type: array
+                    network:
+                      description: The name of a secondary network in the VM's template.
+                      type: string
+                    poolRef:
+                      description: The pool to claim the address from.
+                      properties:
+                        apiGroup:
+                          description: API group of the pool.
+                          type: string
+                        kind:
+                          description: Kind of the pool.
+                          type: string
+                        name:
+                          description: Name of the pool.
+                          type: string
+                      required:
+                      - apiGroup
+                      - kind
+                      - name
+                      type: object
+                  required:
+                  - network
+                  - poolRef
+                  type: object
+                type: array
               virtualMachineBootstrapCheck:
                 description: >-
                   What must be true, beyond a running VM, before the machine counts as
@@ -554,7 +764,10 @@ spec:
                 properties:
                   checkStrategy:
                     default: ssh
-                    description: "With none, a ready VM with an address is enough. This version cannot run the ssh check: a machine that asks for it says so in a condition and stays unprovisioned."
+                    description: >-
+                      With none, a ready VM with an address is enough. With ssh, the provider adds
+                      the account capk to a cloud-config, and logs in to see that bootstrap succeeded;
+                      that takes a route to the VM.
                     enum:
                     - none
                     - ssh
@@ -617,7 +830,8 @@ spec:
               conditions:
                 description: >-
                   Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable,
-                  NodeProviderIDSet and Paused. The message of Ready says what is being waited for.
+                  NodeProviderIDSet, Paused and, only while false, HostEvacuated and UserDataUpToDate. The message
+                  of Ready says what is being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -752,6 +966,52 @@ spec:
                   spec:
                     description: Spec of the KubevirtMachine.
                     properties:
+                      addressRules:
+                        description: >-
+                          Which of the VM's addresses the Machine and the Node show. The first rule that
+                          matches an address gives its type, and one that matches none is left out. With no
+                          rules, all are InternalIP.
+                        items:
+                          description: Matches the addresses that fit all that it states.
+                          properties:
+                            cidr:
+                              description: A range of addresses, such as 192.0.2.0/24.
+                              type: string
+                            network:
+                              description: The name of a network in the VM's template.
+                              type: string
+                            type:
+                              description: InternalIP or ExternalIP.
+                              enum:
+                              - InternalIP
+                              - ExternalIP
+                              type: string
+                          required:
+                          - type
+                          type: object
+                        type: array
+                      cloudInit:
+                        description: How bootstrap data and network configuration reach the guest.
+                        properties:
+                          networkDataSecretRef:
+                            description: "A Secret in this namespace with network configuration under the key networkdata: cloud-init's format for NoCloud, OpenStack's for ConfigDrive. It is copied when the VM is made."
+                            properties:
+                              name:
+                                description: Name of the object.
+                                type: string
+                            required:
+                            - name
+                            type: object
+                          type:
+                            description: >-
+                              ConfigDrive or NoCloud. Defaults to the kind of the template's own cloud-init
+                              volume, if it has one, and else to ConfigDrive.
+                            enum:
+                            - ConfigDrive
+                            - NoCloud
+                            - null
+                            type: string
+                        type: object
                       infraClusterSecretRef:
                         description: >-
                           A Secret with credentials for the cluster that runs this VM. Defaults to the
@@ -787,6 +1047,48 @@ spec:
                           Identifies the VM to Cluster API, as kubevirt://NAME. The provider sets it once
                           the VM is up.
                         type: string
+                      staticAddresses:
+                        description: >-
+                          Addresses to claim from Cluster API's IPAM pools and write into the guest's
+                          network data.
+                        items:
+                          description: One address of one interface. Dual stack takes two.
+                          properties:
+                            defaultRoute:
+                              description: >-
+                                Whether the pool's gateway is the default route. Defaults to true if the VM has
+                                no pod network, for the first address of each IP family.
+                              type: boolean
+                            nameservers:
+                              description: Addresses of DNS servers.
+                              items:
+                                type: string
+                              type: array
+                            network:
+                              description: The name of a secondary network in the VM's template.
+                              type: string
+                            poolRef:
+                              description: The pool to claim the address from.
+                              properties:
+                                apiGroup:
+                                  description: API group of the pool.
+                                  type: string
+                                kind:
+                                  description: Kind of the pool.
+                                  type: string
+                                name:
+                                  description: Name of the pool.
+                                  type: string
+                              required:
+                              - apiGroup
+                              - kind
+                              - name
+                              type: object
+                          required:
+                          - network
+                          - poolRef
+                          type: object
+                        type: array
                       virtualMachineBootstrapCheck:
                         description: >-
                           What must be true, beyond a running VM, before the machine counts as
@@ -794,7 +1096,10 @@ spec:
                         properties:
                           checkStrategy:
                             default: ssh
-                            description: "With none, a ready VM with an address is enough. This version cannot run the ssh check: a machine that asks for it says so in a condition and stays unprovisioned."
+                            description: >-
+                              With none, a ready VM with an address is enough. With ssh, the provider adds
+                              the account capk to a cloud-config, and logs in to see that bootstrap succeeded;
+                              that takes a route to the VM.
                             enum:
                             - none
                             - ssh
@@ -856,3 +1161,201 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: kubevirtremediations.infrastructure.cluster.x-k8s.io
+spec:
+  group: infrastructure.cluster.x-k8s.io
+  names:
+    categories:
+    - cluster-api
+    kind: KubevirtRemediation
+    listKind: KubevirtRemediationList
+    plural: kubevirtremediations
+    shortNames: []
+    singular: kubevirtremediation
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.labels['cluster\.x-k8s\.io/cluster-name']
+      name: Cluster
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Paused")].status
+      name: Paused
+      type: string
+    - jsonPath: .status.retryCount
+      name: Restarts
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A MachineHealthCheck's request to mend the Machine of the same name. It deletes
+          this once that is healthy.
+        properties:
+          apiVersion:
+            description: API group and version.
+            type: string
+          kind:
+            description: The kind of this object.
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: How often to restart the VM before the Machine is handed back to be replaced.
+            properties:
+              retryLimit:
+                description: How many restarts to try. Defaults to 1.
+                format: uint32
+                minimum: 0
+                type: integer
+              timeoutSeconds:
+                description: How long each restart has to make the Machine healthy. Defaults to 300.
+                format: uint32
+                minimum: 0
+                type: integer
+            type: object
+          status:
+            description: What has been tried.
+            properties:
+              conditions:
+                description: Ready, which is true once the Machine has been handed back, and Paused.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and what to do about it.
+                      type: string
+                    observedGeneration:
+                      description: The metadata.generation that this condition describes.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: A fixed word for the cause.
+                      type: string
+                    status:
+                      description: "Whether it holds: True, False or Unknown."
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect described, such as Ready.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              lastRemediated:
+                description: When the last one began.
+                format: date-time
+                type: string
+              restartedInstanceUID:
+                description: The UID of the VirtualMachineInstance that the last one ended.
+                type: string
+              retryCount:
+                description: Restarts so far.
+                format: uint32
+                minimum: 0
+                type: integer
+            type: object
+        title: KubevirtRemediation
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: kubevirtremediationtemplates.infrastructure.cluster.x-k8s.io
+spec:
+  group: infrastructure.cluster.x-k8s.io
+  names:
+    categories:
+    - cluster-api
+    kind: KubevirtRemediationTemplate
+    listKind: KubevirtRemediationTemplateList
+    plural: kubevirtremediationtemplates
+    shortNames: []
+    singular: kubevirtremediationtemplate
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Name this in a MachineHealthCheck's remediation.templateRef to have unhealthy
+          VMs restarted first.
+        properties:
+          apiVersion:
+            description: API group and version.
+            type: string
+          kind:
+            description: The kind of this object.
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: The KubevirtRemediations to make.
+            properties:
+              template:
+                description: Each KubevirtRemediation.
+                properties:
+                  spec:
+                    description: Spec of the KubevirtRemediation.
+                    properties:
+                      retryLimit:
+                        description: How many restarts to try. Defaults to 1.
+                        format: uint32
+                        minimum: 0
+                        type: integer
+                      timeoutSeconds:
+                        description: How long each restart has to make the Machine healthy. Defaults to 300.
+                        format: uint32
+                        minimum: 0
+                        type: integer
+                    type: object
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+        title: KubevirtRemediationTemplate
+        type: object
+    served: true
+    storage: true

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use capkv_api::capi::{Cluster, Machine};
 use capkv_api::cluster::KubevirtCluster;
+use capkv_api::ipam::IPAddressClaim;
 use capkv_api::machine::KubevirtMachine;
-use capkv_api::meta::Meta;
-use capkv_api::names::{self, is_dns_label, label};
+use capkv_api::meta::{Meta, keep_annotations};
+use capkv_api::names::{self, annotation, is_dns_label, label};
+use capkv_api::remediation::KubevirtRemediation;
 use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{Client, Error, Key, Kind};
 use capkv_runtime::events::Events;
@@ -15,29 +17,44 @@ use capkv_runtime::queue::Trigger;
 use capkv_runtime::secrets::Secrets;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Node, Secret};
-use serde_json::json;
-use tokio::sync::RwLock;
 
+use crate::connection::Connection;
 use crate::flags::Flags;
-use crate::placement::{self, Placement};
-use crate::remote::{Connection, Remotes};
+use crate::machine::Memory;
+use crate::placement::{self, Placement, recorded_secret};
+use crate::remote::{self, Remotes};
 use crate::verdict::{Halt, Verdict};
 
 pub struct Context<'a> {
     pub client: &'a Client,
+    pub flags: &'a Flags,
     pub events: Events,
+    pub triggers: Triggers,
     pub secrets: Secrets,
+    /// Those that are in use, without their data.
+    pub infra_secrets: Cache<Secret>,
     pub clusters: Cache<Cluster>,
+    /// Those of a control plane are grouped by their Cluster.
     pub machines: Cache<Machine>,
+    /// Grouped by their infra Secret, as are the next.
     pub kubevirt_clusters: Cache<KubevirtCluster>,
     pub kubevirt_machines: Cache<KubevirtMachine>,
+    pub remediations: Cache<KubevirtRemediation>,
     /// Watches on the CCM Deployments of clusters that are being deleted.
     pub extra_deployments: Shared<Key, Cache<Deployment>>,
-    /// Keeps one machine from deleting a shared user-data Secret while another starts to use it.
-    pub user_data_locks: Shared<Key, RwLock<()>>,
-    flags: &'a Flags,
+    /// Watches on the namespaces in which a machine waits for an address.
+    pub address_claims: Shared<String, Cache<IPAddressClaim>>,
+    pub memory: Memory,
+    polling_warnings: Shared<String, ()>,
     local: Arc<Connection>,
     remotes: Remotes,
+}
+
+pub struct Triggers {
+    pub clusters: Trigger,
+    pub machines: Trigger,
+    pub remediations: Trigger,
+    pub infra_secrets: Trigger,
 }
 
 /// An infra cluster as one object may use it.
@@ -46,40 +63,54 @@ pub struct Site {
     pub namespace: String,
     watches_all_namespaces: bool,
     secret: Option<Key>,
-    secret_would_stay: bool,
     refusal: Option<Verdict>,
 }
 
 impl<'a> Context<'a> {
     /// Returns once the caches are full.
-    pub async fn start(
-        client: &'a Client,
-        flags: &'a Flags,
-        events: Events,
-        clusters: Trigger,
-        machines: Trigger,
-    ) -> Self {
+    pub async fn start(client: &'a Client, flags: &'a Flags, events: Events, triggers: Triggers) -> Self {
         let namespace = flags.namespace();
         let trim_machine = |machine: &mut Machine| {
             let role =
                 machine.metadata.labels.take().and_then(|mut all| all.remove_entry(label::CONTROL_PLANE));
             machine.metadata.labels = role.map(|entry| [entry].into());
-            (machine.metadata.annotations, machine.metadata.owner_references) = (None, None);
-            machine.metadata.generation = None;
+            (machine.metadata.generation, machine.metadata.owner_references) = (None, None);
+            keep_annotations(machine, &[annotation::REMEDIATE_MACHINE]);
         };
+        let control_plane_of = |machine: &Machine| {
+            machine.label(label::CONTROL_PLANE).map(|_| Key::new(machine.ns(), &machine.spec.cluster_name))
+        };
+        let infra_secrets = Watch::<Secret>::labelled(label::INFRA_SECRET)
+            .trim(|secret| secret.data = None)
+            .trigger(triggers.infra_secrets.clone());
+        let clusters = Watch::all().group_by(recorded_secret).trigger(triggers.clusters.clone());
+        let machines = Watch::all().group_by(recorded_secret).trigger(triggers.machines.clone());
         let context = Self {
             secrets: Secrets::watch(client, namespace),
+            infra_secrets: Cache::namespaced(client, namespace, infra_secrets),
             clusters: Cache::namespaced(client, namespace, Watch::all()),
-            machines: Cache::namespaced(client, namespace, Watch::all().trim(trim_machine)),
-            kubevirt_clusters: Cache::namespaced(client, namespace, Watch::all().trigger(clusters)),
-            kubevirt_machines: Cache::namespaced(client, namespace, Watch::all().trigger(machines)),
+            machines: Cache::namespaced(
+                client,
+                namespace,
+                Watch::all().trim(trim_machine).group_by(control_plane_of),
+            ),
+            kubevirt_clusters: Cache::namespaced(client, namespace, clusters),
+            kubevirt_machines: Cache::namespaced(client, namespace, machines),
+            remediations: Cache::namespaced(
+                client,
+                namespace,
+                Watch::all().trigger(triggers.remediations.clone()),
+            ),
             extra_deployments: Shared::default(),
-            user_data_locks: Shared::default(),
+            address_claims: Shared::default(),
+            memory: Memory::default(),
+            polling_warnings: Shared::default(),
             local: Connection::new(client.clone()),
             remotes: Remotes::default(),
             client,
             events,
             flags,
+            triggers,
         };
         context.clusters.synced().await;
         context.machines.synced().await;
@@ -104,7 +135,7 @@ impl<'a> Context<'a> {
         let (connection, grant) = match &secret {
             None => (self.local.clone(), None),
             Some(key) => {
-                let remote = self.remotes.get(pass, &self.secrets, key, "kubeconfig").await;
+                let remote = self.remotes.get(pass, &self.secrets, key, remote::INFRA).await;
                 let remote = remote
                     .map_err(|error| Halt::Unwatched(invalid(format!("Cannot read Secret {key}: {error}"))))?
                     // A Secret outside the watched namespace changes unseen.
@@ -120,32 +151,29 @@ impl<'a> Context<'a> {
             return Err(Halt::Watched(Verdict::problem("InvalidNamespace", message)));
         }
         let refusal = placement::refusal(object.ns(), &namespace, grant.as_ref());
+        let refusal = refusal.filter(|_| !self.flags.allow_cross_namespace);
+        if let Some(key) = recorded_secret(object).filter(|_| refusal.is_none())
+            && self.flags.namespace().is_none_or(|watched| watched == key.namespace)
+            && self.infra_secrets.get(&Pass::unwatched(), &key).is_none()
+        {
+            self.triggers.infra_secrets.add(key);
+        }
         Ok(Site {
             watches_all_namespaces: secret.is_none() && self.flags.namespace().is_none(),
-            refusal: refusal.filter(|_| !self.flags.allow_cross_namespace),
-            secret_would_stay: grant.is_some_and(|grant| grant.should_be_labelled_to_move(object.ns())),
+            refusal,
             connection,
             namespace,
             secret,
         })
     }
 
-    /// Labels the infra Secret for `clusterctl move`. An owner reference would also take it along, but
-    /// would delete it with the cluster. A failure holds nothing up.
-    pub async fn take_secret_along(&self, object: &impl Kind, placement: &Placement) {
-        let Some(key) = placement.secret.as_ref().filter(|_| placement.secret_would_stay) else { return };
-        let patch = json!({ "metadata": { "labels": { label::MOVE: "" } } });
-        let labelled = match self.client.get::<Secret>(key).await {
-            Ok(Some(secret)) => self.client.patch(&secret, patch).await.map(drop),
-            other => other.map(drop),
-        };
-        if let Err(error) = labelled
-            && !error.is_conflict()
-        {
+    /// Says once, in an Event, that these credentials make the provider slow.
+    pub fn warn_of_polling(&self, pass: &Pass, object: &impl Kind, kinds: &str) {
+        self.polling_warnings.get_or_start(pass, object.unique_id().into(), || {
             let message =
-                format!("Cannot label Secret {key}, so clusterctl move will leave it behind: {error}");
-            self.events.warning(object, "InfraSecretNotLabelled", &message);
-        }
+                format!("The infra credentials may not list and watch {kinds}, so changes are seen late");
+            self.events.warning(object, "Polling", &message);
+        });
     }
 
     /// The tenant cluster and its Nodes, once they can be seen.
@@ -156,7 +184,7 @@ impl<'a> Context<'a> {
     ) -> Result<(Arc<Connection>, Arc<Cache<Node>>), Halt> {
         let unreachable = |cause: String| Verdict::unknown("TenantUnreachable", cause);
         let key = Key::new(cluster.ns(), &names::kubeconfig_secret(cluster.name()));
-        let remote = self.remotes.get(pass, &self.secrets, &key, "value").await;
+        let remote = self.remotes.get(pass, &self.secrets, &key, remote::TENANT).await;
         let remote = remote
             .map_err(|error| Halt::Unwatched(unreachable(format!("Cannot read Secret {key}: {error}"))))?
             .map_err(|cause| Halt::Watched(unreachable(cause)))?;
@@ -191,16 +219,17 @@ impl Site {
             cluster: cluster.to_owned(),
             namespace: self.namespace.clone(),
             secret: self.secret.clone(),
-            secret_would_stay: self.secret_would_stay,
             refusal: self.refusal.clone(),
         })
     }
 }
 
+/// A cache that may not list is as good, because reads from it then poll.
 pub fn require_synced<K: Kind + PartialEq>(cache: &Cache<K>, pass: &Pass) -> Result<(), Halt> {
     let cause = match cache.health(pass) {
         Health::Synced => return Ok(()),
         Health::Loading => return Err(Halt::Loading),
+        Health::Failing(error) if error.is_forbidden() => return Ok(()),
         Health::Failing(error) if error.is_not_found() => {
             "they are not served; is KubeVirt installed?".into()
         }

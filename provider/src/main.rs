@@ -4,11 +4,15 @@
 //! function from facts to the next step, and the module's root performs that step.
 
 mod cluster;
+mod connection;
 mod context;
+mod digest;
 mod flags;
+mod infra_secret;
 mod machine;
 mod pause;
 mod placement;
+mod remediation;
 mod remote;
 mod verdict;
 mod webhook;
@@ -26,7 +30,7 @@ use capkv_runtime::process::{self, Process};
 use capkv_runtime::queue::Queue;
 use capkv_runtime::{kubeconfig, server};
 
-use crate::context::Context;
+use crate::context::{Context, Triggers};
 use crate::flags::Flags;
 
 /// The Go provider's lease, so that the two never run at once.
@@ -66,14 +70,23 @@ async fn check_apis(client: &Client) -> anyhow::Result<()> {
 
 async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::Result<()> {
     let (clusters, machines) = (Queue::new("KubevirtCluster"), Queue::new("KubevirtMachine"));
+    let (remediations, secrets) = (Queue::new("KubevirtRemediation"), Queue::new("Secret"));
+    let triggers = Triggers {
+        clusters: clusters.trigger(),
+        machines: machines.trigger(),
+        remediations: remediations.trigger(),
+        infra_secrets: secrets.trigger(),
+    };
     let (events, delivery) = Events::new(client, "capkv-provider");
-    let context = Context::start(client, flags, events, clusters.trigger(), machines.trigger()).await;
+    let context = Context::start(client, flags, events, triggers).await;
     process.set_ready();
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
     let workers = flags.concurrency.get();
     tokio::join!(
         clusters.run(workers, |key, pass| cluster::reconcile(&context, key, pass)),
         machines.run(workers, |key, pass| machine::reconcile(&context, key, pass)),
+        remediations.run(workers, |key, pass| remediation::reconcile(&context, key, pass)),
+        secrets.run(workers, |key, pass| infra_secret::reconcile(&context, key, pass)),
         delivery,
     );
     Ok(())

@@ -8,7 +8,7 @@ use capkv_api::names::annotation;
 use capkv_runtime::client::{Key, finalizers};
 use serde_json::{Value, json};
 
-use crate::verdict::Verdict;
+use crate::verdict::{Halt, Verdict};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
@@ -16,8 +16,6 @@ pub struct Placement {
     pub cluster: String,
     pub namespace: String,
     pub secret: Option<Key>,
-    /// The Secret should go along when `clusterctl move` moves this object, and is not yet labelled so.
-    pub secret_would_stay: bool,
     /// Why nothing new may be created here. What exists and is ours is still served and cleaned up.
     pub refusal: Option<Verdict>,
 }
@@ -43,6 +41,7 @@ impl Placement {
                 annotation::INFRA_CLUSTER: self.cluster,
                 annotation::INFRA_NAMESPACE: self.namespace,
                 annotation::INFRA_SECRET: secret,
+                annotation::NOTHING_MADE: null,
             },
         } })
     }
@@ -52,7 +51,7 @@ impl Placement {
         let recorded = object.annotation(annotation::INFRA_CLUSTER).filter(|it| *it != self.cluster)?;
         let message = format!(
             "This was made in infra cluster {recorded}, but the credentials in use lead to {}. Point \
-             infraClusterSecretRef at the former or, to abandon what is there, remove the annotation {}",
+             infraClusterSecretRef at the former or, if they are one cluster, remove the annotation {}",
             self.cluster,
             annotation::INFRA_CLUSTER,
         );
@@ -70,7 +69,7 @@ pub fn secret(object: &impl Meta, references: [Option<&ObjectReference>; 2]) -> 
     named.or_else(|| recorded_secret(object))
 }
 
-fn recorded_secret(object: &impl Meta) -> Option<Key> {
+pub fn recorded_secret(object: &impl Meta) -> Option<Key> {
     let recorded = object.annotation(annotation::INFRA_SECRET)?;
     let (namespace, name) = recorded.split_once('/').unwrap_or((object.ns(), recorded));
     Some(Key::new(namespace, name))
@@ -88,14 +87,24 @@ pub struct Grant {
     pub namespace: String,
     /// The Secret's allowed-namespaces annotation.
     pub allowed: String,
-    pub is_labelled_to_move: bool,
 }
 
-impl Grant {
-    /// A move deletes the Secret at its source, so one that other namespaces use must stay.
-    pub fn should_be_labelled_to_move(&self, requester: &str) -> bool {
-        !self.is_labelled_to_move && self.secret.namespace == requester && self.allowed.is_empty()
-    }
+pub fn is_invited(allowed: &str, namespace: &str) -> bool {
+    allowed.split(',').any(|name| name.trim() == namespace)
+}
+
+/// Whether the operator has said to let this object go without cleaning up in an infra cluster that
+/// cannot be seen.
+pub fn is_abandoned(object: &impl Meta) -> bool {
+    object.annotation(annotation::ABANDON) == Some("true")
+}
+
+/// For a deletion that waits on an infra cluster which may never be seen again.
+pub fn with_way_out(halt: Halt) -> Halt {
+    halt.adding(&format!(
+        "If it is lost for good, abandon what is there: annotate this object, or its KubevirtCluster, with {}=true",
+        annotation::ABANDON
+    ))
 }
 
 /// Whoever can create objects in one namespace must not gain rights in another through the provider.
@@ -106,7 +115,7 @@ pub fn refusal(requester: &str, target: &str, grant: Option<&Grant>) -> Option<V
             format!("Objects in namespace {requester} may not create anything in {target}. Use {requester}")
         }
         Some(grant) if grant.secret.namespace == requester => return None,
-        Some(Grant { secret, allowed, .. }) if !allowed.split(',').any(|name| name.trim() == requester) => {
+        Some(Grant { secret, allowed, .. }) if !is_invited(allowed, requester) => {
             let key = annotation::ALLOWED_NAMESPACES;
             format!(
                 "Secret {secret} is not shared with this namespace. List {requester} in its annotation {key}"
@@ -138,7 +147,6 @@ mod tests {
                 secret: Key::new(secret_namespace, "s"),
                 namespace: "vms".into(),
                 allowed: allowed.into(),
-                is_labelled_to_move: false,
             })
         };
         for (target, grant, allowed) in [

@@ -1,8 +1,11 @@
 //! A state in words. One verdict feeds a condition, an Event and a log line.
 
-use capkv_api::condition::{self, Condition, READY, Truth};
+use capkv_api::condition::{self, Condition, Truth};
 use capkv_runtime::client::Kind;
 use capkv_runtime::events::Events;
+
+/// Leaves room in a condition's message for a remedy.
+const MAX_CAUSE_BYTES: usize = 700;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tone {
@@ -57,14 +60,14 @@ impl Verdict {
         Condition::new(kind, status, self.reason, &self.message)
     }
 
-    /// Announces this verdict on readiness, unless the conditions `before` gave the same reason.
-    pub fn announce(&self, events: &Events, object: &impl Kind, before: &[Condition]) {
-        if condition::find(before, READY).and_then(|ready| ready.reason.as_deref()) == Some(self.reason) {
+    /// Announces this verdict, unless the condition of this kind gave the same reason `before`.
+    pub fn announce(&self, kind: &str, events: &Events, object: &impl Kind, before: &[Condition]) {
+        if condition::find(before, kind).and_then(|old| old.reason.as_deref()) == Some(self.reason) {
             return;
         }
         match self.tone {
-            Tone::Good => events.normal(object, self.reason, "Ready"),
-            Tone::Waiting => events.normal(object, self.reason, &self.message),
+            Tone::Good if self.message.is_empty() => events.normal(object, self.reason, "Ready"),
+            Tone::Good | Tone::Waiting => events.normal(object, self.reason, &self.message),
             Tone::Problem | Tone::Unknown => events.warning(object, self.reason, &self.message),
         }
     }
@@ -82,6 +85,15 @@ pub enum Halt {
 }
 
 impl Halt {
+    /// Appends a sentence to the message.
+    pub fn adding(mut self, sentence: &str) -> Self {
+        if let Self::Watched(verdict) | Self::Unwatched(verdict) = &mut self {
+            let cause = &verdict.message[..verdict.message.floor_char_boundary(MAX_CAUSE_BYTES)];
+            verdict.message = format!("{cause}. {sentence}");
+        }
+        self
+    }
+
     pub fn verdict(&self) -> Option<&Verdict> {
         match self {
             Self::Loading => None,

@@ -6,8 +6,10 @@ use std::time::Duration;
 use capkv_api::meta::Meta;
 use capkv_api::names::{is_dns_label, is_object_name};
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::core::v1::Namespace;
-use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, Preconditions};
+use k8s_openapi::api::core::v1::{Namespace, Pod};
+use kube::api::{
+    DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
+};
 use kube::core::Request;
 use kube::{Api, Resource};
 use serde::Serialize;
@@ -175,8 +177,36 @@ impl Client {
 
     /// Deletes exactly the object that was `seen`, never a successor of the same name.
     pub async fn delete<K: Kind>(&self, seen: &K, params: DeleteParams) -> Result<()> {
+        self.delete_at(seen, params, None).await
+    }
+
+    /// Like [`Self::delete`], provided also that the object has not changed since.
+    pub async fn delete_unchanged<K: Kind>(&self, seen: &K, params: DeleteParams) -> Result<()> {
+        self.delete_at(seen, params, seen.meta().resource_version.clone()).await
+    }
+
+    /// Deletes the Pod that was `seen`, if its disruption budget allows.
+    pub async fn evict(&self, seen: &Pod) -> Result<()> {
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": { "name": seen.name() },
+            "deleteOptions": { "preconditions": { "uid": seen.unique_id() } },
+        });
+        let (body, params) = (eviction.to_string().into_bytes(), PostParams::default());
+        let request =
+            object_request::<Pod>(&Key::of(seen))?.create_subresource("eviction", seen.name(), &params, body);
+        absent_if_not_found(self.send::<IgnoredAny>(request).await).map(drop)
+    }
+
+    async fn delete_at<K: Kind>(
+        &self,
+        seen: &K,
+        params: DeleteParams,
+        version: Option<String>,
+    ) -> Result<()> {
         let params =
-            params.preconditions(Preconditions { uid: seen.meta().uid.clone(), resource_version: None });
+            params.preconditions(Preconditions { uid: seen.meta().uid.clone(), resource_version: version });
         let request = object_request::<K>(&Key::of(seen))?.delete(seen.name(), &params);
         absent_if_not_found(self.send::<IgnoredAny>(request).await).map(drop)
     }

@@ -3,9 +3,12 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
 /// Caches wake a pass when something that it read changes. Its queue holds on to it until the next
 /// pass over the same object ends, and with it go its subscriptions and whatever it kept alive.
@@ -22,11 +25,50 @@ impl Pass {
         Self(Arc::new(Inner { wake: Box::new(wake), kept: Mutex::default() }))
     }
 
+    /// For a read whose later changes need wake nobody.
+    pub fn unwatched() -> Self {
+        Self::new(|| {})
+    }
+
+    /// For a deadline, or for what cannot be watched.
+    pub fn wake_after(&self, delay: Duration) {
+        let pass = Arc::downgrade(&self.0);
+        let timer = tokio::spawn(async move {
+            tokio::time::sleep(delay).await;
+            wake(pass);
+        });
+        self.keep(Arc::new(AbortOnDropHandle::new(timer)));
+    }
+
     fn keep(&self, value: Arc<dyn Any + Send + Sync>) {
         let mut kept = self.0.kept.lock();
         if !kept.iter().any(|held| Arc::ptr_eq(held, &value)) {
             kept.push(value);
         }
+    }
+}
+
+/// Tells when something that was read with its pass has changed, so that a result can be kept until then.
+pub struct Expiry {
+    has_come: Arc<AtomicBool>,
+    pass: Pass,
+}
+
+impl Default for Expiry {
+    fn default() -> Self {
+        let has_come = Arc::new(AtomicBool::new(false));
+        let flag = has_come.clone();
+        Self { has_come, pass: Pass::new(move || flag.store(true, Ordering::Relaxed)) }
+    }
+}
+
+impl Expiry {
+    pub fn pass(&self) -> &Pass {
+        &self.pass
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.has_come.load(Ordering::Relaxed)
     }
 }
 
@@ -108,7 +150,7 @@ fn hash(topic: impl Hash) -> u64 {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::sync::atomic::AtomicUsize;
 
     use super::*;
 

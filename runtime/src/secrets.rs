@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::core::PartialObjectMeta;
-use kube::runtime::watcher::Event;
+use kube::runtime::watcher::{Config, Event};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -22,7 +22,7 @@ impl Secrets {
         let subscribers = Arc::<Mutex<Subscribers>>::default();
         let waker = subscribers.clone();
         let api = client.within::<PartialObjectMeta<Secret>>(namespace);
-        let task = tokio::spawn(crate::watch::follow(api, String::new(), move |event| match event {
+        let task = tokio::spawn(crate::watch::follow(api, Config::default(), move |event| match event {
             Ok(Event::Apply(secret) | Event::Delete(secret)) => waker.lock().wake(Key::of(&secret), None),
             // Anything may have changed while there was no watch.
             Ok(Event::InitDone) => waker.lock().wake_all(),

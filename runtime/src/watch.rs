@@ -19,17 +19,17 @@ const MAX_DELAY: Duration = Duration::from_secs(10);
 /// passed on, so "failing" always ends with a fresh list, and a dropped connection is not news.
 pub(crate) async fn follow<K: Kind>(
     api: Api<K>,
-    labels: String,
+    selectors: watcher::Config,
     mut handle: impl FnMut(Result<Event<K>, Error>),
 ) {
-    let config = watcher::Config::default().labels(&labels).page_size(PAGE_SIZE);
+    let config = selectors.page_size(PAGE_SIZE);
     let backoff = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
         .with_max_delay(MAX_DELAY / 2)
         .with_jitter()
         .without_max_times();
     let mut delays = backoff.build();
-    let mut last_failure = None;
+    let (mut last_failure, mut warned_of_polling) = (None, false);
     loop {
         let mut events = pin!(watcher::watcher(api.clone(), config.clone()));
         let mut listed_at = None;
@@ -48,7 +48,15 @@ pub(crate) async fn follow<K: Kind>(
                 Some(Err(watcher::Error::InitialListFailed(error))) => break Some(Error::from(error)),
                 Some(Err(error)) if listed_at.is_none() => break Some(Error::other(error.to_string())),
                 None => break Some(Error::other("the API server did not answer in time")),
-                Some(Err(_)) => break None,
+                Some(Err(error)) => {
+                    if is_refusal(&error) && !std::mem::replace(&mut warned_of_polling, true) {
+                        tracing::warn!(
+                            resource = api.resource_url(),
+                            "may list but not watch; polling instead"
+                        );
+                    }
+                    break None;
+                }
             }
         };
         if let Some(error) = &failure {
@@ -66,5 +74,14 @@ pub(crate) async fn follow<K: Kind>(
             delays = backoff.build();
         }
         sleep(delays.next().unwrap_or(MAX_DELAY)).await;
+    }
+}
+
+fn is_refusal(error: &watcher::Error) -> bool {
+    match error {
+        watcher::Error::WatchError(status)
+        | watcher::Error::WatchStartFailed(kube::Error::Api(status))
+        | watcher::Error::WatchFailed(kube::Error::Api(status)) => status.code == 403,
+        _ => false,
     }
 }

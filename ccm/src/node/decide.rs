@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use crate::instance::has_taint;
 
 pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
-const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
 const TOPOLOGY_LABELS: [(&str, &str); 2] = [
     ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"),
     ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"),
@@ -31,18 +30,16 @@ pub enum Step {
 /// with it, they are written only when the VM's have changed or the Node has none.
 pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
     let current = node.status.as_ref().and_then(|status| status.addresses.as_deref()).unwrap_or_default();
-    let mut ips: Vec<String> = addresses::node_ips(vmi).iter().map(ToString::to_string).collect();
-    let provided = node.annotation(PROVIDED_IP).unwrap_or_default();
-    ips.sort_by_key(|ip| provided.split(',').position(|chosen| chosen.trim() == ip).unwrap_or(usize::MAX));
-
-    let record = ips.join(",");
+    let ips = addresses::node_addresses(vmi, Some(node));
+    let record = ips.iter().map(|(_, ip)| ip.to_string()).collect::<Vec<_>>().join(",");
     let recorded = ips.is_empty() || node.annotation(annotation::VM_ADDRESSES) == Some(&record);
-    let has_ip = current.iter().any(|address| address.type_ == "InternalIP");
+    let has_ip = current.iter().any(|address| address.type_.ends_with("IP"));
     let is_settled = ips.is_empty() || (recorded && has_ip);
     if !is_settled {
-        let internal = ips.into_iter().map(|address| NodeAddress { type_: "InternalIP".into(), address });
+        let typed =
+            ips.iter().map(|(kind, ip)| NodeAddress { type_: kind.as_str().into(), address: ip.to_string() });
         let hostnames = current.iter().filter(|address| address.type_ == "Hostname").cloned();
-        let wanted: Vec<NodeAddress> = internal.chain(hostnames).collect();
+        let wanted: Vec<NodeAddress> = typed.chain(hostnames).collect();
         if wanted != current {
             return Step::SetAddresses(wanted);
         }
@@ -107,7 +104,7 @@ mod tests {
 
     #[test]
     fn the_kubelets_choice_comes_first() {
-        let provided = json!({ PROVIDED_IP: "10.1.0.1" });
+        let provided = json!({ addresses::PROVIDED_NODE_IP: "10.1.0.1" });
         assert_eq!(step(provided, "10.1.0.1", &["10.0.0.1", "10.1.0.1"]), set(&["10.1.0.1", "10.0.0.1"]));
     }
 }

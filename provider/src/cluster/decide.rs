@@ -13,8 +13,11 @@ use k8s_openapi::api::core::v1::Service;
 
 use super::service::{self, Ownership};
 use crate::pause::{self, is_paused};
-use crate::placement::Placement;
+use crate::placement::{Placement, is_abandoned, with_way_out};
 use crate::verdict::{Halt, Verdict};
+
+/// Apart from Ready, because a cluster that is not ready has its health checks suspended.
+pub const UP_TO_DATE: &str = "ServiceUpToDate";
 
 #[derive(Clone, Debug)]
 pub struct Observed {
@@ -43,13 +46,15 @@ pub enum Step<'a> {
     Halt(Halt),
     /// Observe again, live: the step that would follow cannot be undone, or rests on an absence.
     Confirm,
+    /// Add the finalizer though nothing can be made, so that the extra resources are still removed.
+    Hold,
     Claim(&'a Placement),
     CreateService(&'a Placement),
-    StampService(&'a Service),
-    PublishEndpoint(&'a str),
+    /// Keep the Service up to date, and publish its endpoint.
+    Serve(&'a Service),
     DeleteService(&'a Service),
-    /// Delete the CCM and its mirrors, and drop the finalizer.
-    Release,
+    /// Delete the CCM and, in this place, its mirrors; then drop the finalizer.
+    Release(Option<&'a Placement>),
 }
 
 /// The owning Cluster's name. The label still gives it once the owner reference has been removed.
@@ -63,20 +68,42 @@ pub fn cluster_name(object: &KubevirtCluster) -> Option<&str> {
 
 pub fn decide(seen: &Observed) -> Step<'_> {
     let object = seen.object.as_ref();
-    if object.is_deleting() && !object.has_finalizer(finalizer::CLUSTER) {
+    let has_finalizer = object.has_finalizer(finalizer::CLUSTER);
+    if object.is_deleting() && !has_finalizer {
         return Step::Nothing;
     }
     if is_paused(object, seen.cluster.as_deref()) {
         return Step::ReportPaused;
     }
-    let (infra, cluster) = match (&seen.infra, cluster_name(object)) {
-        (_, None) if object.is_deleting() => return Step::Release,
-        (_, None) => return Step::Report(waiting_for_owner()),
-        (Err(halt), _) => return Step::Halt(halt.clone()),
-        (Ok(infra), Some(cluster)) => (infra, cluster),
+    let step = match (&seen.infra, cluster_name(object)) {
+        (_, None) if object.is_deleting() => Step::Release(None),
+        (_, None) => Step::Report(waiting_for_owner(object)),
+        (Err(halt), _) => out_of_sight(object, halt.clone()),
+        (Ok(infra), Some(cluster)) => in_sight(seen, infra, cluster),
     };
-    let placement = &infra.placement;
-    let ours = infra.service.as_deref().filter(|it| match service::ownership(it, object.ns(), cluster) {
+    match step {
+        Step::CreateService(_) | Step::DeleteService(_) | Step::Release(_) if !seen.live => Step::Confirm,
+        Step::Report(_) | Step::Halt(Halt::Watched(_) | Halt::Unwatched(_))
+            if !has_finalizer && seen.cluster.is_some() =>
+        {
+            Step::Hold
+        }
+        step => step,
+    }
+}
+
+fn out_of_sight<'a>(object: &KubevirtCluster, halt: Halt) -> Step<'a> {
+    let may_go = is_abandoned(object) || object.annotation(annotation::NOTHING_MADE).is_some();
+    match halt {
+        Halt::Watched(_) | Halt::Unwatched(_) if object.is_deleting() && may_go => Step::Release(None),
+        halt if object.is_deleting() => Step::Halt(with_way_out(halt)),
+        halt => Step::Halt(halt),
+    }
+}
+
+fn in_sight<'a>(seen: &'a Observed, infra: &'a Infra, cluster: &str) -> Step<'a> {
+    let (object, placement) = (seen.object.as_ref(), &infra.placement);
+    let ours = infra.service.as_deref().filter(|it| match service::ownership(it, object, cluster) {
         Ownership::Ours => true,
         Ownership::Unstamped => infra.selects_our_vms.unwrap_or(placement.refusal.is_none()),
         Ownership::Foreign => false,
@@ -84,62 +111,44 @@ pub fn decide(seen: &Observed) -> Step<'_> {
     if ours.is_none()
         && let Some(elsewhere) = placement.elsewhere(object)
     {
-        return Step::Report(elsewhere);
+        return out_of_sight(object, Halt::Watched(elsewhere));
     }
     let claimed = placement.is_claimed_by(object, finalizer::CLUSTER);
-    let confirmed = |step| if seen.live { step } else { Step::Confirm };
     match (ours, &infra.service) {
         (Some(_), _) if !claimed => Step::Claim(placement),
         (Some(service), _) if service.is_deleting() => {
             let reason = if object.is_deleting() { "Deleting" } else { "ServiceTerminating" };
             Step::Report(Verdict::waiting(reason, format!("Waiting for Service {} to go", Key::of(service))))
         }
-        (Some(service), _) if object.is_deleting() => confirmed(Step::DeleteService(service)),
-        (None, _) if object.is_deleting() => confirmed(Step::Release),
-        (Some(service), _) if service.label(label::CLUSTER_NAMESPACE).is_none() => {
-            Step::StampService(service)
+        (Some(service), _) if object.is_deleting() => Step::DeleteService(service),
+        // Mirrors and disks do not name a management namespace, so they are ours only where we may create.
+        (None, _) if object.is_deleting() => {
+            Step::Release(Some(placement).filter(|it| claimed && it.refusal.is_none()))
         }
-        (Some(service), _) => publish(object, service),
-        (None, Some(other)) => {
+        (Some(service), _) => Step::Serve(service),
+        (None, Some(other)) if object.spec.wants_service() => {
             let key = Key::of(other.as_ref());
             let message =
                 format!("Service {key} exists and is not this cluster's. Remove it, or rename the Cluster");
             Step::Halt(Halt::Unwatched(Verdict::problem("ServiceNameConflict", message)))
         }
-        (None, None) => match &placement.refusal {
+        (None, _) => match &placement.refusal {
             Some(refusal) => Step::Report(refusal.clone()),
-            None if seen.cluster.is_none() => Step::Report(waiting_for_owner()),
+            None if seen.cluster.is_none() => Step::Report(waiting_for_owner(object)),
             None if !claimed => Step::Claim(placement),
-            None => confirmed(Step::CreateService(placement)),
+            None if object.spec.wants_service() => Step::CreateService(placement),
+            None => Step::Report(Verdict::good("ServiceNotWanted", "The Service's type is None")),
         },
     }
 }
 
-fn publish<'a>(object: &KubevirtCluster, service: &'a Service) -> Step<'a> {
-    let (key, addresses) = (Key::of(service), service::addresses(service));
-    match (endpoint_host(object), addresses.first()) {
-        (None, Some(address)) => Step::PublishEndpoint(address),
-        (None, None) => {
-            let message =
-                format!("Service {key} has no address yet. Is there a load balancer in the infra cluster?");
-            Step::Report(Verdict::waiting("WaitingForLoadBalancer", message))
-        }
-        (Some(host), _)
-            if object.annotation(annotation::SERVICE_ADDRESS) == Some(host) && !addresses.contains(&host) =>
-        {
-            let message =
-                format!("Service {key} no longer has the published address {host}. Give it that address");
-            Step::Report(Verdict::problem("EndpointAddressLost", message))
-        }
-        (Some(_), _) => Step::Report(Verdict::good("LoadBalancerAvailable", "")),
+pub fn waiting_for_owner(object: &KubevirtCluster) -> Verdict {
+    if capi::owner(object, "Cluster").is_some_and(|name| !is_label_value(name)) {
+        return Verdict::problem(
+            "InvalidClusterName",
+            "The Cluster's name goes into labels, so it must be at most 63 characters",
+        );
     }
-}
-
-fn endpoint_host(object: &KubevirtCluster) -> Option<&str> {
-    object.spec.control_plane_endpoint.as_ref().map(|it| it.host.as_str()).filter(|host| !host.is_empty())
-}
-
-pub fn waiting_for_owner() -> Verdict {
     Verdict::waiting(
         "WaitingForCluster",
         "Waiting for a Cluster to refer to this one in spec.infrastructureRef",
@@ -147,12 +156,18 @@ pub fn waiting_for_owner() -> Verdict {
 }
 
 /// Without a verdict the object is paused, and nothing else in the status changes.
-pub fn status(object: &KubevirtCluster, verdict: Option<&Verdict>, now: Timestamp) -> KubevirtClusterStatus {
+pub fn status(
+    object: &KubevirtCluster,
+    verdict: Option<&Verdict>,
+    outdated: Option<&Verdict>,
+    now: Timestamp,
+) -> KubevirtClusterStatus {
     let mut status = object.status.clone().unwrap_or_default();
     let mut conditions = Vec::new();
     if let Some(verdict) = verdict {
         conditions =
             vec![Verdict::summary([verdict]).condition(READY), verdict.condition("LoadBalancerAvailable")];
+        conditions.extend(outdated.map(|it| it.condition(UP_TO_DATE)));
         if status.ready || verdict.is_good() {
             status.initialization = Some(Initialization { provisioned: Some(true) });
         }
@@ -160,7 +175,14 @@ pub fn status(object: &KubevirtCluster, verdict: Option<&Verdict>, now: Timestam
         status.observed_generation = object.metadata.generation;
     }
     conditions.push(pause::condition(verdict.is_none()));
-    status.conditions = condition::merge(&status.conditions, conditions, object.metadata.generation, now);
+    let transient: &[&str] = if verdict.is_some() { &[UP_TO_DATE] } else { &[] };
+    status.conditions = condition::merge_transient(
+        &status.conditions,
+        conditions,
+        transient,
+        object.metadata.generation,
+        now,
+    );
     status
 }
 
@@ -188,13 +210,7 @@ mod tests {
         }
         let refusal = refused.then(|| Verdict::problem("NamespaceNotAllowed", ""));
         let infra = Infra {
-            placement: Placement {
-                cluster: "here".into(),
-                namespace: "vms".into(),
-                secret: None,
-                secret_would_stay: false,
-                refusal,
-            },
+            placement: Placement { cluster: "here".into(), namespace: "vms".into(), secret: None, refusal },
             service: Some(Arc::new(serde_json::from_value(service).unwrap())),
             selects_our_vms,
         };
@@ -219,7 +235,11 @@ mod tests {
             let mut seen = deleting(stamp, selects_our_vms, refused);
             let step = decide(&seen);
             assert!(
-                if deleted { matches!(step, Step::DeleteService(_)) } else { step == Step::Release },
+                if deleted {
+                    matches!(step, Step::DeleteService(_))
+                } else {
+                    matches!(step, Step::Release(_))
+                },
                 "{seen:?}"
             );
             seen.live = false;

@@ -1,22 +1,27 @@
 //! KubevirtCluster: the control-plane Service and endpoint, and the clean-up after a cluster.
 
-mod cleanup;
+mod csi_volumes;
 mod decide;
+mod endpoint;
+mod extra_resources;
+mod mirrors;
 mod observe;
 mod service;
 
 use capkv_api::cluster::KubevirtCluster;
+use capkv_api::condition::READY;
 use capkv_api::meta::Meta;
-use capkv_api::names::{annotation, finalizer, label};
+use capkv_api::names::{annotation, finalizer};
 use capkv_runtime::client::{Error, Key, Result, finalizers};
 use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::Next;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Service;
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
 use crate::context::Context;
-use crate::placement::Placement;
+use crate::placement::{Placement, is_abandoned};
 use crate::verdict::{Halt, Verdict};
 use decide::{Observed, Step, decide};
 use observe::{Services, observe};
@@ -47,24 +52,22 @@ impl Actor<'_> {
         match step {
             Step::Nothing | Step::Halt(Halt::Loading) => Ok(Next::OnChange),
             Step::Confirm => Ok(Next::Retry),
-            Step::ReportPaused => self.report(None).await,
-            Step::Report(verdict) if verdict.is_good() => self.report_ready(&verdict).await,
-            Step::Report(verdict) | Step::Halt(Halt::Watched(verdict)) => self.report(Some(&verdict)).await,
-            Step::Halt(Halt::Unwatched(verdict)) => self.report(Some(&verdict)).await.map(|_| Next::Retry),
+            Step::ReportPaused => self.report(None, None).await,
+            Step::Report(verdict) => self.tend(&verdict, None).await,
+            Step::Halt(Halt::Watched(verdict)) => self.report(Some(&verdict), None).await,
+            Step::Halt(Halt::Unwatched(verdict)) => {
+                self.report(Some(&verdict), None).await.map(|_| Next::Retry)
+            }
+            Step::Hold => {
+                let finalizers = finalizers(self.object, finalizer::CLUSTER, true);
+                let is_new = self.object.annotation(annotation::INFRA_CLUSTER).is_none();
+                let annotations = json!({ annotation::NOTHING_MADE: is_new.then_some("") });
+                self.patch(json!({ "metadata": { "finalizers": finalizers, "annotations": annotations } }))
+                    .await
+            }
             Step::Claim(placement) => self.patch(placement.claim(self.object, finalizer::CLUSTER)).await,
             Step::CreateService(placement) => self.create_service(placement).await,
-            Step::StampService(service) => {
-                let stamp =
-                    json!({ "metadata": { "labels": { label::CLUSTER_NAMESPACE: self.object.ns() } } });
-                self.services()?.patch(self.pass, service, stamp).await.map(|_| Next::Now)
-            }
-            Step::PublishEndpoint(host) => {
-                self.patch(json!({
-                    "metadata": { "annotations": { annotation::SERVICE_ADDRESS: host } },
-                    "spec": { "controlPlaneEndpoint": { "host": host, "port": service::PORT } },
-                }))
-                .await
-            }
+            Step::Serve(service) => self.serve(service).await,
             Step::DeleteService(service) => {
                 match self.services()?.client().delete(service, DeleteParams::background()).await {
                     Ok(()) => {
@@ -78,15 +81,17 @@ impl Actor<'_> {
                     Err(error) => self.failed("DeletionFailed", "delete the Service", &error).await,
                 }
             }
-            Step::Release => match self.clean_up().await {
-                Ok(Some(waiting)) => self.report(Some(&waiting)).await,
+            Step::Release(placement) => match self.clean_up(placement).await {
+                Ok(Some(waiting)) => self.report(Some(&waiting), None).await,
                 Ok(None) => {
                     let remaining = finalizers(self.object, finalizer::CLUSTER, false);
                     self.patch(json!({ "metadata": { "finalizers": remaining } }))
                         .await
                         .map(|_| Next::OnChange)
                 }
-                Err(error) => self.failed("DeletionFailed", "delete the CCM or its mirrors", &error).await,
+                Err(error) => {
+                    self.failed("DeletionFailed", "delete the CCM, its mirrors or the volumes", &error).await
+                }
             },
         }
     }
@@ -108,70 +113,103 @@ impl Actor<'_> {
         }
     }
 
-    /// Also prepares for the day on which the cluster is moved or deleted.
-    async fn report_ready(&self, verdict: &Verdict) -> Result<Next> {
-        if let Ok(infra) = &self.seen.infra {
-            self.context.take_secret_along(self.object, &infra.placement).await;
-        }
-        match self.unrecorded_tenant_uid().await {
-            Ok(Some(uid)) => {
-                self.patch(json!({ "metadata": { "annotations": { annotation::TENANT_UID: uid } } })).await
-            }
-            Ok(None) | Err(Halt::Loading | Halt::Watched(_)) => self.report(Some(verdict)).await,
-            Err(Halt::Unwatched(_)) => self.report(Some(verdict)).await.map(|_| Next::Retry),
-        }
+    async fn serve(&self, service: &Service) -> Result<Next> {
+        let (outdated, is_refused) = match service::edit(self.object, service) {
+            Ok(None) => (None, false),
+            Err(verdict) => (Some(verdict), false),
+            Ok(Some(patch)) => match self.services()?.patch(self.pass, service, patch).await {
+                Ok(_) => return Ok(Next::Now),
+                Err(error) if error.is_conflict() => return Err(error),
+                Err(error) => (
+                    Some(Verdict::problem(
+                        "ServiceUpdateFailed",
+                        format!("Cannot update the Service: {error}"),
+                    )),
+                    true,
+                ),
+            },
+        };
+        let next = match endpoint::decide(self.object, service) {
+            endpoint::Step::Publish(patch) => self.patch(patch).await?,
+            endpoint::Step::Report(verdict) => self.tend(&verdict, outdated.as_ref()).await?,
+        };
+        Ok(if is_refused && next == Next::OnChange { Next::Retry } else { next })
     }
 
-    /// The tenant is gone by the time its mirrors are collected, so its UID is noted beforehand.
-    async fn unrecorded_tenant_uid(&self) -> std::result::Result<Option<String>, Halt> {
+    /// Reports and then, for a working cluster, prepares for the day on which it is deleted.
+    async fn tend(&self, verdict: &Verdict, outdated: Option<&Verdict>) -> Result<Next> {
+        self.report(Some(verdict), outdated).await?;
         let cluster = self.seen.cluster.as_deref().filter(|it| it.initialization().control_plane_initialized);
-        let Some(cluster) = cluster.filter(|_| self.object.annotation(annotation::TENANT_UID).is_none())
-        else {
-            return Ok(None);
+        let (Some(cluster), Ok(infra), true) = (cluster, &self.seen.infra, verdict.is_good()) else {
+            return Ok(Next::OnChange);
         };
-        let (tenant, _) = self.context.tenant(self.pass, cluster).await?;
-        Ok(tenant.uid().await.map_err(crate::context::unreachable)?.map(Into::into))
+        let recorded = self.object.annotation(annotation::TENANT_UID);
+        let unstamped =
+            self.services()?.group(self.pass, &Key::new(&infra.placement.namespace, cluster.name()));
+        if recorded.is_some() && unstamped.is_empty() {
+            return Ok(Next::OnChange);
+        }
+        let tenant = match self.context.tenant(self.pass, cluster).await {
+            Ok((tenant, _)) => tenant,
+            Err(Halt::Unwatched(_)) => return Ok(Next::Retry),
+            Err(Halt::Loading | Halt::Watched(_)) => return Ok(Next::OnChange),
+        };
+        // The tenant is gone by the time its mirrors are collected, so its UID is noted beforehand.
+        match (recorded, tenant.uid().await?) {
+            (None, Some(uid)) => {
+                let clusters = &self.context.kubevirt_clusters;
+                let Some(latest) = clusters.get(self.pass, &Key::of(self.object)) else {
+                    return Ok(Next::Now);
+                };
+                let patch = json!({ "metadata": { "annotations": { annotation::TENANT_UID: uid } } });
+                return clusters.patch(self.pass, &latest, patch).await.map(|_| Next::Now);
+            }
+            (Some(recorded), Some(uid)) if recorded == uid && infra.placement.refusal.is_none() => {
+                for mirror in unstamped {
+                    mirrors::stamp(self.services()?, self.pass, &mirror, &tenant.client, uid).await?;
+                }
+            }
+            _ => {}
+        }
+        Ok(Next::OnChange)
     }
 
-    async fn clean_up(&self) -> Result<Option<Verdict>> {
+    /// Returns what is being waited for, if anything.
+    async fn clean_up(&self, placement: Option<&Placement>) -> Result<Option<Verdict>> {
         let Self { context, pass, object, .. } = *self;
-        let (Some(name), Ok(infra)) = (decide::cluster_name(object), &self.seen.infra) else {
-            return Ok(None);
-        };
-        if let Some(waiting) = cleanup::extra_resources(context, pass, &Key::new(object.ns(), name)).await? {
+        let Some(name) = decide::cluster_name(object) else { return Ok(None) };
+        if let Some(waiting) = extra_resources::delete(context, pass, &Key::new(object.ns(), name)).await? {
             return Ok(Some(waiting));
         }
-        // Mirrors do not name a management namespace, so they are ours only where we may create.
-        match infra.placement.refusal {
-            None => {
-                cleanup::mirrors(
-                    context,
-                    pass,
-                    object,
-                    self.services()?,
-                    &Key::new(&infra.placement.namespace, name),
-                )
-                .await
+        let Some(placement) = placement else {
+            if is_abandoned(object) {
+                context.events.warning(object, "Abandoned", "Left whatever was made in the infra cluster");
             }
-            Some(_) => Ok(None),
+            return Ok(None);
+        };
+        let (services, cluster) = (self.services()?, Key::new(&placement.namespace, name));
+        match mirrors::delete(context, pass, object, services, &cluster).await? {
+            None => csi_volumes::settle(context, pass, object, services.client(), &cluster).await,
+            waiting => Ok(waiting),
         }
     }
 
     async fn failed(&self, reason: &'static str, action: &str, error: &Error) -> Result<Next> {
-        self.report(Some(&Verdict::problem(reason, format!("Cannot {action}: {error}"))))
+        self.report(Some(&Verdict::problem(reason, format!("Cannot {action}: {error}"))), None)
             .await
             .map(|_| Next::Retry)
     }
 
-    async fn report(&self, verdict: Option<&Verdict>) -> Result<Next> {
+    async fn report(&self, verdict: Option<&Verdict>, outdated: Option<&Verdict>) -> Result<Next> {
         let stored = self.object.status.as_ref();
-        let status = decide::status(self.object, verdict, Timestamp::now());
+        let status = decide::status(self.object, verdict, outdated, Timestamp::now());
         if stored != Some(&status) {
             self.context.kubevirt_clusters.patch_status(self.pass, self.object, json!(status)).await?;
         }
         if let Some(verdict) = verdict {
             let before = stored.map_or(&[][..], |status| &status.conditions);
-            Verdict::summary([verdict]).announce(&self.context.events, self.object, before);
+            Verdict::summary([verdict]).announce(READY, &self.context.events, self.object, before);
+            outdated.inspect(|it| it.announce(decide::UP_TO_DATE, &self.context.events, self.object, before));
         }
         Ok(Next::OnChange)
     }

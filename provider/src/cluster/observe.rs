@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, label};
+use capkv_api::names::label;
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{self, Key};
 use capkv_runtime::pass::Pass;
@@ -26,7 +26,7 @@ pub async fn observe(
     object: &Arc<KubevirtCluster>,
     live: bool,
 ) -> client::Result<(Observed, Option<Services>)> {
-    let no_owner = Err(Halt::Watched(decide::waiting_for_owner()));
+    let no_owner = Err(Halt::Watched(decide::waiting_for_owner(object)));
     let mut seen = Observed { object: object.clone(), cluster: None, infra: no_owner, live };
     let Some(name) = decide::cluster_name(object) else { return Ok((seen, None)) };
     seen.cluster = context.clusters.read(pass, &Key::new(object.ns(), name), live).await?;
@@ -45,24 +45,31 @@ async fn observe_infra(
 ) -> Result<(Infra, Services), Halt> {
     let secret = placement::secret(object, [object.spec.infra_cluster_secret_ref.as_ref(), None]);
     let template_namespace =
-        service::template_metadata(object).and_then(|metadata| metadata.namespace.as_deref());
+        object.spec.service_metadata().and_then(|metadata| metadata.namespace.as_deref());
     let site = context.site(pass, object, secret, template_namespace).await?;
     let services = site.connection.services(pass, site.scope());
     require_synced(&services, pass)?;
 
-    let key = Key::new(&site.namespace, &names::control_plane_service(cluster));
-    let service = services.read(pass, &key, live).await.map_err(unreachable)?;
+    if services.is_polled(pass) {
+        context.warn_of_polling(pass, object, "Services");
+    }
+
+    let read = async |name: &str| {
+        services.read(pass, &Key::new(&site.namespace, name), live).await.map_err(unreachable)
+    };
+    let name = service::name(cluster);
+    let mut service = read(&name).await?;
+    // Some clusters accept a leading digit, and there the Go provider's Service has one.
+    if let Some(plain) = service::plain_name(cluster).filter(|plain| service.is_none() && *plain != name) {
+        service = read(&plain).await?;
+    }
     let mut selects_our_vms = None;
-    if service
-        .as_deref()
-        .is_some_and(|it| service::ownership(it, object.ns(), cluster) == Ownership::Unstamped)
-    {
+    if service.as_deref().is_some_and(|it| service::ownership(it, object, cluster) == Ownership::Unstamped) {
         let selector = format!("{}={cluster}", label::CLUSTER_NAME);
-        let vms = services
-            .client()
-            .list::<VirtualMachine>(&site.namespace, &selector)
-            .await
-            .map_err(unreachable)?;
+        let vms = match services.client().list::<VirtualMachine>(&site.namespace, &selector).await {
+            Err(error) if error.is_forbidden() => Vec::new(),
+            listed => listed.map_err(unreachable)?,
+        };
         let is_ours = |vm: &VirtualMachine| vm.label(label::MACHINE_NAMESPACE) == Some(object.ns());
         selects_our_vms = (!vms.is_empty()).then(|| vms.iter().any(is_ours));
     }

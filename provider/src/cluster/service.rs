@@ -1,60 +1,90 @@
 //! The Service in front of a tenant's API servers. No I/O.
 
 use capkv_api::cluster::KubevirtCluster;
-use capkv_api::meta::{InfraMetadata, Meta, string_map};
-use capkv_api::names::{self, annotation, label, role};
+use capkv_api::meta::Meta;
+use capkv_api::names::{annotation, is_dns_label, label, role};
 use k8s_openapi::api::core::v1::Service;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-pub const PORT: i32 = 6443;
-const LOAD_BALANCER: &str = "LoadBalancer";
+use super::endpoint::{self, DEFAULT_PORT, Source};
+use crate::digest;
+use crate::verdict::Verdict;
 
-pub fn template_metadata(object: &KubevirtCluster) -> Option<&InfraMetadata> {
-    object.spec.control_plane_service_template.as_ref()?.metadata.as_ref()
+/// The name that the Go provider would give the Service, if any version of Kubernetes accepts it.
+pub fn plain_name(cluster: &str) -> Option<String> {
+    Some(format!("{cluster}-lb")).filter(|name| is_dns_label(name))
+}
+
+/// A Cluster's name may have dots, a leading digit or 63 characters, and a Service's may not.
+pub fn name(cluster: &str) -> String {
+    plain_name(cluster).filter(|name| name.starts_with(char::is_alphabetic)).unwrap_or_else(|| {
+        format!("api-{:.40}-{}-lb", cluster.replace('.', "-"), digest::hex(&[cluster.as_bytes()], 8))
+    })
+}
+
+/// The part of the Service that follows the template.
+fn templated(object: &KubevirtCluster) -> Value {
+    let metadata = object.spec.service_metadata().cloned().unwrap_or_default();
+    let (mut labels, mut annotations) =
+        (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+    labels.retain(|key, _| key != label::CLUSTER_NAME && key != label::CLUSTER_NAMESPACE);
+    annotations.remove(annotation::APPLIED_TEMPLATE);
+    let mut spec = json!(object.spec.service_spec().cloned().unwrap_or_default());
+    spec["type"] = json!(object.spec.service_type());
+    json!({ "metadata": { "labels": labels, "annotations": annotations }, "spec": spec })
 }
 
 pub fn build(object: &KubevirtCluster, cluster: &str, api_server_port: Option<i32>) -> Value {
-    let metadata = template_metadata(object).cloned().unwrap_or_default();
-    let mut labels = metadata.labels.unwrap_or_default();
-    labels.extend(string_map([(label::CLUSTER_NAME, cluster), (label::CLUSTER_NAMESPACE, object.ns())]));
-    let template =
-        object.spec.control_plane_service_template.as_ref().and_then(|template| template.spec.as_ref());
-    let service_type = template.and_then(|spec| spec.service_type.as_deref()).filter(|it| !it.is_empty());
-    let mut spec = json!({
-        "type": service_type.unwrap_or("ClusterIP"),
-        "ports": [{ "protocol": "TCP", "port": PORT, "targetPort": api_server_port.unwrap_or(PORT) }],
-        // The namespace keeps a cluster of the same name from receiving this one's traffic.
-        "selector": {
-            label::ROLE: role::CONTROL_PLANE,
-            label::CLUSTER_NAME: cluster,
-            label::MACHINE_NAMESPACE: object.ns(),
-        },
+    let mut service = templated(object);
+    service["metadata"]["annotations"][annotation::APPLIED_TEMPLATE] = json!(service.to_string());
+    let metadata = &mut service["metadata"];
+    metadata["name"] = json!(name(cluster));
+    metadata["labels"][label::CLUSTER_NAME] = json!(cluster);
+    metadata["labels"][label::CLUSTER_NAMESPACE] = json!(object.ns());
+    let spec = &mut service["spec"];
+    // The namespace keeps a cluster of the same name from receiving this one's traffic.
+    spec["selector"] = json!({
+        label::ROLE: role::CONTROL_PLANE,
+        label::CLUSTER_NAME: cluster,
+        label::MACHINE_NAMESPACE: object.ns(),
     });
-    // The endpoint is in every certificate and kubeconfig, so a replacement asks for the same address.
-    if let Some(ip) =
-        object.annotation(annotation::SERVICE_ADDRESS).filter(|it| it.parse::<std::net::IpAddr>().is_ok())
-    {
-        spec[if service_type == Some(LOAD_BALANCER) { "loadBalancerIP" } else { "clusterIP" }] = json!(ip);
-    }
-    let name = names::control_plane_service(cluster);
-    json!({ "metadata": { "name": name, "labels": labels, "annotations": metadata.annotations }, "spec": spec })
+    let target_port = api_server_port.map_or(DEFAULT_PORT, i64::from);
+    spec["ports"] = json!([{ "protocol": "TCP", "port": DEFAULT_PORT, "targetPort": target_port }]);
+    endpoint::request(object, spec);
+    service
 }
 
-/// Every address that the Service answers on, the one to publish first. Empty until it has that one.
-pub fn addresses(service: &Service) -> Vec<&str> {
-    let spec = service.spec.as_ref();
-    let cluster_ip = spec.and_then(|spec| spec.cluster_ip.as_deref()).filter(|ip| !["", "None"].contains(ip));
-    if spec.and_then(|spec| spec.type_.as_deref()) != Some(LOAD_BALANCER) {
-        return cluster_ip.into_iter().collect();
+/// The patch that brings the Service up to date with its template, if it needs one.
+///
+/// Only what changed in the template since it was last applied is sent, so other people's settings stay.
+/// For a Service of the Go provider's, the template as it is now counts as applied.
+pub fn edit(object: &KubevirtCluster, service: &Service) -> Result<Option<Value>, Verdict> {
+    let wanted = templated(object);
+    let applied = service
+        .annotation(annotation::APPLIED_TEMPLATE)
+        .and_then(|it| serde_json::from_str::<Value>(it).ok());
+    let is_stamped = service.label(label::CLUSTER_NAMESPACE).is_some();
+    if !object.spec.wants_service() || (is_stamped && applied.as_ref() == Some(&wanted)) {
+        return Ok(None);
     }
-    let ingress =
-        service.status.iter().flat_map(|status| &status.load_balancer).flat_map(|it| &it.ingress).flatten();
-    let external = ingress.flat_map(|ingress| [&ingress.ip, &ingress.hostname]).flatten().map(String::as_str);
-    let mut addresses: Vec<&str> = external.filter(|address| !address.is_empty()).collect();
-    if !addresses.is_empty() {
-        addresses.extend(cluster_ip);
+    let mut patch = difference(applied.as_ref().unwrap_or(&wanted), &wanted);
+    if let (Some(new_type), Some(source)) = (patch["spec"]["type"].as_str(), Source::recorded(object))
+        && !source.survives(new_type)
+    {
+        let message =
+            format!("A Service of type {new_type} would lose the published endpoint. Undo that edit");
+        return Err(Verdict::problem("WouldLoseEndpoint", message));
     }
-    addresses
+    patch["metadata"]["labels"][label::CLUSTER_NAMESPACE] = json!(object.ns());
+    patch["metadata"]["annotations"][annotation::APPLIED_TEMPLATE] = json!(wanted.to_string());
+    Ok(Some(patch))
+}
+
+/// The merge patch from one object to another.
+fn difference(old: &Value, new: &Value) -> Value {
+    let (Some(old_fields), Some(new_fields)) = (old.as_object(), new.as_object()) else { return new.clone() };
+    let changed = old_fields.keys().chain(new_fields.keys()).filter(|key| old[key] != new[key]);
+    Value::Object(changed.map(|key| (key.clone(), difference(&old[key], &new[key]))).collect::<Map<_, _>>())
 }
 
 #[derive(Debug, PartialEq)]
@@ -65,11 +95,29 @@ pub enum Ownership {
     Foreign,
 }
 
-pub fn ownership(service: &Service, namespace: &str, cluster: &str) -> Ownership {
+pub fn ownership(service: &Service, object: &KubevirtCluster, cluster: &str) -> Ownership {
     let selects = |key: &str| service.spec.as_ref()?.selector.as_ref()?.get(key).map(String::as_str);
     match (service.label(label::CLUSTER_NAME) == Some(cluster), service.label(label::CLUSTER_NAMESPACE)) {
-        (true, Some(stamp)) if stamp == namespace => Ownership::Ours,
-        (true, None) if selects(label::CLUSTER_NAME) == Some(cluster) => Ownership::Unstamped,
+        (true, Some(stamp)) if stamp == object.ns() => Ownership::Ours,
+        (true, None) if object.spec.wants_service() && selects(label::CLUSTER_NAME) == Some(cluster) => {
+            Ownership::Unstamped
+        }
         _ => Ownership::Foreign,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_cluster_name_gives_its_own_valid_service_name() {
+        assert_eq!(name("demo"), "demo-lb");
+        let (long, longer) = ("a".repeat(61), "a".repeat(63));
+        let names = ["a.b", "a-b", "1", "1.2", &long, &longer].map(name);
+        for (index, name) in names.iter().enumerate() {
+            assert!(is_dns_label(name) && name.starts_with(char::is_alphabetic), "{name}");
+            assert!(!names[..index].contains(name), "{name}");
+        }
     }
 }

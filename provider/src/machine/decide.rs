@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use capkv_api::addresses;
 use capkv_api::capi::{Cluster, Machine};
-use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
+use capkv_api::cluster::KubevirtCluster;
+use capkv_api::kubevirt::{DataVolume, VirtualMachine, VirtualMachineInstance};
 use capkv_api::machine::{CheckStrategy, KubevirtMachine};
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer, label};
 use capkv_runtime::client::Key;
 
+use super::{readiness, ssh};
 use crate::pause::is_paused;
-use crate::placement::Placement;
+use crate::placement::{Placement, is_abandoned, recorded_secret, with_way_out};
 use crate::verdict::{Halt, Verdict};
 
 #[derive(Clone, Debug)]
@@ -19,7 +21,10 @@ pub struct Observed {
     pub machine: Arc<KubevirtMachine>,
     pub owner: Option<Arc<Machine>>,
     pub cluster: Option<Arc<Cluster>>,
+    pub parent: Option<Arc<KubevirtCluster>>,
     pub infra: Result<Infra, Halt>,
+    /// What the ssh check has found, while one runs.
+    pub check: Option<Verdict>,
     /// The Cluster, VM and VMI were read from their API servers rather than from caches.
     pub live: bool,
 }
@@ -30,6 +35,8 @@ pub struct Infra {
     pub placement: Placement,
     pub vm: Option<Arc<VirtualMachine>>,
     pub vmi: Option<Arc<VirtualMachineInstance>>,
+    /// The VM's own, while it is not ready.
+    pub data_volumes: Vec<Arc<DataVolume>>,
 }
 
 impl Observed {
@@ -56,7 +63,7 @@ pub enum Step<'a> {
     Halt(Halt),
     /// Observe again, live: the step that would follow cannot be undone, or rests on an absence.
     Confirm,
-    /// Add the finalizer, and record the placement and the user-data Secret.
+    /// Add the finalizer, and record the placement and the Secrets.
     Claim {
         placement: &'a Placement,
         user_data: Option<String>,
@@ -71,6 +78,8 @@ pub enum Step<'a> {
     DeleteVmi(&'a VirtualMachineInstance),
     /// Delete the user data, unless another VM needs it, and drop the finalizer.
     Release(&'a Placement),
+    /// Drop the finalizer without having seen the VM go, as the operator asked.
+    Abandon,
 }
 
 pub fn decide(seen: &Observed) -> Step<'_> {
@@ -83,7 +92,7 @@ pub fn decide(seen: &Observed) -> Step<'_> {
     }
     let infra = match &seen.infra {
         Ok(infra) => infra,
-        Err(halt) => return Step::Halt(halt.clone()),
+        Err(halt) => return out_of_sight(seen, halt.clone()),
     };
     let placement = &infra.placement;
     if let Some(vm) = seen.our_vm() {
@@ -91,12 +100,23 @@ pub fn decide(seen: &Observed) -> Step<'_> {
             return Step::Claim { placement, user_data: vm.user_data_secret().map(Into::into) };
         }
     } else if let Some(elsewhere) = placement.elsewhere(machine) {
-        return Step::Report(elsewhere);
+        return out_of_sight(seen, Halt::Watched(elsewhere));
     }
     match seen.our_vm() {
         _ if machine.is_deleting() => delete(seen, placement),
-        Some(vm) => follow(seen, vm),
+        Some(vm) => follow(seen, infra, vm),
         None => provision(seen, infra),
+    }
+}
+
+fn out_of_sight<'a>(seen: &Observed, halt: Halt) -> Step<'a> {
+    let is_abandoned =
+        is_abandoned(seen.machine.as_ref()) || seen.parent.as_deref().is_some_and(is_abandoned);
+    match halt {
+        halt if !seen.machine.is_deleting() || halt == Halt::Loading => Step::Halt(halt),
+        halt if !is_abandoned => Step::Halt(with_way_out(halt)),
+        _ if seen.live => Step::Abandon,
+        _ => Step::Confirm,
     }
 }
 
@@ -119,7 +139,11 @@ fn provision<'a>(seen: &'a Observed, infra: &'a Infra) -> Step<'a> {
     if machine.is_provisioned() {
         // Its join token has expired and its disk may be gone, so a new VM would never be this node.
         let message = format!("VirtualMachine {vm_key} no longer exists. Delete the Machine to replace it");
-        return if seen.live { Step::Report(Verdict::problem("VMNotFound", message)) } else { Step::Confirm };
+        return if seen.live {
+            Step::Report(Verdict::problem(readiness::NOT_FOUND, message))
+        } else {
+            Step::Confirm
+        };
     }
     let Some(owner) = seen.owner.as_deref() else {
         return Step::Report(Verdict::waiting("WaitingForMachine", "Waiting for a Machine to own this one"));
@@ -137,61 +161,69 @@ fn provision<'a>(seen: &'a Observed, infra: &'a Infra) -> Step<'a> {
             }
         });
     };
-    if let Some(refusal) = &placement.refusal {
-        return Step::Report(refusal.clone());
+    if let Some(refusal) = placement.refusal.clone().or_else(|| namespace_conflict(seen, placement)) {
+        return Step::Report(refusal);
     }
     let user_data = names::user_data_secret(bootstrap_secret);
     let claimed = placement.is_claimed_by(machine, finalizer::MACHINE)
-        && machine.annotation(annotation::USER_DATA_SECRET) == Some(&user_data);
+        && machine.annotation(annotation::USER_DATA_SECRET) == Some(&user_data)
+        && (machine.annotation(annotation::NETWORK_DATA_SECRET).is_some()
+            || !machine.spec.has_network_data());
     match claimed {
         true => Step::CreateVm { placement, owner, bootstrap_secret },
         false => Step::Claim { placement, user_data: Some(user_data) },
     }
 }
 
-fn follow<'a>(seen: &Observed, vm: &VirtualMachine) -> Step<'a> {
-    let machine = seen.machine.as_ref();
+/// The infra namespace of the machine's cluster, if the machine uses its credentials.
+pub fn cluster_namespace<'a>(parent: Option<&'a KubevirtCluster>, secret: Option<&Key>) -> Option<&'a str> {
+    let parent = parent.filter(|parent| recorded_secret(*parent).as_ref() == secret)?;
+    parent.annotation(annotation::INFRA_NAMESPACE)
+}
+
+/// Neither the control-plane Service nor a mirror can reach a VM in another namespace.
+fn namespace_conflict(seen: &Observed, placement: &Placement) -> Option<Verdict> {
+    let expected = cluster_namespace(seen.parent.as_deref(), placement.secret.as_ref())?;
+    (expected != placement.namespace && seen.parent.as_ref()?.spec.wants_service()).then(|| {
+        let message = format!(
+            "The VM would be in namespace {}, where the cluster's Services in {expected} cannot reach it. \
+             Use a template that names {expected}, or no namespace",
+            placement.namespace
+        );
+        Verdict::problem("NamespaceConflict", message)
+    })
+}
+
+fn follow<'a>(seen: &Observed, infra: &Infra, vm: &VirtualMachine) -> Step<'a> {
+    if let Some(terminal) = readiness::terminal(vm, seen.our_vmi()) {
+        return Step::Report(terminal);
+    }
     let Some(vmi) = seen.our_vmi().filter(|vmi| vmi.is_ready() && !vm.is_deleting()) else {
-        return Step::Report(why_not_ready(vm));
+        return Step::Report(readiness::why_not_ready(vm, &infra.data_volumes));
     };
-    if !machine.is_provisioned() {
-        if addresses::node_ips(vmi).is_empty() {
-            let message =
-                "The VM runs but reports no IP address. Off the pod network, that takes a guest agent";
+    if !seen.machine.is_provisioned() {
+        if addresses::node_addresses(vmi, None).is_empty() {
+            let message = "The VM runs but reports no IP address, or none that fits its addressRules. \
+                           Off the pod network, it needs a guest agent";
             return Step::Report(Verdict::waiting("WaitingForAddress", message));
         }
-        if bootstrap_check(machine).is_good() {
+        if bootstrap_check(seen).is_good() {
             return Step::SetProviderId;
         }
     }
     Step::Report(Verdict::good("VMProvisioned", ""))
 }
 
-fn why_not_ready(vm: &VirtualMachine) -> Verdict {
-    let state = vm.status.as_ref().map(|status| status.printable_status.as_str()).filter(|it| !it.is_empty());
-    let message = format!("The VM is not ready: {}", state.unwrap_or("KubeVirt has not reported on it yet"));
-    // A VM keeps the conditions of its last VMI, so the state decides whether they still apply.
-    let unscheduled = vm.condition("PodScheduled").filter(|_| state == Some("ErrorUnschedulable"));
-    match (unscheduled, vm.condition("Failure").filter(|failure| failure.is_true())) {
-        (Some(cause), _) => {
-            Verdict::problem("Unschedulable", format!("No host can run the VM: {}", cause.message))
+pub fn bootstrap_check(seen: &Observed) -> Verdict {
+    let machine = seen.machine.as_ref();
+    match (machine.spec.check_strategy(), machine.annotation(annotation::BOOTSTRAP_CHECK)) {
+        (CheckStrategy::None, _) => Verdict::good(ssh::SKIPPED, "checkStrategy is none"),
+        (CheckStrategy::Ssh, _) if !machine.is_provisioned() => {
+            seen.check.clone().unwrap_or_else(ssh::not_yet)
         }
-        (None, Some(cause)) => Verdict::problem("VMNotReady", format!("{message}: {}", cause.message)),
-        (None, None) => Verdict::waiting("VMNotReady", message),
-    }
-}
-
-pub fn bootstrap_check(machine: &KubevirtMachine) -> Verdict {
-    match machine.spec.check_strategy() {
-        CheckStrategy::None => Verdict::good("BootstrapCheckSkipped", "checkStrategy is none"),
-        CheckStrategy::Ssh if machine.is_provisioned() => {
-            Verdict::good("BootstrapCheckSkipped", "The machine was already provisioned")
-        }
-        CheckStrategy::Ssh => Verdict::problem(
-            "SSHCheckNotSupported",
-            "This version cannot run the ssh bootstrap check, which is also the default. \
-             Set spec.virtualMachineBootstrapCheck.checkStrategy to none",
-        ),
+        (CheckStrategy::Ssh, Some(ssh::PASSED)) => ssh::passed(),
+        (CheckStrategy::Ssh, Some(ssh::SKIPPED)) => ssh::skipped(),
+        (CheckStrategy::Ssh, _) => Verdict::good(ssh::SKIPPED, "The machine was already provisioned"),
     }
 }
 

@@ -2,22 +2,28 @@
 
 use std::sync::Arc;
 
-use capkv_api::capi::{self, Cluster, Machine};
+use capkv_api::capi::{self, Machine};
+use capkv_api::cluster::KubevirtCluster;
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, annotation, label};
+use capkv_api::names::{self, annotation, finalizer, label};
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{self, Key};
 use capkv_runtime::pass::Pass;
 use k8s_openapi::api::core::v1::Node;
 
 use super::decide::{self, Infra, Observed};
+use crate::connection::Connection;
 use crate::context::{Context, require_synced, unreachable};
 use crate::placement;
 use crate::verdict::Halt;
 
-pub type Vms = Arc<Cache<VirtualMachine>>;
+/// The way to a machine's infra cluster.
+pub struct Access {
+    pub connection: Arc<Connection>,
+    pub vms: Arc<Cache<VirtualMachine>>,
+}
 
 /// Also returns the way to the infra cluster, if it could be seen.
 pub async fn observe(
@@ -25,7 +31,7 @@ pub async fn observe(
     pass: &Pass,
     machine: &Arc<KubevirtMachine>,
     live: bool,
-) -> client::Result<(Observed, Option<Vms>)> {
+) -> client::Result<(Observed, Option<Access>)> {
     let beside = |name: &str| Key::new(machine.ns(), name);
     let owner: Option<Arc<Machine>> =
         capi::owner(machine.as_ref(), "Machine").and_then(|name| context.machines.get(pass, &beside(name)));
@@ -35,48 +41,74 @@ pub async fn observe(
             Some(name) => context.clusters.read(pass, &beside(name), live).await?,
             None => None,
         };
-    let (infra, vms) = match observe_infra(context, pass, machine, cluster.as_deref(), live).await {
-        Ok((infra, vms)) => (Ok(infra), Some(vms)),
+    let reference = cluster.as_ref().map(|cluster| &cluster.spec.infrastructure_ref);
+    let has_parent = reference.is_none_or(|reference| reference.kind == "KubevirtCluster");
+    let parent = reference
+        .filter(|_| has_parent)
+        .and_then(|it| context.kubevirt_clusters.get(pass, &beside(&it.name)));
+
+    let inherits_unknown = has_parent
+        && parent.is_none()
+        && machine.spec.infra_cluster_secret_ref.is_none()
+        && machine.annotation(annotation::INFRA_NAMESPACE).is_none();
+    // The Go provider copied an inherited Secret into the spec before it made a VM.
+    let found = match inherits_unknown && !machine.is_deleting() && !machine.is_provisioned() {
+        true => Err(Halt::Watched(decide::waiting_for_cluster())),
+        false => observe_infra(context, pass, machine, parent.as_deref(), live).await,
+    };
+    let (infra, access) = match found {
+        Ok((infra, access)) => (Ok(infra), Some(access)),
         Err(halt) => (Err(halt), None),
     };
-    Ok((Observed { machine: machine.clone(), owner, cluster, infra, live }, vms))
+    Ok((Observed { machine: machine.clone(), owner, cluster, parent, infra, check: None, live }, access))
 }
 
 async fn observe_infra(
     context: &Context<'_>,
     pass: &Pass,
     machine: &KubevirtMachine,
-    cluster: Option<&Cluster>,
+    parent: Option<&KubevirtCluster>,
     live: bool,
-) -> Result<(Infra, Vms), Halt> {
-    let reference = cluster.map(|cluster| &cluster.spec.infrastructure_ref);
-    let parent =
-        reference.and_then(|it| context.kubevirt_clusters.get(pass, &Key::new(machine.ns(), &it.name)));
-    let own_secret = machine.spec.infra_cluster_secret_ref.as_ref();
-    let inherits_unknown = parent.is_none()
-        && reference.is_none_or(|reference| reference.kind == "KubevirtCluster")
-        && own_secret.is_none()
-        && machine.annotation(annotation::INFRA_NAMESPACE).is_none();
-    // The Go provider copied an inherited Secret into the spec before it made a VM.
-    if inherits_unknown && !machine.is_deleting() && !machine.is_provisioned() {
-        return Err(Halt::Watched(decide::waiting_for_cluster()));
-    }
-
-    let inherited = parent.as_ref().and_then(|parent| parent.spec.infra_cluster_secret_ref.as_ref());
-    let secret = placement::secret(machine, [own_secret, inherited]);
-    let template_namespace = machine.spec.vm_metadata().and_then(|metadata| metadata.namespace.as_deref());
-    let site = context.site(pass, machine, secret, template_namespace).await?;
+) -> Result<(Infra, Access), Halt> {
+    let inherited = parent.and_then(|parent| parent.spec.infra_cluster_secret_ref.as_ref());
+    let secret = placement::secret(machine, [machine.spec.infra_cluster_secret_ref.as_ref(), inherited]);
+    // A machine that the Go provider has handled has its VM where that would have put it.
+    let beside_service = decide::cluster_namespace(parent, secret.as_ref())
+        .filter(|_| !machine.has_finalizer(finalizer::MACHINE));
+    let stated = machine.spec.vm_metadata().and_then(|metadata| metadata.namespace.as_deref());
+    let site =
+        context.site(pass, machine, secret, stated.filter(|it| !it.is_empty()).or(beside_service)).await?;
     let (vms, vmis) = (site.connection.vms(pass, site.scope()), site.connection.vmis(pass, site.scope()));
     require_synced(&vms, pass)?;
     require_synced(&vmis, pass)?;
+    if vms.is_polled(pass) || vmis.is_polled(pass) {
+        context.warn_of_polling(pass, machine, "VMs and their instances");
+    }
 
     let key = Key::new(&site.namespace, machine.name());
-    let infra = Infra {
-        placement: site.placement().await?,
-        vm: vms.read(pass, &key, live).await.map_err(unreachable)?,
-        vmi: vmis.read(pass, &key, live).await.map_err(unreachable)?,
-    };
-    Ok((infra, vms))
+    let placement = site.placement().await?;
+    let vm = vms.read(pass, &key, live).await.map_err(unreachable)?;
+    let vmi = vmis.read(pass, &key, live).await.map_err(unreachable)?;
+    let mut data_volumes = Vec::new();
+    let starting = vm.iter().filter(|_| !vmi.as_ref().is_some_and(|vmi| vmi.is_running()));
+    for template in starting.flat_map(|vm| &vm.spec.data_volume_templates) {
+        // They only explain a wait, so credentials that cannot see them are no obstacle.
+        let volumes = site.connection.data_volumes(pass, &site.namespace);
+        data_volumes.extend(volumes.get(pass, &Key::new(&site.namespace, &template.metadata.name)));
+    }
+    Ok((Infra { placement, vm, vmi, data_volumes }, Access { connection: site.connection, vms }))
+}
+
+/// The tenant cluster, and the machine's Node there.
+pub struct Tenant {
+    pub connection: Arc<Connection>,
+    pub nodes: Arc<Cache<Node>>,
+    pub node: Option<Arc<Node>>,
+}
+
+pub async fn tenant(context: &Context<'_>, pass: &Pass, seen: &Observed) -> Result<Tenant, Halt> {
+    let (connection, nodes) = context.tenant(pass, seen.cluster.as_deref().ok_or(Halt::Loading)?).await?;
+    Ok(Tenant { node: node(pass, &nodes, &seen.machine, seen.our_vmi()), connection, nodes })
 }
 
 /// The machine's Node: the one with its provider ID, else one named as its kubelet would be.

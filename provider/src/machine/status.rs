@@ -7,22 +7,44 @@ use capkv_api::machine::{KubevirtMachine, KubevirtMachineStatus, MachineAddress}
 use capkv_api::meta::{Initialization, Meta};
 use capkv_api::names;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, NodeAddress, NodeStatus};
 
 use super::decide::{Observed, bootstrap_check};
 use crate::pause;
 use crate::verdict::Verdict;
 
-/// Also returns the verdict on readiness. Without a verdict on the Node, the stored one stays.
+pub const EVACUATED: &str = "HostEvacuated";
+pub const USER_DATA: &str = "UserDataUpToDate";
+
+/// What a pass found out, beyond what it observed.
+#[derive(Default)]
+pub struct Findings<'a> {
+    pub node: Option<&'a Node>,
+    /// Without it, the stored verdict on the Node stays.
+    pub node_verdict: Option<Verdict>,
+    pub evacuation: Option<Verdict>,
+    pub user_data: Option<Verdict>,
+}
+
+impl Findings<'_> {
+    /// The conditions that are there only while they are false.
+    pub fn transient(&self) -> impl Iterator<Item = (&'static str, &Verdict)> {
+        [(EVACUATED, &self.evacuation), (USER_DATA, &self.user_data)]
+            .into_iter()
+            .filter_map(|(kind, it)| Some((kind, it.as_ref()?)))
+    }
+}
+
+/// Also returns the verdict on readiness.
 pub fn status(
     seen: &Observed,
     vm: &Verdict,
-    node: Option<&Verdict>,
+    found: &Findings,
     now: Timestamp,
 ) -> (KubevirtMachineStatus, Verdict) {
-    let machine = seen.machine.as_ref();
+    let (machine, node) = (seen.machine.as_ref(), found.node_verdict.as_ref());
     let stored = machine.status.clone().unwrap_or_default();
-    let bootstrap = bootstrap_check(machine);
+    let bootstrap = bootstrap_check(seen);
     let ready = Verdict::summary([vm, &bootstrap]);
     let conditions = [
         Some(ready.condition(READY)),
@@ -32,13 +54,24 @@ pub fn status(
         node.map(|node| node.condition("NodeProviderIDSet")),
         Some(pause::condition(false)),
     ];
+    let transient = found.transient().map(|(kind, verdict)| verdict.condition(kind));
+    let conditions = conditions.into_iter().flatten().chain(transient).collect();
+    // A rebooting guest reports no addresses, so an empty list is not news.
+    let addresses = seen
+        .our_vmi()
+        .and_then(|vmi| reported_addresses(machine, vmi, found.node, stored.addresses.as_deref()));
     let generation = machine.metadata.generation;
     let status = KubevirtMachineStatus {
         ready: ready.is_good(),
         initialization: machine.is_provisioned().then_some(Initialization { provisioned: Some(true) }),
-        // A rebooting guest reports no addresses, so an empty list is not news.
-        addresses: seen.our_vmi().and_then(|vmi| reported_addresses(machine, vmi)).or(stored.addresses),
-        conditions: condition::merge(&stored.conditions, conditions.into_iter().flatten(), generation, now),
+        addresses: addresses.or(stored.addresses),
+        conditions: condition::merge_transient(
+            &stored.conditions,
+            conditions,
+            &[EVACUATED, USER_DATA],
+            generation,
+            now,
+        ),
         node_updated: node.map(Verdict::is_good).or(stored.node_updated),
         load_balancer_configured: stored.load_balancer_configured,
         failure_reason: stored.failure_reason.filter(|_| !ready.is_good()),
@@ -77,15 +110,26 @@ pub fn node_verdict(machine: &KubevirtMachine, node: Option<&Node>) -> Verdict {
     }
 }
 
+/// While the Node cannot be seen, the address that led before stands in for its kubelet's.
 fn reported_addresses(
     machine: &KubevirtMachine,
     vmi: &VirtualMachineInstance,
+    node: Option<&Node>,
+    stored: Option<&[MachineAddress]>,
 ) -> Option<Vec<MachineAddress>> {
+    let remembered = stored.map(|stored| {
+        let addresses =
+            stored.iter().map(|it| NodeAddress { type_: it.kind.clone(), address: it.address.clone() });
+        Node {
+            status: Some(NodeStatus { addresses: Some(addresses.collect()), ..NodeStatus::default() }),
+            ..Node::default()
+        }
+    });
     let entry = |kind: &str, address: String| MachineAddress { kind: kind.into(), address };
-    let ips = addresses::node_ips(vmi);
+    let ips = addresses::node_addresses(vmi, node.or(remembered.as_ref()));
     (!ips.is_empty()).then(|| {
         std::iter::once(entry("Hostname", machine.name().into()))
-            .chain(ips.iter().map(|ip| entry("InternalIP", ip.to_string())))
+            .chain(ips.iter().map(|(kind, ip)| entry(kind.as_str(), ip.to_string())))
             .chain([entry("InternalDNS", machine.name().into())])
             .collect()
     })

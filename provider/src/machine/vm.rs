@@ -3,20 +3,28 @@
 use std::collections::BTreeMap;
 
 use capkv_api::capi::Machine;
-use capkv_api::machine::KubevirtMachine;
+use capkv_api::machine::{CloudInitKind, KubevirtMachine};
 use capkv_api::meta::{Meta, string_map};
-use capkv_api::names::{is_label_value, label, role};
+use capkv_api::names::{self, annotation, is_label_value, label, role};
+use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 
 use super::decide::is_control_plane;
+use super::network_config::{self, Interface};
 
 type Object = Map<String, Value>;
 
 const CLOUD_INIT_VOLUME: &str = "cloudinitvolume";
-const CLOUD_INIT_KINDS: [&str; 2] = ["cloudInitConfigDrive", "cloudInitNoCloud"];
+
+pub struct Built {
+    pub object: Value,
+    pub cloud_init: CloudInitKind,
+    /// Filled only for a machine with static addresses.
+    pub interfaces: Vec<Interface>,
+}
 
 /// The error says what is wrong with the template.
-pub fn build(machine: &KubevirtMachine, owner: &Machine, user_data_secret: &str) -> Result<Value, String> {
+pub fn build(machine: &KubevirtMachine, owner: &Machine, user_data_secret: &str) -> Result<Built, String> {
     let name = machine.name();
     if !is_label_value(name) {
         return Err("the machine's name goes into labels, so it must be at most 63 characters".into());
@@ -41,17 +49,23 @@ pub fn build(machine: &KubevirtMachine, owner: &Machine, user_data_secret: &str)
     instance_labels.extend(ownership.iter().map(|(key, value)| (key.clone(), json!(value))));
     let instance_spec = object_at(instance, "spec")?;
     follow_renames(list_at(instance_spec, "volumes")?, &renamed);
-    attach_user_data(instance_spec, user_data_secret)?;
+    let cloud_init = attach_cloud_init(instance_spec, machine, user_data_secret)?;
+    let interfaces = pin_interfaces(instance_spec, machine)?;
+    if let Some(rules) = address_rules(machine, instance_spec)? {
+        object_at(object_at(instance, "metadata")?, "annotations")?
+            .insert(annotation::ADDRESS_RULES.into(), json!(rules));
+    }
 
     let metadata = machine.spec.vm_metadata().cloned().unwrap_or_default();
     let mut labels = metadata.labels.unwrap_or_default();
     labels.extend(ownership);
-    Ok(json!({
+    let object = json!({
         "apiVersion": "kubevirt.io/v1",
         "kind": "VirtualMachine",
         "metadata": { "name": name, "labels": labels, "annotations": metadata.annotations },
         "spec": spec,
-    }))
+    });
+    Ok(Built { object, cloud_init, interfaces })
 }
 
 /// Machines of one template would otherwise share one disk. Returns new names by old.
@@ -78,26 +92,92 @@ fn follow_renames(volumes: &mut [Value], renamed: &BTreeMap<String, String>) {
     }
 }
 
-fn attach_user_data(instance_spec: &mut Object, secret: &str) -> Result<(), String> {
-    let reference = json!({ "name": secret });
+fn attach_cloud_init(
+    instance_spec: &mut Object,
+    machine: &KubevirtMachine,
+    user_data: &str,
+) -> Result<CloudInitKind, String> {
+    let stated = machine.spec.cloud_init.as_ref().and_then(|it| it.kind);
     let volumes = list_at(instance_spec, "volumes")?;
     // KubeVirt reads only the first cloud-init volume, so a second one would be ignored.
-    let existing = volumes.iter_mut().filter_map(Value::as_object_mut).find_map(|volume| {
-        let kind = CLOUD_INIT_KINDS.into_iter().find(|kind| volume.contains_key(*kind))?;
-        Some((volume, kind))
+    let existing = volumes.iter().enumerate().find_map(|(index, volume)| {
+        let kinds = [CloudInitKind::ConfigDrive, CloudInitKind::NoCloud];
+        Some((index, kinds.into_iter().find(|kind| volume.get(field_of(*kind)).is_some())?))
     });
-    if let Some((volume, kind)) = existing {
-        let source = object_at(volume, kind)?;
-        source.retain(|field, _| !field.starts_with("userData"));
-        source.insert("secretRef".into(), reference);
-        return Ok(());
+    let (index, kind) = existing.unwrap_or((volumes.len(), stated.unwrap_or(CloudInitKind::ConfigDrive)));
+    if stated.is_some_and(|stated| stated != kind) {
+        return Err(format!("spec.cloudInit.type contradicts the template's `{}` volume", field_of(kind)));
     }
-    volumes.push(json!({ "name": CLOUD_INIT_VOLUME, "cloudInitConfigDrive": { "secretRef": reference } }));
-    let disks = list_at(object_at(object_at(instance_spec, "domain")?, "devices")?, "disks")?;
-    if !disks.iter().any(|disk| disk["name"] == CLOUD_INIT_VOLUME) {
-        disks.push(json!({ "name": CLOUD_INIT_VOLUME, "disk": { "bus": "virtio" } }));
+    if existing.is_none() {
+        volumes.push(json!({ "name": CLOUD_INIT_VOLUME }));
     }
-    Ok(())
+    let source =
+        object_at(volumes[index].as_object_mut().ok_or("a volume must be an object")?, field_of(kind))?;
+    source.retain(|field, _| !field.starts_with("userData"));
+    source.insert("secretRef".into(), json!({ "name": user_data }));
+    if machine.spec.has_network_data() {
+        if source.keys().any(|field| field.starts_with("networkData")) {
+            return Err(
+                "the template's cloud-init volume has network data, and the machine asks for other".into()
+            );
+        }
+        source.insert(
+            "networkDataSecretRef".into(),
+            json!({ "name": names::network_data_secret(machine.name()) }),
+        );
+    }
+    if existing.is_none() {
+        let disks = list_at(object_at(object_at(instance_spec, "domain")?, "devices")?, "disks")?;
+        if !disks.iter().any(|disk| disk["name"] == CLOUD_INIT_VOLUME) {
+            disks.push(json!({ "name": CLOUD_INIT_VOLUME, "disk": { "bus": "virtio" } }));
+        }
+    }
+    Ok(kind)
+}
+
+fn field_of(kind: CloudInitKind) -> &'static str {
+    match kind {
+        CloudInitKind::ConfigDrive => "cloudInitConfigDrive",
+        CloudInitKind::NoCloud => "cloudInitNoCloud",
+    }
+}
+
+/// Network data finds an interface by its MAC address, so each gets one that outlasts restarts.
+fn pin_interfaces(instance_spec: &mut Object, machine: &KubevirtMachine) -> Result<Vec<Interface>, String> {
+    if machine.spec.static_addresses().is_empty() {
+        return Ok(Vec::new());
+    }
+    let networks = list_at(instance_spec, "networks")?.clone();
+    let listed = list_at(object_at(object_at(instance_spec, "domain")?, "devices")?, "interfaces")?;
+    let mut interfaces = Vec::new();
+    for interface in listed.iter_mut().filter(|it| it.is_object()) {
+        let network = interface["name"].as_str().unwrap_or_default().to_owned();
+        let mac = interface["macAddress"].as_str().filter(|mac| !mac.is_empty()).map_or_else(
+            || network_config::mac_address(machine, &network),
+            |stated| stated.to_lowercase().replace('-', ":"),
+        );
+        interface["macAddress"] = json!(mac);
+        let is_on_pod_network = networks.iter().any(|it| it["name"] == network && it.get("pod").is_some());
+        interfaces.push(Interface { network, mac, is_on_pod_network });
+    }
+    network_config::validate(&machine.spec, &interfaces)?;
+    Ok(interfaces)
+}
+
+fn address_rules(machine: &KubevirtMachine, instance_spec: &Object) -> Result<Option<String>, String> {
+    let Some(rules) = machine.spec.address_rules.as_ref().filter(|rules| !rules.is_empty()) else {
+        return Ok(None);
+    };
+    if let Some(cidr) = rules.iter().flat_map(|rule| &rule.cidr).find(|cidr| cidr.parse::<IpNet>().is_err()) {
+        return Err(format!("spec.addressRules: {cidr:?} is not a CIDR"));
+    }
+    let networks = instance_spec.get("networks").and_then(Value::as_array).filter(|it| !it.is_empty());
+    let exists =
+        |name: &String| networks.map_or(name == "default", |all| all.iter().any(|it| it["name"] == *name));
+    if let Some(name) = rules.iter().flat_map(|rule| &rule.network).find(|name| !exists(name)) {
+        return Err(format!("spec.addressRules: the template has no network {name:?}"));
+    }
+    Ok(Some(json!(rules).to_string()))
 }
 
 fn object_at<'a>(parent: &'a mut Object, field: &str) -> Result<&'a mut Object, String> {
@@ -127,7 +207,7 @@ mod tests {
             "spec": { "virtualMachineTemplate": template },
         });
         let owner = serde_json::from_value(json!({ "spec": { "clusterName": "c" } })).unwrap();
-        build(&serde_json::from_value(machine).unwrap(), &owner, "boot-userdata")
+        build(&serde_json::from_value(machine).unwrap(), &owner, "boot-userdata").map(|built| built.object)
     }
 
     #[test]

@@ -6,10 +6,12 @@
 mod store;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
 use kube::Api;
 use kube::core::DeserializeGuard;
+use kube::runtime::watcher;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
@@ -20,9 +22,12 @@ use crate::pass::Pass;
 use crate::queue::Trigger;
 use store::{Store, Topic};
 
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+
 /// What to watch and what to keep of it.
 pub struct Watch<K> {
     labels: String,
+    fields: String,
     trim: fn(&mut K),
     keep: fn(&K) -> bool,
     group: fn(&K) -> Option<Key>,
@@ -35,7 +40,18 @@ impl<K> Watch<K> {
     }
 
     pub fn labelled(selector: impl Into<String>) -> Self {
-        Self { labels: selector.into(), trim: |_| {}, keep: |_| true, group: |_| None, trigger: None }
+        Self {
+            labels: selector.into(),
+            fields: String::new(),
+            trim: |_| {},
+            keep: |_| true,
+            group: |_| None,
+            trigger: None,
+        }
+    }
+
+    pub fn with_fields(self, selector: String) -> Self {
+        Self { fields: selector, ..self }
     }
 
     /// Drops fields that nobody reads. A change to those wakes no one.
@@ -89,10 +105,11 @@ impl<K: Kind<Scope = ClusterResourceScope> + PartialEq> Cache<K> {
 
 impl<K: Kind + PartialEq> Cache<K> {
     fn start(client: &Client, api: Api<DeserializeGuard<K>>, watch: Watch<K>) -> Self {
-        let labels = watch.labels.clone();
+        let selectors = watcher::Config::default().labels(&watch.labels).fields(&watch.fields);
         let store = Arc::new(Mutex::new(Store::new(watch)));
         let writer = store.clone();
-        let task = tokio::spawn(crate::watch::follow(api, labels, move |event| writer.lock().handle(event)));
+        let task =
+            tokio::spawn(crate::watch::follow(api, selectors, move |event| writer.lock().handle(event)));
         Self { client: client.clone(), store, _watch: AbortOnDropHandle::new(task) }
     }
 
@@ -129,9 +146,18 @@ impl<K: Kind + PartialEq> Cache<K> {
         Ok(self.client.get(key).await?.map(Arc::new))
     }
 
+    /// Whether the credentials may not list, so that the cache knows nothing and [`Self::read`] polls.
+    pub fn is_polled(&self, pass: &Pass) -> bool {
+        matches!(self.health(pass), Health::Failing(error) if error.is_forbidden())
+    }
+
     /// [`Self::get_live`] or [`Self::get`], for code that observes the same things both ways.
     pub async fn read(&self, pass: &Pass, key: &Key, live: bool) -> Result<Option<Arc<K>>> {
-        if live { self.get_live(pass, key).await } else { Ok(self.get(pass, key)) }
+        let is_polled = self.is_polled(pass);
+        if is_polled {
+            pass.wake_after(POLL_INTERVAL);
+        }
+        if live || is_polled { self.get_live(pass, key).await } else { Ok(self.get(pass, key)) }
     }
 
     pub fn group(&self, pass: &Pass, group: &Key) -> Vec<Arc<K>> {

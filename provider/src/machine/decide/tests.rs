@@ -103,20 +103,17 @@ impl World {
         });
         let refusal = self.refused.then(|| Verdict::problem("NamespaceNotAllowed", ""));
         let infra = Infra {
-            placement: Placement {
-                cluster: "here".into(),
-                namespace: "ns".into(),
-                secret: None,
-                secret_would_stay: false,
-                refusal,
-            },
+            placement: Placement { cluster: "here".into(), namespace: "ns".into(), secret: None, refusal },
             vm: thing(self.vm, json!({})),
             vmi: thing(self.vmi, vmi_status),
+            data_volumes: Vec::new(),
         };
         Observed {
             machine,
             owner: self.owned.then(|| parse(json!({ "spec": { "bootstrap": bootstrap } }))),
             cluster: Some(cluster),
+            parent: None,
+            check: None,
             infra: self.reachable.then_some(infra).ok_or(Halt::Watched(Verdict::unknown("Down", ""))),
             live: self.live,
         }
@@ -217,6 +214,7 @@ proptest! {
             Step::SetProviderId => prop_assert!(may_act && !world.ssh && world.vm == Thing::Ours && world.address),
             Step::Claim { .. } => prop_assert!(may_act && (world.recorded != Some("there") || !not_ours(world.vm))),
             Step::Confirm => prop_assert!(!world.live),
+            Step::Abandon => prop_assert!(false, "nobody asked for it"),
             Step::Nothing | Step::ReportPaused | Step::Report(_) | Step::Halt(_) => {}
         }
     }

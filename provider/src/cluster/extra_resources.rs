@@ -1,13 +1,12 @@
-//! Removes what a deleted cluster would otherwise leave: its CCM, and then that CCM's mirrors.
+//! The objects, such as a CCM, that a cluster template puts beside the cluster and that nothing owns.
 
-use capkv_api::cluster::KubevirtCluster;
 use capkv_api::meta::Meta;
-use capkv_api::names::{annotation, label};
+use capkv_api::names::label;
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Client, Key, Kind, Result};
 use capkv_runtime::pass::Pass;
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{ConfigMap, Service, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::api::DeleteParams;
 use kube::core::PartialObjectMeta;
@@ -17,7 +16,7 @@ use crate::verdict::Verdict;
 
 /// Deletes the objects that a cluster template marks as extra resources. Returns what is being waited
 /// for, if anything; its end wakes the pass.
-pub async fn extra_resources(context: &Context<'_>, pass: &Pass, cluster: &Key) -> Result<Option<Verdict>> {
+pub async fn delete(context: &Context<'_>, pass: &Pass, cluster: &Key) -> Result<Option<Verdict>> {
     let (client, namespace) = (context.client, cluster.namespace.as_str());
     let selector =
         format!("{}={},{}=extra-resource", label::CLUSTER_NAME, cluster.name, label::TEMPLATE_KIND);
@@ -36,40 +35,6 @@ pub async fn extra_resources(context: &Context<'_>, pass: &Pass, cluster: &Key) 
     delete_all::<PartialObjectMeta<ServiceAccount>>(client, namespace, &selector, at_once()).await?;
     delete_all::<PartialObjectMeta<ConfigMap>>(client, namespace, &selector, at_once()).await?;
     Ok(None)
-}
-
-/// Deletes the mirrors stamped with this cluster's tenant UID. Cluster names repeat, so a mirror with
-/// the name alone is left, with a warning. Returns what is being waited for, as above.
-pub async fn mirrors(
-    context: &Context<'_>,
-    pass: &Pass,
-    object: &KubevirtCluster,
-    services: &Cache<Service>,
-    cluster: &Key,
-) -> Result<Option<Verdict>> {
-    let tenant = object.annotation(annotation::TENANT_UID);
-    let selector = format!("{}={},{}", label::CLUSTER_NAME, cluster.name, label::TENANT_SERVICE_NAME);
-    let (mut waiting, mut doubtful) = (None, Vec::new());
-    for mirror in services.client().list::<Service>(&cluster.namespace, &selector).await? {
-        let key = Key::of(&mirror);
-        match (mirror.label(label::TENANT_UID), tenant) {
-            (Some(stamp), Some(tenant)) if stamp == tenant => {
-                services.get(pass, &key);
-                if !mirror.is_deleting() {
-                    services.client().delete(&mirror, DeleteParams::background()).await?;
-                }
-                waiting = Some(Verdict::waiting("Deleting", format!("Waiting for the mirror {key} to go")));
-            }
-            (Some(_), Some(_)) => {}
-            _ => doubtful.push(key.to_string()),
-        }
-    }
-    if waiting.is_none() && !doubtful.is_empty() {
-        let message =
-            format!("These mirrors may be another cluster's, and are left: {}", doubtful.join(", "));
-        context.events.warning(object, "MirrorsLeft", &message);
-    }
-    Ok(waiting)
 }
 
 /// Returns whether any existed.

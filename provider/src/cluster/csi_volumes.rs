@@ -1,0 +1,86 @@
+//! The disks that a tenant's CSI driver made in the infra cluster. They hold users' data.
+
+use capkv_api::cluster::{DeletionPolicy, KubevirtCluster};
+use capkv_api::kubevirt::{DataVolume, VirtualMachine};
+use capkv_api::meta::{Meta, string_map};
+use capkv_api::names::{is_label_key, is_label_value, label};
+use capkv_runtime::client::{Client, Error, Key, Result};
+use capkv_runtime::pass::Pass;
+use kube::api::DeleteParams;
+
+use crate::context::Context;
+use crate::verdict::Verdict;
+
+/// Applies the policy for a cluster, given by its name and infra namespace. Returns what is being
+/// waited for, if anything; its end wakes the pass.
+pub async fn settle(
+    context: &Context<'_>,
+    pass: &Pass,
+    object: &KubevirtCluster,
+    infra: &Client,
+    cluster: &Key,
+) -> Result<Option<Verdict>> {
+    let policy = object.spec.csi_volumes.as_ref().and_then(|it| it.deletion_policy);
+    let names = |volumes: &[DataVolume]| volumes.iter().map(Meta::name).collect::<Vec<_>>().join(", ");
+    let listed = list(object, infra, cluster).await;
+    if policy != Some(DeletionPolicy::Delete) {
+        // Keeping them needs no rights, so a failure to name them holds nothing up.
+        if let Some(kept) = listed.ok().filter(|volumes| !volumes.is_empty()) {
+            let message =
+                format!("Kept these DataVolumes in namespace {}: {}", cluster.namespace, names(&kept));
+            context.events.normal(object, "VolumesKept", &message);
+        }
+        return Ok(None);
+    }
+
+    let machines = context.kubevirt_machines.all(pass);
+    if machines
+        .iter()
+        .any(|it| it.ns() == object.ns() && it.label(label::CLUSTER_NAME) == Some(&cluster.name))
+    {
+        return Ok(Some(Verdict::waiting(
+            "Deleting",
+            "Waiting for the machines to go, before their volumes do",
+        )));
+    }
+    let volumes = listed?;
+    if volumes.is_empty() {
+        return Ok(None);
+    }
+    let selector = format!("{}={}", label::CLUSTER_NAME, cluster.name);
+    if !infra.list::<VirtualMachine>(&cluster.namespace, &selector).await?.is_empty() {
+        let message =
+            format!("Other VMs have this cluster's name, so these may be theirs: {}", names(&volumes));
+        context.events.warning(object, "VolumesKept", &message);
+        return Ok(None);
+    }
+    for volume in &volumes {
+        infra.delete(volume, DeleteParams::background()).await?;
+    }
+    context.events.normal(
+        object,
+        "VolumesDeleted",
+        &format!("Deleted these DataVolumes: {}", names(&volumes)),
+    );
+    Ok(None)
+}
+
+async fn list(object: &KubevirtCluster, infra: &Client, cluster: &Key) -> Result<Vec<DataVolume>> {
+    let stated =
+        object.spec.csi_volumes.as_ref().and_then(|it| it.match_labels.clone()).filter(|it| !it.is_empty());
+    let labels = stated.unwrap_or_else(|| string_map([(label::CLUSTER_NAME, cluster.name.as_str())]));
+    if !labels.iter().all(|(key, value)| is_label_key(key) && is_label_value(value)) {
+        return Err(Error::other("spec.csiVolumes.matchLabels holds an invalid label"));
+    }
+    let selector: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let mut volumes = match infra.list::<DataVolume>(&cluster.namespace, &selector.join(",")).await {
+        Err(error) if error.is_not_found() => Vec::new(),
+        listed => listed?,
+    };
+    // A VM's own disks have an owner.
+    volumes.retain(|volume| {
+        volume.metadata.owner_references.as_ref().is_none_or(Vec::is_empty)
+            && volume.label(label::CLUSTER_NAMESPACE).is_none_or(|namespace| namespace == object.ns())
+    });
+    Ok(volumes)
+}

@@ -1,0 +1,75 @@
+//! Makes a machine's VM, after the Secrets that it needs.
+
+use capkv_api::capi::Machine;
+use capkv_api::kubevirt::VirtualMachine;
+use capkv_api::meta::Meta;
+use capkv_api::names::{self, label};
+use capkv_runtime::cache::{Cache, Health};
+use capkv_runtime::client::Key;
+use capkv_runtime::pass::Pass;
+use capkv_runtime::queue::Next;
+use tokio::sync::RwLock;
+
+use super::{Actor, decide, network_data, vm};
+use crate::context::unreachable;
+use crate::placement::Placement;
+use crate::verdict::{Halt, Verdict};
+
+impl Actor<'_> {
+    pub(super) async fn create_vm(
+        &self,
+        placement: &Placement,
+        owner: &Machine,
+        bootstrap_secret: &str,
+    ) -> Result<Next, Halt> {
+        let Self { context, pass, machine, .. } = *self;
+        let vms = &self.access().map_err(unreachable)?.vms;
+        let key = Key::new(&placement.namespace, machine.name());
+        let user_data = Key::new(&placement.namespace, &names::user_data_secret(bootstrap_secret));
+        let vm = vm::build(machine, owner, &user_data.name).map_err(|cause| {
+            Halt::Watched(Verdict::problem("InvalidVMTemplate", format!("Cannot make a VM: {cause}")))
+        })?;
+        refuse_namesake(vms, &key.namespace, owner)?;
+        if machine.spec.has_network_data() {
+            let data = network_data::gather(context, pass, machine, owner, &vm).await?;
+            network_data::write(vms.client(), &key.namespace, machine, data).await?;
+        }
+
+        let lock = context.memory.user_data_locks.get_or_start(pass, user_data.clone(), RwLock::default);
+        let _in_use = lock.read().await;
+        self.write_user_data(owner, bootstrap_secret, &user_data).await?;
+        match vms.create(pass, &key.namespace, &vm.object).await {
+            Ok(_) => {
+                context.events.normal(machine, "VMCreated", &format!("Created VirtualMachine {key}"));
+                Ok(Next::Now)
+            }
+            Err(error) if error.is_conflict() => match vms.get_live(pass, &key).await.map_err(unreachable)? {
+                Some(other) if !decide::owns(machine, other.as_ref()) => Err(decide::name_conflict(&key)),
+                _ => Ok(Next::Retry),
+            },
+            Err(error) => {
+                let message = format!("Cannot create VirtualMachine {key}: {error}");
+                Err(Halt::Unwatched(Verdict::problem("VMCreateFailed", message)))
+            }
+        }
+    }
+}
+
+/// The CCM and the Go programs' Services find VMs by their cluster's name alone, so two clusters of one
+/// name in one infra namespace would receive each other's traffic.
+fn refuse_namesake(vms: &Cache<VirtualMachine>, namespace: &str, owner: &Machine) -> Result<(), Halt> {
+    let (pass, cluster) = (Pass::unwatched(), owner.spec.cluster_name.as_str());
+    let known = if vms.health(&pass) == Health::Synced { vms.all(&pass) } else { Vec::new() };
+    let mut namesakes =
+        known.iter().filter(|vm| vm.ns() == namespace && vm.label(label::CLUSTER_NAME) == Some(cluster));
+    match namesakes.find(|vm| vm.label(label::MACHINE_NAMESPACE) != Some(owner.ns())) {
+        None => Ok(()),
+        Some(vm) => {
+            let message = format!(
+                "VirtualMachine {} belongs to another cluster named {cluster}. Use another name or infra namespace",
+                Key::of(vm.as_ref())
+            );
+            Err(Halt::Unwatched(Verdict::problem("ClusterNameConflict", message)))
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! When to ask a MachineHealthCheck, through an annotation on the Machine, to replace it. No I/O.
+
+use capkv_api::capi::Machine;
+use capkv_api::meta::Meta;
+use capkv_api::names::{annotation, finalizer};
+
+use super::decide::Observed;
+use super::readiness::{NOT_FOUND, TERMINAL};
+use crate::verdict::Verdict;
+
+/// Cluster API reads only the annotation's presence. Its value tells our requests from other people's.
+const OURS: &str = "capkv: ";
+const EVACUATING: &str = "capkv: evacuating ";
+
+/// The annotation's next value, if it must change.
+pub fn change(
+    seen: &Observed,
+    owner: &Machine,
+    vm: &Verdict,
+    for_evacuation: bool,
+) -> Option<Option<String>> {
+    let instance = seen.our_vmi().map(Meta::unique_id);
+    // A machine that we have never seen with its VM may just have the wrong credentials.
+    let placement = &seen.infra.as_ref().ok()?.placement;
+    let is_dead = [NOT_FOUND, TERMINAL].contains(&vm.reason)
+        && placement.is_claimed_by(seen.machine.as_ref(), finalizer::MACHINE);
+    match owner.annotation(annotation::REMEDIATE_MACHINE) {
+        _ if owner.is_deleting() => None,
+        None if is_dead => Some(Some(format!("{OURS}{}", vm.reason))),
+        None if for_evacuation => Some(Some(format!("{EVACUATING}{}", instance?))),
+        Some(request) if request.starts_with(OURS) && vm.is_good() && !for_evacuation => {
+            // Once the instance that was to be evacuated has been restarted, the node is lost.
+            request.strip_prefix(EVACUATING).is_none_or(|uid| Some(uid) == instance).then_some(None)
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,110 @@
+//! The end of a pass that had nothing to make or delete: upkeep, and the status.
+
+use capkv_api::condition::READY;
+use capkv_api::machine::KubevirtMachineStatus;
+use capkv_api::meta::Meta;
+use capkv_api::names::{self, annotation};
+use capkv_runtime::client::Result;
+use capkv_runtime::queue::Next;
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::evacuation::{self, Progress};
+use super::observe::{self, Tenant};
+use super::status::{self, Findings};
+use super::{Actor, replacement};
+use crate::verdict::{Halt, Verdict};
+
+impl Actor<'_> {
+    /// A failure of one chore holds up neither the others nor the status.
+    pub(super) async fn tend(&self, vm: &Verdict) -> Result<Next> {
+        let Self { context, pass, machine, seen, .. } = *self;
+        let is_alive = !machine.is_deleting();
+        let tenant = match is_alive && (machine.is_provisioned() || evacuation::concerns(seen)) {
+            true => observe::tenant(context, pass, seen).await,
+            false => Err(Halt::Loading),
+        };
+        let mut retry = matches!(tenant, Err(Halt::Unwatched(_)));
+        let mut found = Findings {
+            node: tenant.as_ref().ok().and_then(|tenant| tenant.node.as_deref()),
+            node_verdict: match &tenant {
+                Ok(tenant) => Some(status::node_verdict(machine, tenant.node.as_deref())),
+                Err(halt) => halt.verdict().cloned(),
+            },
+            ..Findings::default()
+        };
+
+        if is_alive {
+            let plan = self.plan_evacuation(tenant.as_ref().ok()).await;
+            if let Err(error) = self.request_replacement(vm, plan.wants_replacement).await {
+                tracing::warn!(error = error.to_string(), "cannot tell the Machine's health check; retrying");
+                retry = true;
+            }
+            match self.evacuate(plan, tenant.as_ref().ok()).await? {
+                Progress::Stepped => return Ok(Next::Now),
+                Progress::Resting(verdict) => found.evacuation = verdict,
+                Progress::Retrying(verdict) => (found.evacuation, retry) = (Some(verdict), true),
+            }
+            if let Err(halt) = self.refresh_user_data().await {
+                retry |= matches!(halt, Halt::Unwatched(_));
+                found.user_data = halt.verdict().cloned();
+            }
+        }
+
+        let (status, ready) = status::status(seen, vm, &found, Timestamp::now());
+        self.write_status(status).await?;
+        let before = machine.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        for (kind, verdict) in std::iter::once((READY, &ready)).chain(found.transient()) {
+            verdict.announce(kind, &context.events, machine, before);
+        }
+        match &tenant {
+            Ok(tenant) if self.identify_node(tenant).await? => Ok(Next::Now),
+            _ => Ok(if retry { Next::Retry } else { Next::OnChange }),
+        }
+    }
+
+    async fn request_replacement(&self, vm: &Verdict, for_evacuation: bool) -> Result<()> {
+        let Some(owner) = self.seen.owner.as_deref() else { return Ok(()) };
+        let Some(request) = replacement::change(self.seen, owner, vm, for_evacuation) else { return Ok(()) };
+        let patch = json!({ "metadata": { "annotations": { annotation::REMEDIATE_MACHINE: request } } });
+        self.context.machines.patch(self.pass, owner, patch).await?;
+        match request {
+            Some(_) => self.context.events.warning(
+                self.machine,
+                "RemediationRequested",
+                "Asked a MachineHealthCheck to replace the Machine",
+            ),
+            None => self.context.events.normal(
+                self.machine,
+                "RemediationWithdrawn",
+                "The Machine no longer needs replacing",
+            ),
+        }
+        Ok(())
+    }
+
+    /// A CCM would set the same ID, so there is no need to know whether one runs. Returns whether it was set.
+    async fn identify_node(&self, tenant: &Tenant) -> Result<bool> {
+        let is_due = self.machine.is_provisioned() && self.seen.our_vm().is_some();
+        let Some(node) =
+            tenant.node.as_deref().filter(|node| is_due && status::provider_id_of(node).is_none())
+        else {
+            return Ok(false);
+        };
+        let patch = json!({ "spec": { "providerID": names::provider_id(self.machine.name()) } });
+        tenant.nodes.patch(self.pass, node, patch).await?;
+        self.context.events.normal(
+            self.machine,
+            "NodeUpdated",
+            &format!("Set the provider ID of Node {}", node.name()),
+        );
+        Ok(true)
+    }
+
+    pub(super) async fn write_status(&self, status: KubevirtMachineStatus) -> Result<()> {
+        if self.machine.status.as_ref() != Some(&status) {
+            self.context.kubevirt_machines.patch_status(self.pass, self.machine, json!(status)).await?;
+        }
+        Ok(())
+    }
+}
