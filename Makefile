@@ -10,6 +10,7 @@ build: ## Build everything, for development
 	cargo build --locked --workspace
 
 test: light-lab ## Run the unit tests, then the real binaries against real API servers
+	@hack/tools.sh ssh-keygen sshd
 	cargo test --locked --workspace
 
 e2e: full-lab ## Test with real Cluster API and real nodes, as root [ONLY=part of a test's name]
@@ -25,7 +26,7 @@ lint: ## Check formatting, lints and generated files
 	shellcheck -x .ci/run $$(find hack test -name '*.sh') test/node/root/usr/local/*/*
 	hack/generate.sh --check
 
-generate: ## Write the CRDs and the flavors
+generate: ## Write the CRDs, their reference and the flavors
 	@hack/tools.sh kustomize
 	hack/generate.sh
 

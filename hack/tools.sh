@@ -12,6 +12,7 @@ declare -A from_conda=(
   [kube-apiserver]=$kubernetes [kube-controller-manager]=$kubernetes [kube-proxy]=$kubernetes [kubectl]=$kubernetes
   [kube-scheduler]=$kubernetes [kubeadm]=$kubernetes [kubelet]=$kubernetes
   [kustomize]=kustomize=5.8.1
+  [ssh-keygen]=openssh=10.5p1 [sshd]=openssh=10.5p1
   [shellcheck]=shellcheck=0.11.0
 )
 declare -A from_debian=([ip]=iproute2 [nft]=nftables [nsenter]=util-linux [unshare]=util-linux)

@@ -123,6 +123,23 @@ impl Api {
         reached.with_context(|| format!("expected the reason {reason}"))
     }
 
+    /// Waits until the object's condition of this type gives this reason, and returns its message.
+    pub async fn until_condition(
+        &self,
+        kind: Kind,
+        name: &str,
+        of_type: &str,
+        reason: &str,
+    ) -> Result<String> {
+        let reached = self.until(kind, name, |object| condition(object, of_type)["reason"] == reason).await;
+        let object = reached.with_context(|| format!("expected {of_type} to give the reason {reason}"))?;
+        Ok(text(&condition(&object, of_type)["message"]).to_owned())
+    }
+
+    pub async fn annotate(&self, kind: Kind, name: &str, key: &str, value: Option<&str>) -> Result<Value> {
+        self.patch(kind, name, json!({ "metadata": { "annotations": { key: value } } })).await
+    }
+
     pub async fn until_gone(&self, kind: Kind, name: &str) -> Result<()> {
         eventually(|| async {
             match self.find(kind, name).await? {

@@ -24,6 +24,9 @@ kinds! {
     "coordination.k8s.io/v1": LEASE = "Lease";
     "discovery.k8s.io/v1": SLICE = "EndpointSlice";
     "rbac.authorization.k8s.io/v1": ROLE = "Role", ROLE_BINDING = "RoleBinding";
+    "policy/v1": BUDGET = "PodDisruptionBudget";
+    "cdi.kubevirt.io/v1beta1": DATA_VOLUME = "DataVolume";
+    "ipam.cluster.x-k8s.io/v1beta2": IP_ADDRESS = "IPAddress", IP_CLAIM = "IPAddressClaim";
     "cert-manager.io/v1": CERTIFICATE = "Certificate", ISSUER = "Issuer";
     "cluster.x-k8s.io/v1beta2": CLUSTER = "Cluster", HEALTH_CHECK = "MachineHealthCheck", MACHINE = "Machine",
         MACHINE_DEPLOYMENT = "MachineDeployment";
@@ -31,18 +34,28 @@ kinds! {
     "bootstrap.cluster.x-k8s.io/v1beta2": KUBEADM_TEMPLATE = "KubeadmConfigTemplate";
     "controlplane.cluster.x-k8s.io/v1beta2": CONTROL_PLANE = "KubeadmControlPlane";
     "infrastructure.cluster.x-k8s.io/v1alpha1": KV_CLUSTER = "KubevirtCluster", KV_MACHINE = "KubevirtMachine",
-        KV_CLUSTER_TEMPLATE = "KubevirtClusterTemplate", KV_MACHINE_TEMPLATE = "KubevirtMachineTemplate";
-    "kubevirt.io/v1": VM = "VirtualMachine", VMI = "VirtualMachineInstance";
+        KV_CLUSTER_TEMPLATE = "KubevirtClusterTemplate", KV_MACHINE_TEMPLATE = "KubevirtMachineTemplate",
+        KV_REMEDIATION = "KubevirtRemediation", KV_REMEDIATION_TEMPLATE = "KubevirtRemediationTemplate";
+    "kubevirt.io/v1": VM = "VirtualMachine", VMI = "VirtualMachineInstance",
+        MIGRATION = "VirtualMachineInstanceMigration";
 }
 
-pub const CLUSTER_API: [Kind; 6] =
-    [CLUSTER, MACHINE, MACHINE_DEPLOYMENT, HEALTH_CHECK, CONTROL_PLANE, KUBEADM_TEMPLATE];
-pub const KUBEVIRT: [Kind; 2] = [VM, VMI];
+pub const CLUSTER_API: [Kind; 8] = [
+    CLUSTER,
+    MACHINE,
+    MACHINE_DEPLOYMENT,
+    HEALTH_CHECK,
+    CONTROL_PLANE,
+    KUBEADM_TEMPLATE,
+    IP_ADDRESS,
+    IP_CLAIM,
+];
+pub const KUBEVIRT: [Kind; 4] = [VM, VMI, MIGRATION, DATA_VOLUME];
 pub const CERT_MANAGER: [Kind; 2] = [CERTIFICATE, ISSUER];
 
 impl Kind {
     pub fn plural(self) -> String {
-        format!("{}s", self.name.to_lowercase())
+        format!("{}{}", self.name.to_lowercase(), if self.name.ends_with('s') { "es" } else { "s" })
     }
 
     pub fn group_and_version(self) -> (&'static str, &'static str) {

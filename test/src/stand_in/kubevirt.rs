@@ -5,19 +5,20 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{Task, control, itself};
 use crate::api::{Api, condition, decode, is_deleting, is_ready, items, name, owned_by, text};
-use crate::kinds::{POD, SECRET, VM, VMI};
+use crate::kinds::{DATA_VOLUME, POD, SECRET, VM, VMI};
 use crate::management::HOST;
 use crate::network::{self, Host};
 use crate::sandbox;
 
 pub const LAUNCHER_LABEL: (&str, &str) = ("kubevirt.io", "virt-launcher");
+const MIGRATABLE: &str = "lab/migratable";
 const FINALIZER: &str = "kubevirt.io/virtualMachineControllerFinalize";
 
 pub struct Guest {
@@ -66,22 +67,27 @@ async fn steer_vm(api: &Api, vm: &Value, vmi: Option<&Value>) -> Result<()> {
     if is_deleting(vm) && vmi.is_none() {
         return api.set_finalizer(VM, vm, FINALIZER, false).await;
     }
-    let should_run =
-        !is_deleting(vm) && (vm["spec"]["runStrategy"] == "Always" || vm["spec"]["running"] == true);
+    let runs_once = vm["spec"]["runStrategy"] == "Once";
+    let should_run = !is_deleting(vm)
+        && (runs_once || vm["spec"]["runStrategy"] == "Always" || vm["spec"]["running"] == true);
+    let is_over =
+        |vmi: &Value| !runs_once && ["Failed", "Succeeded"].contains(&text(&vmi["status"]["phase"]));
     if !is_deleting(vm) {
         api.set_finalizer(VM, vm, FINALIZER, true).await?;
     }
     match vmi {
         None if should_run => {
+            wait_for_disks(api, vm).await?;
             let mut vmi = vm["spec"]["template"].clone();
             vmi["metadata"]["finalizers"] = json!([FINALIZER]);
             vmi["metadata"]["ownerReferences"] = owned_by(vm);
             if vmi["spec"]["networks"].is_null() {
                 vmi["spec"]["networks"] = json!([{ "name": "default", "pod": {} }]);
             }
+            vmi["metadata"]["annotations"][MIGRATABLE] = json!(can_migrate(vm).to_string());
             api.create(VMI, name(vm), vmi).await?;
         }
-        Some(vmi) if !should_run || ["Failed", "Succeeded"].contains(&text(&vmi["status"]["phase"])) => {
+        Some(vmi) if !should_run || is_over(vmi) => {
             api.delete(VMI, name(vm)).await?;
         }
         _ => {}
@@ -98,6 +104,26 @@ async fn steer_vm(api: &Api, vm: &Value, vmi: Option<&Value>) -> Result<()> {
     let status =
         json!({ "printableStatus": state, "ready": vmi.is_some_and(is_ready), "conditions": conditions });
     api.patch_status(VM, name(vm), status).await.map(drop)
+}
+
+/// Nothing is imported, but a test can make a VM's DataVolume itself and leave it unfinished.
+async fn wait_for_disks(api: &Api, vm: &Value) -> Result<()> {
+    for template in items(&vm["spec"]["dataVolumeTemplates"]) {
+        if api.find(DATA_VOLUME, name(template)).await?.is_some_and(|it| it["status"]["phase"] != "Succeeded")
+        {
+            api.patch_status(VM, name(vm), json!({ "printableStatus": "Provisioning" })).await?;
+            bail!("waiting for DataVolume {}", name(template));
+        }
+    }
+    Ok(())
+}
+
+/// The default bridge binding cannot migrate, nor can a disk that only one host may mount.
+fn can_migrate(vm: &Value) -> bool {
+    let interface = &vm["spec"]["template"]["spec"]["domain"]["devices"]["interfaces"][0];
+    let is_shared = |disk: &Value| disk["spec"]["storage"]["accessModes"][0] == "ReadWriteMany";
+    ["masquerade", "passtBinding"].iter().any(|binding| interface.get(binding).is_some())
+        && items(&vm["spec"]["dataVolumeTemplates"]).iter().all(is_shared)
 }
 
 impl KubeVirt {
@@ -157,8 +183,10 @@ impl KubeVirt {
         let pod_status =
             json!({ "phase": "Running", "podIP": ip, "podIPs": [{ "ip": ip }], "conditions": [ready] });
         api.patch_status(POD, &launcher(vmi), pod_status).await?;
-        let migratable =
-            json!({ "type": "LiveMigratable", "status": "False", "reason": "InterfaceNotLiveMigratable" });
+        let migratable = match vmi["metadata"]["annotations"][MIGRATABLE] == "true" {
+            true => json!({ "type": "LiveMigratable", "status": "True" }),
+            false => json!({ "type": "LiveMigratable", "status": "False", "reason": "NotLiveMigratable" }),
+        };
         let network = &spec["networks"][0]["name"];
         let interface =
             json!({ "name": network, "ipAddress": ip, "ipAddresses": [ip], "infoSource": "domain" });

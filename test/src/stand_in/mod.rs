@@ -8,6 +8,7 @@ pub mod go_provider;
 pub mod kubevirt;
 pub mod light_guest;
 pub mod pods;
+pub mod ssh_guest;
 
 use anyhow::Result;
 use capkv_runtime::client::Key;

@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Result, ensure};
-use capkv_lab::api::{Api, CLUSTER_NAME, condition, text};
+use capkv_lab::api::{Api, CLUSTER_NAME, condition, is_ready, name, text};
 use capkv_lab::kinds::*;
 use capkv_lab::management::{Management, PROVIDER_NAMESPACE};
-use capkv_lab::plane::Plane;
+use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::process::{Daemon, command};
 use capkv_lab::sandbox;
 use capkv_lab::stand_in::cluster_api::{machine_spec, part_of, reference};
@@ -34,6 +34,14 @@ pub async fn unattended() -> Result<&'static Plane> {
         Ok(plane)
     };
     SHARED.get_or_try_init(start).await
+}
+
+/// A tenant with no controllers. Its Nodes are shared, so give machines [`unique`] names.
+pub async fn join_tenant(api: &Api) -> Result<&'static Plane> {
+    static SHARED: OnceCell<Plane> = OnceCell::const_new();
+    let tenant = SHARED.get_or_try_init(|| Plane::start("shared-tenant")).await?;
+    api.create_secret("c-kubeconfig", "value", tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await?;
+    Ok(tenant)
 }
 
 pub async fn provider_plane(name: &str, kinds: &[&[Kind]]) -> Result<Plane> {
@@ -136,6 +144,33 @@ pub async fn until_logged(process: &Daemon, words: &str) -> Result<()> {
 pub fn assert_explains(object: &Value, words: &str) {
     let message = text(&condition(object, "Ready")["message"]);
     assert!(message.contains(words), "{message:?} lacks {words:?}");
+}
+
+/// An annotation of capkv's, by the part after the slash.
+pub fn mark<'a>(object: &'a Value, key: &str) -> &'a Value {
+    &object["metadata"]["annotations"][format!("capk.cluster.x-k8s.io/{key}")]
+}
+
+pub fn remediation_request(machine: &Value) -> &Value {
+    &machine["metadata"]["annotations"]["cluster.x-k8s.io/remediate-machine"]
+}
+
+/// A patch for [`machine`] that boots it from a container disk or, with access modes, a DataVolume.
+pub fn with_disk(access_mode: Option<&str>) -> Value {
+    let volume = match access_mode {
+        Some(_) => json!({ "name": "root", "dataVolume": { "name": "root" } }),
+        None => json!({ "name": "root", "containerDisk": { "image": "localhost/lab/node" } }),
+    };
+    let disk = |mode| json!([{ "metadata": { "name": "root" }, "spec": { "source": { "blank": {} }, "storage": { "accessModes": [mode] } } }]);
+    with_vm(json!({
+        "dataVolumeTemplates": access_mode.map(disk),
+        "template": { "spec": { "evictionStrategy": "External", "volumes": [volume] } },
+    }))
+}
+
+/// Waits for the VM's next instance to be ready.
+pub async fn until_restarted(infra: &Api, old: &Value) -> Result<Value> {
+    infra.until(VMI, name(old), |it| uid(it) != uid(old) && is_ready(it)).await
 }
 
 pub fn uid(object: &Value) -> &str {

@@ -6,36 +6,35 @@ use capkv_lab::stand_in::cluster_api::{is_provisioned, reference};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
+use crate::layout::Layout;
 
-capkv_lab::tests![
+capkv_lab::tests![any_bytes_reach_the_vm_and_nothing_else, the_tenant_node_gets_its_provider_id,];
+in_both_layouts![
     it_waits_in_order_and_then_makes_a_vm,
-    any_bytes_reach_the_vm_and_nothing_else,
     disks_are_named_after_their_machine,
-    the_ssh_check_is_never_pretended,
     a_typo_in_the_template_is_named,
     status_follows_the_vmi,
     an_unschedulable_vm_says_why,
-    the_tenant_node_gets_its_provider_id,
 ];
 
-async fn it_waits_in_order_and_then_makes_a_vm() -> Result<()> {
-    let api = namespace().await?;
-    cluster(&api, json!({})).await?;
-    machine_with(&api, "m", json!({ "configRef": reference(KUBEADM_TEMPLATE, "m") }), json!({})).await?;
+async fn it_waits_in_order_and_then_makes_a_vm(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.cluster(json!({})).await?;
+    machine_with(api, "m", json!({ "configRef": reference(KUBEADM_TEMPLATE, "m") }), json!({})).await?;
     let until = |reason| api.until_reason(KV_MACHINE, "m", reason);
     until("WaitingForClusterInfrastructure").await?;
-    reach(&api, "infrastructureProvisioned").await?;
+    reach(api, "infrastructureProvisioned").await?;
     until("WaitingForControlPlaneAvailable").await?;
-    reach(&api, "controlPlaneInitialized").await?;
+    reach(api, "controlPlaneInitialized").await?;
     until("WaitingForBootstrapData").await?;
     api.create_secret("boot", "other", "x").await?;
     api.patch(MACHINE, "m", json!({ "spec": { "bootstrap": { "dataSecretName": "boot" } } })).await?;
     assert_explains(&until("InvalidBootstrapData").await?, "key value");
-    assert_eq!(api.find(VM, "m").await?, None);
+    assert_eq!(infra.find(VM, "m").await?, None);
     api.patch(SECRET, "boot", json!({ "stringData": { "value": USER_DATA } })).await?;
 
     let ready = until("Ready").await?;
-    let (vm, vmi) = (api.get(VM, "m").await?, api.get(VMI, "m").await?);
+    let (vm, vmi) = (infra.get(VM, "m").await?, infra.get(VMI, "m").await?);
     assert!(is_provisioned(&ready) && ready["status"]["ready"] == true);
     assert_eq!(ready["spec"]["providerID"], "kubevirt://m");
     assert_eq!(ready["metadata"]["finalizers"], json!(["kubevirtmachine.infrastructure.cluster.x-k8s.io"]));
@@ -78,65 +77,55 @@ async fn any_bytes_reach_the_vm_and_nothing_else() -> Result<()> {
     Ok(())
 }
 
-async fn disks_are_named_after_their_machine() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
+async fn disks_are_named_after_their_machine(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
     let spec = json!({
         "dataVolumeTemplates": [{ "metadata": { "name": "root" }, "spec": { "source": { "blank": {} } } }],
         "template": { "spec": { "volumes": [{ "name": "disk", "dataVolume": { "name": "root" } }] } },
     });
     for name in ["a", "b"] {
-        machine(&api, name, with_vm(spec.clone())).await?;
-        let spec = api.until_exists(VM, name).await?["spec"].take();
+        machine(api, name, with_vm(spec.clone())).await?;
+        let spec = infra.until_exists(VM, name).await?["spec"].take();
         assert_eq!(spec["dataVolumeTemplates"][0]["metadata"]["name"], format!("{name}-root"));
         assert_eq!(spec["template"]["spec"]["volumes"][0]["dataVolume"]["name"], format!("{name}-root"));
     }
     Ok(())
 }
 
-async fn the_ssh_check_is_never_pretended() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
-    for (name, check) in [("asked", json!({ "checkStrategy": "ssh" })), ("absent", Value::Null)] {
-        machine(&api, name, json!({ "spec": { "virtualMachineBootstrapCheck": check } })).await?;
-        let machine = api.until_reason(KV_MACHINE, name, "SSHCheckNotSupported").await?;
-        assert!(!is_provisioned(&machine) && machine["spec"]["providerID"].is_null());
-    }
-    Ok(())
-}
-
-async fn a_typo_in_the_template_is_named() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
-    machine(&api, "m", with_vm(json!({ "runStrategie": "Always" }))).await?;
+async fn a_typo_in_the_template_is_named(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    machine(api, "m", with_vm(json!({ "runStrategie": "Always" }))).await?;
     assert_explains(&api.until_reason(KV_MACHINE, "m", "VMCreateFailed").await?, "runStrategie");
     assert!(api.until_event("m", "VMCreateFailed").await?.contains("runStrategie"));
     api.delete(KV_MACHINE, "m").await?;
     api.until_gone(KV_MACHINE, "m").await?;
-    assert_eq!(api.find(SECRET, "m-userdata").await?, None);
+    assert_eq!(infra.find(SECRET, "m-userdata").await?, None);
     Ok(())
 }
 
-async fn status_follows_the_vmi() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
-    let first = ready_machine(&api, "m").await?;
-    api.patch(VM, "m", json!({ "spec": { "runStrategy": "Halted" } })).await?;
-    api.until_gone(VMI, "m").await?;
+async fn status_follows_the_vmi(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    let first = ready_machine(api, "m").await?;
+    infra.patch(VM, "m", json!({ "spec": { "runStrategy": "Halted" } })).await?;
+    infra.until_gone(VMI, "m").await?;
     let stopped =
         api.until(KV_MACHINE, "m", |it| text(&condition(it, "Ready")["message"]).contains("Stopped")).await?;
     assert!(is_provisioned(&stopped) && stopped["status"]["ready"] == false);
     assert_eq!(internal_ip(&stopped), internal_ip(&first));
-    api.patch(VM, "m", json!({ "spec": { "runStrategy": "Always" } })).await?;
+    assert!(remediation_request(&api.get(MACHINE, "m").await?).is_null());
+    infra.patch(VM, "m", json!({ "spec": { "runStrategy": "Always" } })).await?;
     let restarted = api.until_reason(KV_MACHINE, "m", "Ready").await?;
     assert_ne!(internal_ip(&restarted), internal_ip(&first));
     Ok(())
 }
 
-async fn an_unschedulable_vm_says_why() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
-    machine(&api, "m", with_vm(json!({ "template": { "spec": { "nodeSelector": { "gpu": "yes" } } } })))
+async fn an_unschedulable_vm_says_why(layout: Layout) -> Result<()> {
+    let api = &layout.api;
+    layout.ready_cluster(json!({})).await?;
+    machine(api, "m", with_vm(json!({ "template": { "spec": { "nodeSelector": { "gpu": "yes" } } } })))
         .await?;
     assert_explains(&api.until_reason(KV_MACHINE, "m", "Unschedulable").await?, "0/1 nodes are available");
     Ok(())

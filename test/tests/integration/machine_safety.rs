@@ -6,74 +6,77 @@ use capkv_lab::kinds::*;
 use serde_json::json;
 
 use crate::fixtures::*;
+use crate::layout::Layout;
 
 capkv_lab::tests![
+    every_kind_of_pause_holds_back_deletion,
+    a_foreign_vm_is_named_and_left,
+    another_namespace_is_refused,
+];
+in_both_layouts![
     deletion_holds_until_the_vm_is_gone,
     deletion_needs_neither_owner_nor_cluster,
     shared_user_data_goes_with_its_last_vm,
     a_pause_holds_back_creation,
-    every_kind_of_pause_holds_back_deletion,
-    a_foreign_vm_is_named_and_left,
     a_foreign_secret_is_named_and_left,
     a_lost_vm_is_not_made_again,
-    another_namespace_is_refused,
 ];
 
-async fn deletion_holds_until_the_vm_is_gone() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
-    ready_machine(&api, "m").await?;
-    hold(&api, VMI, "m", true).await?;
+async fn deletion_holds_until_the_vm_is_gone(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    ready_machine(api, "m").await?;
+    hold(infra, VMI, "m", true).await?;
     api.delete(KV_MACHINE, "m").await?;
     api.until_reason(KV_MACHINE, "m", "Deleting").await?;
-    api.until(VMI, "m", is_deleting).await?;
-    poke(&api, "m").await?;
-    api.get(SECRET, "m-userdata").await?;
-    hold(&api, VMI, "m", false).await?;
+    infra.until(VMI, "m", is_deleting).await?;
+    poke(api, "m").await?;
+    infra.get(SECRET, "m-userdata").await?;
+    hold(infra, VMI, "m", false).await?;
     api.until_gone(KV_MACHINE, "m").await?;
-    assert_eq!((api.find(VM, "m").await?, api.find(SECRET, "m-userdata").await?), (None, None));
+    assert_eq!((infra.find(VM, "m").await?, infra.find(SECRET, "m-userdata").await?), (None, None));
     Ok(())
 }
 
-async fn deletion_needs_neither_owner_nor_cluster() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
-    ready_machine(&api, "m").await?;
+async fn deletion_needs_neither_owner_nor_cluster(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    ready_machine(api, "m").await?;
     api.delete(SECRET, "m").await?;
     api.delete(CLUSTER, "c").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
     api.delete(MACHINE, "m").await?;
     api.until_gone(KV_MACHINE, "m").await?;
     for kind in [VM, VMI, SECRET, SERVICE] {
-        assert!(api.list(kind, "").await?.is_empty(), "a {} is left", kind.name);
+        assert!(infra.list(kind, CLUSTER_NAME).await?.is_empty(), "a {} is left", kind.name);
     }
     Ok(())
 }
 
-async fn shared_user_data_goes_with_its_last_vm() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
+async fn shared_user_data_goes_with_its_last_vm(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
     api.create_secret("shared", "value", USER_DATA).await?;
     for name in ["a", "b", "c"] {
-        machine_with(&api, name, json!({ "dataSecretName": "shared" }), json!({})).await?;
+        machine_with(api, name, json!({ "dataSecretName": "shared" }), json!({})).await?;
         api.until_reason(KV_MACHINE, name, "Ready").await?;
     }
     api.delete(KV_MACHINE, "a").await?;
     api.until_gone(KV_MACHINE, "a").await?;
-    api.get(SECRET, "shared-userdata").await?;
+    infra.get(SECRET, "shared-userdata").await?;
     tokio::try_join!(api.delete(KV_MACHINE, "b"), api.delete(KV_MACHINE, "c"))?;
     tokio::try_join!(api.until_gone(KV_MACHINE, "b"), api.until_gone(KV_MACHINE, "c"))?;
-    assert_eq!(api.find(SECRET, "shared-userdata").await?, None);
+    assert_eq!(infra.find(SECRET, "shared-userdata").await?, None);
     Ok(())
 }
 
-async fn a_pause_holds_back_creation() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
+async fn a_pause_holds_back_creation(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
     let annotated = |value| json!({ "metadata": { "annotations": { "cluster.x-k8s.io/paused": value } } });
-    machine(&api, "m", annotated(Some(""))).await?;
+    machine(api, "m", annotated(Some(""))).await?;
     api.until(KV_MACHINE, "m", is_seen_paused).await?;
-    assert_eq!(api.find(VM, "m").await?, None);
+    assert_eq!(infra.find(VM, "m").await?, None);
     api.patch(KV_MACHINE, "m", annotated(None)).await?;
     assert_eq!(condition(&api.until_reason(KV_MACHINE, "m", "Ready").await?, "Paused")["status"], "False");
     Ok(())
@@ -121,27 +124,28 @@ async fn a_foreign_vm_is_named_and_left() -> Result<()> {
     Ok(())
 }
 
-async fn a_foreign_secret_is_named_and_left() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
-    let foreign = api.create_secret("m-userdata", "userdata", "theirs").await?;
-    machine(&api, "m", json!({})).await?;
+async fn a_foreign_secret_is_named_and_left(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    let foreign = infra.create_secret("m-userdata", "userdata", "theirs").await?;
+    machine(api, "m", json!({})).await?;
     assert_explains(&api.until_reason(KV_MACHINE, "m", "UserDataNameConflict").await?, "m-userdata");
-    assert_eq!(api.find(VM, "m").await?, None);
+    assert_eq!(infra.find(VM, "m").await?, None);
     api.delete(KV_MACHINE, "m").await?;
     api.until_gone(KV_MACHINE, "m").await?;
-    assert_eq!(api.get(SECRET, "m-userdata").await?, foreign);
+    assert_eq!(infra.get(SECRET, "m-userdata").await?, foreign);
     Ok(())
 }
 
-async fn a_lost_vm_is_not_made_again() -> Result<()> {
-    let api = namespace().await?;
-    ready_cluster(&api, json!({})).await?;
-    ready_machine(&api, "m").await?;
-    api.delete(VM, "m").await?;
+async fn a_lost_vm_is_not_made_again(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    ready_machine(api, "m").await?;
+    infra.delete(VM, "m").await?;
     api.until_reason(KV_MACHINE, "m", "VMNotFound").await?;
-    poke(&api, "m").await?;
-    assert_eq!(api.find(VM, "m").await?, None);
+    api.until(MACHINE, "m", |it| remediation_request(it).is_string()).await?;
+    poke(api, "m").await?;
+    assert_eq!(infra.find(VM, "m").await?, None);
     Ok(())
 }
 

@@ -1,16 +1,26 @@
 //! The real binaries against real API servers, under the roles that we ship.
 
+#[macro_use]
+mod layout;
+
+mod addresses;
+mod bootstrap;
 mod ccm;
 mod cluster;
 mod crds;
+mod deletion;
 mod demo;
+mod endpoint;
 mod external_infra;
+mod failure;
 mod fixtures;
+mod host_drain;
 mod load_balancer;
 mod machine;
 mod machine_safety;
 mod node;
 mod process;
+mod takeover;
 
 use capkv_lab::suite;
 
@@ -18,15 +28,30 @@ fn main() {
     suite::run(
         None,
         [
+            addresses::in_both_layouts(),
+            bootstrap::tests(),
+            bootstrap::in_both_layouts(),
             cluster::tests(),
+            cluster::in_both_layouts(),
             crds::tests(),
+            deletion::tests(),
+            deletion::in_both_layouts(),
             demo::tests(),
+            endpoint::tests(),
+            endpoint::in_both_layouts(),
             external_infra::tests(),
+            failure::in_both_layouts(),
+            host_drain::tests(),
+            host_drain::in_both_layouts(),
             load_balancer::tests(),
             machine::tests(),
+            machine::in_both_layouts(),
             machine_safety::tests(),
+            machine_safety::in_both_layouts(),
             node::tests(),
             process::tests(),
+            takeover::tests(),
+            takeover::in_both_layouts(),
         ],
     )
 }

@@ -1,0 +1,147 @@
+//! Deleting a cluster, in any order.
+
+use anyhow::Result;
+use capkv_lab::api::*;
+use capkv_lab::kinds::*;
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+use crate::layout::Layout;
+
+capkv_lab::tests![
+    every_order_of_deletion_leaves_nothing,
+    lost_credentials_hold_deletion_until_the_vms_are_abandoned,
+    a_cluster_that_never_worked_still_loses_its_ccm,
+];
+in_both_layouts![
+    a_deleted_namespace_takes_everything_along,
+    the_go_ccms_mirrors_go_if_the_tenant_vouched_for_them,
+    csi_volumes_are_kept_and_named,
+    a_policy_deletes_this_clusters_volumes_after_its_vms,
+];
+
+const MADE: [Kind; 4] = [VM, VMI, SECRET, SERVICE];
+const ABANDON: &str = "capk.cluster.x-k8s.io/abandon";
+
+async fn until_held(layout: &Layout) -> Result<()> {
+    if !layout.secret.is_null() {
+        layout.api.until(SECRET, "infra", |it| it["metadata"]["finalizers"].is_array()).await?;
+    }
+    Ok(())
+}
+
+async fn a_deleted_namespace_takes_everything_along(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    ready_machine(api, "m").await?;
+    until_held(&layout).await?;
+    api.within("").delete(NAMESPACE, &api.namespace).await?;
+    api.within("").until_gone(NAMESPACE, &api.namespace).await?;
+    infra.until_none(&MADE, CLUSTER_NAME).await
+}
+
+async fn every_order_of_deletion_leaves_nothing() -> Result<()> {
+    let mut order = [(SECRET, "infra"), (KV_CLUSTER, "c"), (CLUSTER, "c"), (MACHINE, "m"), (KV_MACHINE, "m")];
+    for turn in 0..2 * order.len() {
+        let layout = Layout::apart().await?;
+        layout.ready_cluster(json!({})).await?;
+        ready_machine(&layout.api, "m").await?;
+        until_held(&layout).await?;
+        for (kind, name) in order {
+            layout.api.delete(kind, name).await?;
+        }
+        for (kind, name) in order {
+            layout.api.until_gone(kind, name).await?;
+        }
+        layout.infra.until_none(&MADE, CLUSTER_NAME).await?;
+        if turn + 1 == order.len() { order.reverse() } else { order.rotate_left(1) }
+    }
+    Ok(())
+}
+
+async fn lost_credentials_hold_deletion_until_the_vms_are_abandoned() -> Result<()> {
+    let layout = Layout::apart().await?;
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    ready_machine(api, "m").await?;
+    let made = infra.identities(&MADE).await?;
+    api.patch(SECRET, "infra", json!({ "data": null })).await?;
+    for (kind, name) in [(KV_MACHINE, "m"), (KV_CLUSTER, "c")] {
+        api.until_reason(kind, name, "InvalidInfraCredentials").await?;
+        api.delete(kind, name).await?;
+        api.until(kind, name, |it| text(&condition(it, "Ready")["message"]).contains(ABANDON)).await?;
+        api.annotate(kind, name, ABANDON, Some("true")).await?;
+        api.until_gone(kind, name).await?;
+        api.until_event(name, "Abandoned").await?;
+    }
+    assert_eq!(infra.identities(&MADE).await?, made);
+    api.until(SECRET, "infra", |it| it["metadata"]["finalizers"].is_null()).await.map(drop)
+}
+
+async fn a_cluster_that_never_worked_still_loses_its_ccm() -> Result<()> {
+    let api = namespace().await?;
+    let labels = json!({ CLUSTER_NAME: "c", "capk.cluster.x-k8s.io/template-kind": "extra-resource" });
+    api.create(CONFIG_MAP, "ccm", json!({ "metadata": { "labels": labels } })).await?;
+    cluster(&api, json!({ "spec": { "infraClusterSecretRef": { "name": "absent" } } })).await?;
+    api.until_reason(KV_CLUSTER, "c", "InvalidInfraCredentials").await?;
+    api.delete(KV_CLUSTER, "c").await?;
+    api.until_none(&[KV_CLUSTER, CONFIG_MAP], CLUSTER_NAME).await
+}
+
+async fn the_go_ccms_mirrors_go_if_the_tenant_vouched_for_them(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    let tenant = join_tenant(api).await?.namespace(&unique("apps")).await?;
+    reach(api, "controlPlaneInitialized").await?;
+    let spec = json!({ "ports": [{ "port": 80 }] });
+    let ours = format!(
+        "a{:.31}",
+        uid(&tenant.create(SERVICE, "web", json!({ "spec": spec })).await?).replace('-', "")
+    );
+    let labels = json!({
+        CLUSTER_NAME: "c",
+        "cluster.x-k8s.io/tenant-service-name": "web",
+        "cluster.x-k8s.io/tenant-service-namespace": tenant.namespace,
+    });
+    for mirror in ["a-namesakes", &ours] {
+        infra.create(SERVICE, mirror, json!({ "metadata": { "labels": labels }, "spec": spec })).await?;
+    }
+    infra.until(SERVICE, &ours, |it| it["metadata"]["labels"] != labels).await?;
+    api.delete(KV_CLUSTER, "c").await?;
+    api.until_gone(KV_CLUSTER, "c").await?;
+    assert_eq!(infra.list(SERVICE, "").await?.iter().map(name).collect::<Vec<_>>(), ["a-namesakes"]);
+    Ok(())
+}
+
+async fn csi_volume(infra: &Api, name: &str, cluster: &str) -> Result<Value> {
+    let volume =
+        json!({ "metadata": { "labels": { CLUSTER_NAME: cluster } }, "spec": { "source": { "blank": {} } } });
+    infra.create(DATA_VOLUME, name, volume).await
+}
+
+async fn csi_volumes_are_kept_and_named(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    csi_volume(infra, "pvc-1", "c").await?;
+    api.delete(KV_CLUSTER, "c").await?;
+    api.until_gone(KV_CLUSTER, "c").await?;
+    assert!(api.until_event("c", "VolumesKept").await?.contains("pvc-1"));
+    infra.get(DATA_VOLUME, "pvc-1").await.map(drop)
+}
+
+async fn a_policy_deletes_this_clusters_volumes_after_its_vms(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({ "spec": { "csiVolumes": { "deletionPolicy": "Delete" } } })).await?;
+    ready_machine(api, "m").await?;
+    let other = csi_volume(infra, "others", "other").await?;
+    csi_volume(infra, "ours", "c").await?;
+    csi_volume(infra, "owned", "c").await?;
+    infra.patch(DATA_VOLUME, "owned", json!({ "metadata": { "ownerReferences": owned_by(&other) } })).await?;
+    api.delete(KV_CLUSTER, "c").await?;
+    api.until(KV_CLUSTER, "c", |it| text(&condition(it, "Ready")["message"]).contains("machines")).await?;
+    infra.get(DATA_VOLUME, "ours").await?;
+    api.delete(KV_MACHINE, "m").await?;
+    api.until_gone(KV_CLUSTER, "c").await?;
+    assert_eq!(infra.list(DATA_VOLUME, "").await?.iter().map(name).collect::<Vec<_>>(), ["others", "owned"]);
+    Ok(())
+}
