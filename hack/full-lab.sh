@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 source hack/lib.sh
 
 module=sigs.k8s.io/cluster-api
-node_packages=(busybox-static cloud-init containerd containernetworking-plugins iproute2 nftables runc)
+node_packages=(busybox-static cloud-init containerd containernetworking-plugins iproute2 nftables openssh-server runc)
 
 pinned_go() {
   go -C hack/cluster-api "$@"

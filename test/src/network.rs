@@ -52,7 +52,7 @@ pub struct Host {
 impl Host {
     pub async fn attach(address: Ipv4Addr) -> Result<Self> {
         let host = Self { address, namespace: sandbox::write(&format!("netns/{address}"), "")? };
-        let (namespace, port) = (&host.namespace, host.port());
+        let (namespace, port) = (&host.namespace, bridge_port(address));
         run(&mut command("unshare", &format!("--net={namespace} true"))).await?;
         // Hairpin mode lets a host reach a load balancer that leads back to it.
         let outside = format!(
@@ -68,10 +68,6 @@ impl Host {
         Ok(host)
     }
 
-    fn port(&self) -> String {
-        format!("v{:x}", self.address.to_bits())
-    }
-
     pub fn command(&self, program: impl AsRef<OsStr>, arguments: &str) -> Command {
         let mut command = command("nsenter", &format!("--net={}", self.namespace));
         command.arg(program).args(arguments.split_whitespace());
@@ -82,9 +78,19 @@ impl Host {
 impl Drop for Host {
     fn drop(&mut self) {
         // Other Pods' mounts may keep the namespace alive, but it must fall silent.
-        let _ = std::process::Command::new("ip").args(["link", "delete", &self.port()]).output();
+        let _ =
+            std::process::Command::new("ip").args(["link", "delete", &bridge_port(self.address)]).output();
         let _ = std::process::Command::new("umount").args(["--lazy", &self.namespace]).output();
     }
+}
+
+/// Pulls the cable of the host with this address.
+pub async fn disconnect(address: Ipv4Addr) -> Result<()> {
+    run(&mut command("ip", &format!("link set {} down", bridge_port(address)))).await.map(drop)
+}
+
+fn bridge_port(address: Ipv4Addr) -> String {
+    format!("v{:x}", address.to_bits())
 }
 
 /// Starts the real kube-proxy for a Node, on `host` or else in the sandbox's own namespace.

@@ -5,19 +5,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use capkv_lab::api::*;
-use capkv_lab::clusterctl::until_machines;
+use capkv_lab::clusterctl::{LONG_PATIENCE, until_machines};
 use capkv_lab::demo::{self, full, step};
 use capkv_lab::kinds::*;
+use capkv_lab::management::HOST;
 use capkv_lab::network;
 use capkv_lab::tenant::Tenant;
-use capkv_lab::wait::eventually;
+use capkv_lab::wait::{eventually, within};
 use serde_json::{Value, json};
 
 use crate::home;
 
 capkv_lab::tests![
     scaling_and_rolling_lose_no_request,
-    a_restarted_vm_keeps_its_node_and_a_killed_one_is_replaced,
+    a_sick_vm_is_restarted_and_a_dead_one_is_replaced,
     a_topology_rolls_when_its_memory_changes,
 ];
 
@@ -45,7 +46,13 @@ async fn scaling_and_rolling_lose_no_request() -> Result<()> {
         api.create(KV_MACHINE_TEMPLATE, "next", json!({ "spec": template["spec"] })).await?;
         let next = json!({ "template": { "spec": { "infrastructureRef": { "name": "next" } } } });
         let old = api.list(MACHINE, WORKERS).await?;
-        change("Roll the workers ", MACHINE_DEPLOYMENT, "c-md-0", next, 3, &old).await
+        change("Roll the workers ", MACHINE_DEPLOYMENT, "c-md-0", next, 3, &old).await?;
+        step("Drain the host of a worker with a container disk ", async {
+            let leaving = api.list(MACHINE, WORKERS).await?;
+            api.patch(VMI, name(&leaving[0]), json!({ "status": { "evacuationNodeName": HOST } })).await?;
+            Ok((until_machines(&api, "c", 3, &leaving[..1]).await?, String::new()))
+        })
+        .await
     };
     let answered = Cell::new(0);
     let requests = async {
@@ -92,7 +99,7 @@ async fn make_highly_available(tenant: &Tenant) -> Result<()> {
     default.until_all_ready(POD, 2).await.map(drop)
 }
 
-async fn a_restarted_vm_keeps_its_node_and_a_killed_one_is_replaced() -> Result<()> {
+async fn a_sick_vm_is_restarted_and_a_dead_one_is_replaced() -> Result<()> {
     let plane = home().await?;
     let api = plane.namespace("remediation").await?;
     let variables = [("NODE_LOST_TIMEOUT_SECONDS", "10")];
@@ -100,31 +107,33 @@ async fn a_restarted_vm_keeps_its_node_and_a_killed_one_is_replaced() -> Result<
     let worker = api.list(MACHINE, WORKERS).await?.pop().context("no worker")?;
     let vm = name(&worker);
 
-    step("Restart a worker's VM ", async {
+    let spec = json!({ "template": { "spec": { "retryLimit": 1, "timeoutSeconds": 90 } } });
+    api.create(KV_REMEDIATION_TEMPLATE, "restart", json!({ "spec": spec })).await?;
+    let template = json!({ "apiVersion": KV_REMEDIATION.api_version, "kind": KV_REMEDIATION_TEMPLATE.name, "name": "restart" });
+    api.patch(HEALTH_CHECK, "c", json!({ "spec": { "remediation": { "templateRef": template } } })).await?;
+
+    step("Cut a worker off, and wait for its VM to be restarted ", async {
+        let address_of = |vmi: &Value| text(&vmi["status"]["interfaces"][0]["ipAddress"]).to_owned();
         let (node, vmi) = (tenant.api.get(NODE, vm).await?, api.get(VMI, vm).await?);
-        api.delete(VMI, vm).await?;
+        network::disconnect(address_of(&vmi).parse()?).await?;
         let is_next = |it: &Value| it["metadata"]["uid"] != vmi["metadata"]["uid"] && is_ready(it);
-        let address = api.until(VMI, vm, is_next).await?["status"]["interfaces"][0]["ipAddress"].take();
-        tenant
-            .api
-            .until(NODE, vm, |it| items(&it["status"]["addresses"]).iter().any(|it| it["address"] == address))
-            .await?;
-        // Only a kubelet that is back from the same disk can run a Pod under the old name.
-        demo::expose(&tenant, &api).await?;
-        assert_eq!(tenant.api.get(NODE, vm).await?["metadata"]["uid"], node["metadata"]["uid"]);
+        let address = address_of(&within(LONG_PATIENCE, || api.until(VMI, vm, is_next)).await?);
+        let is_back = |it: &Value| is_ready(it) && it["status"]["addresses"][0]["address"] == address;
+        assert_eq!(tenant.api.until(NODE, vm, is_back).await?["metadata"]["uid"], node["metadata"]["uid"]);
+        api.until_gone(KV_REMEDIATION, vm).await?;
         until_machines(&api, "c", 2, &[]).await?;
         assert_eq!(api.get(MACHINE, vm).await?["metadata"]["uid"], worker["metadata"]["uid"]);
         Ok(((), String::new()))
     })
     .await?;
+    let url = format!("http://{}/", demo::expose(&tenant, &api).await?);
 
     step("Switch it off, and wait for the MachineHealthCheck ", async {
         api.patch(VM, vm, json!({ "spec": { "runStrategy": "Halted" } })).await?;
         until_machines(&api, "c", 2, std::slice::from_ref(&worker)).await?;
         api.until_event(vm, "MachineMarkedUnhealthy").await?;
         assert_eq!(api.find(VM, vm).await?, None);
-        let address = ingress(&tenant.api.within("default").get(SERVICE, "web").await?).to_owned();
-        Ok(((), eventually(async || network::get(&format!("http://{address}/")).await).await?))
+        Ok(((), eventually(|| network::get(&url)).await?))
     })
     .await?;
     demo::delete_cluster(plane, &api, "c").await

@@ -1,17 +1,18 @@
-//! `clusterctl upgrade apply`, from an installation of the Go provider.
+//! Coming from the Go provider.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use capkv_lab::api::*;
 use capkv_lab::clusterctl::{self, clusterctl};
+use capkv_lab::demo::{self, full};
 use capkv_lab::kinds::*;
 use capkv_lab::management::PROVIDER_NAMESPACE;
 use capkv_lab::plane::upstream;
 use capkv_lab::process::run;
-use capkv_lab::sandbox;
 use capkv_lab::stand_in::go_provider::GoProvider;
+use capkv_lab::{sandbox, suite};
 use serde_json::{Value, json};
 
-capkv_lab::tests![clusterctl_replaces_the_go_provider];
+capkv_lab::tests![clusterctl_replaces_the_go_provider, a_go_template_works_unedited needs suite::upstream()];
 
 const MANAGER: &str = "capk-controller-manager";
 
@@ -88,4 +89,18 @@ async fn clusterctl_replaces_the_go_provider() -> Result<()> {
     assert_eq!(api.identities(&kinds).await?, before);
     assert_eq!(api.get(SECRET, "m-userdata").await?["data"], user_data["data"]);
     Ok(())
+}
+
+/// It asks for the ssh check, so here real cloud-init makes the account.
+async fn a_go_template_works_unedited() -> Result<()> {
+    let plane = crate::home().await?;
+    let api = plane.namespace("go-template").await?;
+    let file = upstream().context("no upstream")?.join("go-provider/templates/cluster-template-lb-kccm.yaml");
+    let variables = [("CRI_PATH", "unix:///run/containerd/containerd.sock")];
+    let tenant = full::create(plane, &api, "c", &format!("--from {}", file.display()), 1, &variables).await?;
+    for machine in api.list(KV_MACHINE, "").await? {
+        assert_eq!(condition(&machine, "BootstrapExecSucceeded")["reason"], "BootstrapExecSucceeded");
+    }
+    demo::expose(&tenant, &api).await?;
+    demo::delete_cluster(plane, &api, "c").await
 }

@@ -177,7 +177,7 @@ async fn a_failed_or_idle_migration_gives_way_to_a_drain(layout: Layout) -> Resu
     let vmi = until_restarted(drill.infra, &vmi).await?;
     drill.until_settled(&vmi).await?;
 
-    drill.limit(json!({ "migrationTimeoutSeconds": 3 })).await?;
+    drill.limit(json!({ "migrationTimeoutSeconds": 10 })).await?;
     drill.guarded_pod(name(&vmi)).await?;
     drill.mark(&vmi, Some(HOST)).await?;
     drill.api.until_event(name(&vmi), "MigrationTimedOut").await?;
