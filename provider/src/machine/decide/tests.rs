@@ -219,3 +219,94 @@ proptest! {
         }
     }
 }
+
+/// What can happen between two passes.
+#[derive(Clone, Copy, Debug)]
+enum Happening {
+    MachineDeleted,
+    Paused(bool),
+    Reachable(bool),
+    VmDeletedByHand,
+    NamesakeAppears,
+    KubeVirtWorks,
+    CacheCatchesUp,
+}
+
+impl World {
+    fn undergo(&mut self, happening: Happening) {
+        match happening {
+            Happening::MachineDeleted => self.deleting = true,
+            Happening::Paused(paused) => self.pause = paused.then_some("cluster"),
+            Happening::Reachable(reachable) => self.reachable = reachable,
+            Happening::VmDeletedByHand if self.vm == Thing::Ours => self.vm = Thing::OursTerminating,
+            Happening::NamesakeAppears if self.vm == Thing::Absent => self.vm = Thing::Foreign,
+            Happening::KubeVirtWorks => match (self.vm, self.vmi) {
+                (Thing::Ours, Thing::Absent) => self.vmi = Thing::Ours,
+                (Thing::OursTerminating, Thing::Ours) => self.vmi = Thing::OursTerminating,
+                (_, Thing::OursTerminating) => self.vmi = Thing::Absent,
+                (Thing::OursTerminating, _) => self.vm = Thing::Absent,
+                _ => {}
+            },
+            _ => {}
+        }
+    }
+
+    fn has_vm(&self) -> bool {
+        [self.vm, self.vmi].iter().any(|it| matches!(it, Thing::Ours | Thing::OursTerminating))
+    }
+
+    /// Runs one pass that starts from the `cached` VM and VMI, and applies its step.
+    fn pass(&mut self, (vm, vmi): (Thing, Thing)) {
+        let mut seen = World { vm, vmi, live: false, ..self.clone() }.observed();
+        if decide(&seen) == Step::Confirm {
+            seen = World { live: true, ..self.clone() }.observed();
+        }
+        let may_destroy = self.deleting && self.pause.is_none();
+        match decide(&seen) {
+            Step::Claim { .. } => (self.finalizer, self.recorded) = (true, Some("here")),
+            Step::CreateVm { .. } if self.vm == Thing::Absent => self.vm = Thing::Ours,
+            Step::SetProviderId => self.provisioned = true,
+            Step::DeleteVm(_) => {
+                assert!(may_destroy && self.vm == Thing::Ours, "{self:?}");
+                self.vm = Thing::OursTerminating;
+            }
+            Step::DeleteVmi(_) => {
+                assert!(may_destroy && self.vmi == Thing::Ours, "{self:?}");
+                self.vmi = Thing::OursTerminating;
+            }
+            Step::Release(_) | Step::Abandon => self.finalizer = false,
+            _ => {}
+        }
+        assert!(self.finalizer || !self.has_vm(), "a VM has no finalizer to guard it: {self:?}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_history_destroys_or_leaks_a_vm(history in prop::collection::vec(prop_oneof![
+        1 => Just(Happening::MachineDeleted),
+        1 => Just(Happening::VmDeletedByHand),
+        1 => Just(Happening::NamesakeAppears),
+        2 => proptest::bool::weighted(0.3).prop_map(Happening::Paused),
+        2 => proptest::bool::weighted(0.7).prop_map(Happening::Reachable),
+        5 => Just(Happening::KubeVirtWorks),
+        5 => Just(Happening::CacheCatchesUp),
+    ], 0..30)) {
+        let (mut world, mut cached) = (NEW, (Thing::Absent, Thing::Absent));
+        for happening in history {
+            world.undergo(happening);
+            if matches!(happening, Happening::CacheCatchesUp) {
+                cached = (world.vm, world.vmi);
+            }
+            world.pass(cached);
+        }
+        world = World { deleting: true, pause: None, reachable: true, ..world };
+        for _ in 0..6 {
+            world.undergo(Happening::KubeVirtWorks);
+            world.pass((world.vm, world.vmi));
+        }
+        prop_assert!(!world.finalizer && !world.has_vm(), "{world:?}");
+    }
+}
