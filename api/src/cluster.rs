@@ -40,8 +40,10 @@ pub struct KubevirtClusterSpec {
 pub struct Evacuation {
     /// After this long a live migration is given up, and the Node is drained. Defaults to 900; with 0,
     /// no migration is tried.
+    #[schemars(range(max = i32::MAX))]
     pub migration_timeout_seconds: Option<u32>,
     /// After this long the VM is restarted, whether or not its Node is drained. Defaults to 600.
+    #[schemars(range(max = i32::MAX))]
     pub drain_timeout_seconds: Option<u32>,
 }
 

@@ -58,11 +58,27 @@ pub struct Disk {
 #[serde(default, rename_all = "camelCase")]
 pub struct Volume {
     pub name: String,
+    pub data_volume: Option<Box<Named>>,
+    pub persistent_volume_claim: Option<Box<Claim>>,
     pub container_disk: Option<Present>,
     pub ephemeral: Option<Present>,
     pub empty_disk: Option<Present>,
     pub cloud_init_config_drive: Option<CloudInit>,
     pub cloud_init_no_cloud: Option<CloudInit>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Claim {
+    pub claim_name: String,
+}
+
+impl Volume {
+    /// A DataVolume's claim has its name.
+    pub fn claim(&self) -> Option<&str> {
+        let direct = self.persistent_volume_claim.as_ref().map(|it| it.claim_name.as_str());
+        self.data_volume.as_ref().map(|it| it.name.as_str()).or(direct)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -107,6 +123,11 @@ impl VirtualMachine {
             volume.cloud_init_config_drive.as_ref().or(volume.cloud_init_no_cloud.as_ref())
         })?;
         cloud_init.secret_ref.as_ref().map(|secret| secret.name.as_str())
+    }
+
+    /// Whether KubeVirt makes a new instance when the present one is deleted.
+    pub fn starts_by_itself(&self) -> bool {
+        !["Manual", "RerunOnFailure"].contains(&self.spec.run_strategy.as_str())
     }
 
     /// Whether a restart would lose what was written to the disk that the guest boots from.
@@ -207,6 +228,11 @@ impl VirtualMachineInstance {
         };
         self.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty()).unwrap_or_else(from_name)
     }
+}
+
+resource! {
+    /// A VirtualMachineInstance, read for its volumes, which may have been plugged into it alone.
+    InstanceVolumes(VmiTemplateSpec) in "kubevirt.io", "v1", "virtualmachineinstances"
 }
 
 resource! {

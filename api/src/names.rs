@@ -33,6 +33,8 @@ pub mod annotation {
     pub const APPLIED_TEMPLATE: &str = "capk.cluster.x-k8s.io/applied-template";
     pub const BOOTSTRAP_CHECK: &str = "capk.cluster.x-k8s.io/bootstrap-check";
     pub const COPIED_ANNOTATIONS: &str = "capk.cluster.x-k8s.io/copied-annotations";
+    /// When a cluster was first made. A move changes its creation timestamp.
+    pub const CREATED: &str = "capk.cluster.x-k8s.io/created";
     pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
     pub const DRAIN_DEADLINE: &str = "capk.cluster.x-k8s.io/vmi-deletion-grace-time";
     pub const ENDPOINT_SOURCE: &str = "capk.cluster.x-k8s.io/endpoint-source";

@@ -17,8 +17,10 @@ resource! {
 #[serde(rename_all = "camelCase")]
 pub struct KubevirtRemediationSpec {
     /// How many restarts to try. Defaults to 1.
+    #[schemars(range(max = i32::MAX))]
     pub retry_limit: Option<u32>,
     /// How long each restart has to make the Machine healthy. Defaults to 300.
+    #[schemars(range(max = i32::MAX))]
     pub timeout_seconds: Option<u32>,
 }
 
@@ -27,6 +29,7 @@ pub struct KubevirtRemediationSpec {
 #[serde(rename_all = "camelCase")]
 pub struct KubevirtRemediationStatus {
     /// Restarts so far.
+    #[schemars(range(max = i32::MAX))]
     pub retry_count: Option<u32>,
     /// When the last one began.
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]

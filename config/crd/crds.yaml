@@ -160,6 +160,7 @@ spec:
                       After this long the VM is restarted, whether or not its Node is drained.
                       Defaults to 600.
                     format: uint32
+                    maximum: 2147483647
                     minimum: 0
                     type: integer
                   migrationTimeoutSeconds:
@@ -167,6 +168,7 @@ spec:
                       After this long a live migration is given up, and the Node is drained. Defaults
                       to 900; with 0, no migration is tried.
                     format: uint32
+                    maximum: 2147483647
                     minimum: 0
                     type: integer
                 type: object
@@ -487,6 +489,7 @@ spec:
                               After this long the VM is restarted, whether or not its Node is drained.
                               Defaults to 600.
                             format: uint32
+                            maximum: 2147483647
                             minimum: 0
                             type: integer
                           migrationTimeoutSeconds:
@@ -494,6 +497,7 @@ spec:
                               After this long a live migration is given up, and the Node is drained. Defaults
                               to 900; with 0, no migration is tried.
                             format: uint32
+                            maximum: 2147483647
                             minimum: 0
                             type: integer
                         type: object
@@ -1224,11 +1228,13 @@ spec:
               retryLimit:
                 description: How many restarts to try. Defaults to 1.
                 format: uint32
+                maximum: 2147483647
                 minimum: 0
                 type: integer
               timeoutSeconds:
                 description: How long each restart has to make the Machine healthy. Defaults to 300.
                 format: uint32
+                maximum: 2147483647
                 minimum: 0
                 type: integer
             type: object
@@ -1282,6 +1288,7 @@ spec:
               retryCount:
                 description: Restarts so far.
                 format: uint32
+                maximum: 2147483647
                 minimum: 0
                 type: integer
             type: object
@@ -1341,11 +1348,13 @@ spec:
                       retryLimit:
                         description: How many restarts to try. Defaults to 1.
                         format: uint32
+                        maximum: 2147483647
                         minimum: 0
                         type: integer
                       timeoutSeconds:
                         description: How long each restart has to make the Machine healthy. Defaults to 300.
                         format: uint32
+                        maximum: 2147483647
                         minimum: 0
                         type: integer
                     type: object

@@ -138,8 +138,7 @@ impl<'a> Context<'a> {
                 let remote = self.remotes.get(pass, &self.secrets, key, remote::INFRA).await;
                 let remote = remote
                     .map_err(|error| Halt::Unwatched(invalid(format!("Cannot read Secret {key}: {error}"))))?
-                    // A Secret outside the watched namespace changes unseen.
-                    .map_err(|cause| Halt::Unwatched(invalid(cause)))?;
+                    .map_err(|cause| Halt::Watched(invalid(cause)))?;
                 (remote.connection, Some(remote.grant))
             }
         };

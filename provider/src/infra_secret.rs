@@ -15,6 +15,9 @@ use serde_json::json;
 use crate::context::Context;
 use crate::placement::is_invited;
 
+/// clusterctl reads only the label's presence. Its value tells ours from a user's.
+const OUR_MOVE_LABEL: &str = "capkv";
+
 pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
     let secret = match context.infra_secrets.get(&pass, &key) {
         Some(cached) => Some(cached.as_ref().clone()),
@@ -25,24 +28,25 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
     let may_use = |namespace: &str| {
         namespace == key.namespace || is_invited(allowed, namespace) || context.flags.allow_cross_namespace
     };
-    let is_used = has_user(&context.kubevirt_clusters, &pass, &key, finalizer::CLUSTER, may_use)
-        || has_user(&context.kubevirt_machines, &pass, &key, finalizer::MACHINE, may_use);
+    let is_used_from = |counts: &dyn Fn(&str) -> bool| {
+        has_user(&context.kubevirt_clusters, &pass, &key, finalizer::CLUSTER, counts)
+            || has_user(&context.kubevirt_machines, &pass, &key, finalizer::MACHINE, counts)
+    };
 
     let (is_held, is_marked) =
         (secret.has_finalizer(finalizer::INFRA_SECRET), secret.label(label::INFRA_SECRET).is_some());
-    let holds = is_used && (is_held || !secret.is_deleting());
+    let holds = is_used_from(&may_use) && (is_held || !secret.is_deleting());
     let mut labels = json!({ label::INFRA_SECRET: holds.then_some("") });
     // A move deletes the Secret at its source, so one that other namespaces use must stay.
-    let should_move = holds
-        && allowed.is_empty()
-        && secret.label(label::MOVE).is_none()
-        && !has_user(&context.kubevirt_clusters, &pass, &key, finalizer::CLUSTER, |it| {
-            it != key.namespace && may_use(it)
-        });
-    if should_move {
-        labels[label::MOVE] = json!("");
+    let is_shared = !allowed.is_empty() || is_used_from(&|namespace| namespace != key.namespace);
+    let relabels = match secret.label(label::MOVE) {
+        None => holds && !is_shared,
+        Some(value) => value == OUR_MOVE_LABEL && is_shared,
+    };
+    if relabels {
+        labels[label::MOVE] = json!((!is_shared).then_some(OUR_MOVE_LABEL));
     }
-    if should_move || is_held != holds || is_marked != holds {
+    if relabels || is_held != holds || is_marked != holds {
         let finalizers = finalizers(&secret, finalizer::INFRA_SECRET, holds);
         context
             .client

@@ -24,9 +24,13 @@ impl Placement {
     /// Whether the object has `finalizer` and records exactly this place.
     pub fn is_claimed_by(&self, object: &impl Meta, finalizer: &str) -> bool {
         object.has_finalizer(finalizer)
-            && object.annotation(annotation::INFRA_CLUSTER) == Some(&self.cluster)
-            && object.annotation(annotation::INFRA_NAMESPACE) == Some(&self.namespace)
+            && self.is_recorded_by(object)
             && recorded_secret(object) == self.secret
+    }
+
+    pub fn is_recorded_by(&self, object: &impl Meta) -> bool {
+        object.annotation(annotation::INFRA_CLUSTER) == Some(&self.cluster)
+            && object.annotation(annotation::INFRA_NAMESPACE) == Some(&self.namespace)
     }
 
     /// The merge patch that makes [`Self::is_claimed_by`] true.

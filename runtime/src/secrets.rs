@@ -1,6 +1,7 @@
 //! Secrets are watched as metadata, of which nothing is stored, and read on demand.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::core::PartialObjectMeta;
@@ -11,8 +12,12 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::client::{Client, Key, Result};
 use crate::pass::{Pass, Subscribers};
 
+/// For a Secret outside the watched namespace.
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
+
 pub struct Secrets {
     client: Client,
+    namespace: Option<String>,
     subscribers: Arc<Mutex<Subscribers>>,
     _watch: AbortOnDropHandle<()>,
 }
@@ -28,12 +33,20 @@ impl Secrets {
             Ok(Event::InitDone) => waker.lock().wake_all(),
             Ok(Event::Init | Event::InitApply(_)) | Err(_) => {}
         }));
-        Self { client: client.clone(), subscribers, _watch: AbortOnDropHandle::new(task) }
+        Self {
+            client: client.clone(),
+            namespace: namespace.map(Into::into),
+            subscribers,
+            _watch: AbortOnDropHandle::new(task),
+        }
     }
 
     /// Wakes the pass when the Secret appears, changes or goes.
     pub fn follow(&self, pass: &Pass, key: &Key) {
-        self.subscribers.lock().add(key, pass);
+        match self.namespace.as_ref().is_none_or(|watched| *watched == key.namespace) {
+            true => self.subscribers.lock().add(key, pass),
+            false => pass.wake_after(POLL_INTERVAL),
+        }
     }
 
     /// Reads the Secret live, and follows it.

@@ -1,11 +1,12 @@
 //! The disks that a tenant's CSI driver made in the infra cluster. They hold users' data.
 
 use capkv_api::cluster::{DeletionPolicy, KubevirtCluster};
-use capkv_api::kubevirt::{DataVolume, VirtualMachine};
+use capkv_api::kubevirt::{DataVolume, InstanceVolumes, VirtualMachine, Volume};
 use capkv_api::meta::{Meta, string_map};
-use capkv_api::names::{is_label_key, is_label_value, label};
+use capkv_api::names::{annotation, is_label_key, is_label_value, label};
 use capkv_runtime::client::{Client, Error, Key, Result};
 use capkv_runtime::pass::Pass;
+use jiff::Timestamp;
 use kube::api::DeleteParams;
 
 use crate::context::Context;
@@ -33,11 +34,7 @@ pub async fn settle(
         return Ok(None);
     }
 
-    let machines = context.kubevirt_machines.all(pass);
-    if machines
-        .iter()
-        .any(|it| it.ns() == object.ns() && it.label(label::CLUSTER_NAME) == Some(&cluster.name))
-    {
+    if !super::machines_of(context, pass, object, &cluster.name).is_empty() {
         return Ok(Some(Verdict::waiting(
             "Deleting",
             "Waiting for the machines to go, before their volumes do",
@@ -47,21 +44,35 @@ pub async fn settle(
     if volumes.is_empty() {
         return Ok(None);
     }
-    let selector = format!("{}={}", label::CLUSTER_NAME, cluster.name);
-    if !infra.list::<VirtualMachine>(&cluster.namespace, &selector).await?.is_empty() {
-        let message =
-            format!("Other VMs have this cluster's name, so these may be theirs: {}", names(&volumes));
-        context.events.warning(object, "VolumesKept", &message);
-        return Ok(None);
-    }
-    for volume in &volumes {
+    let (vms, instances) = tokio::try_join!(
+        infra.list::<VirtualMachine>(&cluster.namespace, ""),
+        infra.list::<InstanceVolumes>(&cluster.namespace, "")
+    )?;
+    let has_namesake = vms.iter().any(|vm| vm.label(label::CLUSTER_NAME) == Some(&cluster.name));
+    let specs = vms.iter().map(|vm| &vm.spec.template.spec).chain(instances.iter().map(|it| &it.spec));
+    let in_use: Vec<&str> = specs.flat_map(|spec| &spec.volumes).filter_map(Volume::claim).collect();
+    let created = object.annotation(annotation::CREATED).and_then(|it| it.parse::<Timestamp>().ok());
+    let is_younger = |volume: &DataVolume| {
+        volume.metadata.creation_timestamp.as_ref().zip(created).is_some_and(|(it, created)| it.0 >= created)
+    };
+    let (ours, doubtful): (Vec<_>, Vec<_>) = volumes
+        .into_iter()
+        .partition(|volume| !has_namesake && is_younger(volume) && !in_use.contains(&volume.name()));
+    for volume in &ours {
         infra.delete(volume, DeleteParams::background()).await?;
     }
-    context.events.normal(
-        object,
-        "VolumesDeleted",
-        &format!("Deleted these DataVolumes: {}", names(&volumes)),
-    );
+    if !ours.is_empty() {
+        context.events.normal(
+            object,
+            "VolumesDeleted",
+            &format!("Deleted these DataVolumes: {}", names(&ours)),
+        );
+    }
+    if !doubtful.is_empty() {
+        let message =
+            format!("These are older than this cluster, or may be other VMs': {}", names(&doubtful));
+        context.events.warning(object, "VolumesKept", &message);
+    }
     Ok(None)
 }
 

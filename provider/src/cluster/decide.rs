@@ -126,7 +126,7 @@ fn in_sight<'a>(seen: &'a Observed, infra: &'a Infra, cluster: &str) -> Step<'a>
             Step::Release(Some(placement).filter(|it| claimed && it.refusal.is_none()))
         }
         (Some(service), _) => Step::Serve(service),
-        (None, Some(other)) if object.spec.wants_service() => {
+        (None, Some(other)) if object.spec.wants_service() && placement.refusal.is_none() => {
             let key = Key::of(other.as_ref());
             let message =
                 format!("Service {key} exists and is not this cluster's. Remove it, or rename the Cluster");

@@ -62,8 +62,8 @@ pub fn request(object: &KubevirtCluster, spec: &mut Value) {
     if let Some(ip) = host.filter(|host| host.parse::<IpAddr>().is_ok()) {
         match source {
             Some(Source::ClusterIp) => spec["clusterIP"] = json!(ip),
-            Some(Source::LoadBalancer) => spec["loadBalancerIP"] = json!(ip),
-            Some(Source::NodePort) | None => {}
+            Some(Source::LoadBalancer) if !is_pinned(object, ip) => spec["loadBalancerIP"] = json!(ip),
+            _ => {}
         }
     }
     let Some(port) = port else { return };
@@ -76,6 +76,13 @@ pub fn request(object: &KubevirtCluster, spec: &mut Value) {
         (_, None) if wants_node_port => spec["ports"][0]["nodePort"] = json!(port),
         (_, None) => {}
     }
+}
+
+/// MetalLB refuses a Service that asks for an address both in an annotation and in its spec.
+fn is_pinned(object: &KubevirtCluster, ip: &str) -> bool {
+    let annotations = object.spec.service_metadata().and_then(|metadata| metadata.annotations.as_ref());
+    let mut pins = annotations.into_iter().flatten().filter(|(key, _)| key.to_lowercase().ends_with("ips"));
+    pins.any(|(_, value)| value.split(',').any(|listed| listed.trim() == ip))
 }
 
 pub enum Step {
@@ -138,4 +145,28 @@ fn first_port(service: &Service) -> Option<&ServicePort> {
 
 fn node_port(service: &Service) -> Option<i64> {
     first_port(service)?.node_port.map(i64::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_asked_for_only_once() {
+        for (annotations, asked) in [
+            (json!({}), json!("192.0.2.1")),
+            (json!({ "metallb.io/loadBalancerIPs": "192.0.2.1, fd00::1" }), Value::Null),
+        ] {
+            let object = json!({
+                "metadata": { "annotations": { annotation::SERVICE_ADDRESS: "192.0.2.1", annotation::ENDPOINT_SOURCE: "LoadBalancer" } },
+                "spec": {
+                    "controlPlaneEndpoint": { "host": "192.0.2.1" },
+                    "controlPlaneServiceTemplate": { "metadata": { "annotations": annotations } },
+                },
+            });
+            let mut spec = json!({});
+            request(&serde_json::from_value(object).unwrap(), &mut spec);
+            assert_eq!(spec["loadBalancerIP"], asked);
+        }
+    }
 }

@@ -8,10 +8,13 @@ mod mirrors;
 mod observe;
 mod service;
 
+use std::sync::Arc;
+
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::condition::READY;
+use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::{annotation, finalizer};
+use capkv_api::names::{annotation, finalizer, label};
 use capkv_runtime::client::{Error, Key, Result, finalizers};
 use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::Next;
@@ -37,6 +40,17 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
         (seen, services) = observe(context, &pass, &object, true).await?;
     }
     Actor { context, pass: &pass, seen: &seen, object: &object, services }.perform(decide(&seen)).await
+}
+
+fn machines_of(
+    context: &Context<'_>,
+    pass: &Pass,
+    object: &KubevirtCluster,
+    cluster: &str,
+) -> Vec<Arc<KubevirtMachine>> {
+    let mut machines = context.kubevirt_machines.all(pass);
+    machines.retain(|it| it.ns() == object.ns() && it.label(label::CLUSTER_NAME) == Some(cluster));
+    machines
 }
 
 struct Actor<'a> {
@@ -65,10 +79,24 @@ impl Actor<'_> {
                 self.patch(json!({ "metadata": { "finalizers": finalizers, "annotations": annotations } }))
                     .await
             }
-            Step::Claim(placement) => self.patch(placement.claim(self.object, finalizer::CLUSTER)).await,
+            Step::Claim(placement) => {
+                let mut patch = placement.claim(self.object, finalizer::CLUSTER);
+                if self.object.annotation(annotation::CREATED).is_none() {
+                    patch["metadata"]["annotations"][annotation::CREATED] =
+                        json!(self.object.metadata.creation_timestamp);
+                }
+                self.patch(patch).await
+            }
             Step::CreateService(placement) => self.create_service(placement).await,
             Step::Serve(service) => self.serve(service).await,
             Step::DeleteService(service) => {
+                // Where we may no longer create, only the Service shows that the cluster's things are there.
+                if let Some(placement) =
+                    self.seen.infra.as_ref().ok().map(|it| &it.placement).filter(|it| it.refusal.is_some())
+                    && let Some(next) = self.unless_clean(Some(placement)).await?
+                {
+                    return Ok(next);
+                }
                 match self.services()?.client().delete(service, DeleteParams::background()).await {
                     Ok(()) => {
                         self.context.events.normal(
@@ -81,18 +109,27 @@ impl Actor<'_> {
                     Err(error) => self.failed("DeletionFailed", "delete the Service", &error).await,
                 }
             }
-            Step::Release(placement) => match self.clean_up(placement).await {
-                Ok(Some(waiting)) => self.report(Some(&waiting), None).await,
-                Ok(None) => {
+            Step::Release(placement) => match self.unless_clean(placement).await? {
+                Some(next) => Ok(next),
+                None => {
                     let remaining = finalizers(self.object, finalizer::CLUSTER, false);
                     self.patch(json!({ "metadata": { "finalizers": remaining } }))
                         .await
                         .map(|_| Next::OnChange)
                 }
-                Err(error) => {
-                    self.failed("DeletionFailed", "delete the CCM, its mirrors or the volumes", &error).await
-                }
             },
+        }
+    }
+
+    /// Cleans up and, if that is not finished, reports why.
+    async fn unless_clean(&self, placement: Option<&Placement>) -> Result<Option<Next>> {
+        match self.clean_up(placement).await {
+            Ok(None) => Ok(None),
+            Ok(Some(waiting)) => self.report(Some(&waiting), None).await.map(Some),
+            Err(error) => self
+                .failed("DeletionFailed", "delete the CCM, its mirrors or the volumes", &error)
+                .await
+                .map(Some),
         }
     }
 
@@ -164,7 +201,7 @@ impl Actor<'_> {
                 let patch = json!({ "metadata": { "annotations": { annotation::TENANT_UID: uid } } });
                 return clusters.patch(self.pass, &latest, patch).await.map(|_| Next::Now);
             }
-            (Some(recorded), Some(uid)) if recorded == uid && infra.placement.refusal.is_none() => {
+            (Some(recorded), Some(uid)) if recorded == uid => {
                 for mirror in unstamped {
                     mirrors::stamp(self.services()?, self.pass, &mirror, &tenant.client, uid).await?;
                 }
@@ -187,6 +224,10 @@ impl Actor<'_> {
             }
             return Ok(None);
         };
+        // A CCM that runs on them could bring its mirrors back.
+        if machines_of(context, pass, object, name).iter().any(|machine| machine.is_deleting()) {
+            return Ok(Some(Verdict::waiting("Deleting", "Waiting for the machines to go")));
+        }
         let (services, cluster) = (self.services()?, Key::new(&placement.namespace, name));
         match mirrors::delete(context, pass, object, services, &cluster).await? {
             None => csi_volumes::settle(context, pass, object, services.client(), &cluster).await,

@@ -4,14 +4,14 @@ use capkv_api::capi::Machine;
 use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, label};
-use capkv_runtime::cache::{Cache, Health};
+use capkv_runtime::cache::Cache;
 use capkv_runtime::client::Key;
 use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::Next;
 use tokio::sync::RwLock;
 
 use super::{Actor, decide, network_data, vm};
-use crate::context::unreachable;
+use crate::context::{Context, unreachable};
 use crate::placement::Placement;
 use crate::verdict::{Halt, Verdict};
 
@@ -29,7 +29,7 @@ impl Actor<'_> {
         let vm = vm::build(machine, owner, &user_data.name).map_err(|cause| {
             Halt::Watched(Verdict::problem("InvalidVMTemplate", format!("Cannot make a VM: {cause}")))
         })?;
-        refuse_namesake(vms, &key.namespace, owner)?;
+        refuse_namesake(context, vms, placement, owner)?;
         if machine.spec.has_network_data() {
             let data = network_data::gather(context, pass, machine, owner, &vm).await?;
             network_data::write(vms.client(), &key.namespace, machine, data).await?;
@@ -57,19 +57,32 @@ impl Actor<'_> {
 
 /// The CCM and the Go programs' Services find VMs by their cluster's name alone, so two clusters of one
 /// name in one infra namespace would receive each other's traffic.
-fn refuse_namesake(vms: &Cache<VirtualMachine>, namespace: &str, owner: &Machine) -> Result<(), Halt> {
-    let (pass, cluster) = (Pass::unwatched(), owner.spec.cluster_name.as_str());
-    let known = if vms.health(&pass) == Health::Synced { vms.all(&pass) } else { Vec::new() };
-    let mut namesakes =
-        known.iter().filter(|vm| vm.ns() == namespace && vm.label(label::CLUSTER_NAME) == Some(cluster));
-    match namesakes.find(|vm| vm.label(label::MACHINE_NAMESPACE) != Some(owner.ns())) {
-        None => Ok(()),
-        Some(vm) => {
-            let message = format!(
-                "VirtualMachine {} belongs to another cluster named {cluster}. Use another name or infra namespace",
-                Key::of(vm.as_ref())
-            );
-            Err(Halt::Unwatched(Verdict::problem("ClusterNameConflict", message)))
-        }
+fn refuse_namesake(
+    context: &Context<'_>,
+    vms: &Cache<VirtualMachine>,
+    placement: &Placement,
+    owner: &Machine,
+) -> Result<(), Halt> {
+    let (pass, cluster) = (Pass::unwatched(), Some(owner.spec.cluster_name.as_str()));
+    let namesake = match vms.is_polled(&pass) {
+        false => vms.all(&pass).iter().any(|vm| {
+            vm.ns() == placement.namespace
+                && vm.label(label::CLUSTER_NAME) == cluster
+                && vm.label(label::MACHINE_NAMESPACE) != Some(owner.ns())
+        }),
+        true => context.kubevirt_machines.all(&pass).iter().any(|it| {
+            it.ns() != owner.ns()
+                && it.label(label::CLUSTER_NAME) == cluster
+                && it.is_provisioned()
+                && placement.is_recorded_by(it.as_ref())
+        }),
+    };
+    if !namesake {
+        return Ok(());
     }
+    let message = format!(
+        "Namespace {} has VMs of another cluster named {}. Use another name or infra namespace",
+        placement.namespace, owner.spec.cluster_name
+    );
+    Err(Halt::Unwatched(Verdict::problem("ClusterNameConflict", message)))
 }

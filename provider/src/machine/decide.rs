@@ -134,7 +134,8 @@ fn provision<'a>(seen: &'a Observed, infra: &'a Infra) -> Step<'a> {
     let (machine, placement) = (seen.machine.as_ref(), &infra.placement);
     let vm_key = Key::new(&placement.namespace, machine.name());
     if infra.vm.is_some() {
-        return Step::Halt(name_conflict(&vm_key));
+        // Whoever may not use the namespace may not learn what is in it.
+        return placement.refusal.clone().map_or_else(|| Step::Halt(name_conflict(&vm_key)), Step::Report);
     }
     if machine.is_provisioned() {
         // Its join token has expired and its disk may be gone, so a new VM would never be this node.

@@ -142,7 +142,10 @@ impl Actor<'_> {
             let name = self.machine.annotation(key).filter(|name| names::is_object_name(name))?;
             Some(Key::new(&placement.namespace, name))
         };
-        let user_data = recorded(annotation::USER_DATA_SECRET);
+        let user_data = match recorded(annotation::USER_DATA_SECRET) {
+            None if placement.refusal.is_none() => self.adopt_leftover(&placement.namespace).await?,
+            key => key,
+        };
         // A VM that has lost its ownership labels is left alone, and still needs its Secrets.
         let disowned_vm = self.seen.infra.as_ref().ok().and_then(|infra| infra.vm.as_deref());
         if disowned_vm

@@ -15,7 +15,9 @@ pub const NOT_FOUND: &str = "VMNotFound";
 pub fn terminal(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>) -> Option<Verdict> {
     let cause = match vm.label(label::VM_IS_TERMINAL).or(vmi.and_then(|it| it.label(label::VM_IS_TERMINAL))) {
         Some(value) => format!("is labelled {}={value}", label::VM_IS_TERMINAL),
-        None if vm.spec.run_strategy == "Once" && vmi?.has_ended() => "has ended, and runs only once".into(),
+        None if vm.spec.run_strategy == "Once" && vmi?.has_ended() && !vmi?.is_deleting() => {
+            "has ended, and runs only once".into()
+        }
         None => return None,
     };
     Some(Verdict::problem(TERMINAL, format!("The VM {cause}. Delete the Machine to replace it")))

@@ -54,7 +54,10 @@ impl Actor<'_> {
                 );
                 return Err(Halt::Unwatched(Verdict::problem("UserDataNameConflict", message)));
             }
-            self.update_secret(&existing, &data).await?;
+            let is_unused = self
+                .access()
+                .is_ok_and(|it| !it.vms.is_polled(self.pass) && it.vms.group(self.pass, target).is_empty());
+            self.update_secret(&existing, &data, is_unused).await?;
         }
         *self.last_sync.lock() = Some(Synced { source: expiry, instance: None });
         Ok(())
@@ -92,7 +95,7 @@ impl Actor<'_> {
         match self.read_source(&source, &expiry).await {
             Ok(data) => match self.read_target(&target).await? {
                 Some(existing) if is_ours(&existing, self.machine) => {
-                    self.update_secret(&existing, &data).await?
+                    self.update_secret(&existing, &data, false).await?
                 }
                 Some(_) => {}
                 None => _ = self.create_secret(owner, &target, &data).await?,
@@ -103,6 +106,25 @@ impl Actor<'_> {
         }
         *self.last_sync.lock() = Some(Synced { source: expiry, instance });
         Ok(())
+    }
+
+    /// For a machine that the Go provider left with no VM, and so with no record of ours.
+    pub(super) async fn adopt_leftover(&self, namespace: &str) -> client::Result<Option<Key>> {
+        let Some(owner) = self.seen.owner.as_deref() else { return Ok(None) };
+        let name = owner.spec.bootstrap.data_secret_name.as_deref().unwrap_or_default();
+        let key = Key::new(namespace, &names::user_data_secret(name));
+        if !names::is_object_name(&key.name) {
+            return Ok(None);
+        }
+        let Some(secret) = self.infra()?.get::<Secret>(&key).await? else { return Ok(None) };
+        let source =
+            self.read_source(&Key::new(owner.ns(), name), &Expiry::default()).await.unwrap_or_default();
+        if self.was_left_by_go(&secret, owner, &source).await {
+            self.infra()?
+                .patch(&secret, json!({ "metadata": { "labels": { label::CLUSTER_NAMESPACE: owner.ns() } } }))
+                .await?;
+        }
+        Ok(Some(key))
     }
 
     pub(super) async fn delete_user_data(&self, key: &Key) -> client::Result<()> {
@@ -181,8 +203,8 @@ impl Actor<'_> {
         }
     }
 
-    /// A Secret with no digest is the Go provider's, and counts as made from the source as it is now.
-    async fn update_secret(&self, existing: &Secret, source: &[u8]) -> Result<(), Halt> {
+    /// A Secret with no digest is the Go provider's, and if a VM uses it, counts as made from the source as it is now.
+    async fn update_secret(&self, existing: &Secret, source: &[u8], is_unused: bool) -> Result<(), Halt> {
         let (recorded, digest) = (existing.annotation(annotation::SOURCE_DIGEST), digest_of(source));
         if recorded == Some(&digest) {
             return Ok(());
@@ -191,7 +213,7 @@ impl Actor<'_> {
             "labels": { label::CLUSTER_NAMESPACE: self.machine.ns() },
             "annotations": { annotation::SOURCE_DIGEST: digest },
         } });
-        if recorded.is_some() {
+        if recorded.is_some() || is_unused {
             patch["data"] = json!({ DATA_KEY: self.render(source).await? });
         }
         async { self.infra()?.patch(existing, patch).await }
@@ -213,6 +235,7 @@ impl Actor<'_> {
         let data = secrets::value(secret, DATA_KEY).unwrap_or_default();
         is_unstamped(secret)
             && secret.label(label::CLUSTER_NAME).is_none_or(|name| name == owner.spec.cluster_name)
+            && !data.is_empty()
             && (data == source || ssh::has_our_key(self.context, self.pass, self.seen, data).await)
     }
 }

@@ -35,7 +35,7 @@ pub fn decide<'a>(remediation: &KubevirtRemediation, seen: &'a Observed, now: Ti
     if vm.forgets_on_restart() {
         return Step::HandBack("A restart would wipe the VM's disk");
     }
-    if vm.spec.run_strategy == "Manual" {
+    if !vm.starts_by_itself() {
         return Step::HandBack("KubeVirt would not start the VM again");
     }
     let status = remediation.status.clone().unwrap_or_default();

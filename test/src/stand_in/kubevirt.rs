@@ -69,7 +69,8 @@ async fn steer_vm(api: &Api, vm: &Value, vmi: Option<&Value>) -> Result<()> {
     }
     let runs_once = vm["spec"]["runStrategy"] == "Once";
     let should_run = !is_deleting(vm)
-        && (runs_once || vm["spec"]["runStrategy"] == "Always" || vm["spec"]["running"] == true);
+        && (["Always", "Once", "RerunOnFailure"].contains(&text(&vm["spec"]["runStrategy"]))
+            || vm["spec"]["running"] == true);
     let is_over =
         |vmi: &Value| !runs_once && ["Failed", "Succeeded"].contains(&text(&vmi["status"]["phase"]));
     if !is_deleting(vm) {

@@ -74,7 +74,7 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
 /// `kubectl create` fails on a name that the other cluster has taken.
 async fn create(plane: &Plane, api: &Api, flavor: &str, cluster: &str) -> Result<()> {
     let choice = if flavor == "default" { String::new() } else { format!("--flavor {flavor}") };
-    let without_default = [("SSH_AUTHORIZED_KEY", "ssh-ed25519 AAAA key: #1"), ("TALOS_VERSION", "v1.11")];
+    let without_default = [("SSH_AUTHORIZED_KEY", "ssh-ed25519 AAAA lab"), ("TALOS_VERSION", "v1.11")];
     let manifest = clusterctl::generate(plane, api, &format!("{cluster} {choice}"), &without_default).await?;
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifest)?;
     objects.retain(|object| !text(&object["kind"]).starts_with("Talos"));

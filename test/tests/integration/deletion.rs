@@ -1,8 +1,9 @@
 //! Deleting a cluster, in any order.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -10,6 +11,7 @@ use crate::layout::Layout;
 
 capkv_lab::tests![
     every_order_of_deletion_leaves_nothing,
+    a_cluster_that_is_no_longer_invited_still_loses_its_mirrors,
     lost_credentials_hold_deletion_until_the_vms_are_abandoned,
     a_cluster_that_never_worked_still_loses_its_ccm,
 ];
@@ -131,7 +133,25 @@ async fn csi_volumes_are_kept_and_named(layout: Layout) -> Result<()> {
 
 async fn a_policy_deletes_this_clusters_volumes_after_its_vms(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
+    let earlier = csi_volume(infra, "earlier", "c").await?["metadata"]["creationTimestamp"].take();
+    eventually(|| async {
+        ensure!(
+            format!("{:.0}", jiff::Timestamp::now()).as_str() > text(&earlier),
+            "it is still the same second"
+        );
+        Ok(())
+    })
+    .await?;
     layout.ready_cluster(json!({ "spec": { "csiVolumes": { "deletionPolicy": "Delete" } } })).await?;
+    csi_volume(infra, "plugged", "c").await?;
+    let volumes = json!([{ "name": "a", "dataVolume": { "name": "plugged" } }]);
+    infra
+        .create(
+            VM,
+            "other",
+            json!({ "spec": merged(vm_spec(), json!({ "template": { "spec": { "volumes": volumes } } })) }),
+        )
+        .await?;
     ready_machine(api, "m").await?;
     let other = csi_volume(infra, "others", "other").await?;
     csi_volume(infra, "ours", "c").await?;
@@ -142,6 +162,35 @@ async fn a_policy_deletes_this_clusters_volumes_after_its_vms(layout: Layout) ->
     infra.get(DATA_VOLUME, "ours").await?;
     api.delete(KV_MACHINE, "m").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
-    assert_eq!(infra.list(DATA_VOLUME, "").await?.iter().map(name).collect::<Vec<_>>(), ["others", "owned"]);
+    assert_eq!(
+        infra.list(DATA_VOLUME, "").await?.iter().map(name).collect::<Vec<_>>(),
+        ["earlier", "others", "owned", "plugged"]
+    );
     Ok(())
+}
+
+async fn a_cluster_that_is_no_longer_invited_still_loses_its_mirrors() -> Result<()> {
+    const INVITED: &str = "capk.cluster.x-k8s.io/allowed-namespaces";
+    const TENANT: &str = "capk.cluster.x-k8s.io/tenant-uid";
+    let holder = Layout::apart().await?;
+    let (api, infra) = (holder.neighbour().await?.api, &holder.infra);
+    holder.api.annotate(SECRET, "infra", INVITED, Some(&api.namespace)).await?;
+    let spec = json!({ "infraClusterSecretRef": { "namespace": holder.api.namespace, "name": "infra" } });
+    ready_cluster(&api, json!({ "metadata": { "annotations": { TENANT: "ours" } }, "spec": spec })).await?;
+    let labels = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/tenant-service-name": "web", TENANT: "ours" });
+    infra
+        .create(
+            SERVICE,
+            "mirror",
+            json!({ "metadata": { "labels": labels }, "spec": { "ports": [{ "port": 80 }] } }),
+        )
+        .await?;
+    holder.api.annotate(SECRET, "infra", INVITED, None).await?;
+    machine(&api, "m", json!({})).await?;
+    api.until(KV_MACHINE, "m", |it| {
+        ["NamespaceNotAllowed", "Ready"].contains(&text(&condition(it, "Ready")["reason"]))
+    })
+    .await?;
+    api.delete(KV_CLUSTER, "c").await?;
+    infra.until_none(&[SERVICE], "").await
 }

@@ -20,6 +20,7 @@ capkv_lab::tests![
     the_clusters_namespace_holds_everything,
     namesakes_cannot_share_an_infra_namespace,
     a_broken_secret_says_what_is_wrong,
+    a_secret_outside_the_watched_namespace_is_reloaded,
 ];
 
 const MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
@@ -49,7 +50,9 @@ async fn vms_come_and_go_in_the_infra_cluster() -> Result<()> {
         infra.get(kind, name).await?;
         assert_eq!(api.find(kind, name).await?, None);
     }
-    api.until(SECRET, "infra", |it| it["metadata"]["labels"][MOVE] == "").await?;
+    api.until(SECRET, "infra", |it| it["metadata"]["labels"][MOVE].is_string()).await?;
+    api.annotate(SECRET, "infra", "capk.cluster.x-k8s.io/allowed-namespaces", Some("other")).await?;
+    api.until(SECRET, "infra", |it| it["metadata"]["labels"][MOVE].is_null()).await?;
     // The machine remembers the credentials that it inherited.
     for (kind, name) in [(KV_CLUSTER, "c"), (KV_MACHINE, "m")] {
         api.delete(kind, name).await?;
@@ -218,4 +221,16 @@ async fn a_broken_secret_says_what_is_wrong() -> Result<()> {
     }
     assert!(remediation_request(&api.get(MACHINE, "m").await?).is_null());
     Ok(())
+}
+
+async fn a_secret_outside_the_watched_namespace_is_reloaded() -> Result<()> {
+    let plane = unattended().await?;
+    let (api, holder) = (plane.namespace(&unique("test")).await?, plane.namespace(&unique("test")).await?);
+    let _provider =
+        provider(plane, &format!("--namespace={} --allow-cross-namespace", api.namespace)).await?;
+    holder.create_secret("infra", "kubeconfig", "broken").await?;
+    cluster(&api, using(&holder.namespace)).await?;
+    api.until_reason(KV_CLUSTER, "c", "InvalidInfraCredentials").await?;
+    set_kubeconfig(&holder, &infra_namespace(plane).await?.1).await?;
+    api.until_reason(KV_CLUSTER, "c", "Ready").await.map(drop)
 }

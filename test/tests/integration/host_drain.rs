@@ -10,7 +10,11 @@ use serde_json::{Value, json};
 use crate::fixtures::*;
 use crate::layout::Layout;
 
-capkv_lab::tests![a_deadline_survives_a_restart_and_a_budget_holds_no_worker,];
+capkv_lab::tests![
+    a_deadline_survives_a_restart_and_a_budget_holds_no_worker,
+    the_founding_member_is_replaced_and_never_restarted,
+    only_a_vm_that_comes_back_is_restarted
+];
 in_both_layouts![
     a_vm_that_can_migrate_does_so_once,
     a_failed_or_idle_migration_gives_way_to_a_drain,
@@ -350,4 +354,45 @@ async fn a_deadline_survives_a_restart_and_a_budget_holds_no_worker() -> Result<
         before["metadata"]["annotations"]
     );
     Ok(())
+}
+
+async fn the_founding_member_is_replaced_and_never_restarted() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    drill.limit(json!({ "drainTimeoutSeconds": 0 })).await?;
+    let (founder, ..) = (
+        drill.control_plane_machine().await?,
+        drill.control_plane_machine().await?,
+        drill.control_plane_machine().await?,
+    );
+    drill.api.patch(SECRET, name(&founder), json!({ "stringData": { "value": "kubeadm init" } })).await?;
+    drill.api.until_event(name(&founder), "UserDataUpdated").await?;
+    drill.infra.patch(VMI, name(&founder), unmigratable(&founder)).await?;
+    assert!(drill.until(&founder, "EvacuationBlocked").await?.contains("second, empty"));
+    drill.api.until(MACHINE, name(&founder), |it| remediation_request(it).is_string()).await?;
+    drill.assert_running(&founder).await
+}
+
+async fn only_a_vm_that_comes_back_is_restarted() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    let running = async |strategy: &str| {
+        drill.machine(merged(with_disk(RWO), with_vm(json!({ "runStrategy": strategy })))).await
+    };
+    let vmi = running("RerunOnFailure").await?;
+    drill.mark(&vmi, Some(HOST)).await?;
+    assert!(drill.until(&vmi, "EvacuationBlocked").await?.contains("virtctl restart"));
+    drill.assert_running(&vmi).await?;
+
+    // An instance ends before it goes, and that is not the VM's death.
+    let vmi = running("Once").await?;
+    hold(drill.infra, VMI, name(&vmi), true).await?;
+    drill.mark(&vmi, Some(HOST)).await?;
+    drill.infra.until(VMI, name(&vmi), is_deleting).await?;
+    drill.infra.patch(VMI, name(&vmi), json!({ "status": { "phase": "Succeeded" } })).await?;
+    drill.api.until(KV_MACHINE, name(&vmi), |it| mark(it, "evacuation").is_null()).await?;
+    poke(drill.api, name(&vmi)).await?;
+    assert!(remediation_request(&drill.api.get(MACHINE, name(&vmi)).await?).is_null());
+    hold(drill.infra, VMI, name(&vmi), false).await?;
+    drill.until_settled(&vmi).await
 }

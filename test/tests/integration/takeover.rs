@@ -23,6 +23,7 @@ in_both_layouts![
     running_machines_are_adopted_untouched,
     user_data_left_without_a_vm_is_taken_only_if_it_is_this_machines,
     a_vm_never_seen_is_not_given_up_for_lost,
+    user_data_left_without_a_vm_goes_with_its_machine,
 ];
 
 const MADE: [Kind; 4] = [VM, VMI, SECRET, SERVICE];
@@ -174,4 +175,26 @@ async fn what_we_store_fits_the_go_schemas() -> Result<()> {
         );
     }
     Ok(())
+}
+
+async fn user_data_left_without_a_vm_goes_with_its_machine(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    infra
+        .create(
+            SECRET,
+            "m-userdata",
+            json!({ "type": "cluster.x-k8s.io/secret", "stringData": { "userdata": USER_DATA } }),
+        )
+        .await?;
+    let finalizers = ["kubevirtmachine.infrastructure.cluster.x-k8s.io"];
+    machine(
+        api,
+        "m",
+        json!({ "metadata": { "finalizers": finalizers }, "spec": { "providerID": "kubevirt://m" } }),
+    )
+    .await?;
+    api.until_reason(KV_MACHINE, "m", "VMNotFound").await?;
+    api.delete(KV_MACHINE, "m").await?;
+    infra.until_gone(SECRET, "m-userdata").await
 }

@@ -138,6 +138,7 @@ fn each_state_has_its_step() {
         (World { bootstrap_data: false, ..NEW }, "WaitingForControlPlaneAvailable"),
         (World { refused: true, ..NEW }, "NamespaceNotAllowed"),
         (World { vm: Thing::Foreign, ..NEW }, "VMNameConflict"),
+        (World { vm: Thing::Foreign, refused: true, ..NEW }, "NamespaceNotAllowed"),
         (NEW, "Claim"),
         (World { provisioned: false, ..GONE }, "CreateVm"),
         (World { provisioned: false, address: false, ..RUNNING }, "WaitingForAddress"),

@@ -23,6 +23,7 @@ pub struct Facts<'a> {
     pub machine: &'a KubevirtMachine,
     pub vmi: Option<&'a VirtualMachineInstance>,
     pub forgets_on_restart: bool,
+    pub starts_by_itself: bool,
     /// Cluster API is deleting the Machine, and has cordoned its Node for that.
     pub is_doomed: bool,
     pub limits: Evacuation,
@@ -54,6 +55,8 @@ pub struct ControlPlane {
     pub members: usize,
     /// Those, besides this one, that work and are not leaving.
     pub steady: usize,
+    /// Its user data makes a new cluster, so from a blank disk it would answer as a second, empty one.
+    pub is_founder: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -131,15 +134,19 @@ fn migrate(facts: &Facts, vmi: &VirtualMachineInstance, host: &str) -> Option<Pl
 
 fn drain(facts: &Facts, host: &str) -> Plan {
     let may_lose_data = facts.machine.annotation(ALLOW_DATA_LOSS) == Some("true");
-    if let Some(ControlPlane { members, steady }) = facts.control_plane
+    if let Some(ControlPlane { members, steady, is_founder }) = facts.control_plane
         && facts.forgets_on_restart
-        && steady * 2 <= members
+        && (steady * 2 <= members || is_founder)
         && !may_lose_data
     {
+        let harm = if steady * 2 <= members {
+            "an etcd member that cannot be spared"
+        } else {
+            "start a second, empty control plane"
+        };
         let message = format!(
-            "The VM cannot migrate off host {host}, and a restart would wipe its disk and with it an etcd member \
-             that the control plane cannot spare. Roll the control plane or scale it to 3, or annotate this \
-             KubevirtMachine with {ALLOW_DATA_LOSS}=true"
+            "The VM cannot migrate off host {host}, and a restart would wipe its disk and {harm}. Have the \
+             Machine replaced by rolling the control plane, or annotate this KubevirtMachine with {ALLOW_DATA_LOSS}=true"
         );
         let verdict = Some(Verdict::problem("EvacuationBlocked", message));
         // The control-plane provider replaces members one at a time, and never the only one.
@@ -162,6 +169,16 @@ fn drain(facts: &Facts, host: &str) -> Plan {
         NodeState::Cordoned { is_empty: true } if wants_replacement => Step::Rest,
         NodeState::Cordoned { is_empty: true } | NodeState::Absent => Step::Restart,
     };
+    if step == Step::Restart && !facts.starts_by_itself {
+        let message = format!(
+            "The VM is due to leave host {host}, but with its runStrategy it would stay off. Run `virtctl restart`"
+        );
+        return Plan {
+            verdict: Some(Verdict::problem("EvacuationBlocked", message)),
+            wants_replacement,
+            ..Step::Rest.into()
+        };
+    }
     let (reason, doing) = match wants_replacement {
         true => (
             "WaitingForReplacement",

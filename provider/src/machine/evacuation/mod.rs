@@ -5,14 +5,15 @@ mod decide;
 use std::sync::Arc;
 use std::time::Duration;
 
-use capkv_api::kubevirt::{VirtualMachineInstance, VirtualMachineInstanceMigration};
+use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance, VirtualMachineInstanceMigration};
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, label, role};
 use capkv_runtime::cache::Health;
 use capkv_runtime::client::{Error, Key, Result};
+use capkv_runtime::secrets;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::Resource;
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
@@ -20,6 +21,7 @@ use serde_json::{Value, json};
 use super::Actor;
 use super::decide::{Observed, is_control_plane, owns};
 use super::observe::{self, Tenant};
+use super::user_data::DATA_KEY;
 use crate::digest;
 use crate::verdict::Verdict;
 pub use decide::Plan;
@@ -65,6 +67,7 @@ impl Actor<'_> {
             machine,
             vmi: seen.our_vmi(),
             forgets_on_restart: vm.forgets_on_restart(),
+            starts_by_itself: vm.starts_by_itself(),
             is_doomed: seen.owner.as_deref().is_some_and(Meta::is_deleting),
             limits: seen
                 .parent
@@ -73,7 +76,7 @@ impl Actor<'_> {
                 .unwrap_or_default(),
             migration,
             node: tenant.map_or(NodeState::Unseen, |tenant| self.node_state(tenant)),
-            control_plane: self.control_plane(tenant, vm.label(label::ROLE)),
+            control_plane: self.control_plane(tenant, vm).await,
             now: Timestamp::now(),
         })
     }
@@ -246,11 +249,16 @@ impl Actor<'_> {
     }
 
     /// The VM's own role counts too, so that a machine which has lost its Machine is still protected.
-    fn control_plane(&self, tenant: Option<&Tenant>, vm_role: Option<&str>) -> Option<ControlPlane> {
+    async fn control_plane(&self, tenant: Option<&Tenant>, vm: &VirtualMachine) -> Option<ControlPlane> {
         let Self { context, pass, machine, seen, .. } = *self;
         let Some(owner) = seen.owner.as_deref().filter(|owner| is_control_plane(owner)) else {
-            return (vm_role == Some(role::CONTROL_PLANE)).then_some(ControlPlane { members: 1, steady: 0 });
+            return (vm.label(label::ROLE) == Some(role::CONTROL_PLANE)).then_some(ControlPlane {
+                members: 1,
+                steady: 0,
+                is_founder: true,
+            });
         };
+        let is_founder = vm.forgets_on_restart() && self.may_found_a_cluster(vm).await;
         let members = context.machines.group(pass, &Key::new(owner.ns(), &owner.spec.cluster_name));
         let staying = members
             .iter()
@@ -263,7 +271,22 @@ impl Actor<'_> {
             .filter(|peer| peer.status.as_ref().is_some_and(|status| status.ready))
             .filter_map(|peer| observe::node(pass, &tenant?.nodes, &peer, None))
             .filter(|node| is_ready(node));
-        Some(ControlPlane { members: members.len(), steady: steady.count() })
+        Some(ControlPlane { members: members.len(), steady: steady.count(), is_founder })
+    }
+
+    async fn may_found_a_cluster(&self, vm: &VirtualMachine) -> bool {
+        let (Some(name), Ok(infra)) = (vm.user_data_secret(), self.infra()) else { return true };
+        match infra.get::<Secret>(&Key::new(vm.ns(), name)).await {
+            // Ignition holds scripts in URL encoding.
+            Ok(Some(secret)) => secrets::value(&secret, DATA_KEY)
+                .map(String::from_utf8_lossy)
+                .is_none_or(|data| data.contains("kubeadm init") || data.contains("kubeadm%20init")),
+            Ok(None) => true,
+            Err(_) => {
+                self.pass.wake_after(TENANT_PATIENCE);
+                true
+            }
+        }
     }
 }
 

@@ -67,11 +67,16 @@ impl World {
             machine: &serde_json::from_value(json!({ "metadata": { "annotations": annotations } })).unwrap(),
             vmi: Some(&serde_json::from_value(vmi).unwrap()),
             forgets_on_restart: self.forgets,
+            starts_by_itself: true,
             is_doomed: false,
             limits: Evacuation::default(),
             migration: self.migration,
             node: self.node,
-            control_plane: self.control_plane.map(|(members, steady)| ControlPlane { members, steady }),
+            control_plane: self.control_plane.map(|(members, steady)| ControlPlane {
+                members,
+                steady,
+                is_founder: false,
+            }),
             now: NOW.parse().unwrap(),
         })
     }
