@@ -14,7 +14,9 @@ grep -q "major: $major, minor: $minor," metadata.yaml || fail "metadata.yaml lac
 folder=$(realpath --canonicalize-missing "${DIST:-dist}/infrastructure-kubevirt/v$version")
 rm -rf "$folder"
 mkdir -p "$folder"
-kubectl kustomize config/default >"$folder/infrastructure-components.yaml"
+# shellcheck disable=SC2016 # a variable of clusterctl's
+kubectl kustomize config/default | sed 's/^  replicas: 0$/  replicas: ${CAPKV_FLEET_REPLICAS:=0}/' \
+  >"$folder/infrastructure-components.yaml"
 cp metadata.yaml templates/*.yaml "$folder"
 sed -i "s|$DEV_IMAGE|$image|" "$folder"/*.yaml
 

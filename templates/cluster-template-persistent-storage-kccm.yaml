@@ -19,8 +19,10 @@ rules:
 - apiGroups:
   - kubevirt.io
   resources:
+  - virtualmachines
   - virtualmachineinstances
   verbs:
+  - get
   - list
   - watch
 - apiGroups:
@@ -43,6 +45,20 @@ rules:
   - watch
   - create
   - patch
+  - delete
+- apiGroups:
+  - ""
+  resources:
+  - events
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - ""
+  resources:
+  - endpoints
+  verbs:
+  - get
   - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1

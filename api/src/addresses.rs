@@ -56,13 +56,15 @@ impl AddressRule {
 /// The node's addresses: internal ones first, and within a kind the preferred one of each IP family.
 ///
 /// The kubelet's own address leads, whatever the rules say, since its serving certificate names it. It
-/// counts only if the VMI reports it somewhere, because a Node is the tenant's word.
+/// counts only if the VMI reports it somewhere, because a Node is the tenant's word. One that the kubelet
+/// was given is the only internal one, as with other cloud providers.
 pub fn node_addresses(vmi: &VirtualMachineInstance, node: Option<&Node>) -> Vec<(AddressKind, IpAddr)> {
-    let is_reported = |ip: &IpAddr| interfaces(vmi).flat_map(usable_ips).any(|reported| reported == *ip);
-    let own =
-        node.into_iter().flat_map(kubelet_ips).filter(is_reported).map(|ip| (AddressKind::InternalIP, ip));
+    let own: Vec<_> = node.into_iter().flat_map(kubelet_ips).filter(|ip| is_reported(vmi, *ip)).collect();
+    let is_exclusive =
+        !own.is_empty() && node.is_some_and(|node| node.annotation(PROVIDED_NODE_IP).is_some());
+    let others = ruled(vmi).filter(|(kind, _)| !(is_exclusive && *kind == AddressKind::InternalIP));
     let mut addresses = Vec::new();
-    for (kind, ip) in own.chain(ruled(vmi)) {
+    for (kind, ip) in own.into_iter().map(|ip| (AddressKind::InternalIP, ip)).chain(others) {
         if addresses.len() < MAX_ADDRESSES && addresses.iter().all(|(_, known)| *known != ip) {
             addresses.push((kind, ip));
         }
@@ -80,6 +82,16 @@ pub fn node_addresses(vmi: &VirtualMachineInstance, node: Option<&Node>) -> Vec<
     ranked.into_iter().map(|(_, kind, ip)| (kind, ip)).collect()
 }
 
+/// An address that the Node's kubelet was given and its VM does not report.
+pub fn missing_provided_ip(vmi: &VirtualMachineInstance, node: &Node) -> Option<IpAddr> {
+    node.annotation(PROVIDED_NODE_IP)?;
+    kubelet_ips(node).into_iter().find(|ip| !is_reported(vmi, *ip))
+}
+
+fn is_reported(vmi: &VirtualMachineInstance, ip: IpAddr) -> bool {
+    interfaces(vmi).flat_map(usable_ips).any(|reported| reported == ip)
+}
+
 fn kubelet_ips(node: &Node) -> Vec<IpAddr> {
     let addresses = node.status.iter().flat_map(|status| &status.addresses).flatten();
     let first = addresses.filter(|it| it.type_ == "InternalIP").map(|it| it.address.as_str()).next();
@@ -87,24 +99,27 @@ fn kubelet_ips(node: &Node) -> Vec<IpAddr> {
     stated.split(',').take(2).filter_map(|text| text.trim().parse().ok()).collect()
 }
 
-/// The address of one family that load-balancer traffic may be sent to.
+/// The address of one family, on the first network or a chosen one, that load-balancer traffic may go to.
 ///
 /// An address that may have come from the guest agent is the tenant's word, and could aim the infra
 /// cluster at anything, so it counts only if `vouched_for` accepts it.
 pub fn backend_ip(
     vmi: &VirtualMachineInstance,
+    network: Option<&str>,
     ipv6: bool,
     vouched_for: impl Fn(&IpAddr) -> bool,
 ) -> Option<IpAddr> {
-    attached(vmi).find_map(|interface| {
-        let mut ips = usable_ips(interface).filter(|ip| ip.is_ipv6() == ipv6);
-        // On the pod network KubeVirt prefers the Pod's own address to the agent's.
-        if is_on_pod_network(vmi, interface) || !interface.info_source.contains("guest-agent") {
-            ips.next()
-        } else {
-            ips.find(&vouched_for)
-        }
-    })
+    attached(vmi).filter(|interface| network.is_none_or(|name| name == interface.name)).find_map(
+        |interface| {
+            let mut ips = usable_ips(interface).filter(|ip| ip.is_ipv6() == ipv6);
+            // On the pod network KubeVirt prefers the Pod's own address to the agent's.
+            if is_on_pod_network(vmi, interface) || !interface.info_source.contains("guest-agent") {
+                ips.next()
+            } else {
+                ips.find(&vouched_for)
+            }
+        },
+    )
 }
 
 /// What the rules let through, in an order that does not depend on the guest agent's.
@@ -222,7 +237,7 @@ mod tests {
         let vmi = vmi(json!([{ "name": "pod", "ipAddress": "10.0.0.2" }, { "ipAddress": "192.0.2.7" }]));
         let provided = |ip| json!({ "metadata": { "annotations": { PROVIDED_NODE_IP: ip } } });
         let chosen = json!({ "status": { "addresses": [{ "type": "InternalIP", "address": "192.0.2.7" }] } });
-        assert_eq!(shown(&vmi, provided("192.0.2.7")), "I192.0.2.7 I10.0.0.2");
+        assert_eq!(shown(&vmi, provided("192.0.2.7")), "I192.0.2.7");
         assert_eq!(shown(&vmi, chosen), "I192.0.2.7 I10.0.0.2");
         assert_eq!(shown(&vmi, provided("203.0.113.1")), "I10.0.0.2");
     }
@@ -252,16 +267,22 @@ mod tests {
         let vmi = vmi(json!([
             { "name": "pod", "ipAddresses": ["10.0.0.2", "fd00::2"], "infoSource": "domain, guest-agent" },
         ]));
-        assert_eq!(backend_ip(&vmi, false, |_| false), Some(ip("10.0.0.2")));
-        assert_eq!(backend_ip(&vmi, true, |_| false), Some(ip("fd00::2")));
+        assert_eq!(backend_ip(&vmi, None, false, |_| false), Some(ip("10.0.0.2")));
+        assert_eq!(backend_ip(&vmi, None, true, |_| false), Some(ip("fd00::2")));
     }
 
     #[test]
     fn the_guest_agents_word_needs_vouching_for() {
         let reported =
             |source| vmi(json!([{ "name": "lan", "ipAddress": "192.0.2.7", "infoSource": source }]));
-        assert_eq!(backend_ip(&reported("domain, guest-agent"), false, |_| false), None);
-        assert_eq!(backend_ip(&reported("domain, guest-agent"), false, |_| true), Some(ip("192.0.2.7")));
-        assert_eq!(backend_ip(&reported("domain, multus-status"), false, |_| false), Some(ip("192.0.2.7")));
+        assert_eq!(backend_ip(&reported("domain, guest-agent"), None, false, |_| false), None);
+        assert_eq!(
+            backend_ip(&reported("domain, guest-agent"), None, false, |_| true),
+            Some(ip("192.0.2.7"))
+        );
+        assert_eq!(
+            backend_ip(&reported("domain, multus-status"), None, false, |_| false),
+            Some(ip("192.0.2.7"))
+        );
     }
 }

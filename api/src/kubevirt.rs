@@ -1,5 +1,7 @@
 //! The fields of KubeVirt's kinds that capkv reads.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
 use crate::meta::{Meta, Present};
@@ -161,6 +163,20 @@ pub struct VmiSpec {
     pub eviction_strategy: String,
     pub hostname: Option<String>,
     pub networks: Vec<Network>,
+    pub node_selector: BTreeMap<String, String>,
+    pub domain: InstanceDomain,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct InstanceDomain {
+    pub firmware: Firmware,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Firmware {
+    pub uuid: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -2,6 +2,8 @@
 
 /// Labels. Those that mark ownership are the ones the Go programs set.
 pub mod label {
+    /// With the value `fleet`, on a Cluster that the fleet's CCM is to serve.
+    pub const CLOUD_CONTROLLER: &str = "capk.cluster.x-k8s.io/cloud-controller";
     pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
     /// The management namespace of the cluster that a Service or Secret belongs to.
     pub const CLUSTER_NAMESPACE: &str = "capk.cluster.x-k8s.io/cluster-namespace";
@@ -32,7 +34,7 @@ pub mod annotation {
     pub const ALLOWED_NAMESPACES: &str = "capk.cluster.x-k8s.io/allowed-namespaces";
     pub const APPLIED_TEMPLATE: &str = "capk.cluster.x-k8s.io/applied-template";
     pub const BOOTSTRAP_CHECK: &str = "capk.cluster.x-k8s.io/bootstrap-check";
-    pub const COPIED_ANNOTATIONS: &str = "capk.cluster.x-k8s.io/copied-annotations";
+    pub const COPIED: &str = "capk.cluster.x-k8s.io/copied";
     /// When a cluster was first made. A move changes its creation timestamp.
     pub const CREATED: &str = "capk.cluster.x-k8s.io/created";
     pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
@@ -54,10 +56,13 @@ pub mod annotation {
     pub const TENANT_UID: &str = super::label::TENANT_UID;
     pub const USER_DATA_SECRET: &str = "capk.cluster.x-k8s.io/user-data-secret";
     pub const VM_ADDRESSES: &str = "capk.cluster.x-k8s.io/vm-addresses";
+    pub const VM_LABELS: &str = "capk.cluster.x-k8s.io/vm-labels";
 }
 
 /// Finalizers.
 pub mod finalizer {
+    /// For Services with a class, whose usual finalizer may be another implementation's.
+    pub const CLASSED_LOAD_BALANCER: &str = "capk.cluster.x-k8s.io/load-balancer-cleanup";
     pub const CLUSTER: &str = "kubevirtcluster.infrastructure.cluster.x-k8s.io";
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/in-use";
     pub const LOAD_BALANCER: &str = "service.kubernetes.io/load-balancer-cleanup";

@@ -13,6 +13,29 @@ use serde::{Deserialize, Deserializer};
 
 /// A ConfigMap holds no more.
 const MAX_BYTES: u64 = 1024 * 1024;
+const KEYS: [&str; 21] = [
+    "kubeconfig",
+    "namespace",
+    "namespaceFile",
+    "infraLabels",
+    "infraAnnotations",
+    "loadBalancer",
+    "loadBalancer.enabled",
+    "loadBalancer.selectorless",
+    "loadBalancer.useSelector",
+    "loadBalancer.backendCIDRs",
+    "loadBalancer.enableEPSController",
+    "loadBalancer.network",
+    "loadBalancer.allowedAnnotations",
+    "loadBalancer.deniedAnnotations",
+    "loadBalancer.classes",
+    "loadBalancer.maxMirrors",
+    "loadBalancer.readableNames",
+    "instancesV2",
+    "instancesV2.enabled",
+    "instancesV2.zoneAndRegionEnabled",
+    "instancesV2.syncLabels",
+];
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -26,6 +49,8 @@ pub struct CloudConfig {
     namespace_file: Option<PathBuf>,
     #[serde(deserialize_with = "or_default")]
     pub infra_labels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_default")]
+    pub infra_annotations: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
     pub load_balancer: LoadBalancer,
     #[serde(deserialize_with = "or_default")]
@@ -42,11 +67,36 @@ pub struct LoadBalancer {
     pub use_selector: bool,
     #[serde(rename = "backendCIDRs", deserialize_with = "or_default")]
     pub backend_cidrs: Vec<IpNet>,
+    /// The Go CCM's way to say that, though `selectorless`, it writes the slices itself.
+    #[serde(rename = "enableEPSController")]
+    pub enable_eps_controller: bool,
+    pub network: Option<String>,
+    /// Keys, or their beginnings followed by `*`. With no list, all are allowed.
+    pub allowed_annotations: Option<Vec<String>>,
+    #[serde(deserialize_with = "or_default")]
+    pub denied_annotations: Vec<String>,
+    /// Infra classes by tenant class. The empty text stands for no class, on either side.
+    #[serde(deserialize_with = "or_default")]
+    pub classes: BTreeMap<String, String>,
+    pub max_mirrors: Option<usize>,
+    pub readable_names: bool,
 }
 
 impl Default for LoadBalancer {
     fn default() -> Self {
-        Self { enabled: true, selectorless: false, use_selector: false, backend_cidrs: Vec::new() }
+        Self {
+            enabled: true,
+            selectorless: false,
+            use_selector: false,
+            backend_cidrs: Vec::new(),
+            enable_eps_controller: false,
+            network: None,
+            allowed_annotations: None,
+            denied_annotations: Vec::new(),
+            classes: BTreeMap::new(),
+            max_mirrors: None,
+            readable_names: false,
+        }
     }
 }
 
@@ -55,11 +105,12 @@ impl Default for LoadBalancer {
 pub struct Instances {
     pub enabled: bool,
     pub zone_and_region_enabled: bool,
+    pub sync_labels: bool,
 }
 
 impl Default for Instances {
     fn default() -> Self {
-        Self { enabled: true, zone_and_region_enabled: true }
+        Self { enabled: true, zone_and_region_enabled: true, sync_labels: true }
     }
 }
 
@@ -72,7 +123,10 @@ impl CloudConfig {
         let (mut config, unused) =
             Self::parse(&String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text"))?)?;
         for key in unused {
-            tracing::warn!(key, "this cloud-config key has no effect in capkv");
+            match nearest_key(&key) {
+                Some(nearest) => tracing::warn!(key, "unknown cloud-config key; did you mean {nearest}?"),
+                None => tracing::warn!(key, "this cloud-config key has no effect in capkv"),
+            }
         }
         if let Some(file) = config.namespace_file.as_ref().filter(|_| config.namespace.is_empty()) {
             let named = || format!("namespaceFile: {}", file.display());
@@ -118,6 +172,22 @@ impl CloudConfig {
                 "infraLabels: {key:?}: {value:?} is not a valid label"
             );
         }
+        for key in self.infra_annotations.keys() {
+            ensure!(is_label_key(key), "infraAnnotations: {key:?} is not a valid key");
+        }
+        let LoadBalancer { allowed_annotations, denied_annotations, classes, .. } = &self.load_balancer;
+        for pattern in allowed_annotations.iter().flatten().chain(denied_annotations) {
+            ensure!(
+                !pattern.trim_end_matches('*').contains('*'),
+                "loadBalancer: in {pattern:?}, * may only come last"
+            );
+        }
+        for class in classes.iter().flat_map(|(tenant, infra)| [tenant, infra]) {
+            ensure!(
+                class.is_empty() || is_label_key(class),
+                "loadBalancer.classes: {class:?} is not a valid class"
+            );
+        }
         ensure!(
             !(self.load_balancer.selectorless && self.load_balancer.use_selector),
             "loadBalancer: selectorless and useSelector exclude each other"
@@ -126,12 +196,40 @@ impl CloudConfig {
     }
 
     pub fn connect(&self) -> anyhow::Result<Client> {
-        match self.kubeconfig.trim() {
-            "" => kubeconfig::connect_in_cluster(None).context("it names no kubeconfig"),
-            text if text.contains(['\n', '{']) => kubeconfig::connect_inline(&self.kubeconfig),
-            path => kubeconfig::connect(Some(Path::new(path)), None),
+        match self.kubeconfig_file() {
+            Some(path) => kubeconfig::connect(Some(path), None),
+            None if self.kubeconfig.trim().is_empty() => {
+                kubeconfig::connect_in_cluster(None).context("it names no kubeconfig")
+            }
+            None => kubeconfig::connect_inline(&self.kubeconfig),
         }
     }
+
+    /// The other files that this one names.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.kubeconfig_file().into_iter().chain(self.namespace_file.as_deref())
+    }
+
+    pub fn names_a_place(&self) -> bool {
+        !self.kubeconfig.is_empty() || !self.namespace.is_empty() || self.namespace_file.is_some()
+    }
+
+    fn kubeconfig_file(&self) -> Option<&Path> {
+        Some(self.kubeconfig.trim())
+            .filter(|text| !text.is_empty() && !text.contains(['\n', '{']))
+            .map(Path::new)
+    }
+}
+
+/// The key that was probably meant, whether misspelt or put at the wrong level.
+fn nearest_key(unknown: &str) -> Option<&'static str> {
+    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
+    let distance = |known: &str| {
+        (strsim::osa_distance(&last(unknown), &last(known)), strsim::osa_distance(unknown, known))
+    };
+    KEYS.into_iter()
+        .min_by_key(|known| distance(known))
+        .filter(|known| distance(known).0 <= last(known).len() / 3)
 }
 
 /// A key with nothing after it, as when all below it is commented out, means the default.
@@ -154,8 +252,30 @@ mod tests {
         {
             let (config, unused) = CloudConfig::parse(&text).unwrap();
             assert_eq!((config.namespace.as_str(), config.infra_labels["tier"].as_str()), ("vms", "1"));
-            assert_eq!(config.instances_v2, Instances { enabled: true, zone_and_region_enabled: false });
+            assert_eq!(
+                config.instances_v2,
+                Instances { zone_and_region_enabled: false, ..Instances::default() }
+            );
             assert_eq!(unused, ["loadBalancer.creationPollInterval"]);
+        }
+    }
+
+    #[test]
+    fn an_unknown_key_suggests_a_real_one() {
+        for (unknown, expected) in [
+            ("loadbalancer", Some("loadBalancer")),
+            ("instancesV2.enabeld", Some("instancesV2.enabled")),
+            ("selectorless", Some("loadBalancer.selectorless")),
+            ("loadBalancer.creationPollInterval", None),
+        ] {
+            assert_eq!(nearest_key(unknown), expected);
+        }
+        for key in KEYS {
+            let text = format!("{}: []", key.replace('.', ":\n  "));
+            assert!(
+                CloudConfig::parse(&text).map_or(true, |(_, unused)| unused.is_empty()),
+                "{key} is no key"
+            );
         }
     }
 
@@ -175,6 +295,9 @@ mod tests {
             ("loadBalancer: {backendCIDRs: [10.0.0.1]}", "line 1"),
             ("namespace: A/B", "namespace"),
             ("infraLabels: {a: b c}", "infraLabels"),
+            ("infraAnnotations: {a b: c}", "infraAnnotations"),
+            ("loadBalancer: {deniedAnnotations: ['*.a/b']}", "only come last"),
+            ("loadBalancer: {classes: {a: b c}}", "classes"),
         ] {
             let error = CloudConfig::parse(text).unwrap_err().to_string();
             assert!(

@@ -8,10 +8,11 @@ use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Client, Key, Kind};
 use capkv_runtime::events::Events;
 use capkv_runtime::queue::Trigger;
-use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus, NodeSystemInfo};
 use parking_lot::Mutex;
 
 use crate::config::CloudConfig;
+use crate::tenant::Tenant;
 
 pub struct Context<'a> {
     pub tenant: &'a Client,
@@ -20,6 +21,7 @@ pub struct Context<'a> {
     pub cluster: &'a str,
     /// Where the VMs and mirrors live in the infra cluster.
     pub namespace: &'a str,
+    pub cache_budget: Option<usize>,
     pub events: Events,
     pub nodes: Cache<Node>,
     pub vmis: Cache<VirtualMachineInstance>,
@@ -29,31 +31,30 @@ pub struct Context<'a> {
 impl<'a> Context<'a> {
     /// Returns once the caches are full.
     pub async fn start(
-        tenant: &'a Client,
-        infra: &'a Client,
+        tenant: &'a Tenant,
         config: &'a CloudConfig,
-        cluster: &'a str,
         events: Events,
-        node_trigger: Option<Trigger>,
+        node_trigger: Trigger,
     ) -> Self {
-        let namespace =
-            if config.namespace.is_empty() { infra.default_namespace() } else { &config.namespace };
-        let nodes = node_trigger.into_iter().fold(Watch::all().trim(trim_node), Watch::trigger);
+        let Tenant { name: cluster, client, infra, namespace, cache_budget } = tenant;
+        let nodes = Watch::all().trim(trim_node).within_budget(*cache_budget).trigger(node_trigger);
         let vmis = Watch::labelled(format!("{}={cluster}", label::CLUSTER_NAME));
         let (nodes, vmis) =
-            (Cache::cluster_scoped(tenant, nodes), Cache::namespaced(infra, Some(namespace), vmis));
+            (Cache::cluster_scoped(client, nodes), Cache::namespaced(infra, Some(namespace), vmis));
         nodes.synced().await;
         vmis.synced().await;
+        let (cache_budget, last_warnings) = (*cache_budget, Mutex::default());
         Self {
-            tenant,
+            tenant: client,
             infra,
             config,
             cluster,
             namespace,
+            cache_budget,
             events,
             nodes,
             vmis,
-            last_warnings: Mutex::default(),
+            last_warnings,
         }
     }
 
@@ -69,15 +70,18 @@ impl<'a> Context<'a> {
     }
 }
 
-/// Drops image lists and heartbeats, which are most of a Node and most of its changes.
+/// Drops image lists and all conditions but one, which are most of a Node.
 fn trim_node(node: &mut Node) {
     let status = node.status.take().unwrap_or_default();
     let ready = status.conditions.into_iter().flatten().filter(|condition| condition.type_ == "Ready");
     let ready =
-        ready.map(|it| NodeCondition { type_: it.type_, status: it.status, ..NodeCondition::default() });
+        ready.map(|it| NodeCondition { message: None, reason: None, last_transition_time: None, ..it });
     node.status = Some(NodeStatus {
         addresses: status.addresses,
         conditions: Some(ready.collect()),
+        node_info: status
+            .node_info
+            .map(|it| NodeSystemInfo { system_uuid: it.system_uuid, ..NodeSystemInfo::default() }),
         ..NodeStatus::default()
     });
 }

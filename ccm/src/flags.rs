@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use capkv_api::names::is_label_value;
+use capkv_api::names::{is_dns_label, is_label_value};
 use capkv_runtime::flags::{Ignored, switch};
 use capkv_runtime::leader::LeaseFlags;
 use capkv_runtime::logging::LogFlags;
@@ -32,10 +32,22 @@ pub const IGNORED: Ignored = Ignored {
 /// Gives a tenant cluster on KubeVirt its load balancers and initialises its Nodes
 #[derive(Debug, clap::Parser)]
 #[command(name = "capkv-ccm", version, mut_arg("leader_elect", switch))]
+#[command(mut_arg("fleet", switch), mut_arg("allow_cross_namespace", switch))]
+#[expect(clippy::duplicated_attributes, reason = "it takes the uses of `switch` for attributes")]
 pub struct Flags {
     /// The file that describes the infra cluster
     #[arg(long, value_name = "FILE")]
-    pub cloud_config: PathBuf,
+    pub cloud_config: Option<PathBuf>,
+    /// Serve every Cluster labelled capk.cluster.x-k8s.io/cloud-controller=fleet; --kubeconfig is then
+    /// the management cluster's
+    #[arg(long, default_value = "false")]
+    pub fleet: bool,
+    /// With --fleet: serve only the Clusters in this namespace
+    #[arg(long, value_parser = namespace, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// With --fleet: let Clusters use infra Secrets and namespaces other than their own
+    #[arg(long, default_value = "false")]
+    pub allow_cross_namespace: bool,
     /// The only cloud provider built in
     #[arg(long, default_value = "kubevirt", value_parser = ["kubevirt"], value_name = "NAME")]
     cloud_provider: String,
@@ -49,7 +61,7 @@ pub struct Flags {
     #[arg(long, value_name = "URL")]
     pub master: Option<http::Uri>,
     /// Controllers to run: * for all, NAME to add one and -NAME to drop one; the names are
-    /// cloud-node-controller and service-lb-controller
+    /// cloud-node-controller, cloud-node-lifecycle-controller and service-lb-controller
     #[arg(long, default_value = "*", value_delimiter = ',', allow_hyphen_values = true, value_parser = choice)]
     controllers: Vec<Choice>,
     /// How many Services to work on at once
@@ -91,6 +103,7 @@ pub struct Flags {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Controller {
     Node,
+    Lifecycle,
     Service,
     /// One of the Go program's that has no counterpart to switch.
     Other,
@@ -115,14 +128,15 @@ fn choice(text: &str) -> Result<Choice, &'static str> {
         "*" => return Ok(Choice::All),
         "cloud-node-controller" | "cloud-node" => Controller::Node,
         "service-lb-controller" | "service" => Controller::Service,
-        "cloud-node-lifecycle-controller"
-        | "cloud-node-lifecycle"
-        | "node-route-controller"
-        | "route"
-        | "kubevirt_eps_controller" => Controller::Other,
+        "cloud-node-lifecycle-controller" | "cloud-node-lifecycle" => Controller::Lifecycle,
+        "node-route-controller" | "route" | "kubevirt_eps_controller" => Controller::Other,
         _ => return Err("no such controller"),
     };
     Ok(if text.starts_with('-') { Choice::Off(controller) } else { Choice::On(controller) })
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    is_dns_label(text).then(|| text.to_owned()).ok_or("not a valid namespace name")
 }
 
 /// The Go project's templates pass the name in quotes that no shell removes.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, NodeCondition};
 
 const INSTANCE_ID_LABEL: &str = "node.kubernetes.io/instance-id";
 
@@ -16,31 +16,54 @@ pub enum NoMatch {
     ForeignProviderId,
 }
 
-/// A provider ID or instance label settles it; otherwise the Node's name is a VMI's name or hostname.
+/// The name of the VM, if the Node states it.
+pub fn stated_name(node: &Node) -> Result<Option<&str>, NoMatch> {
+    match provider_id(node) {
+        Some(id) => names::vm_of_provider_id(id).map(Some).ok_or(NoMatch::ForeignProviderId),
+        None => Ok(node.label(INSTANCE_ID_LABEL)),
+    }
+}
+
+/// A provider ID or instance label settles it; otherwise the Node has a VMI's name, system UUID or hostname.
 /// `vmis` must be ordered by name.
 pub fn find<'a>(
     node: &Node,
     vmis: &'a [Arc<VirtualMachineInstance>],
-) -> Result<&'a VirtualMachineInstance, NoMatch> {
+) -> Result<&'a Arc<VirtualMachineInstance>, NoMatch> {
     let named = |name: &str| {
-        let index = vmis.binary_search_by(|vmi| vmi.name().cmp(name)).map_err(|_| NoMatch::Missing)?;
-        Ok(vmis[index].as_ref())
+        vmis.binary_search_by(|vmi| vmi.name().cmp(name))
+            .map(|index| &vmis[index])
+            .map_err(|_| NoMatch::Missing)
     };
-    if let Some(id) = provider_id(node) {
-        return named(names::vm_of_provider_id(id).ok_or(NoMatch::ForeignProviderId)?);
-    }
-    if let Some(name) = node.label(INSTANCE_ID_LABEL) {
+    if let Some(name) = stated_name(node)? {
         return named(name);
     }
-    named(node.name()).or_else(|_| {
-        let hostname = node.name().split('.').next().unwrap_or_default();
-        let mut matches = vmis.iter().filter(|vmi| vmi.hostname() == hostname);
+    let only = |fits: &dyn Fn(&VirtualMachineInstance) -> bool| {
+        let mut matches = vmis.iter().filter(|vmi| fits(vmi));
         match (matches.next(), matches.next()) {
-            (Some(only), None) => Ok(only.as_ref()),
+            (Some(only), None) => Ok(only),
             (None, _) => Err(NoMatch::Missing),
             (Some(_), Some(_)) => Err(NoMatch::Ambiguous),
         }
-    })
+    };
+    let uuid = node
+        .status
+        .as_ref()
+        .and_then(|status| status.node_info.as_ref())
+        .map_or("", |info| &info.system_uuid);
+    let hostname = node.name().split('.').next().unwrap_or_default();
+    named(node.name())
+        .or_else(|_| {
+            only(&|vmi| !uuid.is_empty() && vmi.spec.domain.firmware.uuid.eq_ignore_ascii_case(uuid))
+        })
+        .or_else(|by_uuid| {
+            only(&|vmi| vmi.hostname() == hostname)
+                .map_err(|cause| if cause == NoMatch::Missing { by_uuid } else { cause })
+        })
+}
+
+pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
+    node.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == "Ready" && it.status == "True")
 }
 
 pub fn provider_id(node: &Node) -> Option<&str> {
@@ -76,7 +99,7 @@ mod tests {
             let node =
                 json!({ "metadata": { "name": name, "labels": labels }, "spec": { "providerID": id } });
             assert_eq!(
-                find(&serde_json::from_value(node).unwrap(), &vmis).map(Meta::name),
+                find(&serde_json::from_value(node).unwrap(), &vmis).map(|vmi| vmi.name()),
                 expected,
                 "{name} {id}"
             );

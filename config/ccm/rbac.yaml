@@ -9,14 +9,21 @@ metadata:
   name: ccm
 rules:
 - apiGroups: [kubevirt.io]
-  resources: [virtualmachineinstances]
-  verbs: [list, watch]
+  resources: [virtualmachines, virtualmachineinstances]
+  verbs: [get, list, watch]
 - apiGroups: [""]
   resources: [services]
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, watch, create, patch, delete]
+# To pass on warnings about mirrors, and to take over those that have a selector.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [endpoints]
+  verbs: [get, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

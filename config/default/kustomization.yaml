@@ -6,5 +6,6 @@ labels:
 resources:
 - namespace.yaml
 - ../crd
+- ../fleet
 - ../provider
 - ../webhook

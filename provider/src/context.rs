@@ -12,6 +12,7 @@ use capkv_api::remediation::KubevirtRemediation;
 use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{Client, Error, Key, Kind};
 use capkv_runtime::events::Events;
+use capkv_runtime::infra::{self, recorded_secret};
 use capkv_runtime::pass::{Pass, Shared};
 use capkv_runtime::queue::Trigger;
 use capkv_runtime::secrets::Secrets;
@@ -21,7 +22,7 @@ use k8s_openapi::api::core::v1::{Node, Secret};
 use crate::connection::Connection;
 use crate::flags::Flags;
 use crate::machine::Memory;
-use crate::placement::{self, Placement, recorded_secret};
+use crate::placement::Placement;
 use crate::remote::{self, Remotes};
 use crate::verdict::{Halt, Verdict};
 
@@ -143,13 +144,14 @@ impl<'a> Context<'a> {
             }
         };
         let default = grant.as_ref().map_or(object.ns(), |grant| &grant.namespace);
-        let namespace = placement::namespace(object, template_namespace, default).to_owned();
+        let namespace = infra::namespace(object, template_namespace, default).to_owned();
         if !is_dns_label(&namespace) {
             let message =
                 "The infra namespace, given by the template or the infra Secret, is not a valid name";
             return Err(Halt::Watched(Verdict::problem("InvalidNamespace", message)));
         }
-        let refusal = placement::refusal(object.ns(), &namespace, grant.as_ref());
+        let refusal = infra::refusal(object.ns(), &namespace, grant.as_ref())
+            .map(|cause| Verdict::problem("NamespaceNotAllowed", cause));
         let refusal = refusal.filter(|_| !self.flags.allow_cross_namespace);
         if let Some(key) = recorded_secret(object).filter(|_| refusal.is_none())
             && self.flags.namespace().is_none_or(|watched| watched == key.namespace)

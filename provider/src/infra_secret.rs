@@ -7,13 +7,13 @@ use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, finalizer, label};
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Key, Kind, Result, finalizers};
+use capkv_runtime::infra::is_invited;
 use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::Next;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
 use crate::context::Context;
-use crate::placement::is_invited;
 
 /// clusterctl reads only the label's presence. Its value tells ours from a user's.
 const OUR_MOVE_LABEL: &str = "capkv";

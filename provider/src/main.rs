@@ -6,7 +6,6 @@
 mod cluster;
 mod connection;
 mod context;
-mod digest;
 mod flags;
 mod infra_secret;
 mod machine;
@@ -51,7 +50,7 @@ async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     check_apis(&client).await?;
     let lease = Key::new(client.default_namespace(), LEASE);
     let election = flags.leader_elect.then(|| Election::new(&client, lease, flags.lease)).transpose()?;
-    process.lead(election, control(flags, process, &client)).await
+    process.lead(election.map(Into::into), control(flags, process, &client)).await
 }
 
 /// Waits for the API server, and fails if it lacks a kind without which nothing can work.

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use capkv_api::meta::Meta;
-use capkv_api::names::annotation;
 use capkv_runtime::client::{self, Client, Key};
+use capkv_runtime::infra::Grant;
 use capkv_runtime::kubeconfig;
 use capkv_runtime::pass::{Expiry, Pass, Shared};
 use capkv_runtime::secrets::{self, Secrets};
@@ -12,7 +11,6 @@ use k8s_openapi::api::core::v1::Secret;
 use tokio::sync::Mutex;
 
 use crate::connection::Connection;
-use crate::placement::Grant;
 
 /// The keys under which the two kinds of Secret hold their kubeconfig.
 pub const INFRA: &str = "kubeconfig";
@@ -76,15 +74,9 @@ fn connect(
                 kubeconfig::untrusted(kubeconfig).map_err(|refusal| unusable(refusal.to_string()))?;
             // A disruption budget refuses an eviction with 429, and a worker must not sit that out.
             config.default_retry = field != TENANT;
-            Connection::new(Client::new(config).map_err(|error| unusable(error.to_string()))?)
+            Connection::new(Client::untrusted(config).map_err(|error| unusable(error.to_string()))?)
         }
     };
-    let stated = String::from_utf8_lossy(secrets::value(secret, "namespace").unwrap_or_default());
-    let candidates = [stated.trim(), connection.client.default_namespace()];
-    let grant = Grant {
-        secret: key.clone(),
-        namespace: candidates.into_iter().find(|name| !name.is_empty()).unwrap_or("default").to_owned(),
-        allowed: secret.annotation(annotation::ALLOWED_NAMESPACES).unwrap_or_default().to_owned(),
-    };
+    let grant = Grant::of(secret, &connection.client);
     Ok(Remote { connection, grant, kubeconfig: kubeconfig.into() })
 }

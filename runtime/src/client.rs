@@ -5,18 +5,24 @@ use std::time::Duration;
 
 use capkv_api::meta::Meta;
 use capkv_api::names::{is_dns_label, is_object_name};
+use http_body_util::Limited;
 use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::api::{
     DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
 };
+use kube::client::{ClientBuilder, DynBody};
 use kube::core::Request;
 use kube::{Api, Resource};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
+use tower::util::MapResponseLayer;
 
 const DEADLINE: Duration = Duration::from_secs(15);
+/// A watch that reaches this is started again.
+const MAX_UNTRUSTED_ANSWER_BYTES: usize = 16 * 1024 * 1024;
 const FIELD_MANAGER: &str = "capkv";
 
 /// A kind that can be read and cached.
@@ -107,13 +113,41 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(mut config: kube::Config) -> Result<Self> {
+    pub fn new(config: kube::Config) -> Result<Self> {
+        Self::with_limit(config, usize::MAX)
+    }
+
+    /// For a server that could otherwise fill our memory with one endless answer.
+    pub fn untrusted(config: kube::Config) -> Result<Self> {
+        Self::with_limit(config, MAX_UNTRUSTED_ANSWER_BYTES)
+    }
+
+    fn with_limit(mut config: kube::Config, answer_bytes: usize) -> Result<Self> {
         let agent = http::HeaderValue::from_static(concat!("capkv/", env!("CARGO_PKG_VERSION")));
         config.headers.push((http::header::USER_AGENT, agent));
         let server = config.cluster_url.to_string();
-        let inner = kube::Client::try_from(config)
+        let builder = ClientBuilder::try_from(config)
             .map_err(|error| Error::other(format!("unusable credentials: {error}")))?;
-        Ok(Self { inner, server })
+        let limit = MapResponseLayer::new(move |answer: http::Response<Box<DynBody>>| {
+            answer.map(|body| Limited::new(body, answer_bytes))
+        });
+        Ok(Self { inner: builder.with_layer(&limit).build(), server })
+    }
+
+    /// Whether the credentials allow all of `verbs`. A resource of another group than the core one is
+    /// given as `resource.group`.
+    pub async fn may(&self, verbs: &[&str], resource: &str, namespace: &str) -> Result<bool> {
+        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
+        for verb in verbs {
+            let attributes =
+                json!({ "namespace": namespace, "group": group, "resource": resource, "verb": verb });
+            let review: SelfSubjectAccessReview =
+                self.create("", &json!({ "spec": { "resourceAttributes": attributes } })).await?;
+            if !review.status.is_some_and(|status| status.allowed) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The namespace of the kubeconfig's context or, in a Pod, the Pod's.

@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::pin::pin;
+use std::sync::OnceLock;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -63,11 +64,14 @@ enum Attempt {
 
 impl Election {
     pub fn new(client: &Client, lease: Key, timing: LeaseFlags) -> anyhow::Result<Self> {
+        // One for the process, so that it keeps its lease when it reconnects with new credentials.
+        static IDENTITY: OnceLock<String> = OnceLock::new();
         let random =
             ring::rand::generate(&SystemRandom::new()).map_err(|_| anyhow!("no source of randomness"))?;
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "capkv".into());
-        let identity = format!("{host}_{:032x}", u128::from_be_bytes(random.expose()));
-        Ok(Self { client: client.clone(), lease, identity, timing })
+        let identity =
+            IDENTITY.get_or_init(|| format!("{host}_{:032x}", u128::from_be_bytes(random.expose())));
+        Ok(Self { client: client.clone(), lease, identity: identity.clone(), timing })
     }
 
     pub(crate) async fn lead(
@@ -91,7 +95,7 @@ impl Election {
     }
 
     /// Hands the lease back, so that a standby need not wait for it to expire.
-    pub(crate) async fn release(&self) {
+    pub async fn release(&self) {
         let release = async {
             while let Some(lease) = self.client.get::<Lease>(&self.lease).await?
                 && holder(&lease) == self.identity

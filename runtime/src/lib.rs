@@ -7,8 +7,10 @@
 
 pub mod cache;
 pub mod client;
+pub mod digest;
 pub mod events;
 pub mod flags;
+pub mod infra;
 pub mod kubeconfig;
 pub mod leader;
 pub mod logging;

@@ -95,6 +95,26 @@ impl<K: Eq + Hash, V: Send + Sync + 'static> Shared<K, V> {
     }
 }
 
+/// A value that is computed once from caches for many passes, and wakes them only if it changes.
+#[derive(Default)]
+pub struct Derived<T>(Mutex<(Arc<T>, Subscribers)>);
+
+impl<T: PartialEq> Derived<T> {
+    pub fn get(&self, pass: &Pass) -> Arc<T> {
+        let (value, subscribers) = &mut *self.0.lock();
+        subscribers.add((), pass);
+        value.clone()
+    }
+
+    pub fn set(&self, new: T) {
+        let (value, subscribers) = &mut *self.0.lock();
+        if **value != new {
+            *value = Arc::new(new);
+            subscribers.wake_all();
+        }
+    }
+}
+
 /// Passes waiting on topics. A topic is stored as its hash; a collision only wakes a pass in vain.
 #[derive(Default)]
 pub(crate) struct Subscribers(HashMap<u64, Vec<Weak<Inner>>>);

@@ -2,11 +2,12 @@
 
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Weak};
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
+use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::flags::{self, Ignored};
@@ -18,7 +19,8 @@ const USAGE_ERROR: u8 = 2;
 #[derive(Default)]
 pub struct Process {
     ready: Arc<AtomicBool>,
-    election: OnceLock<Election>,
+    /// The leases to hand back at shutdown.
+    elections: Mutex<Vec<Weak<Election>>>,
 }
 
 impl Process {
@@ -42,13 +44,16 @@ impl Process {
     /// Runs `work` while this process leads, or at once if there is no election.
     pub async fn lead(
         &self,
-        election: Option<Election>,
+        election: Option<Arc<Election>>,
         work: impl Future<Output = anyhow::Result<()>>,
     ) -> anyhow::Result<()> {
-        match election {
-            Some(election) => self.election.get_or_init(|| election).lead(|| self.set_ready(), work).await,
-            None => work.await,
+        let Some(election) = election else { return work.await };
+        {
+            let mut elections = self.elections.lock();
+            elections.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(&election));
+            elections.push(Arc::downgrade(&election));
         }
+        election.lead(|| self.set_ready(), work).await
     }
 }
 
@@ -93,14 +98,15 @@ async fn until_signalled(
     program: impl Future<Output = anyhow::Result<()>>,
 ) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut program = Box::pin(program);
     tokio::select! {
-        outcome = program => return outcome,
+        outcome = &mut program => return outcome,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping");
-    if let Some(election) = process.election.get() {
-        election.release().await;
-    }
+    let elections: Vec<_> = process.elections.lock().iter().filter_map(Weak::upgrade).collect();
+    drop(program);
+    futures::future::join_all(elections.iter().map(|election| election.release())).await;
     Ok(())
 }

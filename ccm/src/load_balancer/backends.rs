@@ -1,6 +1,6 @@
 //! Which VMs should receive a Service's traffic. No I/O.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use capkv_api::kubevirt::VirtualMachineInstance;
@@ -9,7 +9,7 @@ use capkv_api::names::{label, role};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
-use crate::instance::{self, has_taint};
+use crate::instance::{self, has_taint, ready_condition};
 
 const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -26,35 +26,68 @@ pub fn hosting_nodes(slices: &[Arc<EndpointSlice>]) -> Option<BTreeSet<&str>> {
         .collect()
 }
 
-/// `hosting` narrows the choice for `externalTrafficPolicy: Local`.
-pub fn select<'a>(
-    nodes: &[Arc<Node>],
-    vmis: &'a [Arc<VirtualMachineInstance>],
-    hosting: Option<&BTreeSet<&str>>,
-) -> Vec<&'a VirtualMachineInstance> {
-    let running = |node: &Node| instance::find(node, vmis).ok().filter(|vmi| vmi.is_running());
-    let nodes = || nodes.iter().map(Arc::as_ref);
-    let hosts_pod = |node: &&Node| hosting.is_none_or(|hosting| hosting.contains(node.name()));
+/// The VMs that could take traffic. It is the same for every Service, so it is worked out once.
+#[derive(Debug, Default, PartialEq)]
+pub struct Roster(Vec<Candidate>);
 
-    // More likely the control plane has lost sight of its Nodes than that all have failed.
-    if !nodes().any(is_ready) {
-        let all = match hosting {
-            Some(_) => nodes().filter(hosts_pod).filter_map(running).collect(),
-            None => vmis.iter().map(Arc::as_ref).filter(|vmi| vmi.is_running()).collect(),
-        };
-        return prefer(all, |vmi| vmi.label(label::ROLE) != Some(role::CONTROL_PLANE));
+#[derive(Debug, PartialEq)]
+struct Candidate {
+    node: Option<String>,
+    vmi: Arc<VirtualMachineInstance>,
+    is_preferred: bool,
+}
+
+impl Roster {
+    pub fn of(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> Self {
+        let running = |node: &Node| instance::find(node, vmis).ok().filter(|vmi| vmi.is_running());
+
+        // More likely the control plane has lost sight of its Nodes than that all have failed.
+        if nodes.iter().all(|node| ready_condition(node).is_none()) {
+            let node_of: BTreeMap<_, _> =
+                nodes.iter().filter_map(|node| Some((running(node)?.name(), node.name()))).collect();
+            let candidate = |vmi: &Arc<VirtualMachineInstance>| Candidate {
+                node: node_of.get(vmi.name()).map(|name| (*name).into()),
+                vmi: vmi.clone(),
+                is_preferred: vmi.label(label::ROLE) != Some(role::CONTROL_PLANE),
+            };
+            return Self(vmis.iter().filter(|vmi| vmi.is_running()).map(candidate).collect());
+        }
+
+        // kubeadm gives control-plane Nodes the exclusion label, which would leave such a cluster nothing.
+        let has_workers = nodes.iter().any(|node| node.label(CONTROL_PLANE_LABEL).is_none());
+        let eligible = nodes.iter().filter(|node| {
+            !(node.is_deleting() || has_taint(node, AUTOSCALER_TAINT) || (has_workers && is_excluded(node)))
+        });
+        let candidates = eligible.filter_map(|node| {
+            let (ready, vmi) = (ready_condition(node)?, running(node)?);
+            // A Node stays Ready for most of a minute after its VM is restarted.
+            let is_booting = ready
+                .last_heartbeat_time
+                .as_ref()
+                .zip(vmi.metadata.creation_timestamp.as_ref())
+                .is_some_and(|(beat, start)| beat.0 < start.0);
+            // A cordon comes before a shutdown, so traffic leaves in good time.
+            Some(Candidate {
+                node: Some(node.name().into()),
+                vmi: vmi.clone(),
+                is_preferred: !is_booting && !is_cordoned(node),
+            })
+        });
+        Self(candidates.collect())
     }
 
-    // kubeadm gives control-plane Nodes the exclusion label, which would leave such a cluster nothing.
-    let has_workers = nodes().any(|node| node.label(CONTROL_PLANE_LABEL).is_none());
-    let eligible = nodes()
-        .filter(|node| is_ready(node) && !node.is_deleting() && !has_taint(node, AUTOSCALER_TAINT))
-        .filter(|node| !(has_workers && is_excluded(node)))
-        .filter(hosts_pod)
-        .filter_map(|node| Some((node, running(node)?)));
-    // A cordon comes before a shutdown, so traffic leaves in good time, unless the Node's own Pods need it.
-    let stays = |(node, _): &(&Node, _)| hosting.is_some() || !is_cordoned(node);
-    prefer(eligible.collect(), stays).into_iter().map(|(_, vmi)| vmi).collect()
+    /// `hosting` makes the choice for `externalTrafficPolicy: Local`, where a Node's own Pods need it.
+    pub fn select(&self, hosting: Option<&BTreeSet<&str>>) -> Vec<&VirtualMachineInstance> {
+        let chosen = match hosting {
+            Some(hosting) => self
+                .0
+                .iter()
+                .filter(|it| it.node.as_deref().is_some_and(|node| hosting.contains(node)))
+                .collect(),
+            None => prefer(self.0.iter().collect(), |it| it.is_preferred),
+        };
+        chosen.into_iter().map(|it| it.vmi.as_ref()).collect()
+    }
 }
 
 /// The preferred items or, if there are none, all.
@@ -63,11 +96,6 @@ fn prefer<T>(mut items: Vec<T>, preferred: impl Fn(&T) -> bool) -> Vec<T> {
         items.retain(preferred);
     }
     items
-}
-
-fn is_ready(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
 fn is_cordoned(node: &Node) -> bool {
@@ -101,11 +129,13 @@ mod tests {
             nodes.push(json!({
                 "metadata": { "name": name, "labels": labels },
                 "spec": { "unschedulable": name.contains("cordoned"), "taints": taints },
-                "status": { "conditions": [{ "type": "Ready", "status": ready }] },
+                "status": { "conditions": [{ "type": "Ready", "status": ready, "lastHeartbeatTime": "2026-01-02T00:00:00Z" }] },
             }));
             let role = if name.contains("cp") { role::CONTROL_PLANE } else { role::WORKER };
+            let started =
+                if name.contains("rebooting") { "2026-01-03T00:00:00Z" } else { "2026-01-01T00:00:00Z" };
             vmis.push(json!({
-                "metadata": { "name": name, "labels": { label::ROLE: role } },
+                "metadata": { "name": name, "labels": { label::ROLE: role }, "creationTimestamp": started },
                 "status": { "phase": if name.contains("stopped") { "Succeeded" } else { "Running" } },
             }));
         }
@@ -113,12 +143,16 @@ mod tests {
             nodes.into_iter().map(|it| Arc::new(serde_json::from_value(it).unwrap())).collect();
         let vmis: Vec<_> = vmis.into_iter().map(|it| Arc::new(serde_json::from_value(it).unwrap())).collect();
         let hosting = hosting.map(|names| names.iter().copied().collect());
-        select(&nodes, &vmis, hosting.as_ref()).into_iter().map(|vmi| vmi.name().to_owned()).collect()
+        Roster::of(&nodes, &vmis)
+            .select(hosting.as_ref())
+            .into_iter()
+            .map(|vmi| vmi.name().to_owned())
+            .collect()
     }
 
     #[test]
     fn only_healthy_workers_get_traffic() {
-        let all = ["cordoned", "cp", "doomed", "excluded", "fine", "sick", "stopped"];
+        let all = ["cordoned", "cp", "doomed", "excluded", "fine", "rebooting", "sick", "stopped"];
         assert_eq!(selected(&all, None), ["fine"]);
     }
 

@@ -1,11 +1,12 @@
 //! The next step for a tenant Service. No I/O.
 
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, finalizer, label};
+use capkv_api::names::{finalizer, label};
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service};
 use serde_json::Value;
 
-use super::mirror::{self, Policy};
+use super::mirror::{self, Update};
+use super::policy::{Policy, class_of};
 
 #[derive(Debug, PartialEq)]
 pub enum Step<'a> {
@@ -15,7 +16,7 @@ pub enum Step<'a> {
     Refuse(String),
     AddFinalizer,
     Create(Value),
-    Update(&'a Service, Value),
+    Update(&'a Service, Update),
     /// The mirror is right; see to its backends, then to the tenant's status.
     Route(&'a Service),
     Delete(&'a Service),
@@ -27,24 +28,32 @@ pub fn is_load_balancer(service: &Service) -> bool {
     service.spec.as_ref().and_then(|spec| spec.type_.as_deref()) == Some("LoadBalancer")
 }
 
-/// A Service with a class belongs to another implementation.
-pub fn wants_mirror(service: &Service) -> bool {
-    is_load_balancer(service)
-        && !service.is_deleting()
-        && service.spec.as_ref().is_some_and(|spec| spec.load_balancer_class.is_none())
+pub fn wants_mirror(service: &Service, policy: &Policy) -> bool {
+    is_load_balancer(service) && !service.is_deleting() && policy.infra_class(service).is_some()
 }
 
-pub fn mirror_name(service: &Service) -> String {
-    names::mirror(service.metadata.uid.as_deref().unwrap_or_default())
+pub fn finalizer_for(service: &Service) -> &'static str {
+    if class_of(service).is_some() || service.has_finalizer(finalizer::CLASSED_LOAD_BALANCER) {
+        finalizer::CLASSED_LOAD_BALANCER
+    } else {
+        finalizer::LOAD_BALANCER
+    }
 }
 
-/// `found` is whatever has the mirror's name.
-pub fn decide<'a>(service: &Service, found: Option<&'a Service>, live: bool, policy: &Policy) -> Step<'a> {
+/// `found` is whatever has the mirror's `name`.
+pub fn decide<'a>(
+    service: &Service,
+    name: &str,
+    found: Option<&'a Service>,
+    live: bool,
+    policy: &Policy,
+) -> Step<'a> {
     let confirmed = |step| if live { step } else { Step::Confirm };
     let ours = found.filter(|mirror| policy.owns(mirror));
-    let has_finalizer = service.has_finalizer(finalizer::LOAD_BALANCER);
-    if !wants_mirror(service) {
+    let has_finalizer = service.has_finalizer(finalizer_for(service));
+    if !wants_mirror(service, policy) {
         return match ours {
+            // A mirror whose class is no longer mapped keeps its address until its Service goes.
             _ if !has_finalizer || (is_load_balancer(service) && !service.is_deleting()) => Step::Nothing,
             Some(mirror) if mirror.is_deleting() => Step::Nothing,
             Some(mirror) => confirmed(Step::Delete(mirror)),
@@ -52,7 +61,6 @@ pub fn decide<'a>(service: &Service, found: Option<&'a Service>, live: bool, pol
             None => confirmed(Step::RemoveFinalizer),
         };
     }
-    let name = mirror_name(service);
     let Some(ports) = mirror::ports(service) else {
         return Step::Refuse(
             "Every port needs a NodePort; remove allocateLoadBalancerNodePorts: false".into(),
@@ -62,11 +70,11 @@ pub fn decide<'a>(service: &Service, found: Option<&'a Service>, live: bool, pol
         (None, Some(_)) => Step::Refuse(format!("Infra Service {name} exists and is not this cluster's")),
         _ if !has_finalizer => Step::AddFinalizer,
         (Some(mirror), _) if mirror.is_deleting() => Step::Nothing,
-        (Some(mirror), _) => mirror::patch(mirror, service, &ports, policy)
-            .map_or(Step::Route(mirror), |patch| Step::Update(mirror, patch)),
+        (Some(mirror), _) => mirror::update(mirror, service, &ports, policy)
+            .map_or(Step::Route(mirror), |it| Step::Update(mirror, it)),
         // The address went with the old mirror, and may already be someone else's.
         (None, None) if !ingress(service).is_empty() => confirmed(Step::ClearStatus),
-        (None, None) => confirmed(Step::Create(mirror::build(&name, service, &ports, policy))),
+        (None, None) => confirmed(Step::Create(mirror::build(name, service, &ports, policy))),
     }
 }
 
@@ -74,10 +82,8 @@ pub fn decide<'a>(service: &Service, found: Option<&'a Service>, live: bool, pol
 pub fn is_orphan(mirror: &Service, service: Option<&Service>, policy: &Policy) -> bool {
     // While the finalizer is there, the Service's own pass does the deleting, and reports it.
     let looked_after = |service: &Service| {
-        mirror_name(service) == mirror.name()
-            && (wants_mirror(service)
-                || (service.has_finalizer(finalizer::LOAD_BALANCER)
-                    && (service.is_deleting() || !is_load_balancer(service))))
+        policy.names(service).iter().any(|name| name == mirror.name())
+            && (wants_mirror(service, policy) || service.has_finalizer(finalizer_for(service)))
     };
     mirror.label(label::TENANT_UID) == Some(&policy.tenant_uid)
         && !mirror.is_deleting()
@@ -98,18 +104,12 @@ pub fn ingress(service: &Service) -> Vec<LoadBalancerIngress> {
 mod tests {
     use serde_json::json;
 
-    use super::mirror::Routing;
+    use super::super::policy::tests::policy;
     use super::*;
 
     #[test]
     fn only_a_live_read_deletes_and_only_our_own_mirror() {
-        let labels = Default::default();
-        let policy = Policy {
-            cluster: "c",
-            tenant_uid: "t".into(),
-            infra_labels: &labels,
-            routing: Routing::OurSlices,
-        };
+        let policy = policy(json!({}));
         let retyped =
             json!({ "metadata": { "uid": "1", "finalizers": [finalizer::LOAD_BALANCER] }, "spec": {} });
         let retyped: Service = serde_json::from_value(retyped).unwrap();
@@ -124,8 +124,8 @@ mod tests {
             let mirror =
                 serde_json::from_value(json!({ "metadata": { "name": "a1", "labels": labels } })).unwrap();
             let expected = if deleted { Step::Delete(&mirror) } else { Step::RemoveFinalizer };
-            assert_eq!(decide(&retyped, Some(&mirror), true, &policy), expected);
-            assert_eq!(decide(&retyped, Some(&mirror), false, &policy), Step::Confirm);
+            assert_eq!(decide(&retyped, "a1", Some(&mirror), true, &policy), expected);
+            assert_eq!(decide(&retyped, "a1", Some(&mirror), false, &policy), Step::Confirm);
             assert_eq!(is_orphan(&mirror, None, &policy), orphaned);
             assert!(!is_orphan(&mirror, Some(&retyped), &policy));
         }

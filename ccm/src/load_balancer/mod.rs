@@ -1,52 +1,64 @@
 //! Gives each tenant LoadBalancer Service a mirror in the infra cluster, aimed at its NodePorts.
 
 mod backends;
+mod copied;
 mod decide;
 mod mirror;
+mod policy;
+mod routing;
 mod slices;
 mod start;
 
+use std::collections::{BTreeMap, HashMap};
+
 use capkv_api::meta::Meta;
-use capkv_api::names::{finalizer, label};
+use capkv_api::names::label;
 use capkv_runtime::cache::Cache;
-use capkv_runtime::client::{Key, Result, finalizers};
-use capkv_runtime::pass::Pass;
+use capkv_runtime::client::{Error, Key, Result, finalizers};
+use capkv_runtime::pass::{Derived, Pass, Shared};
 use capkv_runtime::queue::Next;
-use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service};
+use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::DeleteParams;
-use serde_json::json;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
 
 use crate::context::Context;
+use backends::Roster;
 use decide::{Step, decide};
-use mirror::Policy;
-use slices::Write;
+use policy::Policy;
 
 pub struct LoadBalancers<'a> {
     context: &'a Context<'a>,
     policy: Policy<'a>,
     services: Cache<Service>,
     mirrors: Cache<Service>,
-    /// Present when we write the mirrors' EndpointSlices.
-    slices: Option<SliceCaches>,
-}
-
-struct SliceCaches {
-    tenant: Cache<EndpointSlice>,
-    infra: Cache<EndpointSlice>,
+    /// The mirrors', if they are ours to write.
+    slices: Option<Cache<EndpointSlice>>,
+    /// The infra cluster's about Services, by their UID, if the role can see them.
+    warnings: Option<Cache<Event>>,
+    may_drop_selectors: bool,
+    /// The tenant's slices, watched only while some Service keeps its traffic local.
+    placements: Shared<(), Cache<EndpointSlice>>,
+    roster: Derived<Roster>,
+    /// Held from counting the mirrors until a new one is among them.
+    creating: tokio::sync::Mutex<()>,
+    /// For each Service, the last message of each reason that is not to be repeated.
+    told: Mutex<HashMap<Key, BTreeMap<&'static str, String>>>,
 }
 
 impl LoadBalancers<'_> {
-    pub async fn reconcile(&self, key: Key, pass: Pass) -> Result<Next> {
+    async fn reconcile(&self, key: Key, pass: Pass) -> Result<Next> {
         let Some(service) = self.services.get(&pass, &key) else {
             self.context.clear_warning(&key);
+            self.told.lock().remove(&key);
             return Ok(Next::Forget);
         };
         let outcome = self.advance(&pass, &service).await;
         match &outcome {
             Ok(Next::OnChange) => self.context.clear_warning(&key),
             Err(error) if !error.is_conflict() => {
-                let reason = if decide::wants_mirror(&service) {
+                let reason = if decide::wants_mirror(&service, &self.policy) {
                     "SyncLoadBalancerFailed"
                 } else {
                     "DeleteLoadBalancerFailed"
@@ -60,7 +72,7 @@ impl LoadBalancers<'_> {
     }
 
     /// Catches mirrors whose Service went without our finalizer, or while we were not running.
-    pub async fn collect_if_orphaned(&self, key: Key, pass: Pass) -> Result<Next> {
+    async fn collect_if_orphaned(&self, key: Key, pass: Pass) -> Result<Next> {
         let Some(mirror) = self.mirrors.get(&pass, &key) else { return Ok(Next::Forget) };
         let (Some(namespace), Some(name)) =
             (mirror.label(label::TENANT_SERVICE_NAMESPACE), mirror.label(label::TENANT_SERVICE_NAME))
@@ -82,9 +94,13 @@ impl LoadBalancers<'_> {
     }
 
     async fn advance(&self, pass: &Pass, cached: &Service) -> Result<Next> {
-        let mirror_key = Key::new(self.context.namespace, &decide::mirror_name(cached));
+        let [for_new, other] = self.policy.names(cached).map(|name| Key::new(self.context.namespace, &name));
+        let mirror_key = if self.mirrors.get(pass, &other).is_some() { other } else { for_new };
         let mirror = self.mirrors.get(pass, &mirror_key);
-        let step = decide(cached, mirror.as_deref(), false, &self.policy);
+        if mirror.is_none() && decide::wants_mirror(cached, &self.policy) {
+            self.check_limit()?;
+        }
+        let step = decide(cached, &mirror_key.name, mirror.as_deref(), false, &self.policy);
         if step != Step::Confirm {
             return self.perform(pass, cached, step).await;
         }
@@ -95,16 +111,21 @@ impl LoadBalancers<'_> {
         )?;
         match service.filter(|service| service.metadata.uid == cached.metadata.uid) {
             Some(service) => {
-                self.perform(pass, &service, decide(&service, mirror.as_deref(), true, &self.policy)).await
+                self.perform(
+                    pass,
+                    &service,
+                    decide(&service, &mirror_key.name, mirror.as_deref(), true, &self.policy),
+                )
+                .await
             }
             None => Ok(Next::OnChange),
         }
     }
 
     async fn perform(&self, pass: &Pass, service: &Service, step: Step<'_>) -> Result<Next> {
-        let Context { events, infra, namespace, .. } = self.context;
+        let Context { events, infra, .. } = self.context;
         let set_finalizer = |present| {
-            let patch = json!({ "metadata": { "finalizers": finalizers(service, finalizer::LOAD_BALANCER, present) } });
+            let patch = json!({ "metadata": { "finalizers": finalizers(service, decide::finalizer_for(service), present) } });
             self.services.patch(pass, service, patch)
         };
         match step {
@@ -116,21 +137,30 @@ impl LoadBalancers<'_> {
             }
             Step::AddFinalizer => _ = set_finalizer(true).await?,
             Step::Create(mirror) => {
-                let created = self.mirrors.create(pass, namespace, &mirror).await?;
+                let created = self.create(pass, &mirror).await?;
                 let message = format!("Created infra Service {}; waiting for its address", created.name());
                 events.normal(service, "EnsuringLoadBalancer", &message);
             }
-            Step::Update(mirror, patch) => {
-                let updated = self.mirrors.patch(pass, mirror, patch).await?;
+            Step::Update(mirror, update) => {
+                let updated = self.mirrors.patch(pass, mirror, update.patch).await;
+                // Neither a refusal nor a webhook that undoes part of the patch may keep the backends stale.
+                let served = self.serve(pass, service, updated.as_ref().unwrap_or(mirror)).await;
+                updated?;
                 events.normal(
                     service,
                     "UpdatedLoadBalancer",
                     &format!("Updated infra Service {}", mirror.name()),
                 );
-                // An infra webhook may undo part of the patch; that must not keep the backends stale.
-                return self.route(pass, service, &updated).await;
+                if !update.held_back.is_empty() {
+                    let message = format!(
+                        "The load balancer was taken over as it is. These differ from it, and apply once they are next edited: {}",
+                        update.held_back.join(", ")
+                    );
+                    events.warning(service, "SettingsHeldBack", &message);
+                }
+                return served;
             }
-            Step::Route(mirror) => return self.route(pass, service, mirror).await,
+            Step::Route(mirror) => return self.serve(pass, service, mirror).await,
             Step::Delete(mirror) => {
                 infra.delete(mirror, DeleteParams::background()).await?;
                 events.normal(
@@ -150,38 +180,58 @@ impl LoadBalancers<'_> {
         Ok(Next::Now)
     }
 
-    async fn route(&self, pass: &Pass, service: &Service, mirror: &Service) -> Result<Next> {
-        self.write_slices(pass, service, mirror).await?;
-        self.publish(pass, service, decide::ingress(mirror)).await?;
-        Ok(Next::OnChange)
+    async fn create(&self, pass: &Pass, mirror: &Value) -> Result<Service> {
+        let _turn = match self.policy.config.load_balancer.max_mirrors {
+            Some(_) => Some(self.creating.lock().await),
+            None => None,
+        };
+        self.check_limit()?;
+        self.mirrors.create(pass, self.context.namespace, mirror).await
     }
 
-    async fn write_slices(&self, pass: &Pass, service: &Service, mirror: &Service) -> Result<()> {
-        let Some(SliceCaches { tenant, infra }) = &self.slices else { return Ok(()) };
-        let (nodes, vmis) = (self.context.nodes.all(pass), self.context.vmis.all(pass));
-        let is_local =
-            service.spec.as_ref().and_then(|spec| spec.external_traffic_policy.as_deref()) == Some("Local");
-        let pods = is_local.then(|| tenant.group(pass, &Key::of(service)));
-        let backends = match mirror::has_selector(mirror) {
-            true => Vec::new(),
-            false => {
-                backends::select(&nodes, &vmis, pods.as_deref().and_then(backends::hosting_nodes).as_ref())
+    fn check_limit(&self) -> Result<()> {
+        let count = || self.mirrors.all(&Pass::unwatched()).iter().filter(|it| self.policy.owns(it)).count();
+        match self.policy.config.load_balancer.max_mirrors.filter(|limit| count() >= *limit) {
+            Some(limit) => {
+                Err(Error::other(format!("This cluster already has its limit of {limit} load balancers")))
             }
+            None => Ok(()),
+        }
+    }
+
+    /// A failure of the backends keeps neither the address nor a warning from the tenant.
+    async fn serve(&self, pass: &Pass, service: &Service, mirror: &Service) -> Result<Next> {
+        let routed = self.route(pass, service, mirror).await;
+        self.relay_warning(pass, service, mirror);
+        self.publish(pass, service, decide::ingress(mirror)).await?;
+        routed.map(|()| Next::OnChange)
+    }
+
+    /// The load-balancer implementation explains itself in Events that the tenant cannot see.
+    fn relay_warning(&self, pass: &Pass, service: &Service, mirror: &Service) {
+        let warnings =
+            self.warnings.iter().flat_map(|cache| cache.group(pass, &Key::new("", mirror.unique_id())));
+        let time = |event: &Event| {
+            let repeated = event.series.as_ref().and_then(|series| series.last_observed_time.as_ref());
+            event
+                .last_timestamp
+                .as_ref()
+                .map(|it| it.0)
+                .or(repeated.or(event.event_time.as_ref()).map(|it| it.0))
         };
-        let existing = infra.group(pass, &Key::of(mirror));
-        let writes =
-            slices::plan(mirror, &existing, &backends, &self.context.config.load_balancer.backend_cidrs);
-        for write in &writes {
-            match write {
-                Write::Create(slice) => _ = infra.create(pass, mirror.ns(), slice).await?,
-                Write::Update(old, new) => _ = infra.patch(pass, old, json!(new)).await?,
-                Write::Delete(old) => infra.client().delete(*old, DeleteParams::background()).await?,
-            }
+        if let Some(latest) = warnings.max_by_key(|event| (time(event), event.name().to_owned())) {
+            let [reason, message] =
+                [&latest.reason, &latest.message].map(|it| it.as_deref().unwrap_or_default());
+            self.tell_once(service, "InfraWarning", &format!("{reason}: {message}"));
         }
-        if !writes.is_empty() {
-            tracing::info!(backends = backends.len(), "updated the mirror's EndpointSlices");
+    }
+
+    fn tell_once(&self, service: &Service, reason: &'static str, message: &str) {
+        if self.told.lock().entry(Key::of(service)).or_default().insert(reason, message.into()).as_deref()
+            != Some(message)
+        {
+            self.context.events.warning(service, reason, message);
         }
-        Ok(())
     }
 
     async fn publish(&self, pass: &Pass, service: &Service, ingress: Vec<LoadBalancerIngress>) -> Result<()> {

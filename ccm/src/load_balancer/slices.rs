@@ -7,22 +7,31 @@ use capkv_api::addresses::backend_ip;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::label;
-use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::Resource;
 use kube::core::ObjectMeta;
 
+use crate::config::LoadBalancer;
+
 pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 const MANAGED_BY_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
 const MANAGER: &str = "capkv-ccm";
 const GO_MANAGER: &str = "kubevirt-eps-controller";
+const KUBERNETES_MANAGERS: &str = "endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io";
 const MAX_ENDPOINTS: usize = 100;
 
-/// Selects a cluster's slices that are ours to write, which include the Go CCM's.
+/// Selects a cluster's slices that are ours to write, and those that Kubernetes makes for a selector.
 pub fn selector(cluster: &str) -> String {
-    format!("{}={cluster},{MANAGED_BY_LABEL} in ({MANAGER},{GO_MANAGER})", label::CLUSTER_NAME)
+    format!(
+        "{}={cluster},{MANAGED_BY_LABEL} in ({MANAGER},{GO_MANAGER},{KUBERNETES_MANAGERS})",
+        label::CLUSTER_NAME
+    )
+}
+
+pub fn is_ours(slice: &EndpointSlice) -> bool {
+    matches!(slice.label(MANAGED_BY_LABEL), Some(MANAGER | GO_MANAGER))
 }
 
 #[derive(Debug, PartialEq)]
@@ -38,14 +47,14 @@ pub fn plan<'a>(
     mirror: &Service,
     existing: &'a [Arc<EndpointSlice>],
     backends: &[&VirtualMachineInstance],
-    trusted: &[IpNet],
+    config: &LoadBalancer,
 ) -> Vec<Write<'a>> {
     let families = mirror.spec.as_ref().and_then(|spec| spec.ip_families.as_deref()).unwrap_or_default();
     let mut writes = Vec::new();
     let mut unwanted: Vec<_> =
         existing.iter().filter(|slice| !families.contains(&slice.address_type)).collect();
     for family in families {
-        let mut unplaced = endpoints(backends, family, trusted);
+        let mut unplaced = endpoints(backends, family, config);
         let mut slices = Vec::new();
         for slice in existing.iter().filter(|slice| slice.address_type == *family) {
             let held = slice.endpoints.iter().filter_map(|endpoint| endpoint.addresses.first());
@@ -79,10 +88,11 @@ pub fn plan<'a>(
 fn endpoints(
     backends: &[&VirtualMachineInstance],
     family: &str,
-    trusted: &[IpNet],
+    config: &LoadBalancer,
 ) -> BTreeMap<String, Endpoint> {
     let endpoint = |vmi: &&VirtualMachineInstance| {
-        let address = backend_ip(vmi, family == "IPv6", |ip| trusted.iter().any(|net| net.contains(ip)))?;
+        let is_trusted = |ip: &_| config.backend_cidrs.iter().any(|net| net.contains(ip));
+        let address = backend_ip(vmi, config.network.as_deref(), family == "IPv6", is_trusted)?;
         let endpoint = Endpoint {
             addresses: vec![address.to_string()],
             conditions: Some(EndpointConditions {
@@ -142,8 +152,12 @@ mod tests {
         let vmi = |host| json!({ "status": { "interfaces": [{ "name": "n", "ipAddress": format!("10.0.0.{host}") }] } });
         let vmis: Vec<_> = hosts.iter().map(|host| serde_json::from_value(vmi(host)).unwrap()).collect();
         let before = slices.clone();
-        let writes =
-            plan(&serde_json::from_value(mirror).unwrap(), &before, &vmis.iter().collect::<Vec<_>>(), &[]);
+        let writes = plan(
+            &serde_json::from_value(mirror).unwrap(),
+            &before,
+            &vmis.iter().collect::<Vec<_>>(),
+            &LoadBalancer::default(),
+        );
         for write in &writes {
             if let Write::Update(old, _) | Write::Delete(old) = write {
                 slices.retain(|slice| slice.name() != old.name());

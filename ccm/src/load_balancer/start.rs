@@ -1,106 +1,126 @@
-//! Finds out who we are and what our role allows, and fills the caches that mirroring needs.
+//! Finds out who we are and what our role allows, fills the caches that mirroring needs, and runs it.
 
 use std::time::Duration;
 
 use capkv_api::meta::Meta;
-use capkv_api::names::{finalizer, label};
+use capkv_api::names::label;
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Key, Result};
-use capkv_runtime::queue::Trigger;
-use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
-use k8s_openapi::api::core::v1::Service;
-use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
-use serde_json::json;
+use capkv_runtime::pass::Pass;
+use capkv_runtime::queue::{Next, Queue};
+use k8s_openapi::api::core::v1::{Event, Service};
 
-use super::mirror::{Policy, Routing};
-use super::{LoadBalancers, SliceCaches, decide, slices};
+use super::backends::Roster;
+use super::policy::{Policy, Routing};
+use super::{LoadBalancers, decide, routing, slices};
 use crate::context::Context;
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 
+pub struct Queues {
+    services: Queue,
+    mirrors: Queue,
+}
+
+struct Rights {
+    slices: bool,
+    endpoints: bool,
+    events: bool,
+}
+
 impl<'a> LoadBalancers<'a> {
     /// Returns once the caches are full.
-    pub async fn start(context: &'a Context<'a>, service_trigger: Trigger, mirror_trigger: Trigger) -> Self {
-        let (tenant_uid, routing) = loop {
-            match tokio::try_join!(context.tenant.cluster_uid(), routing(context)) {
+    pub async fn start(context: &'a Context<'a>) -> (Self, Queues) {
+        let Context { cluster, config, infra, namespace, .. } = *context;
+        let (tenant_uid, rights) = loop {
+            match tokio::try_join!(context.tenant.cluster_uid(), rights(context)) {
                 Ok(answers) => break answers,
                 Err(error) => tracing::warn!(error = error.to_string(), "cannot start mirroring yet"),
             }
             tokio::time::sleep(RETRY_DELAY).await;
         };
-        let policy = Policy {
-            cluster: context.cluster,
-            tenant_uid,
-            infra_labels: &context.config.infra_labels,
-            routing,
-        };
-
-        let services = Watch::<Service>::all().keep(|service| {
-            decide::is_load_balancer(service) || service.has_finalizer(finalizer::LOAD_BALANCER)
-        });
-        let services = Cache::namespaced(context.tenant, None, services.trigger(service_trigger));
-        let mirrors = Watch::labelled(format!(
-            "{}={},{}",
-            label::CLUSTER_NAME,
-            context.cluster,
-            label::TENANT_SERVICE_NAME
-        ));
+        let routing = choose_routing(context, &rights);
+        let queues = Queues { services: Queue::new("Service"), mirrors: Queue::new("mirror") };
+        let services = Watch::<Service>::all()
+            .keep(|service| {
+                decide::is_load_balancer(service) || service.has_finalizer(decide::finalizer_for(service))
+            })
+            .within_budget(context.cache_budget)
+            .trigger(queues.services.trigger());
         let mirrors =
-            Cache::namespaced(context.infra, Some(context.namespace), mirrors.trigger(mirror_trigger));
-        let slices = (routing == Routing::OurSlices).then(|| {
-            let by_service =
-                |slice: &EndpointSlice| Some(Key::new(slice.ns(), slice.label(slices::SERVICE_LABEL)?));
-            let ours = Watch::labelled(slices::selector(context.cluster)).group_by(by_service);
-            SliceCaches {
-                tenant: Cache::namespaced(
-                    context.tenant,
-                    None,
-                    Watch::all().trim(keep_placement).group_by(by_service),
-                ),
-                infra: Cache::namespaced(context.infra, Some(context.namespace), ours),
-            }
-        });
-        services.synced().await;
-        mirrors.synced().await;
-        if let Some(slices) = &slices {
-            slices.tenant.synced().await;
-            slices.infra.synced().await;
-        }
-        Self { context, policy, services, mirrors, slices }
-    }
-}
-
-async fn routing(context: &Context<'_>) -> Result<Routing> {
-    let config = &context.config.load_balancer;
-    if config.selectorless {
-        return Ok(Routing::ThirdParty);
-    }
-    if config.use_selector {
-        return Ok(Routing::Selector);
-    }
-    for verb in ["list", "watch", "create", "patch", "delete"] {
-        let attributes = json!({ "namespace": context.namespace, "group": "discovery.k8s.io", "resource": "endpointslices", "verb": verb });
-        let question = json!({ "spec": { "resourceAttributes": attributes } });
-        let review: SelfSubjectAccessReview = context.infra.create("", &question).await?;
-        if !review.status.is_some_and(|status| status.allowed) {
-            tracing::warn!(
-                verb,
-                "the infra role lacks this right on EndpointSlices, so mirrors select every worker VM, ready or not"
-            );
-            return Ok(Routing::Selector);
-        }
-    }
-    Ok(Routing::OurSlices)
-}
-
-/// Of a tenant's slices, only where its Pods run matters.
-fn keep_placement(slice: &mut EndpointSlice) {
-    (slice.ports, slice.metadata.annotations, slice.metadata.generation) = (None, None, None);
-    for endpoint in &mut slice.endpoints {
-        *endpoint = Endpoint {
-            node_name: endpoint.node_name.take(),
-            conditions: endpoint.conditions.take(),
-            ..Endpoint::default()
+            Watch::labelled(format!("{}={cluster},{}", label::CLUSTER_NAME, label::TENANT_SERVICE_NAME))
+                .trigger(queues.mirrors.trigger());
+        let slices = Watch::labelled(slices::selector(cluster)).group_by(routing::by_service);
+        let warnings = Watch::<Event>::all()
+            .with_fields("type=Warning,involvedObject.kind=Service".into())
+            .group_by(|event| Some(Key::new("", event.involved_object.uid.as_ref()?)))
+            .within_budget(context.cache_budget);
+        let this = Self {
+            context,
+            policy: Policy { cluster, tenant_uid, config, routing },
+            services: Cache::namespaced(context.tenant, None, services),
+            mirrors: Cache::namespaced(infra, Some(namespace), mirrors),
+            slices: (rights.slices && routing != Routing::ThirdParty)
+                .then(|| Cache::namespaced(infra, Some(namespace), slices)),
+            warnings: rights.events.then(|| Cache::namespaced(infra, Some(namespace), warnings)),
+            may_drop_selectors: rights.endpoints,
+            placements: Default::default(),
+            roster: Default::default(),
+            creating: Default::default(),
+            told: Default::default(),
         };
+        this.services.synced().await;
+        this.mirrors.synced().await;
+        if let Some(slices) = &this.slices {
+            slices.synced().await;
+        }
+        (this, queues)
+    }
+
+    /// Never returns.
+    pub async fn run(&self, Queues { services, mirrors }: Queues, workers: usize) {
+        let muster = |pass: &Pass| {
+            self.roster.set(Roster::of(&self.context.nodes.all(pass), &self.context.vmis.all(pass)))
+        };
+        muster(&Pass::unwatched());
+        let roster = Queue::new("backends");
+        roster.trigger().add(Key::new("", "all"));
+        tokio::join!(
+            roster.run(1, async |_, pass| {
+                muster(&pass);
+                Ok(Next::OnChange)
+            }),
+            services.run(workers, |key, pass| self.reconcile(key, pass)),
+            mirrors.run(workers, |key, pass| self.collect_if_orphaned(key, pass)),
+        );
+    }
+}
+
+async fn rights(Context { infra, namespace, .. }: &Context<'_>) -> Result<Rights> {
+    let (slices, endpoints, events) = tokio::try_join!(
+        infra.may(
+            &["list", "watch", "create", "patch", "delete"],
+            "endpointslices.discovery.k8s.io",
+            namespace
+        ),
+        infra.may(&["get", "delete"], "endpoints", namespace),
+        infra.may(&["list", "watch"], "events", namespace),
+    )?;
+    Ok(Rights { slices, endpoints, events })
+}
+
+fn choose_routing(context: &Context<'_>, rights: &Rights) -> Routing {
+    let config = &context.config.load_balancer;
+    if config.selectorless && !(config.enable_eps_controller && rights.slices) {
+        Routing::ThirdParty
+    } else if config.use_selector {
+        Routing::Selector
+    } else if rights.slices {
+        Routing::OurSlices
+    } else {
+        tracing::warn!(
+            "the infra role lacks rights on EndpointSlices, so mirrors select every worker VM, ready or not"
+        );
+        Routing::Selector
     }
 }

@@ -1,5 +1,7 @@
 //! The next step for a Node that runs on one of our VMs. No I/O.
 
+use std::net::IpAddr;
+
 use capkv_api::addresses;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
@@ -7,13 +9,10 @@ use capkv_api::names::{self, annotation};
 use k8s_openapi::api::core::v1::{Node, NodeAddress};
 use serde_json::{Value, json};
 
+use super::labels::{self, Host};
 use crate::instance::has_taint;
 
 pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
-const TOPOLOGY_LABELS: [(&str, &str); 2] = [
-    ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"),
-    ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"),
-];
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -22,6 +21,8 @@ pub enum Step {
     /// Note on the Node which of the VM's addresses it was last given.
     RecordAddresses(String),
     Initialize,
+    /// The kubelet was given this address, and the VM does not have it.
+    WaitForAddress(IpAddr),
 }
 
 /// Addresses come first, so that no Pod lands on a Node that has none.
@@ -29,6 +30,9 @@ pub enum Step {
 /// A kubelet that was not told of an external cloud provider sets addresses itself. To avoid a fight
 /// with it, they are written only when the VM's have changed or the Node has none.
 pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
+    if let Some(missing) = addresses::missing_provided_ip(vmi, node) {
+        return Step::WaitForAddress(missing);
+    }
     let current = node.status.as_ref().and_then(|status| status.addresses.as_deref()).unwrap_or_default();
     let ips = addresses::node_addresses(vmi, Some(node));
     let record = ips.iter().map(|(_, ip)| ip.to_string()).collect::<Vec<_>>().join(",");
@@ -46,32 +50,21 @@ pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
     }
     match (recorded, has_taint(node, UNINITIALIZED)) {
         (false, _) => Step::RecordAddresses(record),
-        (true, true) => Step::Initialize,
-        (true, false) => Step::Nothing,
+        // Until it runs it has no host, and so no zone.
+        (true, true) if vmi.is_running() => Step::Initialize,
+        (true, _) => Step::Nothing,
     }
 }
 
 /// One patch sets the provider ID and labels and lifts the taint, so no Pod sees the Node half done.
-pub fn initialization(node: &Node, vmi: &VirtualMachineInstance, host: Option<&Node>) -> Value {
-    let mut labels = json!({});
-    let mut set = |(stable, beta): (&str, &str), value: Option<&str>| {
-        if let Some(value) = value.filter(|value| !value.is_empty() && names::is_label_value(value)) {
-            (labels[stable], labels[beta]) = (json!(value), json!(value));
-        }
-    };
-    let instance_type = vmi
-        .annotation("kubevirt.io/instancetype-name")
-        .or(vmi.annotation("kubevirt.io/cluster-instancetype-name"));
-    set(("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type"), instance_type);
-    for pair in TOPOLOGY_LABELS {
-        set(pair, host.and_then(|host| host.label(pair.0)));
-    }
+pub fn initialization(node: &Node, vmi: &VirtualMachineInstance, host: &Host) -> Value {
+    let spec = json!({ "providerID": names::provider_id(vmi.name()), "taints": taints_without(node, UNINITIALIZED) });
+    json!({ "metadata": labels::patch(vmi, host), "spec": spec })
+}
+
+pub fn taints_without(node: &Node, key: &str) -> Vec<Value> {
     let taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
-    let taints: Vec<_> = taints.filter(|taint| taint.key != UNINITIALIZED).collect();
-    json!({
-        "metadata": { "labels": labels },
-        "spec": { "providerID": names::provider_id(vmi.name()), "taints": taints },
-    })
+    taints.filter(|taint| taint.key != key).map(|taint| json!(taint)).collect()
 }
 
 #[cfg(test)]
@@ -103,8 +96,21 @@ mod tests {
     }
 
     #[test]
-    fn the_kubelets_choice_comes_first() {
-        let provided = json!({ addresses::PROVIDED_NODE_IP: "10.1.0.1" });
-        assert_eq!(step(provided, "10.1.0.1", &["10.0.0.1", "10.1.0.1"]), set(&["10.1.0.1", "10.0.0.1"]));
+    fn only_a_running_vm_initialises_its_node() {
+        let node = json!({ "spec": { "taints": [{ "key": UNINITIALIZED, "effect": "NoSchedule" }] } });
+        for (phase, expected) in [("Scheduling", Step::Nothing), ("Running", Step::Initialize)] {
+            let vmi = serde_json::from_value(json!({ "status": { "phase": phase } })).unwrap();
+            assert_eq!(decide(&serde_json::from_value(node.clone()).unwrap(), &vmi), expected);
+        }
+    }
+
+    #[test]
+    fn the_kubelets_choice_is_the_address_or_is_waited_for() {
+        let provided = || json!({ addresses::PROVIDED_NODE_IP: "10.1.0.1" });
+        assert_eq!(step(provided(), "10.0.0.1", &["10.0.0.1", "10.1.0.1"]), set(&["10.1.0.1"]));
+        assert_eq!(
+            step(provided(), "10.0.0.1", &["10.0.0.1"]),
+            Step::WaitForAddress("10.1.0.1".parse().unwrap())
+        );
     }
 }

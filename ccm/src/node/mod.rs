@@ -1,74 +1,147 @@
-//! Initialises tenant Nodes, and keeps their addresses true.
+//! Initialises tenant Nodes, and keeps them true to their VMs.
 
 mod decide;
+mod labels;
+mod lifecycle;
 
-use capkv_api::kubevirt::VirtualMachineInstance;
+use std::collections::HashSet;
+
+use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
+use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Key, Result};
-use capkv_runtime::pass::Pass;
+use capkv_runtime::pass::{Pass, Shared};
 use capkv_runtime::queue::Next;
 use k8s_openapi::api::core::v1::Node;
-use serde_json::json;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
 
 use crate::context::Context;
-use crate::instance::{self, NoMatch};
+use crate::instance::{self, NoMatch, has_taint};
 use decide::{Step, UNINITIALIZED};
+use labels::Host;
 
-pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
-    let Some(node) = context.nodes.get(&pass, &key) else {
-        context.clear_warning(&key);
-        return Ok(Next::Forget);
-    };
-    let vmis = context.vmis.all(&pass);
-    let vmi = match instance::find(&node, &vmis) {
-        Ok(vmi) => vmi,
-        Err(cause) => {
-            if instance::has_taint(&node, UNINITIALIZED) {
-                context.warn(node.as_ref(), "InstanceNotFound", &explain(context, &cause));
+pub struct Nodes<'a> {
+    context: &'a Context<'a>,
+    initialises: bool,
+    follows_vms: bool,
+    /// Watched only while some Node has no running instance.
+    vms: Shared<(), Cache<VirtualMachine>>,
+    /// The Nodes whose VM has been seen.
+    seen: Mutex<HashSet<String>>,
+}
+
+impl<'a> Nodes<'a> {
+    pub fn new(context: &'a Context<'a>, initialises: bool, follows_vms: bool) -> Self {
+        Self { context, initialises, follows_vms, vms: Shared::default(), seen: Mutex::default() }
+    }
+
+    pub async fn reconcile(&self, key: Key, pass: Pass) -> Result<Next> {
+        let Some(node) = self.context.nodes.get(&pass, &key).filter(|node| !node.is_deleting()) else {
+            self.context.clear_warning(&key);
+            self.seen.lock().remove(&key.name);
+            return Ok(Next::Forget);
+        };
+        if self.initialises && self.describe(&pass, &node).await? {
+            return Ok(Next::Now);
+        }
+        if self.follows_vms {
+            self.follow_vm(&pass, &node).await.inspect_err(|error| {
+                if !error.is_conflict() {
+                    self.context.warn(
+                        node.as_ref(),
+                        "DeletingNodeFailed",
+                        &format!("Cannot tell whether its VM is gone: {error}"),
+                    );
+                }
+            })?;
+        }
+        Ok(Next::OnChange)
+    }
+
+    /// Returns whether it changed the Node.
+    async fn describe(&self, pass: &Pass, node: &Node) -> Result<bool> {
+        let context = self.context;
+        let vmis = match instance::stated_name(node) {
+            Ok(Some(name)) => Vec::from_iter(context.vmis.get(pass, &Key::new(context.namespace, name))),
+            Ok(None) => context.vmis.all(pass),
+            Err(_) => Vec::new(),
+        };
+        let vmi = match instance::find(node, &vmis) {
+            Ok(vmi) => vmi.as_ref(),
+            Err(NoMatch::Missing) if !has_taint(node, UNINITIALIZED) => return Ok(false),
+            Err(cause) => {
+                context.warn(node, "InstanceNotFound", &self.explain(&cause));
+                return Ok(false);
             }
-            return Ok(Next::OnChange);
+        };
+        let patch = match decide::decide(node, vmi) {
+            Step::SetAddresses(addresses) => {
+                context.nodes.patch_status(pass, node, json!({ "addresses": addresses })).await?;
+                tracing::info!("set the Node's addresses");
+                return Ok(true);
+            }
+            Step::RecordAddresses(record) => {
+                json!({ "metadata": { "annotations": { annotation::VM_ADDRESSES: record } } })
+            }
+            Step::Initialize => {
+                context
+                    .nodes
+                    .patch(pass, node, decide::initialization(node, vmi, &self.host(node, vmi).await?))
+                    .await?;
+                context.events.normal(node, "Synced", &format!("Initialised from VM {}", vmi.name()));
+                return Ok(true);
+            }
+            step @ (Step::Nothing | Step::WaitForAddress(_)) => {
+                if let (Step::WaitForAddress(ip), true) = (step, vmi.is_running()) {
+                    context.warn(
+                        node,
+                        "NodeIPNotFound",
+                        &format!("The kubelet was given the address {ip}, which its VM does not report"),
+                    );
+                }
+                let Some(patch) = self.relabelling(node, vmi).await? else { return Ok(false) };
+                tracing::info!("updating the Node's labels");
+                patch
+            }
+        };
+        context.nodes.patch(pass, node, patch).await.map(|_| true)
+    }
+
+    async fn relabelling(&self, node: &Node, vmi: &VirtualMachineInstance) -> Result<Option<Value>> {
+        if self.context.config.instances_v2.sync_labels && vmi.is_running() && labels::are_stale(node, vmi) {
+            return Ok(Some(json!({ "metadata": labels::patch(vmi, &self.host(node, vmi).await?) })));
         }
-    };
-    match decide::decide(&node, vmi) {
-        Step::Nothing => return Ok(Next::OnChange),
-        Step::SetAddresses(addresses) => {
-            context.nodes.patch_status(&pass, &node, json!({ "addresses": addresses })).await?;
-            tracing::info!("set the Node's addresses");
-        }
-        Step::RecordAddresses(record) => {
-            let patch = json!({ "metadata": { "annotations": { annotation::VM_ADDRESSES: record } } });
-            context.nodes.patch(&pass, &node, patch).await?;
-        }
-        Step::Initialize => {
-            let host = host(context, &node, vmi).await?;
-            context.nodes.patch(&pass, &node, decide::initialization(&node, vmi, host.as_ref())).await?;
-            context.events.normal(node.as_ref(), "Synced", &format!("Initialised from VM {}", vmi.name()));
+        let labels = labels::from_twins(node);
+        Ok((!labels.is_empty()).then(|| json!({ "metadata": { "labels": labels } })))
+    }
+
+    async fn host(&self, node: &Node, vmi: &VirtualMachineInstance) -> Result<Host> {
+        let Some(name) = vmi.host().filter(|_| self.context.config.instances_v2.zone_and_region_enabled)
+        else {
+            return Ok(Host::NotWanted);
+        };
+        match self.context.infra.get::<Node>(&Key::new("", name)).await {
+            Err(error) if error.is_forbidden() => {
+                let message = "The CCM may not get infra Nodes, so only a VM's node selector can give its zone and \
+                               region. Allow that, or set instancesV2.zoneAndRegionEnabled to false";
+                self.context.warn(node, "ZoneUnknown", message);
+                Ok(Host::Unreadable)
+            }
+            read => Ok(read?.map_or(Host::Unreadable, |host| Host::Read(host.into()))),
         }
     }
-    Ok(Next::Now)
-}
 
-/// The infra Node that gives the zone and region, if those are wanted and may be read.
-async fn host(context: &Context<'_>, node: &Node, vmi: &VirtualMachineInstance) -> Result<Option<Node>> {
-    let Some(name) = vmi.host().filter(|_| context.config.instances_v2.zone_and_region_enabled) else {
-        return Ok(None);
-    };
-    match context.infra.get::<Node>(&Key::new("", name)).await {
-        Err(error) if error.is_forbidden() => {
-            let message = "No zone or region: the CCM may not get infra Nodes. Allow that, or set \
-                           instancesV2.zoneAndRegionEnabled to false";
-            context.warn(node, "ZoneUnknown", message);
-            Ok(None)
+    fn explain(&self, cause: &NoMatch) -> String {
+        match cause {
+            NoMatch::Missing => {
+                format!("No running VM of cluster {} matches this Node", self.context.cluster)
+            }
+            NoMatch::Ambiguous => {
+                "Several VMs have this Node's hostname or system UUID; give each its own".into()
+            }
+            NoMatch::ForeignProviderId => "This Node's provider ID does not name a KubeVirt VM".into(),
         }
-        other => other,
-    }
-}
-
-fn explain(context: &Context<'_>, cause: &NoMatch) -> String {
-    match cause {
-        NoMatch::Missing => format!("No running VM of cluster {} matches this Node", context.cluster),
-        NoMatch::Ambiguous => "Several VMs have this Node's hostname; give each its own".into(),
-        NoMatch::ForeignProviderId => "This Node's provider ID does not name a KubeVirt VM".into(),
     }
 }

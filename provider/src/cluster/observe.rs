@@ -8,13 +8,13 @@ use capkv_api::meta::Meta;
 use capkv_api::names::label;
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{self, Key};
+use capkv_runtime::infra;
 use capkv_runtime::pass::Pass;
 use k8s_openapi::api::core::v1::Service;
 
 use super::decide::{self, Infra, Observed};
 use super::service::{self, Ownership};
 use crate::context::{Context, require_synced, unreachable};
-use crate::placement;
 use crate::verdict::Halt;
 
 pub type Services = Arc<Cache<Service>>;
@@ -43,7 +43,7 @@ async fn observe_infra(
     cluster: &str,
     live: bool,
 ) -> Result<(Infra, Services), Halt> {
-    let secret = placement::secret(object, [object.spec.infra_cluster_secret_ref.as_ref(), None]);
+    let secret = infra::secret(object, [object.spec.infra_cluster_secret_ref.as_ref(), None]);
     let template_namespace =
         object.spec.service_metadata().and_then(|metadata| metadata.namespace.as_deref());
     let site = context.site(pass, object, secret, template_namespace).await?;

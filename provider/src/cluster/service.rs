@@ -7,8 +7,8 @@ use k8s_openapi::api::core::v1::Service;
 use serde_json::{Map, Value, json};
 
 use super::endpoint::{self, DEFAULT_PORT, Source};
-use crate::digest;
 use crate::verdict::Verdict;
+use capkv_runtime::digest;
 
 /// The name that the Go provider would give the Service, if any version of Kubernetes accepts it.
 pub fn plain_name(cluster: &str) -> Option<String> {

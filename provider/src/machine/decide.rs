@@ -10,10 +10,11 @@ use capkv_api::machine::{CheckStrategy, KubevirtMachine};
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer, label};
 use capkv_runtime::client::Key;
+use capkv_runtime::infra::recorded_secret;
 
 use super::{readiness, ssh};
 use crate::pause::is_paused;
-use crate::placement::{Placement, is_abandoned, recorded_secret, with_way_out};
+use crate::placement::{Placement, is_abandoned, with_way_out};
 use crate::verdict::{Halt, Verdict};
 
 #[derive(Clone, Debug)]

@@ -7,7 +7,7 @@ use capkv_api::meta::Meta;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::digest;
+use capkv_runtime::digest;
 
 pub struct Interface {
     pub network: String,

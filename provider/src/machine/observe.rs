@@ -10,13 +10,13 @@ use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer, label};
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{self, Key};
+use capkv_runtime::infra;
 use capkv_runtime::pass::Pass;
 use k8s_openapi::api::core::v1::Node;
 
 use super::decide::{self, Infra, Observed};
 use crate::connection::Connection;
 use crate::context::{Context, require_synced, unreachable};
-use crate::placement;
 use crate::verdict::Halt;
 
 /// The way to a machine's infra cluster.
@@ -71,7 +71,7 @@ async fn observe_infra(
     live: bool,
 ) -> Result<(Infra, Access), Halt> {
     let inherited = parent.and_then(|parent| parent.spec.infra_cluster_secret_ref.as_ref());
-    let secret = placement::secret(machine, [machine.spec.infra_cluster_secret_ref.as_ref(), inherited]);
+    let secret = infra::secret(machine, [machine.spec.infra_cluster_secret_ref.as_ref(), inherited]);
     // A machine that the Go provider has handled has its VM where that would have put it.
     let beside_service = decide::cluster_namespace(parent, secret.as_ref())
         .filter(|_| !machine.has_finalizer(finalizer::MACHINE));

@@ -19,8 +19,8 @@ use serde_json::json;
 use tokio::sync::RwLock;
 
 use super::{Actor, ssh};
-use crate::digest;
 use crate::verdict::{Halt, Verdict};
+use capkv_runtime::digest;
 
 pub const SECRET_TYPE: &str = "cluster.x-k8s.io/secret";
 pub const DATA_KEY: &str = "userdata";

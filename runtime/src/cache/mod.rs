@@ -32,6 +32,8 @@ pub struct Watch<K> {
     keep: fn(&K) -> bool,
     group: fn(&K) -> Option<Key>,
     trigger: Option<Trigger>,
+    budget: usize,
+    weigh: fn(&K) -> usize,
 }
 
 impl<K> Watch<K> {
@@ -47,6 +49,8 @@ impl<K> Watch<K> {
             keep: |_| true,
             group: |_| None,
             trigger: None,
+            budget: usize::MAX,
+            weigh: |_| 0,
         }
     }
 
@@ -67,6 +71,18 @@ impl<K> Watch<K> {
     /// Indexes objects for [`Cache::group`].
     pub fn group_by(self, group: fn(&K) -> Option<Key>) -> Self {
         Self { group, ..self }
+    }
+
+    /// Holds at most about this many bytes, if any limit is given. What would exceed them is not taken in.
+    pub fn within_budget(self, bytes: Option<usize>) -> Self
+    where
+        K: Serialize,
+    {
+        let weigh = |object: &K| 2 * size_of::<K>() + serde_json::to_vec(object).map_or(0, |text| text.len());
+        match bytes {
+            Some(budget) => Self { budget, weigh, ..self },
+            None => self,
+        }
     }
 
     /// Queues each object that appears, changes or goes.

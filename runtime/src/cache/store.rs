@@ -27,6 +27,10 @@ pub(super) struct Store<K> {
     /// How many lists have completed.
     pub lists: u64,
     listing: BTreeMap<Key, K>,
+    /// The weights of `objects` and of `listing`.
+    held: usize,
+    listed: usize,
+    has_overflowed: bool,
     newest_watched: u64,
     watch: Watch<K>,
 }
@@ -40,6 +44,9 @@ impl<K: Kind + PartialEq> Store<K> {
             health: Health::Loading,
             lists: 0,
             listing: BTreeMap::new(),
+            held: 0,
+            listed: 0,
+            has_overflowed: false,
             newest_watched: 0,
             watch,
         }
@@ -47,10 +54,16 @@ impl<K: Kind + PartialEq> Store<K> {
 
     pub fn handle(&mut self, event: Result<Event<DeserializeGuard<K>>, Error>) {
         match event {
-            Ok(Event::Init) => self.listing.clear(),
+            Ok(Event::Init) => (self.listing, self.listed) = (BTreeMap::new(), 0),
             Ok(Event::InitApply(listed)) => {
                 let key = Key::of(&listed);
-                self.listing.extend(self.decoded(listed).map(|object| (key, object)));
+                if let Some(object) = self.decoded(listed) {
+                    let total = self.listed + (self.watch.weigh)(&object);
+                    if self.fits(total) {
+                        self.listed = total;
+                        self.listing.insert(key, object);
+                    }
+                }
             }
             Ok(Event::InitDone) => self.finish_list(),
             Ok(Event::Apply(changed)) => {
@@ -78,6 +91,14 @@ impl<K: Kind + PartialEq> Store<K> {
         if !self.holds_newer(&key, version) {
             self.put(key, object, None);
         }
+    }
+
+    fn fits(&mut self, weight: usize) -> bool {
+        let fits = weight <= self.watch.budget;
+        if !fits && !std::mem::replace(&mut self.has_overflowed, true) {
+            tracing::warn!(kind = &*K::kind(&()), "too many or too large objects; ignoring the excess");
+        }
+        fits
     }
 
     fn holds_newer(&self, key: &Key, than: u64) -> bool {
@@ -127,6 +148,13 @@ impl<K: Kind + PartialEq> Store<K> {
     }
 
     fn put(&mut self, key: Key, mut new: Option<K>, author: Option<&Pass>) {
+        let weigh = |object: Option<&K>| object.map_or(0, self.watch.weigh);
+        let total =
+            self.held.saturating_sub(weigh(self.objects.get(&key).map(Arc::as_ref))) + weigh(new.as_ref());
+        if new.is_some() && !self.fits(total) {
+            return;
+        }
+        self.held = total;
         let old = self.objects.remove(&key);
         let changed = match (&old, &mut new) {
             (Some(old), Some(new)) => differs(old, new),
@@ -234,6 +262,19 @@ mod tests {
         store.handle(Ok(Event::Init));
         store.handle(Ok(Event::InitDone));
         assert_eq!((held(&store), &store.health, store.groups.len()), (None, &Health::Synced, 0));
+    }
+
+    #[test]
+    fn what_exceeds_the_budget_is_not_taken_in() {
+        let mut store = Store::new(Watch::all().within_budget(Some(2000)));
+        for (version, length, expected) in [(1, 1, 1), (2, 2000, 1), (3, 500, 500), (4, 501, 501)] {
+            store.handle(Ok(Event::Apply(object(version, "x".repeat(length)))));
+            assert_eq!(held(&store).map(str::len), Some(expected));
+        }
+        store.handle(Ok(Event::InitApply(object(5, "x".repeat(2000)))));
+        assert!(store.listing.is_empty());
+        store.handle(Ok(Event::InitDone));
+        assert_eq!(store.held, 0);
     }
 
     #[test]

@@ -3,27 +3,5 @@ kind: Component
 # The CCM runs in the management cluster, so it needs no tenant Node, CNI or toleration to start.
 resources:
 - objects
-patches:
-- target: {kind: KubeadmControlPlane}
-  patch: |
-    - op: add
-      path: /spec/kubeadmConfigSpec/initConfiguration/nodeRegistration/kubeletExtraArgs
-      value: [{name: cloud-provider, value: external}]
-    - op: add
-      path: /spec/kubeadmConfigSpec/joinConfiguration/nodeRegistration/kubeletExtraArgs
-      value: [{name: cloud-provider, value: external}]
-- target: {kind: KubeadmConfigTemplate}
-  patch: |
-    - op: add
-      path: /spec/template/spec/joinConfiguration/nodeRegistration/kubeletExtraArgs
-      value: [{name: cloud-provider, value: external}]
-- target: {kind: TalosControlPlane}
-  patch: |
-    - op: add
-      path: /spec/controlPlaneConfig/controlplane/strategicPatches
-      value: ["cluster: {externalCloudProvider: {enabled: true}}"]
-- target: {kind: TalosConfigTemplate}
-  patch: |
-    - op: add
-      path: /spec/template/spec/strategicPatches
-      value: ["cluster: {externalCloudProvider: {enabled: true}}"]
+components:
+- ../external

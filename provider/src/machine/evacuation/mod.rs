@@ -22,8 +22,8 @@ use super::Actor;
 use super::decide::{Observed, is_control_plane, owns};
 use super::observe::{self, Tenant};
 use super::user_data::DATA_KEY;
-use crate::digest;
 use crate::verdict::Verdict;
+use capkv_runtime::digest;
 pub use decide::Plan;
 use decide::{ControlPlane, Facts, Migration, NodeState, Step};
 

@@ -15,9 +15,9 @@ use russh::keys::{PrivateKey, PublicKey, decode_secret_key};
 use serde_json::json;
 
 use crate::context::Context;
-use crate::digest;
 use crate::machine::user_data::SECRET_TYPE;
 use crate::verdict::{Halt, Verdict};
+use capkv_runtime::digest;
 
 pub struct KeyPair {
     pub private: Arc<PrivateKey>,

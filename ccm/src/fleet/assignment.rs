@@ -1,0 +1,99 @@
+//! Finds a Cluster's tenant and infra credentials, under the provider's rules for namespaces.
+
+use capkv_api::cluster::KubevirtCluster;
+use capkv_api::meta::Meta;
+use capkv_api::names::{self, annotation, is_dns_label, is_label_value};
+use capkv_runtime::client::{self, Client, Key};
+use capkv_runtime::infra::{self, Grant};
+use capkv_runtime::pass::Pass;
+use capkv_runtime::{digest, kubeconfig, secrets};
+use k8s_openapi::api::core::v1::Secret;
+
+use super::Fleet;
+use crate::tenant::Tenant;
+
+const CACHE_BUDGET: usize = 16 * 1024 * 1024;
+
+#[derive(Clone)]
+pub struct Assignment {
+    pub tenant: Tenant,
+    /// The infra cluster that the provider made the cluster in.
+    pub infra_identity: String,
+    /// Changes when anything above does.
+    pub fingerprint: Vec<u8>,
+}
+
+pub enum Obstacle {
+    /// Cluster API has not got this far.
+    NotYet,
+    Invalid(String),
+    Unreadable(client::Error),
+}
+
+impl Fleet<'_> {
+    pub(super) async fn assign(
+        &self,
+        pass: &Pass,
+        cluster: &str,
+        object: &KubevirtCluster,
+    ) -> Result<Assignment, Obstacle> {
+        // Until the provider has chosen the place, any other could be wrong.
+        let infra_identity = object.annotation(annotation::INFRA_CLUSTER).ok_or(Obstacle::NotYet)?;
+        let tenant_key = Key::new(object.ns(), &names::kubeconfig_secret(cluster));
+        let tenant_secret = self
+            .secrets
+            .read(pass, &tenant_key)
+            .await
+            .map_err(Obstacle::Unreadable)?
+            .ok_or(Obstacle::NotYet)?;
+        let (client, tenant_kubeconfig) = connect(&tenant_secret, "value")?;
+
+        let mut infra_secret = None;
+        if let Some(key) = infra::secret(object, [object.spec.infra_cluster_secret_ref.as_ref(), None]) {
+            let secret = self.secrets.read(pass, &key).await.map_err(Obstacle::Unreadable)?;
+            infra_secret =
+                Some(secret.ok_or_else(|| Obstacle::Invalid(format!("Secret {key} does not exist")))?);
+        }
+        let (infra, infra_kubeconfig) = match &infra_secret {
+            Some(secret) => connect(secret, "kubeconfig")?,
+            None => (self.client.clone(), &[][..]),
+        };
+        let grant = infra_secret.as_ref().map(|secret| Grant::of(secret, &infra));
+        let namespace =
+            infra::namespace(object, None, grant.as_ref().map_or(object.ns(), |grant| &grant.namespace));
+        if !is_dns_label(namespace) || !is_label_value(cluster) {
+            return Err(Obstacle::Invalid("The Cluster's name or its infra namespace is not valid".into()));
+        }
+        if let Some(refusal) = infra::refusal(object.ns(), namespace, grant.as_ref())
+            .filter(|_| !self.flags.allow_cross_namespace)
+        {
+            return Err(Obstacle::Invalid(refusal));
+        }
+        Ok(Assignment {
+            fingerprint: digest::bytes(&[
+                tenant_kubeconfig,
+                infra_kubeconfig,
+                namespace.as_bytes(),
+                infra_identity.as_bytes(),
+            ]),
+            infra_identity: infra_identity.into(),
+            tenant: Tenant {
+                name: cluster.into(),
+                client,
+                infra,
+                namespace: namespace.into(),
+                cache_budget: Some(CACHE_BUDGET),
+            },
+        })
+    }
+}
+
+fn connect<'a>(secret: &'a Secret, field: &str) -> Result<(Client, &'a [u8]), Obstacle> {
+    let key = Key::of(secret);
+    let bytes = secrets::value(secret, field)
+        .ok_or_else(|| Obstacle::Invalid(format!("Secret {key} has no key {field}")))?;
+    let unusable =
+        |cause: String| Obstacle::Invalid(format!("The kubeconfig in Secret {key} cannot be used: {cause}"));
+    let config = kubeconfig::untrusted(bytes).map_err(|refusal| unusable(refusal.to_string()))?;
+    Ok((Client::untrusted(config).map_err(|error| unusable(error.to_string()))?, bytes))
+}

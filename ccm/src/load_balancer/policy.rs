@@ -1,0 +1,146 @@
+//! The operator's rules for one tenant's mirrors. No I/O.
+
+use std::collections::BTreeMap;
+
+use capkv_api::meta::{Meta, is_tracking_key, string_map};
+use capkv_api::names::{self, label, role};
+use capkv_runtime::digest;
+use k8s_openapi::api::core::v1::Service;
+use serde_json::{Value, json};
+
+use crate::config::CloudConfig;
+
+/// Annotations that would let a tenant speak for us, or have the infra cluster make Secrets.
+const ALWAYS_DENIED: [&str; 4] = [
+    "capk.cluster.x-k8s.io/*",
+    "cluster.x-k8s.io/*",
+    "service.alpha.openshift.io/*",
+    "service.beta.openshift.io/*",
+];
+
+/// Who decides where a mirror's traffic goes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Routing {
+    OurSlices,
+    Selector,
+    ThirdParty,
+}
+
+#[derive(Debug)]
+pub struct Policy<'a> {
+    pub cluster: &'a str,
+    pub tenant_uid: String,
+    pub config: &'a CloudConfig,
+    pub routing: Routing,
+}
+
+impl Policy<'_> {
+    /// For a Service with a name that derives from a tenant Service's UID. The Go CCM left no stamp.
+    pub fn owns(&self, mirror: &Service) -> bool {
+        mirror.label(label::CLUSTER_NAME) == Some(self.cluster)
+            && mirror.label(label::TENANT_SERVICE_NAME).is_some()
+            && mirror.label(label::TENANT_UID).is_none_or(|stamp| stamp == self.tenant_uid)
+    }
+
+    /// The names that a Service's mirror may have, first the one for a new mirror.
+    pub fn names(&self, service: &Service) -> [String; 2] {
+        let readable = format!("{}-{}-{}", self.cluster, service.ns(), service.name())
+            .to_lowercase()
+            .replace(['.', '_'], "-");
+        let prefix = if readable.starts_with(char::is_alphabetic) { "" } else { "lb-" };
+        let readable = format!(
+            "{:.52}-{}",
+            format!("{prefix}{readable}"),
+            digest::hex(&[service.unique_id().as_bytes()], 10)
+        );
+        let opaque = names::mirror(service.unique_id());
+        if self.config.load_balancer.readable_names { [readable, opaque] } else { [opaque, readable] }
+    }
+
+    /// The class of a Service's mirror, empty for none. `None` if the Service is another implementation's.
+    pub fn infra_class(&self, service: &Service) -> Option<&str> {
+        let class = class_of(service);
+        let mapped = self.config.load_balancer.classes.get(class.unwrap_or_default());
+        mapped.map(String::as_str).or(class.is_none().then_some(""))
+    }
+
+    pub fn lets_through(&self, annotation: &str) -> bool {
+        let matches = |pattern: &str| {
+            pattern.strip_suffix('*').map_or(annotation == pattern, |start| annotation.starts_with(start))
+        };
+        let config = &self.config.load_balancer;
+        !is_tracking_key(annotation)
+            && !ALWAYS_DENIED
+                .into_iter()
+                .chain(config.denied_annotations.iter().map(String::as_str))
+                .any(matches)
+            && config
+                .allowed_annotations
+                .as_ref()
+                .is_none_or(|allowed| allowed.iter().any(|pattern| matches(pattern)))
+    }
+
+    pub fn labels(&self, service: &Service) -> BTreeMap<String, String> {
+        let mut labels = self.config.infra_labels.clone();
+        labels.extend(string_map([
+            (label::CLUSTER_NAME, self.cluster),
+            (label::TENANT_SERVICE_NAME, service.name()),
+            (label::TENANT_SERVICE_NAMESPACE, service.ns()),
+            (label::TENANT_UID, &self.tenant_uid),
+        ]));
+        labels
+    }
+
+    pub fn selector(&self) -> Value {
+        json!({ label::ROLE: role::WORKER, label::CLUSTER_NAME: self.cluster })
+    }
+}
+
+pub fn class_of(service: &Service) -> Option<&str> {
+    service.spec.as_ref()?.load_balancer_class.as_deref()
+}
+
+#[cfg(test)]
+pub mod tests {
+    use capkv_api::names::is_dns_label;
+
+    use super::*;
+
+    pub fn policy(config: Value) -> Policy<'static> {
+        let config = Box::leak(Box::new(serde_json::from_value(config).unwrap()));
+        Policy { cluster: "c", tenant_uid: "t".into(), config, routing: Routing::OurSlices }
+    }
+
+    #[test]
+    fn a_denial_wins_over_an_allowance() {
+        let lists = json!({ "allowedAnnotations": ["a.io/*", "b", "k*"], "deniedAnnotations": ["a.io/ip*"] });
+        let (open, strict) = (policy(json!({})), policy(json!({ "loadBalancer": lists })));
+        for (key, by_default, by_lists) in [
+            ("a.io/pool", true, true),
+            ("a.io/ips", true, false),
+            ("b", true, true),
+            ("bc", true, false),
+            ("kluctl.io/x", false, false),
+            ("kubectl.kubernetes.io/last-applied-configuration", false, false),
+            ("service.beta.openshift.io/serving-cert-secret-name", false, false),
+        ] {
+            assert_eq!((open.lets_through(key), strict.lets_through(key)), (by_default, by_lists), "{key}");
+        }
+    }
+
+    #[test]
+    fn readable_names_are_valid_and_distinct() {
+        let name = |cluster, service: &str, uid| {
+            let policy = Policy { cluster, ..policy(json!({ "loadBalancer": { "readableNames": true } })) };
+            let service = json!({ "metadata": { "namespace": "ns", "name": service, "uid": uid } });
+            policy.names(&serde_json::from_value(service).unwrap())[0].clone()
+        };
+        assert!(name("c", "web", "1").starts_with("c-ns-web-"));
+        let long = "a".repeat(63);
+        let names = [name("1.A_b", "web", "1"), name("c", &long, "1"), name("c", &long, "2")];
+        assert!(
+            names.iter().all(|it| is_dns_label(it) && it.starts_with(char::is_alphabetic))
+                && names[1] != names[2]
+        );
+    }
+}

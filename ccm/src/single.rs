@@ -1,0 +1,45 @@
+//! Serves the one tenant that files describe, and starts over when they change.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use capkv_runtime::kubeconfig;
+use capkv_runtime::process::Process;
+
+use crate::config::CloudConfig;
+use crate::files::Files;
+use crate::flags::Flags;
+use crate::tenant::Tenant;
+
+pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
+    let path = flags.cloud_config.as_deref().context("give --cloud-config, or --fleet")?;
+    ensure!(
+        flags.namespace.is_none() && !flags.allow_cross_namespace,
+        "--namespace and --allow-cross-namespace need --fleet"
+    );
+    let mut files = Files::default();
+    let loaded = load(flags, path, &mut files)?;
+    crate::serve_probes(flags, process)?;
+    let serve = async |(config, tenant): &(CloudConfig, Tenant)| {
+        let election = flags.leader_elect.then(|| tenant.election(flags)).transpose()?;
+        process.lead(election, tenant.control(flags, config, process)).await
+    };
+    files.follow(loaded, |files| load(flags, path, files), serve).await
+}
+
+fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudConfig, Tenant)> {
+    let in_config = || format!("cloud-config {}", path.display());
+    files.note([path].into_iter().chain(flags.kubeconfig.as_deref()));
+    let config = CloudConfig::load(path).with_context(in_config)?;
+    files.note(config.files());
+    let infra = config.connect().with_context(in_config)?;
+    let tenant = Tenant {
+        name: flags.cluster_name.clone(),
+        client: kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?,
+        namespace: if config.namespace.is_empty() { infra.default_namespace() } else { &config.namespace }
+            .into(),
+        infra,
+        cache_budget: None,
+    };
+    Ok((config, tenant))
+}

@@ -1,0 +1,69 @@
+//! Runs the controllers of one tenant.
+
+use std::sync::Arc;
+
+use capkv_runtime::client::{Client, Key};
+use capkv_runtime::events::Events;
+use capkv_runtime::leader::Election;
+use capkv_runtime::process::Process;
+use capkv_runtime::queue::Queue;
+
+use crate::config::CloudConfig;
+use crate::context::Context;
+use crate::flags::{Controller, Flags};
+use crate::load_balancer::LoadBalancers;
+use crate::node::Nodes;
+
+#[derive(Clone)]
+pub struct Tenant {
+    /// The Cluster's name, as its VMs are labelled.
+    pub name: String,
+    pub client: Client,
+    pub infra: Client,
+    /// Where the VMs and mirrors live in the infra cluster.
+    pub namespace: String,
+    /// The bytes that each cache of the tenant's objects may hold.
+    pub cache_budget: Option<usize>,
+}
+
+impl Tenant {
+    pub fn election(&self, flags: &Flags) -> anyhow::Result<Arc<Election>> {
+        let lease = Key::new(&flags.leader_elect_resource_namespace, &flags.leader_elect_resource_name);
+        Election::new(&self.client, lease, flags.lease).map(Arc::new)
+    }
+
+    /// Never returns.
+    pub async fn control(
+        &self,
+        flags: &Flags,
+        config: &CloudConfig,
+        process: &Process,
+    ) -> anyhow::Result<()> {
+        let (events, delivery) = Events::new(&self.client, "capkv-ccm");
+        let node_queue = Queue::new("Node");
+        let context = Context::start(self, config, events, node_queue.trigger()).await;
+        let runs = |controller| config.instances_v2.enabled && flags.runs(controller);
+        let nodes = Nodes::new(&context, runs(Controller::Node), runs(Controller::Lifecycle));
+        let balancers = match config.load_balancer.enabled && flags.runs(Controller::Service) {
+            true => Some(LoadBalancers::start(&context).await),
+            false => None,
+        };
+        process.set_ready();
+        tracing::info!(
+            version = env!("CARGO_PKG_VERSION"),
+            cluster = self.name,
+            namespace = self.namespace,
+            "started"
+        );
+
+        let balance = async {
+            if let Some((balancers, queues)) = balancers {
+                balancers.run(queues, flags.concurrent_service_syncs.get()).await;
+            }
+        };
+        let follow_nodes =
+            node_queue.run(flags.concurrent_node_syncs.get(), |key, pass| nodes.reconcile(key, pass));
+        tokio::join!(follow_nodes, balance, delivery);
+        Ok(())
+    }
+}
