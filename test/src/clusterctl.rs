@@ -60,6 +60,7 @@ async fn configure() -> Result<String> {
     }
     for (variable, value) in [
         ("CLUSTERCTL_DISABLE_VERSIONCHECK", "true"),
+        ("CAPKV_FLEET_REPLICAS", "1"),
         ("CLUSTER_TOPOLOGY", "true"),
         ("EXP_KUBEADM_BOOTSTRAP_FORMAT_IGNITION", "true"),
         ("KUBERNETES_VERSION", &kubernetes_version().await?),

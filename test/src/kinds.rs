@@ -15,7 +15,7 @@ macro_rules! kinds {
 }
 
 kinds! {
-    "v1": CONFIG_MAP = "ConfigMap", EVENT = "Event", NAMESPACE = "Namespace", NODE = "Node", POD = "Pod",
+    "v1": CONFIG_MAP = "ConfigMap", ENDPOINTS = "Endpoints", EVENT = "Event", NAMESPACE = "Namespace", NODE = "Node", POD = "Pod",
         QUOTA = "ResourceQuota", SECRET = "Secret", SERVICE = "Service", SERVICE_ACCOUNT = "ServiceAccount";
     "admissionregistration.k8s.io/v1": MUTATING_WEBHOOKS = "MutatingWebhookConfiguration",
         VALIDATING_WEBHOOKS = "ValidatingWebhookConfiguration";
@@ -55,7 +55,12 @@ pub const CERT_MANAGER: [Kind; 2] = [CERTIFICATE, ISSUER];
 
 impl Kind {
     pub fn plural(self) -> String {
-        format!("{}{}", self.name.to_lowercase(), if self.name.ends_with('s') { "es" } else { "s" })
+        let ending = match self {
+            ENDPOINTS => "",
+            IP_ADDRESS => "es",
+            _ => "s",
+        };
+        self.name.to_lowercase() + ending
     }
 
     pub fn group_and_version(self) -> (&'static str, &'static str) {

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use axum::extract::ConnectInfo;
 use capkv_lab::{demo, sandbox};
 use clap::Parser;
 use tokio::net::{TcpListener, TcpStream};
@@ -47,8 +48,11 @@ fn main() -> Result<()> {
 
 async fn serve(ports: Vec<u16>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    let greeting = format!("Hello from Pod {}\n", std::env::var("HOSTNAME")?);
-    let routes = axum::Router::new().fallback(async move || greeting);
+    let pod = std::env::var("HOSTNAME")?;
+    let greet = async move |ConnectInfo(client): ConnectInfo<SocketAddr>| {
+        format!("Hello from Pod {pod} to {}\n", client.ip())
+    };
+    let routes = axum::Router::new().fallback(greet).into_make_service_with_connect_info::<SocketAddr>();
     for port in ports {
         tokio::spawn(
             axum::serve(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, routes.clone())

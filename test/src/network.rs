@@ -10,6 +10,7 @@ use tokio::process::Command;
 
 use crate::process::{Daemon, command, feed, run};
 use crate::sandbox;
+use crate::wait::eventually;
 
 /// From 198.18.0.0/15, which is set aside for tests.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -103,6 +104,11 @@ pub fn kube_proxy(host: Option<&Host>, node: &str, kubeconfig: &str) -> Result<D
     let mut command =
         host.map_or_else(|| command("kube-proxy", &arguments), |host| host.command("kube-proxy", &arguments));
     Daemon::start(&format!("kube-proxy-{node}"), &mut command)
+}
+
+/// kube-proxy calls itself healthy before it has written its first rules.
+pub async fn until_proxying(host: &Host) -> Result<()> {
+    eventually(async || run(&mut host.command("nft", "list table ip kube-proxy")).await).await.map(drop)
 }
 
 /// The body of a successful GET, over a new connection. Certificates are not checked, as in a probe.

@@ -19,7 +19,8 @@ use crate::wait::eventually;
 pub const ADMIN_TOKEN: &str = "lab-admin";
 
 /// No scheduler or kubelet runs, so the controllers that judge Nodes stay off.
-const CONTROLLERS: &str = "clusterrole-aggregation,deployment,endpointslice,garbagecollector,namespace,replicaset,\
+const CONTROLLERS: &str = "clusterrole-aggregation,deployment,endpoint,endpointslice,endpointslicemirroring,\
+                           garbagecollector,namespace,replicaset,\
                            resourcequota,root-ca-cert-publisher,serviceaccount,serviceaccount-token";
 
 pub struct Plane {

@@ -14,7 +14,6 @@ use crate::network::{self, GATEWAY};
 use crate::plane::Plane;
 use crate::process::Daemon;
 use crate::sandbox;
-use crate::wait::eventually;
 
 pub struct LightGuests {
     tenant: Api,
@@ -54,8 +53,7 @@ impl LightGuests {
         };
         self.tenant.until(NODE, &hostname, has_address).await?;
         let mut proxy = network::kube_proxy(Some(&host), &hostname, &self.kubeconfig)?;
-        let health = format!("http://{}:10256/healthz", host.address);
-        eventually(|| network::get(&health)).await?;
+        network::until_proxying(&host).await?;
         self.tenant
             .patch_status(NODE, &hostname, json!({ "conditions": [{ "type": "Ready", "status": "True" }] }))
             .await?;

@@ -165,7 +165,9 @@ impl Runner {
         }
         // The only projected volume is the ServiceAccount's.
         let config_map = volume["configMap"]["name"].as_str().unwrap_or("kube-root-ca.crt");
-        let mut files: Vec<_> = entries(self.api.get(CONFIG_MAP, config_map).await?)
+        let found = self.api.find(CONFIG_MAP, config_map).await?;
+        let found = found.or((volume["configMap"]["optional"] == true).then_some(Value::Null));
+        let mut files: Vec<_> = entries(found.with_context(|| format!("no ConfigMap {config_map}"))?)
             .map(|(key, it)| (key, text(&it).into()))
             .collect();
         if !volume["projected"].is_null() {

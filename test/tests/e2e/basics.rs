@@ -24,8 +24,15 @@ async fn a_cluster_serves_and_leaves_nothing() -> Result<()> {
     let tenant = full::create(plane, &api, "main", "--flavor lb-kccm", 1, &[]).await?;
     demo::expose(&tenant, &api).await?;
 
-    for (namespace, labels) in [(PROVIDER_NAMESPACE, ""), ("main-job", "app.kubernetes.io/name=capkv-ccm")] {
-        let pod = api.within(namespace).list(POD, labels).await?.pop().context("no Pod")?;
+    for (namespace, program) in
+        [(PROVIDER_NAMESPACE, "provider"), (PROVIDER_NAMESPACE, "fleet"), ("main-job", "ccm")]
+    {
+        let pod = api
+            .within(namespace)
+            .list(POD, &format!("app.kubernetes.io/name=capkv-{program}"))
+            .await?
+            .pop()
+            .context("no Pod")?;
         assert!(!pod["spec"].to_string().contains("runAsUser"), "OpenShift assigns the UID");
         for field in
             ["/livenessProbe", "/readinessProbe", "/resources/requests/cpu", "/resources/requests/memory"]
@@ -58,7 +65,7 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
         }
         booting.push((flavor, api));
     }
-    assert_eq!(booting.len(), 16);
+    assert_eq!(booting.len(), 17);
     for (flavor, api) in booting {
         if flavor.contains("talos") {
             api.until_all_ready(KV_CLUSTER, 2).await?;

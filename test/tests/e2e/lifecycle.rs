@@ -20,6 +20,7 @@ capkv_lab::tests![
     scaling_and_rolling_lose_no_request,
     a_sick_vm_is_restarted_and_a_dead_one_is_replaced,
     a_topology_rolls_when_its_memory_changes,
+    the_fleets_ccm_serves_a_cluster_that_has_none,
 ];
 
 const WORKERS: &str = "cluster.x-k8s.io/deployment-name";
@@ -159,5 +160,14 @@ async fn a_topology_rolls_when_its_memory_changes() -> Result<()> {
     let memory: Vec<_> =
         vms.iter().map(|vm| &vm["spec"]["template"]["spec"]["domain"]["memory"]["guest"]).collect();
     assert_eq!(memory, ["6Gi", "6Gi"]);
+    demo::delete_cluster(plane, &api, "c").await
+}
+
+async fn the_fleets_ccm_serves_a_cluster_that_has_none() -> Result<()> {
+    let plane = home().await?;
+    let api = plane.namespace("fleet").await?;
+    let tenant = full::create(plane, &api, "c", "--flavor lb-fleet", 1, &[]).await?;
+    demo::expose(&tenant, &api).await?;
+    assert!(api.list(DEPLOYMENT, "").await?.is_empty());
     demo::delete_cluster(plane, &api, "c").await
 }

@@ -1,11 +1,12 @@
 //! A tenant API server, its VMs in the shared management cluster, and a CCM between them.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
 use capkv_lab::plane::Plane;
 use capkv_lab::process::{Daemon, command};
 use capkv_lab::sandbox;
+use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -16,12 +17,16 @@ pub struct Tenant {
     pub api: Api,
     /// Its namespace in the infra cluster.
     pub infra: Api,
-    infra_kubeconfig: String,
+    pub infra_kubeconfig: String,
 }
 
 impl Tenant {
     pub async fn start() -> Result<Self> {
-        let (management, infra) = (management().await?, namespace().await?);
+        Self::start_in(management().await?).await
+    }
+
+    pub async fn start_in(management: &'static Plane) -> Result<Self> {
+        let infra = management.namespace(&unique("test")).await?;
         management
             .apply(
                 &std::fs::read_to_string(sandbox::repository().join("config/ccm/rbac.yaml"))?
@@ -43,6 +48,46 @@ impl Tenant {
             self.plane.kubeconfig
         );
         Daemon::start(&name, &mut command(sandbox::built("capkv-ccm"), &arguments))
+    }
+
+    /// Leaves the role only the rights that the Go project's templates give.
+    pub async fn use_go_role(&self) -> Result<Value> {
+        let shipped = self.infra.get(ROLE, "ccm").await?["rules"].take();
+        let rules = json!([
+            { "apiGroups": ["kubevirt.io"], "resources": ["virtualmachines", "virtualmachineinstances"], "verbs": ["get", "list", "watch"] },
+            { "apiGroups": [""], "resources": ["services"], "verbs": ["*"] },
+        ]);
+        self.infra.patch(ROLE, "ccm", json!({ "rules": rules })).await.map(|_| shipped)
+    }
+
+    /// Makes the mirror that the Go CCM would have made for a Service.
+    pub async fn go_mirror(&self, service: &Value, patch: Value) -> Result<Value> {
+        let finalizers =
+            json!({ "metadata": { "finalizers": ["service.kubernetes.io/load-balancer-cleanup"] } });
+        self.api.patch(SERVICE, name(service), finalizers).await?;
+        let labels = json!({
+            CLUSTER_NAME: "c",
+            "cluster.x-k8s.io/tenant-service-name": name(service),
+            "cluster.x-k8s.io/tenant-service-namespace": "default",
+        });
+        let ports = json!([{ "name": "http", "port": 80, "targetPort": node_port(service) }]);
+        let selector = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
+        let mirror = json!({ "metadata": { "labels": labels }, "spec": { "type": "LoadBalancer", "ports": ports, "selector": selector } });
+        self.infra.create(SERVICE, &mirror_of(service), merged(mirror, patch)).await?;
+        self.infra.until(SERVICE, &mirror_of(service), |it| !ingress(it).is_empty()).await
+    }
+
+    /// Says that a Service's Pods are at these addresses, on these Nodes, and whether each is ready.
+    pub async fn place_pods(&self, service: &str, pods: &[(&str, Option<&str>, bool)]) -> Result<()> {
+        let endpoint = |(address, node, ready): &(_, _, _)| json!({ "addresses": [address], "nodeName": node, "conditions": { "ready": ready } });
+        let slice = json!({
+            "metadata": { "labels": { "kubernetes.io/service-name": service } },
+            "addressType": "IPv4",
+            "ports": [{ "name": "http", "port": 8080 }],
+            "endpoints": pods.iter().map(endpoint).collect::<Vec<_>>(),
+        });
+        self.api.ensure(SLICE, service, slice.clone()).await?;
+        self.api.patch(SLICE, service, slice).await.map(drop)
     }
 
     /// Runs a worker VM, and returns its address.
@@ -70,4 +115,38 @@ impl Tenant {
 
 pub fn readiness(status: &str) -> Value {
     json!({ "conditions": [{ "type": "Ready", "status": status }] })
+}
+
+pub fn mirror_of(service: &Value) -> String {
+    format!("a{:.31}", uid(service).replace('-', ""))
+}
+
+pub fn node_port(service: &Value) -> &Value {
+    &service["spec"]["ports"][0]["nodePort"]
+}
+
+pub fn load_balancer(patch: Value) -> Value {
+    merged(json!({ "spec": { "type": "LoadBalancer", "ports": [{ "name": "http", "port": 80 }] } }), patch)
+}
+
+/// Makes a LoadBalancer Service, and returns it with the name that its mirror should have.
+pub async fn expose(tenant: &Tenant, name: &str, patch: Value) -> Result<(Value, String)> {
+    let service = tenant.api.create(SERVICE, name, load_balancer(patch)).await?;
+    let mirror = mirror_of(&service);
+    Ok((service, mirror))
+}
+
+pub async fn until_backends(tenant: &Tenant, mirror: &str, addresses: &[&str], port: &Value) -> Result<()> {
+    eventually(|| async {
+        let slices = tenant.infra.list(SLICE, &format!("kubernetes.io/service-name={mirror}")).await?;
+        let aimed = slices.iter().filter(|slice| items(&slice["ports"]).iter().any(|it| it["port"] == *port));
+        let mut found: Vec<_> =
+            aimed.flat_map(|it| items(&it["endpoints"])).map(|it| text(&it["addresses"][0])).collect();
+        let mut wanted = addresses.to_vec();
+        found.sort_unstable();
+        wanted.sort_unstable();
+        ensure!(found == wanted, "the backends are {found:?}, not {wanted:?}");
+        Ok(())
+    })
+    .await
 }

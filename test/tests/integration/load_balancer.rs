@@ -1,11 +1,12 @@
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::plane::ADMIN_TOKEN;
+use capkv_lab::sandbox;
 use capkv_lab::stand_in::addresses::MANUAL;
-use capkv_lab::wait::eventually;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::ccm::{Tenant, readiness};
+use crate::ccm::*;
 use crate::fixtures::*;
 
 capkv_lab::tests![
@@ -14,30 +15,16 @@ capkv_lab::tests![
     a_restart_collects_only_this_tenants_orphans,
     a_role_without_slices_falls_back_to_the_selector,
     other_services_are_left_or_told_why,
+    every_setting_follows_and_a_deleted_mirror_returns,
+    the_tenant_hears_of_refusals_and_warnings,
+    the_operators_policy_holds_on_old_and_new_mirrors,
+    local_traffic_goes_only_to_vms_with_a_ready_pod,
+    a_chosen_network_gives_the_backends_or_a_third_party_does,
+    two_tenants_share_a_namespace_and_a_health_check_port,
+    backends_outlast_the_tenants_api_server,
+    the_go_ccms_slices_and_settings_are_taken_as_they_are,
+    changed_files_are_loaded_without_a_restart,
 ];
-
-/// Makes a LoadBalancer Service, and returns it with the name that its mirror should have.
-async fn expose(tenant: &Tenant, name: &str, patch: Value) -> Result<(Value, String)> {
-    let service = json!({ "spec": { "type": "LoadBalancer", "ports": [{ "name": "http", "port": 80 }] } });
-    let service = tenant.api.create(SERVICE, name, merged(service, patch)).await?;
-    let mirror = format!("a{:.31}", uid(&service).replace('-', ""));
-    Ok((service, mirror))
-}
-
-async fn until_backends(tenant: &Tenant, mirror: &str, addresses: &[&str], port: &Value) -> Result<()> {
-    eventually(|| async {
-        let slices = tenant.infra.list(SLICE, &format!("kubernetes.io/service-name={mirror}")).await?;
-        let aimed = slices.iter().filter(|slice| items(&slice["ports"]).iter().any(|it| it["port"] == *port));
-        let mut found: Vec<_> =
-            aimed.flat_map(|it| items(&it["endpoints"])).map(|it| text(&it["addresses"][0])).collect();
-        let mut wanted = addresses.to_vec();
-        found.sort_unstable();
-        wanted.sort_unstable();
-        ensure!(found == wanted, "the backends are {found:?}, not {wanted:?}");
-        Ok(())
-    })
-    .await
-}
 
 async fn a_mirror_follows_its_service_to_the_end() -> Result<()> {
     let tenant = Tenant::start().await?;
@@ -134,16 +121,14 @@ async fn a_restart_collects_only_this_tenants_orphans() -> Result<()> {
 
 async fn a_role_without_slices_falls_back_to_the_selector() -> Result<()> {
     let tenant = Tenant::start().await?;
-    let mut rules = items(&tenant.infra.get(ROLE, "ccm").await?["rules"]).to_vec();
-    rules.retain(|rule| rule["resources"][0] != "endpointslices");
-    tenant.infra.patch(ROLE, "ccm", json!({ "rules": rules })).await?;
+    tenant.use_go_role().await?;
     let worker = tenant.worker("w").await?;
     let ccm = tenant.ccm("", "")?;
     let (service, mirror) = expose(&tenant, "web", json!({})).await?;
     until_backends(&tenant, &mirror, &[&worker], &service["spec"]["ports"][0]["nodePort"]).await?;
     let selector = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
     assert_eq!(tenant.infra.get(SERVICE, &mirror).await?["spec"]["selector"], selector);
-    until_logged(&ccm, "lacks this right on EndpointSlices").await
+    until_logged(&ccm, "lacks rights on EndpointSlices").await
 }
 
 async fn other_services_are_left_or_told_why() -> Result<()> {
@@ -156,4 +141,251 @@ async fn other_services_are_left_or_told_why() -> Result<()> {
     assert_eq!(tenant.api.get(SERVICE, "classed").await?, classed);
     assert!(tenant.infra.list(SERVICE, "").await?.is_empty());
     Ok(())
+}
+
+async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let Tenant { api, infra, .. } = &tenant;
+    let _ccm = tenant.ccm("", "--concurrent-service-syncs=1")?;
+    expose(&tenant, "pending", json!({ "metadata": { "annotations": { MANUAL: "" } } })).await?;
+    assert!(api.until_event("pending", "EnsuringLoadBalancer").await?.contains("waiting for its address"));
+    let (_, mirror) = expose(&tenant, "web", json!({})).await?;
+    api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?;
+    let first = infra.patch(SERVICE, &mirror, json!({ "metadata": { "annotations": { "theirs": "x" } }, "spec": { "loadBalancerIP": "192.0.2.9" } })).await?;
+
+    let settings = json!({
+        "sessionAffinity": "ClientIP",
+        "sessionAffinityConfig": { "clientIP": { "timeoutSeconds": 5 } },
+        "externalTrafficPolicy": "Local",
+        "ipFamilyPolicy": "PreferDualStack",
+    });
+    let ports = json!([
+        { "name": "http", "port": 80, "protocol": "TCP", "appProtocol": "kubernetes.io/h2c" },
+        { "name": "quic", "port": 80, "protocol": "UDP" },
+        { "name": "sig", "port": 90, "protocol": "SCTP" },
+    ]);
+    api.patch(SERVICE, "web", json!({ "spec": merged(settings.clone(), json!({ "ports": ports })) })).await?;
+    let second = infra
+        .until(SERVICE, &mirror, |it| merged(it["spec"].clone(), settings.clone()) == it["spec"])
+        .await?;
+    for (got, wanted) in items(&second["spec"]["ports"]).iter().zip(items(&ports)) {
+        assert_eq!(merged(got.clone(), wanted.clone()), *got);
+    }
+    assert_eq!(items(&second["spec"]["ports"]).len(), 3);
+    assert_eq!(
+        (uid(&second), ingress(&second), node_port(&second)),
+        (uid(&first), ingress(&first), node_port(&first))
+    );
+    assert!(
+        second["metadata"]["annotations"]["theirs"] == "x" && second["spec"]["loadBalancerIP"] == "192.0.2.9"
+    );
+
+    api.patch(
+        SERVICE,
+        "web",
+        json!({ "spec": { "sessionAffinity": "None", "externalTrafficPolicy": "Cluster" } }),
+    )
+    .await?;
+    infra
+        .until(SERVICE, &mirror, |it| {
+            it["spec"]["sessionAffinityConfig"].is_null() && it["spec"]["healthCheckNodePort"].is_null()
+        })
+        .await?;
+    let by_name = json!({ "loadBalancer": { "ingress": [{ "hostname": "lb.example.test" }] } });
+    infra.patch_status(SERVICE, &mirror, by_name.clone()).await?;
+    api.until(SERVICE, "web", |it| it["status"] == by_name).await?;
+    infra.delete(SERVICE, &mirror).await?;
+    let third = infra.until(SERVICE, &mirror, |it| uid(it) != uid(&first) && !ingress(it).is_empty()).await?;
+    api.until(SERVICE, "web", |it| ingress(it) == ingress(&third)).await.map(drop)
+}
+
+async fn the_tenant_hears_of_refusals_and_warnings() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let Tenant { api, infra, .. } = &tenant;
+    let _ccm = tenant.ccm("", "")?;
+    let none = json!({ "services.loadbalancers": "0" });
+    infra.create(QUOTA, "none", json!({ "spec": { "hard": none } })).await?;
+    infra.patch_status(QUOTA, "none", json!({ "hard": none, "used": none })).await?;
+    let (_, mirror) = expose(&tenant, "web", json!({})).await?;
+    assert!(api.until_event("web", "SyncLoadBalancerFailed").await?.contains("quota"));
+    infra.delete(QUOTA, "none").await?;
+    let made = infra.until_exists(SERVICE, &mirror).await?;
+    api.until_event("web", "UnAvailableLoadBalancer").await?;
+
+    let about = json!({ "kind": "Service", "namespace": infra.namespace, "name": mirror, "uid": uid(&made) });
+    let warning = json!({ "involvedObject": about, "type": "Warning", "reason": "AllocationFailed", "message": "no available IPs" });
+    infra.create(EVENT, "warning", warning).await?;
+    assert_eq!(api.until_event("web", "InfraWarning").await?, "AllocationFailed: no available IPs");
+    Ok(())
+}
+
+async fn the_operators_policy_holds_on_old_and_new_mirrors() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let Tenant { api, infra, .. } = &tenant;
+    let asked = json!({ "metadata": { "annotations": { "lb/pool": "gold", "lb/ips": "x", "lb/note": "x", "other": "x" } } });
+    let mut ccm = tenant.ccm("", "")?;
+    let (_, old) = expose(&tenant, "old", asked.clone()).await?;
+    let before = infra.until(SERVICE, &old, |it| !ingress(it).is_empty()).await?;
+    ccm.terminate().await?;
+
+    let policy = "infraAnnotations: {lb/pool: tin}\nloadBalancer:\n  allowedAnnotations: [lb/*]\n  deniedAnnotations: [lb/ips]\n  \
+                  classes: {example.test/fast: example.test/metal}\n  readableNames: true\n  maxMirrors: 2\n";
+    let _ccm = tenant.ccm(policy, "")?;
+    let classed = |class| merged(asked.clone(), json!({ "spec": { "loadBalancerClass": class } }));
+    let (foreign, _) = expose(&tenant, "foreign", classed("example.test/other")).await?;
+    expose(&tenant, "new", classed("example.test/fast")).await?;
+    api.until(SERVICE, "new", |it| !ingress(it).is_empty()).await?;
+    let kept = infra.until(SERVICE, &old, |it| it["metadata"]["annotations"]["lb/pool"] == "tin").await?;
+    let new = infra.list(SERVICE, "cluster.x-k8s.io/tenant-service-name=new").await?.remove(0);
+    assert!(
+        name(&new).starts_with("c-default-new-") && new["spec"]["loadBalancerClass"] == "example.test/metal"
+    );
+    assert_eq!((uid(&kept), ingress(&kept)), (uid(&before), ingress(&before)));
+    for mirror in [kept, new] {
+        let annotations = merged(
+            mirror["metadata"]["annotations"].clone(),
+            json!({ "capk.cluster.x-k8s.io/copied": null }),
+        );
+        assert_eq!(annotations, json!({ "lb/pool": "tin", "lb/note": "x" }));
+    }
+
+    expose(&tenant, "third", json!({})).await?;
+    assert!(api.until_event("third", "SyncLoadBalancerFailed").await?.contains("limit of 2"));
+    api.delete(SERVICE, "new").await?;
+    api.until_gone(SERVICE, "new").await?;
+    api.until(SERVICE, "third", |it| !ingress(it).is_empty()).await?;
+    assert_eq!((api.get(SERVICE, "foreign").await?, infra.list(SERVICE, "").await?.len()), (foreign, 2));
+    Ok(())
+}
+
+async fn local_traffic_goes_only_to_vms_with_a_ready_pod() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let _ccm = tenant.ccm("", "")?;
+    let (a, b, c) = (tenant.worker("a").await?, tenant.worker("b").await?, tenant.worker("c").await?);
+    tenant.vm("neighbours", json!({ "labels": { CLUSTER_NAME: "other" } })).await?;
+    let (service, mirror) =
+        expose(&tenant, "web", json!({ "spec": { "externalTrafficPolicy": "Local" } })).await?;
+    for (pods, backends) in [
+        (vec![("10.0.0.1", Some("a"), true), ("10.0.0.2", Some("b"), false)], vec![a.as_str()]),
+        (vec![("10.0.0.1", Some("a"), false)], vec![]),
+        // As a Cilium Gateway has it.
+        (vec![("192.192.192.192", None, true)], vec![&a, &b, &c]),
+    ] {
+        tenant.place_pods("web", &pods).await?;
+        until_backends(&tenant, &mirror, &backends, node_port(&service)).await?;
+    }
+    tenant.api.patch(SLICE, "web", json!({ "endpoints": [] })).await?;
+    until_backends(&tenant, &mirror, &[], node_port(&service)).await?;
+    let gateway = json!({ "metadata": { "labels": { "io.cilium.gateway/owning-gateway": "g" } } });
+    let (service, mirror) =
+        expose(&tenant, "gateway", merged(gateway, json!({ "spec": { "externalTrafficPolicy": "Local" } })))
+            .await?;
+    until_backends(&tenant, &mirror, &[&a, &b, &c], node_port(&service)).await
+}
+
+async fn a_chosen_network_gives_the_backends_or_a_third_party_does() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let mut ccm = tenant.ccm("loadBalancer: {network: lan, backendCIDRs: [192.0.2.0/24]}", "")?;
+    for (vm, address) in [("a", "192.0.2.7"), ("b", "203.0.113.7")] {
+        tenant.worker(vm).await?;
+        let mut interfaces = items(&tenant.infra.get(VMI, vm).await?["status"]["interfaces"]).to_vec();
+        interfaces.push(json!({ "name": "lan", "ipAddresses": ["2001:db8::7", address], "infoSource": "domain, guest-agent" }));
+        tenant.infra.patch(VMI, vm, json!({ "status": { "interfaces": interfaces } })).await?;
+    }
+    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
+    until_backends(&tenant, &mirror, &["192.0.2.7"], node_port(&service)).await?;
+    ccm.terminate().await?;
+
+    let _ccm = tenant.ccm("loadBalancer: {selectorless: true}", "")?;
+    let (service, mirror) = expose(&tenant, "theirs", json!({})).await?;
+    tenant.api.until(SERVICE, "theirs", |it| !ingress(it).is_empty()).await?;
+    assert!(tenant.infra.get(SERVICE, &mirror).await?["spec"]["selector"].is_null());
+    until_backends(&tenant, &mirror, &[], node_port(&service)).await
+}
+
+async fn two_tenants_share_a_namespace_and_a_health_check_port() -> Result<()> {
+    let (first, other) = (Tenant::start().await?, Tenant::start().await?);
+    let second =
+        Tenant { infra: first.infra.clone(), infra_kubeconfig: first.infra_kubeconfig.clone(), ..other };
+    let _ccms = (first.ccm("", "")?, second.ccm("", "--cluster-name=d")?);
+    let (a, b) =
+        (first.worker("a").await?, second.vm("b", json!({ "labels": { CLUSTER_NAME: "d" } })).await?);
+    second.plane.api.create(NODE, "b", json!({ "status": readiness("True") })).await?;
+    let mut mirrors = Vec::new();
+    for (tenant, node, address) in [(&first, "a", &a), (&second, "b", &b)] {
+        let (service, mirror) = expose(
+            tenant,
+            "web",
+            json!({ "spec": { "externalTrafficPolicy": "Local", "healthCheckNodePort": 30001 } }),
+        )
+        .await?;
+        tenant.place_pods("web", &[("10.0.0.1", Some(node), true)]).await?;
+        until_backends(tenant, &mirror, &[address], node_port(&service)).await?;
+        mirrors.push((service, mirror));
+    }
+    second.api.delete(SERVICE, "web").await?;
+    second.api.until_gone(SERVICE, "web").await?;
+    assert_eq!(first.infra.list(SERVICE, "").await?.iter().map(name).collect::<Vec<_>>(), [&mirrors[0].1]);
+    until_backends(&first, &mirrors[0].1, &[&a], node_port(&mirrors[0].0)).await
+}
+
+async fn backends_outlast_the_tenants_api_server() -> Result<()> {
+    let mut tenant = Tenant::start().await?;
+    let _ccm = tenant.ccm("", "--leader-elect=false")?;
+    let (a, b) = (tenant.worker("a").await?, tenant.worker("b").await?);
+    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
+    until_backends(&tenant, &mirror, &[&a, &b], node_port(&service)).await?;
+    tenant.plane.api_server.signal(capkv_lab::process::Signal::KILL)?;
+    tenant.plane.api_server.ended_soon().await?;
+    tenant.infra.delete(VMI, "b").await?;
+    until_backends(&tenant, &mirror, &[&a, &tenant.address_of("b", &b).await?], node_port(&service)).await
+}
+
+async fn the_go_ccms_slices_and_settings_are_taken_as_they_are() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let Tenant { api, infra, .. } = &tenant;
+    let worker = tenant.worker("w").await?;
+    let (service, mirror) =
+        expose(&tenant, "web", json!({ "spec": { "loadBalancerIP": "192.0.2.2" } })).await?;
+    let before = tenant
+        .go_mirror(&service, json!({ "spec": { "selector": null, "loadBalancerIP": "192.0.2.1" } }))
+        .await?;
+    let labels = json!({ "kubernetes.io/service-name": mirror, "endpointslice.kubernetes.io/managed-by": "kubevirt-eps-controller" });
+    let slice = json!({ "metadata": { "labels": merged(labels, before["metadata"]["labels"].clone()) }, "addressType": "IPv4", "endpoints": [{ "addresses": [worker] }] });
+    infra.create(SLICE, "by-go", slice).await?;
+    let slices = infra.identities(&[SLICE]).await?;
+
+    let _ccm = tenant.ccm("loadBalancer: {enableEPSController: true}", "")?;
+    assert!(api.until_event("web", "SettingsHeldBack").await?.contains("loadBalancerIP"));
+    until_backends(&tenant, &mirror, &[&worker], node_port(&service)).await?;
+    assert_eq!(
+        (infra.get(SERVICE, &mirror).await?["spec"].take(), infra.identities(&[SLICE]).await?),
+        (before["spec"].clone(), slices)
+    );
+    api.patch(SERVICE, "web", json!({ "spec": { "loadBalancerIP": "192.0.2.3" } })).await?;
+    infra.until(SERVICE, &mirror, |it| it["spec"]["loadBalancerIP"] == "192.0.2.3").await.map(drop)
+}
+
+async fn changed_files_are_loaded_without_a_restart() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let good = std::fs::read_to_string(&tenant.infra_kubeconfig)?;
+    std::fs::write(
+        &tenant.infra_kubeconfig,
+        management().await?.kubeconfig_text("expired", &tenant.infra.namespace, None),
+    )?;
+    let file = sandbox::write(
+        &unique("tenant-kubeconfig"),
+        tenant.plane.kubeconfig_text("expired", "default", None),
+    )?;
+    let ccm =
+        tenant.ccm("instanceV2: {}", &format!("--kubeconfig={file} --leader-elect-lease-duration=1h"))?;
+    until_logged(&ccm, "did you mean instancesV2?").await?;
+    until_logged(&ccm, "waiting for the lease").await?;
+    std::fs::write(&file, tenant.plane.kubeconfig_text(ADMIN_TOKEN, "default", None))?;
+    until_logged(&ccm, "cannot watch").await?;
+    std::fs::write(&tenant.infra_kubeconfig, "half written: [")?;
+    until_logged(&ccm, "keeping the previous configuration").await?;
+    std::fs::write(&tenant.infra_kubeconfig, good)?;
+    expose(&tenant, "web", json!({})).await?;
+    tenant.api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await.map(drop)
 }

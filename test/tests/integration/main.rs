@@ -14,6 +14,7 @@ mod endpoint;
 mod external_infra;
 mod failure;
 mod fixtures;
+mod fleet;
 mod host_drain;
 mod load_balancer;
 mod machine;
@@ -21,6 +22,7 @@ mod machine_safety;
 mod node;
 mod process;
 mod takeover;
+mod traffic;
 
 use capkv_lab::suite;
 
@@ -41,6 +43,8 @@ fn main() {
             endpoint::in_both_layouts(),
             external_infra::tests(),
             failure::in_both_layouts(),
+            fleet::tests(),
+            fleet::in_both_layouts(),
             host_drain::tests(),
             host_drain::in_both_layouts(),
             load_balancer::tests(),
@@ -52,6 +56,7 @@ fn main() {
             process::tests(),
             takeover::tests(),
             takeover::in_both_layouts(),
+            traffic::tests(),
         ],
     )
 }

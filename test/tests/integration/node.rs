@@ -1,10 +1,21 @@
 use anyhow::Result;
+use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::management::HOST;
 use serde_json::{Value, json};
 
-use crate::ccm::Tenant;
+use crate::ccm::{Tenant, readiness};
+use crate::fixtures::*;
 
-capkv_lab::tests![a_node_is_initialised_from_its_vm, another_clusters_vm_initialises_nothing];
+capkv_lab::tests![
+    a_node_is_initialised_from_its_vm,
+    another_clusters_vm_initialises_nothing,
+    a_node_finds_its_vm_by_any_sure_sign,
+    zones_follow_a_migration_or_come_from_the_selector,
+    a_node_outlives_its_vms_stop_but_not_its_deletion,
+    no_node_is_deleted_on_doubtful_evidence,
+    a_node_shows_the_addresses_that_its_machine_does,
+];
 
 fn uninitialised() -> Value {
     let taints = json!([
@@ -41,4 +52,170 @@ async fn another_clusters_vm_initialises_nothing() -> Result<()> {
     tenant.api.until_event("w", "InstanceNotFound").await?;
     assert_eq!(tenant.plane.api.get(NODE, "w").await?, node);
     Ok(())
+}
+
+const ZONE: &str = "topology.kubernetes.io/zone";
+
+fn is_shut_down(node: &Value) -> bool {
+    items(&node["spec"]["taints"]).iter().any(|it| it["key"] == "node.cloudprovider.kubernetes.io/shutdown")
+}
+
+async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("", "")?);
+    let uuid = "5d307ca9-b3ef-428c-8861-06e72d69f223";
+    for (vm, spec) in [
+        ("w1", json!({ "networks": [{ "name": "lan", "multus": { "networkName": "lan" } }] })),
+        ("labelled", json!({})),
+        ("by.uuid", json!({ "domain": { "firmware": { "uuid": uuid } } })),
+        ("twin-a", json!({ "hostname": "twin" })),
+        ("twin-b", json!({ "hostname": "twin" })),
+    ] {
+        let template =
+            json!({ "template": { "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": spec } });
+        tenant.infra.create(VM, vm, json!({ "spec": merged(vm_spec(), template) })).await?;
+        tenant.address_of(vm, "").await?;
+    }
+    for (node, patch, vm) in [
+        ("w1.example.test", json!({}), "w1"),
+        (
+            "a",
+            json!({ "metadata": { "labels": { "node.kubernetes.io/instance-id": "labelled" } } }),
+            "labelled",
+        ),
+        ("b", json!({ "status": { "nodeInfo": { "systemUUID": uuid.to_uppercase() } } }), "by.uuid"),
+    ] {
+        nodes.create(NODE, node, merged(uninitialised(), patch)).await?;
+        let done =
+            nodes.until(NODE, node, |it| it["spec"]["providerID"] == format!("kubevirt://{vm}")).await?;
+        assert_eq!(done["status"]["addresses"][0]["address"], tenant.address_of(vm, "").await?);
+    }
+    let provided =
+        json!({ "metadata": { "annotations": { "alpha.kubernetes.io/provided-node-ip": "192.0.2.9" } } });
+    for (node, patch, reason, words) in [
+        ("twin", json!({}), "InstanceNotFound", "Several VMs"),
+        (
+            "w1",
+            json!({ "spec": { "providerID": "other://w1", "taints": null } }),
+            "InstanceNotFound",
+            "provider ID",
+        ),
+        ("twin-a", provided, "NodeIPNotFound", "192.0.2.9"),
+    ] {
+        let before = nodes.create(NODE, node, merged(uninitialised(), patch)).await?;
+        assert!(tenant.api.until_event(node, reason).await?.contains(words));
+        assert_eq!(nodes.get(NODE, node).await?, before);
+    }
+    Ok(())
+}
+
+async fn zones_follow_a_migration_or_come_from_the_selector() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let (nodes, infra, _ccm) = (&tenant.plane.api, &tenant.infra, tenant.ccm("", "")?);
+    tenant.vm("w", json!({})).await?;
+    infra.patch(VMI, "w", json!({ "spec": { "nodeSelector": { ZONE: "selected" } } })).await?;
+    // The second change shows when the first has been seen.
+    nodes
+        .create(
+            NODE,
+            "probe",
+            merged(uninitialised(), json!({ "spec": { "providerID": "kubevirt://later" } })),
+        )
+        .await?;
+    tenant.vm("later", json!({})).await?;
+    tenant.api.until_event("probe", "Synced").await?;
+    nodes.create(NODE, "w", uninitialised()).await?;
+    let until_zone =
+        |zone: &'static str| nodes.until(NODE, "w", move |it| it["metadata"]["labels"][ZONE] == zone);
+    until_zone("selected").await?;
+
+    let (plane, role) = (management().await?, unique("nodes"));
+    let account = format!("--serviceaccount={}:ccm", infra.namespace);
+    for arguments in [
+        format!("clusterrole {role} --verb=get --resource=nodes"),
+        format!("clusterrolebinding {role} --clusterrole={role} {account}"),
+    ] {
+        capkv_lab::process::run(&mut plane.kubectl(&format!("create {arguments}"))).await?;
+    }
+    plane.api.create(NODE, &role, json!({ "metadata": { "labels": { ZONE: "lab-b" } } })).await?;
+    for (host, zone) in [(role.as_str(), "lab-b"), (HOST, "lab-a")] {
+        infra.patch(VMI, "w", json!({ "status": { "nodeName": host } })).await?;
+        assert_eq!(
+            until_zone(zone).await?["metadata"]["labels"]["failure-domain.beta.kubernetes.io/zone"],
+            zone
+        );
+    }
+    Ok(())
+}
+
+async fn a_node_outlives_its_vms_stop_but_not_its_deletion() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let (nodes, infra) = (&tenant.plane.api, &tenant.infra);
+    tenant.use_go_role().await?;
+    let _ccm = tenant.ccm("", "--concurrent-node-syncs=1")?;
+    for (node, id) in [("metal", None), ("foreign", Some("other://x"))] {
+        nodes.create(NODE, node, json!({ "spec": { "providerID": id } })).await?;
+    }
+    tenant.vm("w", json!({})).await?;
+    infra.patch(VM, "w", json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } } })).await?;
+    let node = nodes
+        .create(NODE, "w", json!({ "spec": { "providerID": "kubevirt://w" }, "status": readiness("True") }))
+        .await?;
+    for _ in 0..2 {
+        nodes.patch_status(NODE, "w", readiness("True")).await?;
+        infra.patch(VM, "w", json!({ "spec": { "runStrategy": "Always" } })).await?;
+        tenant.address_of("w", "").await?;
+        nodes.until(NODE, "w", |it| !is_shut_down(it)).await?;
+        infra.patch(VM, "w", json!({ "spec": { "runStrategy": "Halted" } })).await?;
+        nodes.patch_status(NODE, "w", readiness("Unknown")).await?;
+        assert_eq!(uid(&nodes.until(NODE, "w", is_shut_down).await?), uid(&node));
+    }
+    infra.delete(VM, "w").await?;
+    nodes.until_gone(NODE, "w").await?;
+    assert_eq!(nodes.list(NODE, "").await?.len(), 2);
+    Ok(())
+}
+
+async fn no_node_is_deleted_on_doubtful_evidence() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let nodes = &tenant.plane.api;
+    let lost = json!({ "spec": { "providerID": "kubevirt://w" }, "status": readiness("Unknown") });
+    nodes.create(NODE, "a", lost.clone()).await?;
+    nodes.create(NODE, "z", uninitialised()).await?;
+    // One worker takes them in order, in a namespace that has none of the cluster's VMs.
+    let mut ccm = tenant.ccm("", "--concurrent-node-syncs=1")?;
+    tenant.api.until_event("z", "InstanceNotFound").await?;
+    nodes.get(NODE, "a").await?;
+    ccm.terminate().await?;
+
+    tenant.infra.create(VM, "sibling", json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": merged(vm_spec(), json!({ "runStrategy": "Halted" })) })).await?;
+    let mut rules = tenant.infra.get(ROLE, "ccm").await?["rules"].take();
+    let shipped = rules.clone();
+    rules[0]["verbs"] = json!(["list", "watch"]);
+    tenant.infra.patch(ROLE, "ccm", json!({ "rules": rules })).await?;
+    let _ccm = tenant.ccm("", "")?;
+    tenant.api.until_event("a", "DeletingNodeFailed").await?;
+    nodes.get(NODE, "a").await?;
+    tenant.infra.patch(ROLE, "ccm", json!({ "rules": shipped })).await?;
+    nodes.until_gone(NODE, "a").await
+}
+
+async fn a_node_shows_the_addresses_that_its_machine_does() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let (api, _ccm) = (&tenant.infra, tenant.ccm("", "")?);
+    ready_cluster(api, json!({})).await?;
+    api.create_secret("c-kubeconfig", "value", std::fs::read(&tenant.plane.kubeconfig)?).await?;
+    let rules = json!([{ "type": "ExternalIP", "cidr": "203.0.113.0/24" }, { "type": "InternalIP", "network": "default" }]);
+    machine(api, "m", json!({ "spec": { "addressRules": rules } })).await?;
+    api.until_reason(KV_MACHINE, "m", "Ready").await?;
+    tenant.plane.api.create(NODE, "m", uninitialised()).await?;
+    let interfaces = [("storage", "172.16.0.2"), ("public", "203.0.113.2"), ("default", "10.0.0.2")];
+    api.patch(VMI, "m", json!({ "status": { "interfaces": interfaces.map(|(name, ip)| json!({ "name": name, "ipAddress": ip })) } })).await?;
+    let shows_them = |it: &Value| {
+        let ips = items(&it["status"]["addresses"]).iter().filter(|it| text(&it["type"]).ends_with("IP"));
+        ips.map(|it| (text(&it["type"]), text(&it["address"])))
+            .eq([("InternalIP", "10.0.0.2"), ("ExternalIP", "203.0.113.2")])
+    };
+    tokio::try_join!(api.until(KV_MACHINE, "m", shows_them), tenant.plane.api.until(NODE, "m", shows_them))
+        .map(drop)
 }

@@ -35,6 +35,8 @@ async fn bad_input_is_one_line_and_a_failure() -> Result<()> {
         ("ccm", "--cloud-config=/run/lab/absent".into(), "/run/lab/absent"),
         ("ccm", config("")? + " --cloud-provider=aws", "--cloud-provider"),
         ("ccm", config("loadBalancer:\n  enabled: perhaps\n")?, "line 2"),
+        ("ccm", config("namespace: a\n")? + " --fleet", "--fleet"),
+        ("ccm", config("")? + " --namespace=a", "--fleet"),
         ("ccm", config("namespace: Not/Valid\n")?, "namespace"),
         (
             "ccm",
