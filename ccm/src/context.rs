@@ -38,7 +38,7 @@ impl<'a> Context<'a> {
     ) -> Self {
         let Tenant { name: cluster, client, infra, namespace, cache_budget } = tenant;
         let nodes = Watch::all().trim(trim_node).within_budget(*cache_budget).trigger(node_trigger);
-        let vmis = Watch::labelled(format!("{}={cluster}", label::CLUSTER_NAME));
+        let vmis = Watch::labelled(format!("{}={cluster}", label::CLUSTER_NAME)).within_budget(*cache_budget);
         let (nodes, vmis) =
             (Cache::cluster_scoped(client, nodes), Cache::namespaced(infra, Some(namespace), vmis));
         nodes.synced().await;

@@ -44,19 +44,16 @@ impl Tenant {
         let context = Context::start(self, config, events, node_queue.trigger()).await;
         let runs = |controller| config.instances_v2.enabled && flags.runs(controller);
         let nodes = Nodes::new(&context, runs(Controller::Node), runs(Controller::Lifecycle));
-        let balancers = match config.load_balancer.enabled && flags.runs(Controller::Service) {
-            true => Some(LoadBalancers::start(&context).await),
-            false => None,
-        };
-        process.set_ready();
-        tracing::info!(
-            version = env!("CARGO_PKG_VERSION"),
-            cluster = self.name,
-            namespace = self.namespace,
-            "started"
-        );
-
         let balance = async {
+            let serves = config.load_balancer.enabled && flags.runs(Controller::Service);
+            let balancers = if serves { Some(LoadBalancers::start(&context).await) } else { None };
+            process.set_ready();
+            tracing::info!(
+                version = env!("CARGO_PKG_VERSION"),
+                cluster = self.name,
+                namespace = self.namespace,
+                "started"
+            );
             if let Some((balancers, queues)) = balancers {
                 balancers.run(queues, flags.concurrent_service_syncs.get()).await;
             }

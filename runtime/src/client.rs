@@ -5,24 +5,26 @@ use std::time::Duration;
 
 use capkv_api::meta::Meta;
 use capkv_api::names::{is_dns_label, is_object_name};
-use http_body_util::Limited;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::api::{
     DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
 };
-use kube::client::{ClientBuilder, DynBody};
+use kube::client::ClientBuilder;
 use kube::core::Request;
 use kube::{Api, Resource};
+use secrecy::ExposeSecret;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use tower::util::MapResponseLayer;
+use tower::layer::layer_fn;
+
+use crate::metered::{Metered, TOO_LARGE};
 
 const DEADLINE: Duration = Duration::from_secs(15);
-/// A watch that reaches this is started again.
-const MAX_UNTRUSTED_ANSWER_BYTES: usize = 16 * 1024 * 1024;
+/// Once decoded, by estimate.
+const MAX_UNTRUSTED_ANSWER_BYTES: usize = 64 * 1024 * 1024;
 const FIELD_MANAGER: &str = "capkv";
 
 /// A kind that can be read and cached.
@@ -80,6 +82,10 @@ impl Error {
         self.code == Some(403)
     }
 
+    pub(crate) fn is_too_large(&self) -> bool {
+        self.code.is_none() && self.message.ends_with(TOO_LARGE)
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.code == Some(404)
     }
@@ -123,14 +129,21 @@ impl Client {
     }
 
     fn with_limit(mut config: kube::Config, answer_bytes: usize) -> Result<Self> {
+        // kube panics on such a token.
+        if config
+            .auth_info
+            .token
+            .as_ref()
+            .is_some_and(|token| http::HeaderValue::from_str(token.expose_secret()).is_err())
+        {
+            return Err(Error::other("its token holds a line break or another control character"));
+        }
         let agent = http::HeaderValue::from_static(concat!("capkv/", env!("CARGO_PKG_VERSION")));
         config.headers.push((http::header::USER_AGENT, agent));
         let server = config.cluster_url.to_string();
         let builder = ClientBuilder::try_from(config)
             .map_err(|error| Error::other(format!("unusable credentials: {error}")))?;
-        let limit = MapResponseLayer::new(move |answer: http::Response<Box<DynBody>>| {
-            answer.map(|body| Limited::new(body, answer_bytes))
-        });
+        let limit = layer_fn(|inner| Metered { inner, limit: answer_bytes });
         Ok(Self { inner: builder.with_layer(&limit).build(), server })
     }
 

@@ -14,6 +14,7 @@ pub mod infra;
 pub mod kubeconfig;
 pub mod leader;
 pub mod logging;
+mod metered;
 pub mod pass;
 pub mod process;
 pub mod queue;

@@ -22,7 +22,7 @@ pub(crate) async fn follow<K: Kind>(
     selectors: watcher::Config,
     mut handle: impl FnMut(Result<Event<K>, Error>),
 ) {
-    let config = selectors.page_size(PAGE_SIZE);
+    let mut config = selectors.page_size(PAGE_SIZE);
     let backoff = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
         .with_max_delay(MAX_DELAY / 2)
@@ -59,6 +59,10 @@ pub(crate) async fn follow<K: Kind>(
                 }
             }
         };
+        if failure.as_ref().is_some_and(Error::is_too_large) && config.page_size > Some(1) {
+            config.page_size = config.page_size.map(|size| size.div_ceil(4));
+            continue;
+        }
         if let Some(error) = &failure {
             if last_failure != failure {
                 tracing::warn!(

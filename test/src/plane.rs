@@ -44,6 +44,14 @@ pub fn upstream() -> Option<PathBuf> {
 
 impl Plane {
     pub async fn start(name: &str) -> Result<Self> {
+        Self::start_with(name, SERVICE_RANGE).await
+    }
+
+    pub async fn start_dual_stack(name: &str) -> Result<Self> {
+        Self::start_with(name, &format!("{SERVICE_RANGE},2001:db8:1::/112")).await
+    }
+
+    async fn start_with(name: &str, service_ranges: &str) -> Result<Self> {
         static ETCD: OnceCell<Daemon> = OnceCell::const_new();
         let etcd = async || Daemon::start("etcd", &mut command("etcd", &format!("--data-dir={STATE}/etcd")));
         ETCD.get_or_try_init(etcd).await?;
@@ -58,7 +66,7 @@ impl Plane {
         let arguments = format!(
             "--etcd-servers=http://127.0.0.1:2379 --etcd-prefix=/{name} --advertise-address={GATEWAY} \
              --secure-port={port} --tls-cert-file={certificate} --tls-private-key-file={key} \
-             --token-auth-file={tokens} --authorization-mode=RBAC --service-cluster-ip-range={SERVICE_RANGE} \
+             --token-auth-file={tokens} --authorization-mode=RBAC --service-cluster-ip-range={service_ranges} \
              --service-account-issuer=https://{name} --service-account-key-file={public_key} \
              --service-account-signing-key-file={key} --endpoint-reconciler-type=none --allow-privileged \
              --enable-aggregator-routing --disable-admission-plugins=TaintNodesByCondition \

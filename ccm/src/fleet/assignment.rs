@@ -17,8 +17,8 @@ const CACHE_BUDGET: usize = 16 * 1024 * 1024;
 #[derive(Clone)]
 pub struct Assignment {
     pub tenant: Tenant,
-    /// The infra cluster that the provider made the cluster in.
-    pub infra_identity: String,
+    /// The infra cluster that the provider made the cluster in, unless something else manages it.
+    pub infra_identity: Option<String>,
     /// Changes when anything above does.
     pub fingerprint: Vec<u8>,
 }
@@ -38,7 +38,8 @@ impl Fleet<'_> {
         object: &KubevirtCluster,
     ) -> Result<Assignment, Obstacle> {
         // Until the provider has chosen the place, any other could be wrong.
-        let infra_identity = object.annotation(annotation::INFRA_CLUSTER).ok_or(Obstacle::NotYet)?;
+        let infra_identity = object.annotation(annotation::INFRA_CLUSTER);
+        infra_identity.or(object.annotation(annotation::MANAGED_BY)).ok_or(Obstacle::NotYet)?;
         let tenant_key = Key::new(object.ns(), &names::kubeconfig_secret(cluster));
         let tenant_secret = self
             .secrets
@@ -59,8 +60,11 @@ impl Fleet<'_> {
             None => (self.client.clone(), &[][..]),
         };
         let grant = infra_secret.as_ref().map(|secret| Grant::of(secret, &infra));
-        let namespace =
-            infra::namespace(object, None, grant.as_ref().map_or(object.ns(), |grant| &grant.namespace));
+        let namespace = infra::namespace(
+            object,
+            object.spec.service_metadata().and_then(|it| it.namespace.as_deref()),
+            grant.as_ref().map_or(object.ns(), |grant| &grant.namespace),
+        );
         if !is_dns_label(namespace) || !is_label_value(cluster) {
             return Err(Obstacle::Invalid("The Cluster's name or its infra namespace is not valid".into()));
         }
@@ -74,9 +78,9 @@ impl Fleet<'_> {
                 tenant_kubeconfig,
                 infra_kubeconfig,
                 namespace.as_bytes(),
-                infra_identity.as_bytes(),
+                infra_identity.unwrap_or_default().as_bytes(),
             ]),
-            infra_identity: infra_identity.into(),
+            infra_identity: infra_identity.map(Into::into),
             tenant: Tenant {
                 name: cluster.into(),
                 client,

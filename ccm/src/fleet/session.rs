@@ -54,9 +54,12 @@ impl Fleet<'_> {
         election: &mut Option<Arc<Election>>,
     ) -> anyhow::Result<()> {
         // After a move, the cluster in which every VM seems to be gone may simply be the wrong one.
-        let is_expected =
-            *infra_identity == tenant.infra.server() || *infra_identity == tenant.infra.cluster_uid().await?;
-        ensure!(is_expected, "the credentials lead to another infra cluster than the one that has its VMs");
+        if let Some(expected) = infra_identity.as_deref().filter(|it| *it != tenant.infra.server()) {
+            ensure!(
+                tenant.infra.cluster_uid().await? == expected,
+                "the credentials lead to another infra cluster than the one that has its VMs"
+            );
+        }
         *election = Some(tenant.election(self.flags)?);
         self.process.lead(election.clone(), tenant.control(self.flags, self.config, self.process)).await
     }

@@ -34,7 +34,10 @@ pub struct Roster(Vec<Candidate>);
 struct Candidate {
     node: Option<String>,
     vmi: Arc<VirtualMachineInstance>,
-    is_preferred: bool,
+    /// A Node stays Ready for most of a minute after its VM is restarted.
+    is_booting: bool,
+    /// A cordon comes before a shutdown, so traffic leaves in good time.
+    is_last_resort: bool,
 }
 
 impl Roster {
@@ -48,45 +51,64 @@ impl Roster {
             let candidate = |vmi: &Arc<VirtualMachineInstance>| Candidate {
                 node: node_of.get(vmi.name()).map(|name| (*name).into()),
                 vmi: vmi.clone(),
-                is_preferred: vmi.label(label::ROLE) != Some(role::CONTROL_PLANE),
+                is_booting: false,
+                is_last_resort: vmi.label(label::ROLE) == Some(role::CONTROL_PLANE),
             };
             return Self(vmis.iter().filter(|vmi| vmi.is_running()).map(candidate).collect());
         }
 
-        // kubeadm gives control-plane Nodes the exclusion label, which would leave such a cluster nothing.
-        let has_workers = nodes.iter().any(|node| node.label(CONTROL_PLANE_LABEL).is_none());
-        let eligible = nodes.iter().filter(|node| {
-            !(node.is_deleting() || has_taint(node, AUTOSCALER_TAINT) || (has_workers && is_excluded(node)))
-        });
-        let candidates = eligible.filter_map(|node| {
+        let candidate = |node: &Arc<Node>| {
             let (ready, vmi) = (ready_condition(node)?, running(node)?);
-            // A Node stays Ready for most of a minute after its VM is restarted.
-            let is_booting = ready
-                .last_heartbeat_time
-                .as_ref()
-                .zip(vmi.metadata.creation_timestamp.as_ref())
-                .is_some_and(|(beat, start)| beat.0 < start.0);
-            // A cordon comes before a shutdown, so traffic leaves in good time.
-            Some(Candidate {
+            let (beat, start) = (&ready.last_heartbeat_time, &vmi.metadata.creation_timestamp);
+            (!node.is_deleting() && !has_taint(node, AUTOSCALER_TAINT)).then(|| Candidate {
                 node: Some(node.name().into()),
                 vmi: vmi.clone(),
-                is_preferred: !is_booting && !is_cordoned(node),
+                is_booting: beat.as_ref().zip(start.as_ref()).is_some_and(|(beat, start)| beat.0 < start.0),
+                is_last_resort: is_cordoned(node),
             })
-        });
-        Self(candidates.collect())
+        };
+        let included: Vec<_> = nodes.iter().filter(|node| !is_excluded(node)).filter_map(candidate).collect();
+        // kubeadm gives control-plane Nodes the exclusion label, which would leave a cluster with no working worker nothing.
+        Self(match included.is_empty() {
+            true => nodes
+                .iter()
+                .filter(|node| node.label(CONTROL_PLANE_LABEL).is_some())
+                .filter_map(candidate)
+                .collect(),
+            false => included,
+        })
+    }
+
+    /// A VM whose guest agent has gone quiet keeps the addresses that it had on this host.
+    pub fn remembering(mut self, previous: &Self) -> Self {
+        let is_silent = |it: &&mut Candidate| {
+            it.vmi
+                .status
+                .iter()
+                .flat_map(|status| &status.interfaces)
+                .all(|it| it.ip_address.is_empty() && it.ip_addresses.is_empty())
+        };
+        for candidate in self.0.iter_mut().filter(is_silent) {
+            let is_same = |old: &&Candidate| {
+                (old.vmi.unique_id(), old.vmi.host()) == (candidate.vmi.unique_id(), candidate.vmi.host())
+            };
+            if let Some(old) = previous.0.iter().find(is_same) {
+                candidate.vmi = old.vmi.clone();
+            }
+        }
+        self
     }
 
     /// `hosting` makes the choice for `externalTrafficPolicy: Local`, where a Node's own Pods need it.
     pub fn select(&self, hosting: Option<&BTreeSet<&str>>) -> Vec<&VirtualMachineInstance> {
-        let chosen = match hosting {
-            Some(hosting) => self
-                .0
-                .iter()
-                .filter(|it| it.node.as_deref().is_some_and(|node| hosting.contains(node)))
-                .collect(),
-            None => prefer(self.0.iter().collect(), |it| it.is_preferred),
+        let hosts_pod = |it: &&Candidate| {
+            hosting.is_none_or(|hosting| it.node.as_deref().is_some_and(|node| hosting.contains(node)))
         };
-        chosen.into_iter().map(|it| it.vmi.as_ref()).collect()
+        let booted = prefer(self.0.iter().filter(hosts_pod).collect(), |it| !it.is_booting);
+        prefer(booted, |it| hosting.is_some() || !it.is_last_resort)
+            .into_iter()
+            .map(|it| it.vmi.as_ref())
+            .collect()
     }
 }
 
@@ -159,6 +181,7 @@ mod tests {
     #[test]
     fn a_service_is_not_left_without_backends_needlessly() {
         assert_eq!(selected(&["cp"], None), ["cp"]);
+        assert_eq!(selected(&["cp", "doomed", "excluded", "sick"], None), ["cp"]);
         assert_eq!(selected(&["cordoned", "cp"], None), ["cordoned"]);
         assert_eq!(selected(&["cp-sick", "sick", "sick-stopped"], None), ["sick"]);
     }
@@ -166,6 +189,7 @@ mod tests {
     #[test]
     fn local_traffic_goes_only_where_the_pods_are() {
         assert_eq!(selected(&["a", "b", "cordoned"], Some(&["b", "cordoned"])), ["b", "cordoned"]);
+        assert_eq!(selected(&["a", "rebooting"], Some(&["a", "rebooting"])), ["a"]);
         assert_eq!(selected(&["a"], Some(&[])), [""; 0]);
     }
 }

@@ -52,12 +52,22 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
     let forced = &policy.config.infra_annotations;
 
     let tenant_spec = json!(service.spec);
-    let fields = FOLLOWED.into_iter().map(|field| (field, tenant_spec[field].clone()));
+    let fields = FOLLOWED.into_iter().chain(["externalIPs"]).map(|field| {
+        (field, Setting { value: tenant_spec[field].clone(), is_allowed: FOLLOWED.contains(&field) })
+    });
     let current = json!(mirror.and_then(|it| it.spec.as_ref()));
     let (spec, spec_keys) = compare(fields, &current, &old.spec, |_| is_adoption);
 
-    let allowed = service.metadata.annotations.iter().flatten().filter(|(key, _)| policy.lets_through(key));
-    let wanted = allowed.chain(forced).map(|(key, value)| (key.as_str(), json!(value)));
+    let asked = service
+        .metadata
+        .annotations
+        .iter()
+        .flatten()
+        .map(|(key, value)| (key, value, policy.lets_through(key)));
+    let wanted = asked
+        .chain(forced.iter().map(|(key, value)| (key, value, true)))
+        .filter(|(key, ..)| *key != annotation::COPIED)
+        .map(|(key, value, is_allowed)| (key.as_str(), Setting { value: json!(value), is_allowed }));
     let current = json!(mirror.and_then(|it| it.metadata.annotations.as_ref()));
     let mut enforced = old.annotations;
     enforced.extend(forced.keys().map(|key| (key.clone(), String::new())));
@@ -74,25 +84,36 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
     Changes { spec, annotations, held_back }
 }
 
+struct Setting {
+    value: Value,
+    is_allowed: bool,
+}
+
 fn compare<'a>(
-    wanted: impl Iterator<Item = (&'a str, Value)>,
+    settings: impl Iterator<Item = (&'a str, Setting)>,
     current: &Value,
     recorded: &Keys,
     may_hold_back: impl Fn(&str) -> bool,
 ) -> (Map<String, Value>, Keys) {
-    let wanted: BTreeMap<&str, Value> = wanted.filter(|(_, value)| !value.is_null()).collect();
+    // What is not allowed is ours to remove only if it was copied, by us or by the Go CCM.
+    let was_copied = |key: &str, setting: &Setting| {
+        recorded.contains_key(key) || (may_hold_back(key) && current[key] == setting.value)
+    };
+    let settings: BTreeMap<&str, Setting> =
+        settings.filter(|(key, it)| !it.value.is_null() && (it.is_allowed || was_copied(key, it))).collect();
     let (mut patch, mut keys) = (Map::new(), Keys::new());
-    for key in wanted.keys().copied().chain(recorded.keys().map(String::as_str)).collect::<BTreeSet<_>>() {
-        let value = wanted.get(key).unwrap_or(&Value::Null);
-        let mut held = String::new();
-        if *value != current[key] {
-            let digest = digest::hex(&[value.to_string().as_bytes()], 12);
-            match may_hold_back(key) || recorded.get(key) == Some(&digest) {
-                true => held = digest,
-                false => _ = patch.insert(key.into(), value.clone()),
-            }
+    for key in settings.keys().copied().chain(recorded.keys().map(String::as_str)).collect::<BTreeSet<_>>() {
+        let setting = settings.get(key);
+        let wanted = setting.filter(|it| it.is_allowed).map_or(&Value::Null, |it| &it.value);
+        let mut held = None;
+        if *wanted != current[key] {
+            let digest = setting.map(|it| digest::hex(&[it.value.to_string().as_bytes()], 12));
+            held = digest.filter(|digest| may_hold_back(key) || recorded.get(key) == Some(digest));
+            patch.extend(held.is_none().then(|| (key.to_owned(), wanted.clone())));
         }
-        keys.extend((!value.is_null()).then(|| (key.to_owned(), held)));
+        keys.extend(
+            (held.is_some() || !wanted.is_null()).then(|| (key.to_owned(), held.unwrap_or_default())),
+        );
     }
     (patch, keys)
 }
@@ -129,6 +150,17 @@ mod tests {
             json!([{ "loadBalancerIP": "192.0.2.9", "loadBalancerSourceRanges": ["192.0.2.0/24"] }, { "theirs": "x", "pool": "a" }])
         );
         assert_eq!(follow(&mut mirror, &service(json!({}), json!({})), &policy), theirs);
+    }
+
+    #[test]
+    fn what_the_go_ccm_should_not_have_copied_goes_with_its_next_edit() {
+        let policy = policy(json!({}));
+        let settings = |ip| (json!({ "externalIPs": [ip] }), json!({ "kluctl.io/x": ip }));
+        let with = |ip| service(settings(ip).0, settings(ip).1);
+        let mut mirror = with("192.0.2.1");
+        assert_eq!(changes(Some(&mirror), &mirror, &policy).held_back, ["externalIPs", "kluctl.io/x"]);
+        assert_eq!(follow(&mut mirror, &with("192.0.2.1"), &policy), json!(settings("192.0.2.1")));
+        assert_eq!(follow(&mut mirror, &with("192.0.2.2"), &policy), json!([{}, {}]));
     }
 
     #[test]

@@ -13,7 +13,8 @@ pub enum Step<'a> {
     Nothing,
     /// Read both Services live: a stale view must neither delete a mirror nor bring one back.
     Confirm,
-    Refuse(String),
+    /// A mirror that exists is still routed.
+    Refuse(String, Option<&'a Service>),
     AddFinalizer,
     Create(Value),
     Update(&'a Service, Update),
@@ -53,7 +54,10 @@ pub fn decide<'a>(
     let has_finalizer = service.has_finalizer(finalizer_for(service));
     if !wants_mirror(service, policy) {
         return match ours {
-            // A mirror whose class is no longer mapped keeps its address until its Service goes.
+            // A mirror whose class is no longer mapped keeps working until its Service goes.
+            Some(mirror) if has_finalizer && is_load_balancer(service) && !service.is_deleting() => {
+                Step::Route(mirror)
+            }
             _ if !has_finalizer || (is_load_balancer(service) && !service.is_deleting()) => Step::Nothing,
             Some(mirror) if mirror.is_deleting() => Step::Nothing,
             Some(mirror) => confirmed(Step::Delete(mirror)),
@@ -64,10 +68,13 @@ pub fn decide<'a>(
     let Some(ports) = mirror::ports(service) else {
         return Step::Refuse(
             "Every port needs a NodePort; remove allocateLoadBalancerNodePorts: false".into(),
+            ours,
         );
     };
     match (ours, found) {
-        (None, Some(_)) => Step::Refuse(format!("Infra Service {name} exists and is not this cluster's")),
+        (None, Some(_)) => {
+            Step::Refuse(format!("Infra Service {name} exists and is not this cluster's"), None)
+        }
         _ if !has_finalizer => Step::AddFinalizer,
         (Some(mirror), _) if mirror.is_deleting() => Step::Nothing,
         (Some(mirror), _) => mirror::update(mirror, service, &ports, policy)

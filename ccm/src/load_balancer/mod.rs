@@ -10,13 +10,15 @@ mod slices;
 mod start;
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
 
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Error, Key, Result, finalizers};
+use capkv_runtime::digest;
 use capkv_runtime::pass::{Derived, Pass, Shared};
-use capkv_runtime::queue::Next;
+use capkv_runtime::queue::{Next, Trigger};
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::DeleteParams;
@@ -27,6 +29,9 @@ use crate::context::Context;
 use backends::Roster;
 use decide::{Step, decide};
 use policy::Policy;
+
+/// The same patch is needed twice running only if something undoes it, and that must not become a race.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct LoadBalancers<'a> {
     context: &'a Context<'a>,
@@ -43,6 +48,10 @@ pub struct LoadBalancers<'a> {
     roster: Derived<Roster>,
     /// Held from counting the mirrors until a new one is among them.
     creating: tokio::sync::Mutex<()>,
+    /// Our own creation of a mirror does not queue it.
+    orphan_check: Trigger,
+    /// For each Service, the digest of its mirror's last patch, and when that was applied.
+    last_patches: Mutex<HashMap<Key, (Vec<u8>, Instant)>>,
     /// For each Service, the last message of each reason that is not to be repeated.
     told: Mutex<HashMap<Key, BTreeMap<&'static str, String>>>,
 }
@@ -52,6 +61,7 @@ impl LoadBalancers<'_> {
         let Some(service) = self.services.get(&pass, &key) else {
             self.context.clear_warning(&key);
             self.told.lock().remove(&key);
+            self.last_patches.lock().remove(&key);
             return Ok(Next::Forget);
         };
         let outcome = self.advance(&pass, &service).await;
@@ -131,21 +141,37 @@ impl LoadBalancers<'_> {
         match step {
             Step::Nothing => return Ok(Next::OnChange),
             Step::Confirm => return Ok(Next::Retry),
-            Step::Refuse(cause) => {
+            Step::Refuse(cause, mirror) => {
                 self.context.warn(service, "SyncLoadBalancerFailed", &cause);
+                if let Some(mirror) = mirror {
+                    self.serve(pass, service, mirror).await?;
+                }
                 return Ok(Next::Retry);
             }
             Step::AddFinalizer => _ = set_finalizer(true).await?,
             Step::Create(mirror) => {
                 let created = self.create(pass, &mirror).await?;
+                self.orphan_check.add(Key::of(&created));
                 let message = format!("Created infra Service {}; waiting for its address", created.name());
                 events.normal(service, "EnsuringLoadBalancer", &message);
             }
             Step::Update(mirror, update) => {
+                let digest = digest::bytes(&[update.patch.to_string().as_bytes()]);
+                let repeated = self
+                    .last_patches
+                    .lock()
+                    .get(&Key::of(service))
+                    .filter(|(last, _)| *last == digest)
+                    .map(|(_, at)| at.elapsed());
+                if let Some(wait) = repeated.and_then(|elapsed| REPEAT_INTERVAL.checked_sub(elapsed)) {
+                    pass.wake_after(wait);
+                    return self.serve(pass, service, mirror).await;
+                }
                 let updated = self.mirrors.patch(pass, mirror, update.patch).await;
                 // Neither a refusal nor a webhook that undoes part of the patch may keep the backends stale.
                 let served = self.serve(pass, service, updated.as_ref().unwrap_or(mirror)).await;
                 updated?;
+                self.last_patches.lock().insert(Key::of(service), (digest, Instant::now()));
                 events.normal(
                     service,
                     "UpdatedLoadBalancer",

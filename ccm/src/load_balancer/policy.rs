@@ -10,10 +10,12 @@ use serde_json::{Value, json};
 
 use crate::config::CloudConfig;
 
-/// Annotations that would let a tenant speak for us, or have the infra cluster make Secrets.
-const ALWAYS_DENIED: [&str; 4] = [
+/// Annotations that would let a tenant speak for us, or for MetalLB, or have the infra cluster make Secrets.
+const ALWAYS_DENIED: [&str; 6] = [
     "capk.cluster.x-k8s.io/*",
     "cluster.x-k8s.io/*",
+    "metallb.io/ip-allocated-from-pool",
+    "metallb.universe.tf/ip-allocated-from-pool",
     "service.alpha.openshift.io/*",
     "service.beta.openshift.io/*",
 ];
@@ -37,7 +39,9 @@ pub struct Policy<'a> {
 impl Policy<'_> {
     /// For a Service with a name that derives from a tenant Service's UID. The Go CCM left no stamp.
     pub fn owns(&self, mirror: &Service) -> bool {
-        mirror.label(label::CLUSTER_NAME) == Some(self.cluster)
+        // There, `infraLabels` overrode the cluster's name.
+        let overridden = self.config.infra_labels.get(label::CLUSTER_NAME).map(String::as_str);
+        mirror.label(label::CLUSTER_NAME).is_some_and(|name| name == self.cluster || Some(name) == overridden)
             && mirror.label(label::TENANT_SERVICE_NAME).is_some()
             && mirror.label(label::TENANT_UID).is_none_or(|stamp| stamp == self.tenant_uid)
     }

@@ -90,8 +90,12 @@ impl LoadBalancers<'_> {
             let message = "No VM has an address that may take this Service's traffic. The operator should check its \
                            IP family, and the CCM's loadBalancer.network and backendCIDRs";
             self.tell_once(service, "UnAvailableLoadBalancer", message);
-        } else if !has_backends && pods.is_none() {
-            self.tell_once(service, "UnAvailableLoadBalancer", "No Node can take this Service's traffic");
+        } else if !has_backends {
+            let message =
+                "No Node is ready, eligible and, under the Local policy, running a ready Pod of this Service";
+            self.tell_once(service, "UnAvailableLoadBalancer", message);
+        } else if let Some(told) = self.told.lock().get_mut(&Key::of(service)) {
+            told.remove("UnAvailableLoadBalancer");
         }
         Ok(has_backends)
     }

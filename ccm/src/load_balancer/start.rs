@@ -49,8 +49,11 @@ impl<'a> LoadBalancers<'a> {
             .trigger(queues.services.trigger());
         let mirrors =
             Watch::labelled(format!("{}={cluster},{}", label::CLUSTER_NAME, label::TENANT_SERVICE_NAME))
+                .within_budget(context.cache_budget.map(|bytes| 2 * bytes))
                 .trigger(queues.mirrors.trigger());
-        let slices = Watch::labelled(slices::selector(cluster)).group_by(routing::by_service);
+        let slices = Watch::labelled(slices::selector(cluster))
+            .group_by(routing::by_service)
+            .within_budget(context.cache_budget.map(|bytes| 4 * bytes));
         let warnings = Watch::<Event>::all()
             .with_fields("type=Warning,involvedObject.kind=Service".into())
             .group_by(|event| Some(Key::new("", event.involved_object.uid.as_ref()?)))
@@ -68,6 +71,8 @@ impl<'a> LoadBalancers<'a> {
             roster: Default::default(),
             creating: Default::default(),
             told: Default::default(),
+            last_patches: Default::default(),
+            orphan_check: queues.mirrors.trigger(),
         };
         this.services.synced().await;
         this.mirrors.synced().await;
@@ -80,7 +85,8 @@ impl<'a> LoadBalancers<'a> {
     /// Never returns.
     pub async fn run(&self, Queues { services, mirrors }: Queues, workers: usize) {
         let muster = |pass: &Pass| {
-            self.roster.set(Roster::of(&self.context.nodes.all(pass), &self.context.vmis.all(pass)))
+            let roster = Roster::of(&self.context.nodes.all(pass), &self.context.vmis.all(pass));
+            self.roster.set(roster.remembering(&self.roster.get(&Pass::unwatched())))
         };
         muster(&Pass::unwatched());
         let roster = Queue::new("backends");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, label};
+use capkv_api::names::{self, annotation, label};
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Key, Result};
 use capkv_runtime::pass::Pass;
@@ -39,7 +39,8 @@ impl Nodes<'_> {
         let vms = self.vms.get_or_start(pass, (), || {
             let watch =
                 Watch::<VirtualMachine>::labelled(format!("{}={}", label::CLUSTER_NAME, context.cluster))
-                    .trim(|vm| (vm.spec, vm.status, vm.metadata.annotations) = Default::default());
+                    .trim(|vm| (vm.spec, vm.status, vm.metadata.annotations) = Default::default())
+                    .within_budget(context.cache_budget);
             Cache::namespaced(context.infra, Some(context.namespace), watch)
         });
         let (vm, vmi) =
@@ -53,8 +54,9 @@ impl Nodes<'_> {
                 vmi.is_none_or(|vmi| vmi.has_ended()) && self.set_shutdown_taint(pass, node, true).await?
             );
         }
-        // With the wrong namespace, every VM seems to be gone. Having seen one there shows that it is right.
-        if vms.all(pass).is_empty() && !self.seen.lock().contains(node.name()) {
+        // A VM in another infra cluster seems gone too, and with the wrong namespace all of them do.
+        let was_here = node.annotation(annotation::VM_ADDRESSES).is_some() && !vms.all(pass).is_empty();
+        if !was_here && !self.seen.lock().contains(node.name()) {
             return Ok(false);
         }
         context.tenant.delete_unchanged(node, DeleteParams::default()).await?;

@@ -5,6 +5,7 @@
 
 mod store;
 
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -76,9 +77,10 @@ impl<K> Watch<K> {
     /// Holds at most about this many bytes, if any limit is given. What would exceed them is not taken in.
     pub fn within_budget(self, bytes: Option<usize>) -> Self
     where
-        K: Serialize,
+        K: Debug,
     {
-        let weigh = |object: &K| 2 * size_of::<K>() + serde_json::to_vec(object).map_or(0, |text| text.len());
+        // Debug output spells out every field of every struct, set or not, much as memory does.
+        let weigh = |object: &K| size_of::<K>() + format!("{object:?}").len();
         match bytes {
             Some(budget) => Self { budget, weigh, ..self },
             None => self,

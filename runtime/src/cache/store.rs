@@ -151,7 +151,9 @@ impl<K: Kind + PartialEq> Store<K> {
         let weigh = |object: Option<&K>| object.map_or(0, self.watch.weigh);
         let total =
             self.held.saturating_sub(weigh(self.objects.get(&key).map(Arc::as_ref))) + weigh(new.as_ref());
-        if new.is_some() && !self.fits(total) {
+        // What is held may grow a little further, or its deletion could go unseen.
+        let slack = if self.objects.contains_key(&key) { self.watch.budget / 4 } else { 0 };
+        if new.is_some() && !self.fits(total.saturating_sub(slack)) {
             return;
         }
         self.held = total;
@@ -266,12 +268,12 @@ mod tests {
 
     #[test]
     fn what_exceeds_the_budget_is_not_taken_in() {
-        let mut store = Store::new(Watch::all().within_budget(Some(2000)));
-        for (version, length, expected) in [(1, 1, 1), (2, 2000, 1), (3, 500, 500), (4, 501, 501)] {
+        let mut store = Store::new(Watch::all().within_budget(Some(20_000)));
+        for (version, length, expected) in [(1, 1, 1), (2, 30_000, 1), (3, 21_000, 21_000), (4, 501, 501)] {
             store.handle(Ok(Event::Apply(object(version, "x".repeat(length)))));
             assert_eq!(held(&store).map(str::len), Some(expected));
         }
-        store.handle(Ok(Event::InitApply(object(5, "x".repeat(2000)))));
+        store.handle(Ok(Event::InitApply(object(5, "x".repeat(20_000)))));
         assert!(store.listing.is_empty());
         store.handle(Ok(Event::InitDone));
         assert_eq!(store.held, 0);

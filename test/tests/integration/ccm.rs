@@ -25,7 +25,7 @@ impl Tenant {
         Self::start_in(management().await?).await
     }
 
-    pub async fn start_in(management: &'static Plane) -> Result<Self> {
+    pub async fn start_in(management: &Plane) -> Result<Self> {
         let infra = management.namespace(&unique("test")).await?;
         management
             .apply(

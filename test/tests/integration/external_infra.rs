@@ -209,6 +209,10 @@ async fn a_broken_secret_says_what_is_wrong() -> Result<()> {
     let good = api.get(SECRET, "infra").await?["data"]["kubeconfig"].take();
     for (data, cause) in [
         (json!({ "kubeconfig": null, "value": good }), "has no key kubeconfig"),
+        (
+            json!({ "kubeconfig": encode(layout.infra_plane.kubeconfig_text("hush\n", "default", None)) }),
+            "line break",
+        ),
         (json!({ "kubeconfig": encode("hush: [") }), "cannot be used"),
         (json!({ "kubeconfig": encode(b"hush\xff") }), "cannot be used"),
     ] {

@@ -97,6 +97,14 @@ async fn a_tenant_comes_pauses_rotates_and_goes(layout: Layout) -> Result<()> {
     assert_eq!(infra.find(SERVICE, &mirror_of(&waiting)).await?, None);
     set_kubeconfig(api, &tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await?;
     until_served(&tenant, "later").await?;
+    if !layout.secret.is_null() {
+        let good = api.get(SECRET, "infra").await?["data"].take();
+        let revoked = layout.infra_plane.kubeconfig_text("expired", &infra.namespace, None);
+        api.patch(SECRET, "infra", json!({ "stringData": { "kubeconfig": revoked } })).await?;
+        until_fleet_logs(&[&infra.namespace, "cannot watch"]).await?;
+        api.patch(SECRET, "infra", json!({ "data": good })).await?;
+        until_served(&tenant, "rotated").await?;
+    }
 
     opt_in(api, None).await?;
     until_lease_is_free(&tenant).await?;
@@ -188,8 +196,15 @@ async fn a_silent_or_flooding_tenant_delays_no_other() -> Result<()> {
     for index in 0..count {
         flood.create(SERVICE, &format!("s{index}"), load_balancer(heavy.clone())).await?;
     }
-    until_fleet_logs(&["length limit"]).await?;
+    until_fleet_logs(&["ignoring the excess"]).await?;
     until_served(&tenant, "web").await?;
     assert!((2..count).contains(&flooding.infra.list(SERVICE, "").await?.len()));
+
+    // A new list needs smaller pages, and what was served can still be deleted.
+    opt_in(&flooding.api, None).await?;
+    until_lease_is_free(&loud).await?;
+    loud.api.within("default").delete(SERVICE, "web").await?;
+    opt_in(&flooding.api, Some("fleet")).await?;
+    loud.api.within("default").until_gone(SERVICE, "web").await?;
     opt_in(&flooding.api, None).await
 }

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
-use capkv_lab::plane::ADMIN_TOKEN;
+use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::sandbox;
 use capkv_lab::stand_in::addresses::MANUAL;
 use serde_json::json;
@@ -24,6 +24,8 @@ capkv_lab::tests![
     backends_outlast_the_tenants_api_server,
     the_go_ccms_slices_and_settings_are_taken_as_they_are,
     changed_files_are_loaded_without_a_restart,
+    each_ip_family_has_its_slices_or_is_refused,
+    the_control_plane_serves_until_a_worker_can,
 ];
 
 async fn a_mirror_follows_its_service_to_the_end() -> Result<()> {
@@ -385,7 +387,67 @@ async fn changed_files_are_loaded_without_a_restart() -> Result<()> {
     until_logged(&ccm, "cannot watch").await?;
     std::fs::write(&tenant.infra_kubeconfig, "half written: [")?;
     until_logged(&ccm, "keeping the previous configuration").await?;
+    std::fs::write(&tenant.infra_kubeconfig, management().await?.kubeconfig_text("line\n", "default", None))?;
+    until_logged(&ccm, "line break").await?;
     std::fs::write(&tenant.infra_kubeconfig, good)?;
     expose(&tenant, "web", json!({})).await?;
     tenant.api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await.map(drop)
+}
+
+async fn each_ip_family_has_its_slices_or_is_refused() -> Result<()> {
+    let plane = Plane::start_dual_stack(&unique("tenant")).await?;
+    let single = Tenant { api: plane.api.within("default"), plane, ..Tenant::start().await? };
+    let mut ccm = single.ccm("", "")?;
+    let (_, mirror) =
+        expose(&single, "web", json!({ "spec": { "ipFamilyPolicy": "RequireDualStack" } })).await?;
+    assert!(single.api.until_event("web", "SyncLoadBalancerFailed").await?.contains("ipFamilyPolicy"));
+    ccm.terminate().await?;
+
+    let infra = Plane::start_dual_stack(&unique("infra")).await?;
+    infra.install(&KUBEVIRT).await?;
+    let dual = Tenant { api: single.api, plane: single.plane, ..Tenant::start_in(&infra).await? };
+    let status = json!({ "phase": "Running", "interfaces": [{ "name": "default", "ipAddresses": ["192.0.2.7", "2001:db8::7"] }] });
+    let vmi = json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": vm_spec()["template"]["spec"], "status": status });
+    dual.infra.create(VMI, "w", vmi).await?;
+    // In the oldest form of the cloud-config, which holds the kubeconfig itself.
+    let inline = Tenant {
+        infra_kubeconfig: format!("|\n  {}", std::fs::read_to_string(&dual.infra_kubeconfig)?),
+        ..dual
+    };
+    let _ccm = inline.ccm("", "")?;
+    for (family, address) in [("ipv4", "192.0.2.7"), ("ipv6", "2001:db8::7")] {
+        let slice = inline.infra.until_exists(SLICE, &format!("{mirror}-{family}-0")).await?;
+        assert_eq!(slice["endpoints"][0]["addresses"], json!([address]));
+    }
+    Ok(())
+}
+
+async fn the_control_plane_serves_until_a_worker_can() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("", "")?);
+    let first = tenant.vm("cp", json!({})).await?;
+    let labels = json!({ "node-role.kubernetes.io/control-plane": "", "node.kubernetes.io/exclude-from-external-load-balancers": "" });
+    nodes
+        .create(NODE, "cp", json!({ "metadata": { "labels": labels }, "status": readiness("True") }))
+        .await?;
+    let worker = tenant.vm("w", json!({})).await?;
+    nodes.create(NODE, "w", json!({ "status": readiness("False") })).await?;
+    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
+    until_backends(&tenant, &mirror, &[&first], node_port(&service)).await?;
+    nodes.patch_status(NODE, "w", readiness("True")).await?;
+    until_backends(&tenant, &mirror, &[&worker], node_port(&service)).await?;
+
+    // Neither a quiet guest agent nor an edit that cannot be mirrored costs it its backends.
+    tenant.infra.patch(VMI, "w", json!({ "status": { "interfaces": [] } })).await?;
+    let ports = json!([service["spec"]["ports"][0], { "name": "new", "port": 81 }]);
+    tenant
+        .api
+        .patch(SERVICE, "web", json!({ "spec": { "allocateLoadBalancerNodePorts": false, "ports": ports } }))
+        .await?;
+    tenant.api.until_event("web", "SyncLoadBalancerFailed").await?;
+    let second = tenant.worker("second").await?;
+    until_backends(&tenant, &mirror, &[&worker, &second], node_port(&service)).await?;
+    let doomed = json!({ "spec": { "taints": [{ "key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule" }] } });
+    nodes.patch(NODE, "w", doomed).await?;
+    until_backends(&tenant, &mirror, &[&second], node_port(&service)).await
 }

@@ -180,7 +180,10 @@ async fn no_node_is_deleted_on_doubtful_evidence() -> Result<()> {
     let tenant = Tenant::start().await?;
     let nodes = &tenant.plane.api;
     let lost = json!({ "spec": { "providerID": "kubevirt://w" }, "status": readiness("Unknown") });
-    nodes.create(NODE, "a", lost.clone()).await?;
+    let once_seen =
+        json!({ "metadata": { "annotations": { "capk.cluster.x-k8s.io/vm-addresses": "192.0.2.1" } } });
+    nodes.create(NODE, "a", merged(lost.clone(), once_seen)).await?;
+    nodes.create(NODE, "elsewhere", lost).await?;
     nodes.create(NODE, "z", uninitialised()).await?;
     // One worker takes them in order, in a namespace that has none of the cluster's VMs.
     let mut ccm = tenant.ccm("", "--concurrent-node-syncs=1")?;
@@ -197,7 +200,11 @@ async fn no_node_is_deleted_on_doubtful_evidence() -> Result<()> {
     tenant.api.until_event("a", "DeletingNodeFailed").await?;
     nodes.get(NODE, "a").await?;
     tenant.infra.patch(ROLE, "ccm", json!({ "rules": shipped })).await?;
-    nodes.until_gone(NODE, "a").await
+    nodes.until_gone(NODE, "a").await?;
+    nodes.patch(NODE, "elsewhere", json!({ "metadata": { "labels": { "poke": "" } } })).await?;
+    tenant.vm("z", json!({})).await?;
+    tenant.api.until_event("z", "Synced").await?;
+    nodes.get(NODE, "elsewhere").await.map(drop)
 }
 
 async fn a_node_shows_the_addresses_that_its_machine_does() -> Result<()> {
