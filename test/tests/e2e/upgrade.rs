@@ -88,6 +88,16 @@ async fn clusterctl_replaces_the_go_provider() -> Result<()> {
     }
     assert_eq!(api.identities(&kinds).await?, before);
     assert_eq!(api.get(SECRET, "m-userdata").await?["data"], user_data["data"]);
+
+    // And back, by the steps of docs/migrating.md.
+    run(&mut clusterctl(plane, "delete --infrastructure kubevirt").await?).await?;
+    let crds = [KV_CLUSTER, KV_CLUSTER_TEMPLATE, KV_MACHINE, KV_MACHINE_TEMPLATE]
+        .map(|it| format!("{}.{}", it.plural(), it.group_and_version().0));
+    run(plane.kubectl("label crd").args(&crds).arg("cluster.x-k8s.io/v1beta2-")).await?;
+    assert!(clusterctl::init(plane, "kubevirt:v0.11.2").await?.contains("v0.11.2"));
+    let labels = plane.api.get(CRD, &crds[2]).await?["metadata"]["labels"].take();
+    assert!(labels["cluster.x-k8s.io/v1beta2"].is_null() && labels["cluster.x-k8s.io/v1beta1"] == "v1alpha1");
+    assert_eq!(api.identities(&kinds).await?, before);
     Ok(())
 }
 
