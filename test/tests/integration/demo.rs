@@ -17,7 +17,9 @@ capkv_lab::tests![
 ];
 
 fn demo(manifest: Option<String>) -> Result<Command> {
-    let mut demo = command(sandbox::built("capkv-lab"), "demo");
+    // A shell's background job ignores interrupts, and passes that on.
+    let mut demo = command("env", "--default-signal=INT");
+    demo.arg(sandbox::built("capkv-lab")).arg("demo");
     if let Some(text) = manifest {
         // The demo's lab does not see this one's files.
         let path = format!("{}/{}", env!("CARGO_TARGET_TMPDIR"), unique("manifest"));
