@@ -23,7 +23,7 @@ rules:
   verbs: [update]
 - apiGroups: [ipam.cluster.x-k8s.io]
   resources: [ipaddressclaims]
-  verbs: [list, watch, create]
+  verbs: [list, watch, create, patch]
 - apiGroups: [ipam.cluster.x-k8s.io]
   resources: [ipaddresses]
   verbs: [get]

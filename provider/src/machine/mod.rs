@@ -163,6 +163,12 @@ impl Actor<'_> {
     }
 
     async fn release(&self) -> Result<Next> {
+        // A name that is no label value never got as far as a claim.
+        if self.machine.annotation(annotation::NETWORK_DATA_SECRET).is_some()
+            && names::is_label_value(self.machine.name())
+        {
+            network_data::release_claims(self.context.client, self.machine).await?;
+        }
         let remaining = finalizers(self.machine, finalizer::MACHINE, false);
         self.patch(json!({ "metadata": { "finalizers": remaining } })).await?;
         tracing::info!("removed the finalizer");

@@ -5,9 +5,9 @@ use capkv_api::condition::{self, READY, Truth};
 use capkv_api::ipam::{IPAddress, IPAddressClaim};
 use capkv_api::machine::{KubevirtMachine, StaticAddress};
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, label};
+use capkv_api::names::{self, finalizer, label};
 use capkv_runtime::cache::{Cache, Health, Watch};
-use capkv_runtime::client::{self, Client, Error, Key};
+use capkv_runtime::client::{self, Client, Error, Key, finalizers};
 use capkv_runtime::pass::Pass;
 use capkv_runtime::secrets;
 use ipnet::IpNet;
@@ -93,7 +93,7 @@ async fn lease<'a>(
         let claim = json!({
             "apiVersion": IPAddressClaim::api_version(&()),
             "kind": IPAddressClaim::kind(&()),
-            "metadata": { "name": key.name, "labels": labels, "ownerReferences": [reference] },
+            "metadata": { "name": key.name, "labels": labels, "ownerReferences": [reference], "finalizers": [finalizer::MACHINE] },
             "spec": { "clusterName": owner.spec.cluster_name, "poolRef": request.pool_ref },
         });
         let created = claims.create(pass, &key.namespace, &claim).await;
@@ -102,8 +102,7 @@ async fn lease<'a>(
             |_| waiting(),
         ));
     };
-    let is_ours = claim.metadata.owner_references.iter().flatten().any(|it| it.uid == machine.unique_id());
-    if !is_ours || claim.is_deleting() {
+    if !is_owned_by(&claim, machine) || claim.is_deleting() {
         return Err(claim_failed(&format!("IPAddressClaim {key} is another machine's, or is being deleted")));
     }
     let status = claim.status.clone().unwrap_or_default();
@@ -133,6 +132,25 @@ async fn lease<'a>(
         address: address.ok_or_else(|| unusable("has no valid address and prefix"))?,
         gateway: gateway.map_err(|_| unusable("has an invalid gateway"))?,
     })
+}
+
+/// Lets the claims go, which their finalizer prevents while the VM may still use their addresses.
+pub async fn release_claims(client: &Client, machine: &KubevirtMachine) -> client::Result<()> {
+    let selector = format!("{}={}", label::MACHINE_NAME, machine.name());
+    let claims = match client.list::<IPAddressClaim>(machine.ns(), &selector).await {
+        // Without the kind, or the right to see it, none was made.
+        Err(error) if error.is_not_found() || error.is_forbidden() => Vec::new(),
+        listed => listed?,
+    };
+    for claim in claims.iter().filter(|it| is_owned_by(it, machine) && it.has_finalizer(finalizer::MACHINE)) {
+        let remaining = finalizers(claim, finalizer::MACHINE, false);
+        client.patch(claim, json!({ "metadata": { "finalizers": remaining } })).await?;
+    }
+    Ok(())
+}
+
+fn is_owned_by(claim: &IPAddressClaim, machine: &KubevirtMachine) -> bool {
+    claim.metadata.owner_references.iter().flatten().any(|it| it.uid == machine.unique_id())
 }
 
 fn claim_failed(message: &str) -> Halt {

@@ -70,6 +70,10 @@ async fn static_addresses_are_claimed_kept_and_released(layout: Layout) -> Resul
     api.delete(KV_MACHINE, "m").await?;
     api.until_reason(KV_MACHINE, "m", "Deleting").await?;
     assert_eq!(api.identities(&[IP_CLAIM]).await?.len(), 2);
+    // As the deletion of their namespace would.
+    api.delete(IP_CLAIM, "m-0").await?;
+    poke(api, "m").await?;
+    api.get(IP_CLAIM, "m-0").await?;
     hold(infra, VMI, "m", false).await?;
     api.until_none(&[KV_MACHINE, IP_CLAIM], "").await
 }
