@@ -4,7 +4,8 @@ use kube::Resource;
 use serde::Deserialize;
 
 use crate::condition::Condition;
-use crate::meta::Present;
+use crate::meta::{Meta, Present};
+use crate::names::annotation;
 
 pub const GROUP: &str = "cluster.x-k8s.io";
 
@@ -79,6 +80,14 @@ resource! {
 #[serde(default)]
 pub struct MachineStatus {
     pub conditions: Vec<Condition>,
+}
+
+/// `clusterctl move` deletes the source objects before it strips their finalizers, and replaces their
+/// annotations with its own mark, so that mark must count too, or a move would destroy the VMs.
+pub fn is_paused(object: &impl Meta, cluster: Option<&Cluster>) -> bool {
+    cluster.is_some_and(|cluster| cluster.spec.paused)
+        || object.annotation(annotation::PAUSED).is_some()
+        || object.annotation(annotation::DELETE_FOR_MOVE).is_some()
 }
 
 /// The name of the object's Cluster API owner of this kind, at any version, controller or not.

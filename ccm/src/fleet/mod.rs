@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use capkv_api::capi::Cluster;
+use capkv_api::capi::{Cluster, is_paused};
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::meta::{Meta, keep_annotations};
 use capkv_api::names::{annotation, label};
@@ -132,9 +132,10 @@ impl Fleet<'_> {
         let object =
             reference.and_then(|it| self.kubevirt_clusters.get(&pass, &Key::new(&key.namespace, &it.name)));
         // The provider removes the mirrors of a deleted cluster, and they must not come back.
-        let object =
-            object.filter(|it| !it.is_deleting() && !is_paused(it.as_ref()) && !is_paused(cluster.as_ref()));
-        let assignment = match object.filter(|_| !cluster.spec.paused) {
+        let object = object.filter(|it| {
+            !it.is_deleting() && !is_paused(it.as_ref(), Some(&cluster)) && !is_paused(cluster.as_ref(), None)
+        });
+        let assignment = match object {
             Some(object) => self.assign(&pass, &key.name, &object).await,
             None => Err(Obstacle::NotYet),
         };
@@ -165,8 +166,4 @@ impl Fleet<'_> {
             session.send_replace(assignment);
         }
     }
-}
-
-fn is_paused(object: &impl Meta) -> bool {
-    [annotation::PAUSED, annotation::DELETE_FOR_MOVE].iter().any(|key| object.annotation(key).is_some())
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use capkv_api::capi::is_paused;
 use capkv_api::capi::{self, Cluster};
 use capkv_api::cluster::{KubevirtCluster, KubevirtClusterStatus};
 use capkv_api::condition::{self, READY};
@@ -12,7 +13,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
 
 use super::service::{self, Ownership};
-use crate::pause::{self, is_paused};
+use crate::pause;
 use crate::placement::{Placement, is_abandoned, with_way_out};
 use crate::verdict::{Halt, Verdict};
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use capkv_api::addresses;
+use capkv_api::capi::is_paused;
 use capkv_api::capi::{Cluster, Machine};
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::kubevirt::{DataVolume, VirtualMachine, VirtualMachineInstance};
@@ -13,7 +14,6 @@ use capkv_runtime::client::Key;
 use capkv_runtime::infra::recorded_secret;
 
 use super::{readiness, ssh};
-use crate::pause::is_paused;
 use crate::placement::{Placement, is_abandoned, with_way_out};
 use crate::verdict::{Halt, Verdict};
 

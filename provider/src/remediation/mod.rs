@@ -2,6 +2,7 @@
 
 mod decide;
 
+use capkv_api::capi::is_paused;
 use capkv_api::capi::{self, MachineHealth};
 use capkv_api::condition::{self, Condition, READY, Truth};
 use capkv_api::meta::Meta;
@@ -16,7 +17,7 @@ use serde_json::json;
 
 use crate::context::Context;
 use crate::machine::observe;
-use crate::pause::{self, is_paused};
+use crate::pause;
 use crate::verdict::{Halt, Verdict};
 use decide::{Step, decide};
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capkv_api::addresses::node_addresses;
+use capkv_api::capi::is_paused;
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::machine::CheckStrategy;
 use capkv_api::meta::Meta;
@@ -24,7 +25,6 @@ use tokio_util::task::AbortOnDropHandle;
 use super::decide::Observed;
 use super::user_data::{self, DATA_KEY};
 use crate::context::{Context, unreachable};
-use crate::pause::is_paused;
 use crate::verdict::{Halt, Verdict};
 use keys::KeyPair;
 
