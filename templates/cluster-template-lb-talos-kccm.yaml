@@ -47,6 +47,12 @@ rules:
   - patch
   - delete
 - apiGroups:
+  - discovery.k8s.io
+  resources:
+  - endpointslices/restricted
+  verbs:
+  - create
+- apiGroups:
   - ""
   resources:
   - events

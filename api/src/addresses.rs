@@ -102,18 +102,22 @@ fn kubelet_ips(node: &Node) -> Vec<IpAddr> {
 /// The address of one family, on the first network or a chosen one, that load-balancer traffic may go to.
 ///
 /// An address that may have come from the guest agent is the tenant's word, and could aim the infra
-/// cluster at anything, so it counts only if `vouched_for` accepts it.
+/// cluster at anything, so it counts only if `vouched_for` accepts it. So does any address, unless
+/// the API server that reports it `is_believed`.
 pub fn backend_ip(
     vmi: &VirtualMachineInstance,
     network: Option<&str>,
     ipv6: bool,
+    is_believed: bool,
     vouched_for: impl Fn(&IpAddr) -> bool,
 ) -> Option<IpAddr> {
     attached(vmi).filter(|interface| network.is_none_or(|name| name == interface.name)).find_map(
         |interface| {
             let mut ips = usable_ips(interface).filter(|ip| ip.is_ipv6() == ipv6);
             // On the pod network KubeVirt prefers the Pod's own address to the agent's.
-            if is_on_pod_network(vmi, interface) || !interface.info_source.contains("guest-agent") {
+            if is_believed
+                && (is_on_pod_network(vmi, interface) || !interface.info_source.contains("guest-agent"))
+            {
                 ips.next()
             } else {
                 ips.find(&vouched_for)
@@ -267,21 +271,22 @@ mod tests {
         let vmi = vmi(json!([
             { "name": "pod", "ipAddresses": ["10.0.0.2", "fd00::2"], "infoSource": "domain, guest-agent" },
         ]));
-        assert_eq!(backend_ip(&vmi, None, false, |_| false), Some(ip("10.0.0.2")));
-        assert_eq!(backend_ip(&vmi, None, true, |_| false), Some(ip("fd00::2")));
+        assert_eq!(backend_ip(&vmi, None, false, true, |_| false), Some(ip("10.0.0.2")));
+        assert_eq!(backend_ip(&vmi, None, true, true, |_| false), Some(ip("fd00::2")));
+        assert_eq!(backend_ip(&vmi, None, false, false, |_| false), None, "its API server is not believed");
     }
 
     #[test]
     fn the_guest_agents_word_needs_vouching_for() {
         let reported =
             |source| vmi(json!([{ "name": "lan", "ipAddress": "192.0.2.7", "infoSource": source }]));
-        assert_eq!(backend_ip(&reported("domain, guest-agent"), None, false, |_| false), None);
+        assert_eq!(backend_ip(&reported("domain, guest-agent"), None, false, true, |_| false), None);
         assert_eq!(
-            backend_ip(&reported("domain, guest-agent"), None, false, |_| true),
+            backend_ip(&reported("domain, guest-agent"), None, false, true, |_| true),
             Some(ip("192.0.2.7"))
         );
         assert_eq!(
-            backend_ip(&reported("domain, multus-status"), None, false, |_| false),
+            backend_ip(&reported("domain, multus-status"), None, false, true, |_| false),
             Some(ip("192.0.2.7"))
         );
     }

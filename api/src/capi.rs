@@ -1,10 +1,11 @@
 //! The fields of Cluster API's v1beta2 kinds that the provider reads.
 
+use k8s_openapi::api::core::v1::Taint;
 use kube::Resource;
 use serde::Deserialize;
 
 use crate::condition::Condition;
-use crate::meta::{Meta, Present};
+use crate::meta::{Meta, Present, TemplateMetadata};
 use crate::names::annotation;
 
 pub const GROUP: &str = "cluster.x-k8s.io";
@@ -63,6 +64,7 @@ pub struct MachineSpec {
     pub cluster_name: String,
     pub bootstrap: Bootstrap,
     pub infrastructure_ref: Reference,
+    pub failure_domain: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -80,6 +82,44 @@ resource! {
 #[serde(default)]
 pub struct MachineStatus {
     pub conditions: Vec<Condition>,
+}
+
+resource! {
+    /// A Machine, read for whether it has a Node.
+    PoolMember(MachineSpec, MemberStatus) in "cluster.x-k8s.io", "v1beta2", "machines"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MemberStatus {
+    pub node_ref: Option<Reference>,
+}
+
+resource! {
+    MachineDeployment(DeploymentSpec) in "cluster.x-k8s.io", "v1beta2", "machinedeployments"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DeploymentSpec {
+    pub cluster_name: String,
+    pub replicas: i32,
+    pub template: DeploymentTemplate,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct DeploymentTemplate {
+    pub metadata: TemplateMetadata,
+    pub spec: MemberSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MemberSpec {
+    pub infrastructure_ref: Reference,
+    pub failure_domain: String,
+    pub taints: Vec<Taint>,
 }
 
 /// `clusterctl move` deletes the source objects before it strips their finalizers, and replaces their

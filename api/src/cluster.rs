@@ -32,6 +32,40 @@ pub struct KubevirtClusterSpec {
     pub evacuation: Option<Evacuation>,
     /// What becomes of the disks that the tenant's CSI driver made, when the cluster is deleted.
     pub csi_volumes: Option<CsiVolumes>,
+    /// Places that Cluster API can spread machines over. An edit affects only VMs that are not made yet.
+    #[schemars(length(max = 100))]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub failure_domains: Option<Vec<DomainSpec>>,
+}
+
+/// A group of hosts, another infra cluster, or both.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!has(self.kubeStellar) || has(self.infraClusterSecretRef)",
+    "message": "kubeStellar needs an infraClusterSecretRef that leads to the workload description space"
+}]))]
+pub struct DomainSpec {
+    /// The name that Machines use for it.
+    #[schemars(length(min = 1, max = 256))]
+    pub name: String,
+    /// Whether control-plane machines may go there. Defaults to true.
+    pub control_plane: Option<bool>,
+    /// Labels of the hosts. They are added to the node selector of the VM's template.
+    pub node_selector: Option<BTreeMap<String, String>>,
+    /// A Secret with credentials for the domain's infra cluster. Defaults to the KubevirtCluster's.
+    pub infra_cluster_secret_ref: Option<ObjectReference>,
+    /// Says that those credentials lead to a KubeStellar workload description space.
+    pub kube_stellar: Option<KubeStellar>,
+}
+
+/// How KubeStellar delivers a domain's VMs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KubeStellar {
+    /// The value of the label capk.cluster.x-k8s.io/destination on the VMs and their Secrets, by which a
+    /// BindingPolicy sends them to one cluster.
+    #[schemars(length(max = 63), regex(pattern = r"^[A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?$"))]
+    pub destination: String,
 }
 
 /// Time limits for leaving a host.
@@ -83,6 +117,16 @@ impl KubevirtClusterSpec {
     pub fn service_type(&self) -> &str {
         let stated = self.service_spec().and_then(|spec| spec.service_type.as_deref());
         stated.filter(|it| !it.is_empty()).unwrap_or("ClusterIP")
+    }
+
+    pub fn failure_domains(&self) -> &[DomainSpec] {
+        self.failure_domains.as_deref().unwrap_or_default()
+    }
+
+    /// In a KubeStellar domain only a Node tells its VM's address, and no Node registers until the
+    /// Service has one to send to.
+    pub fn suits_control_plane(&self, domain: &DomainSpec) -> bool {
+        domain.kube_stellar.is_none() || !self.wants_service()
     }
 
     pub fn wants_service(&self) -> bool {
@@ -147,12 +191,12 @@ pub struct KubevirtClusterStatus {
     pub ready: bool,
     /// Tells Cluster API that machines can be made.
     pub initialization: Option<Initialization>,
-    /// Ready, LoadBalancerAvailable, Paused and, while an edit cannot be applied, ServiceUpToDate.
+    /// Ready, LoadBalancerAvailable, Paused and, only while false, ServiceUpToDate and DomainsServed.
     /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
-    /// Places that machines can be spread over. This version publishes none.
+    /// The failure domains of the spec, as Cluster API reads them.
     pub failure_domains: Option<Vec<FailureDomain>>,
     /// The metadata.generation that this status describes.
     pub observed_generation: Option<i64>,

@@ -99,6 +99,7 @@ pub struct Named {
 #[serde(default, rename_all = "camelCase")]
 pub struct VmStatus {
     pub printable_status: String,
+    pub ready: bool,
     pub conditions: Vec<Condition>,
 }
 

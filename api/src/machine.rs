@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::addresses::AddressRule;
 use crate::condition::Condition;
@@ -41,6 +42,11 @@ pub struct KubevirtMachineSpec {
 }
 
 impl KubevirtMachine {
+    /// Whether it was placed with its failure domain's own credentials.
+    pub fn has_domain_credentials(&self) -> bool {
+        self.annotation(names::annotation::DOMAIN_CREDENTIALS).is_some()
+    }
+
     /// Whether the VM has ever come up. The provider ID is the record of that, as it survives a move.
     pub fn is_provisioned(&self) -> bool {
         self.spec.provider_id.as_deref().and_then(names::vm_of_provider_id) == Some(self.name())
@@ -58,6 +64,11 @@ impl KubevirtMachineSpec {
 
     pub fn network_data_source(&self) -> Option<&str> {
         Some(&self.cloud_init.as_ref()?.network_data_secret_ref.as_ref()?.name)
+    }
+
+    pub fn vm_spec(&self) -> Map<String, Value> {
+        let stated = self.virtual_machine_template.as_ref().and_then(|template| template.spec.as_ref());
+        stated.map(Opaque::to_object).unwrap_or_default()
     }
 
     pub fn has_network_data(&self) -> bool {
@@ -170,6 +181,8 @@ pub struct KubevirtMachineStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+    /// The failure domain that the VM was made in.
+    pub failure_domain: Option<String>,
     /// True while the tenant's Node carries this machine's provider ID.
     #[serde(rename = "nodeupdated")]
     pub node_updated: Option<bool>,
@@ -217,8 +230,27 @@ pub struct MachineTemplateResource {
 
 /// What a machine made from the template would offer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct KubevirtMachineTemplateStatus {
-    /// Resources of one machine, for autoscalers. Kept as stored; this version does not compute it.
+    /// The CPUs, memory and GPUs of one machine, so that an autoscaler can scale from zero.
     #[schemars(extend("additionalProperties" = { "x-kubernetes-int-or-string": true }))]
     pub capacity: Option<BTreeMap<String, IntOrString>>,
+    /// What its Node would report.
+    pub node_info: Option<NodeInfo>,
+    /// CapacityKnown. While that is not true, the last known capacity stays.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The metadata.generation that this status describes.
+    pub observed_generation: Option<i64>,
+}
+
+/// The platform of a Node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeInfo {
+    /// The VM's architecture, else the one in its node selector, else the provider's own.
+    pub architecture: Option<String>,
+    /// windows if the name of the VM's preference begins so, and else linux.
+    pub operating_system: Option<String>,
 }

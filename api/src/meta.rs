@@ -68,6 +68,11 @@ pub fn is_tracking_key(key: &str) -> bool {
     key.split_once('/').is_some_and(|(domain, _)| DOMAINS.contains(&domain))
 }
 
+/// For labels or annotations that a template passes on.
+pub fn without_tracking_keys(all: Option<BTreeMap<String, String>>) -> BTreeMap<String, String> {
+    all.into_iter().flatten().filter(|(key, _)| !is_tracking_key(key)).collect()
+}
+
 /// Names another object.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -10,6 +10,9 @@ pub mod label {
     pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
     /// On the DataVolumes that KubeVirt makes for a VM.
     pub const CREATED_BY: &str = "kubevirt.io/created-by";
+    pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
+    /// Tells a KubeStellar BindingPolicy where to send a VM and its Secrets.
+    pub const DESTINATION: &str = "capk.cluster.x-k8s.io/destination";
     /// Marks the infra Secrets that carry our finalizer.
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
     pub const MACHINE_NAME: &str = "capk.cluster.x-k8s.io/kubevirt-machine-name";
@@ -17,6 +20,8 @@ pub mod label {
     /// Has `clusterctl move` take along an object that no Cluster owns.
     pub const MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
     pub const ROLE: &str = "cluster.x-k8s.io/role";
+    pub const SLICE_MANAGER: &str = "endpointslice.kubernetes.io/managed-by";
+    pub const SLICE_SERVICE: &str = "kubernetes.io/service-name";
     pub const TEMPLATE_KIND: &str = "capk.cluster.x-k8s.io/template-kind";
     pub const TENANT_SERVICE_NAME: &str = "cluster.x-k8s.io/tenant-service-name";
     pub const TENANT_SERVICE_NAMESPACE: &str = "cluster.x-k8s.io/tenant-service-namespace";
@@ -38,9 +43,14 @@ pub mod annotation {
     /// When a cluster was first made. A move changes its creation timestamp.
     pub const CREATED: &str = "capk.cluster.x-k8s.io/created";
     pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
+    pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
+    pub const DESTINATION: &str = super::label::DESTINATION;
+    /// On a machine whose infra Secret is its failure domain's.
+    pub const DOMAIN_CREDENTIALS: &str = "capk.cluster.x-k8s.io/domain-credentials";
     pub const DRAIN_DEADLINE: &str = "capk.cluster.x-k8s.io/vmi-deletion-grace-time";
     pub const ENDPOINT_SOURCE: &str = "capk.cluster.x-k8s.io/endpoint-source";
     pub const EVACUATION: &str = "capk.cluster.x-k8s.io/evacuation";
+    pub const FAILURE_DOMAIN: &str = "capk.cluster.x-k8s.io/failure-domain";
     pub const INFRA_CLUSTER: &str = "capk.cluster.x-k8s.io/infra-cluster";
     pub const INFRA_NAMESPACE: &str = "capk.cluster.x-k8s.io/infra-namespace";
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
@@ -51,6 +61,10 @@ pub mod annotation {
     pub const NOTHING_MADE: &str = "capk.cluster.x-k8s.io/nothing-made";
     pub const PAUSED: &str = "cluster.x-k8s.io/paused";
     pub const REMEDIATE_MACHINE: &str = "cluster.x-k8s.io/remediate-machine";
+    /// On a cluster whose Service may have EndpointSlices of ours.
+    pub const REMOTE_BACKENDS: &str = "capk.cluster.x-k8s.io/remote-backends";
+    /// On a MachineDeployment: the Machines for which the autoscaler has lowered its replicas.
+    pub const SCALED_DOWN: &str = "capk.cluster.x-k8s.io/scaled-down";
     pub const SERVICE_ADDRESS: &str = "capk.cluster.x-k8s.io/service-address";
     pub const SOURCE_DIGEST: &str = "capk.cluster.x-k8s.io/source-digest";
     pub const TENANT_UID: &str = super::label::TENANT_UID;

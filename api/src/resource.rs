@@ -1,4 +1,4 @@
-/// Declares a namespaced kind.
+/// Declares a kind, which is namespaced unless a scope follows its plural.
 ///
 /// kube's `CustomResource` derive insists on a `spec`, and the Go provider's users store
 /// KubevirtClusters that have none.
@@ -6,6 +6,12 @@ macro_rules! resource {
     (
         $(#[$attribute:meta])*
         $kind:ident($spec:ty $(, $status:ty)?) in $group:literal, $version:literal, $plural:literal
+    ) => {
+        resource! { $(#[$attribute])* $kind($spec $(, $status)?) in $group, $version, $plural, NamespaceResourceScope }
+    };
+    (
+        $(#[$attribute:meta])*
+        $kind:ident($spec:ty $(, $status:ty)?) in $group:literal, $version:literal, $plural:literal, $scope:ident
     ) => {
         $(#[$attribute])*
         #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
@@ -23,7 +29,7 @@ macro_rules! resource {
             const KIND: &'static str = stringify!($kind);
             const VERSION: &'static str = $version;
             const URL_PATH_SEGMENT: &'static str = $plural;
-            type Scope = k8s_openapi::NamespaceResourceScope;
+            type Scope = k8s_openapi::$scope;
         }
 
         impl k8s_openapi::Metadata for $kind {

@@ -6,17 +6,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
-use capkv_runtime::client::Client;
 use capkv_runtime::kubeconfig;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
+use crate::sites::{Domain, Place};
+
 /// A ConfigMap holds no more.
 const MAX_BYTES: u64 = 1024 * 1024;
-const KEYS: [&str; 21] = [
+const KEYS: [&str; 23] = [
     "kubeconfig",
     "namespace",
     "namespaceFile",
+    "failureDomains",
+    "kubeStellar",
     "infraLabels",
     "infraAnnotations",
     "loadBalancer",
@@ -48,6 +51,8 @@ pub struct CloudConfig {
     /// Gives the namespace if it exists, as the optional key of a mounted infra Secret may.
     namespace_file: Option<PathBuf>,
     #[serde(deserialize_with = "or_default")]
+    failure_domains: Vec<FailureDomain>,
+    #[serde(deserialize_with = "or_default")]
     pub infra_labels: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
     pub infra_annotations: BTreeMap<String, String>,
@@ -55,6 +60,17 @@ pub struct CloudConfig {
     pub load_balancer: LoadBalancer,
     #[serde(deserialize_with = "or_default")]
     pub instances_v2: Instances,
+}
+
+/// A further infra cluster with VMs of the tenant.
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct FailureDomain {
+    name: String,
+    kubeconfig: String,
+    #[serde(deserialize_with = "or_default")]
+    namespace: String,
+    kube_stellar: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -166,6 +182,20 @@ impl CloudConfig {
             namespace.is_empty() || is_dns_label(namespace),
             "namespace: {namespace:?} is not a valid name"
         );
+        for FailureDomain { name, kubeconfig, namespace, .. } in &self.failure_domains {
+            ensure!(
+                !name.is_empty() && !kubeconfig.trim().is_empty(),
+                "failureDomains: each needs a name and a kubeconfig"
+            );
+            ensure!(
+                namespace.is_empty() || is_dns_label(namespace),
+                "failureDomains: {namespace:?} is not a valid namespace"
+            );
+        }
+        ensure!(
+            self.failure_domains.is_empty() || !self.load_balancer.use_selector,
+            "loadBalancer: with useSelector no mirror could reach the failureDomains"
+        );
         for (key, value) in &self.infra_labels {
             ensure!(
                 is_label_key(key) && is_label_value(value),
@@ -195,30 +225,49 @@ impl CloudConfig {
         Ok(())
     }
 
-    pub fn connect(&self) -> anyhow::Result<Client> {
-        match self.kubeconfig_file() {
-            Some(path) => kubeconfig::connect(Some(path), None),
-            None if self.kubeconfig.trim().is_empty() => {
-                kubeconfig::connect_in_cluster(None).context("it names no kubeconfig")
-            }
-            None => kubeconfig::connect_inline(&self.kubeconfig),
-        }
+    /// The place of the mirrors, and those of the failure domains.
+    pub fn connect(&self) -> anyhow::Result<(Place, Vec<Place>)> {
+        let domains = self.failure_domains.iter().map(|it| {
+            let domain = Domain {
+                name: it.name.clone(),
+                is_space: it.kube_stellar,
+                is_believed: true,
+                identity: None,
+            };
+            connect(&it.kubeconfig, &it.namespace, Some(domain))
+                .with_context(|| format!("failure domain {:?}", it.name))
+        });
+        Ok((connect(&self.kubeconfig, &self.namespace, None)?, domains.collect::<Result<_, _>>()?))
     }
 
     /// The other files that this one names.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        self.kubeconfig_file().into_iter().chain(self.namespace_file.as_deref())
+        let kubeconfigs = self.failure_domains.iter().map(|it| &it.kubeconfig).chain([&self.kubeconfig]);
+        kubeconfigs.filter_map(|it| as_file(it)).chain(self.namespace_file.as_deref())
     }
 
     pub fn names_a_place(&self) -> bool {
-        !self.kubeconfig.is_empty() || !self.namespace.is_empty() || self.namespace_file.is_some()
+        !self.kubeconfig.is_empty()
+            || !self.namespace.is_empty()
+            || self.namespace_file.is_some()
+            || !self.failure_domains.is_empty()
     }
+}
 
-    fn kubeconfig_file(&self) -> Option<&Path> {
-        Some(self.kubeconfig.trim())
-            .filter(|text| !text.is_empty() && !text.contains(['\n', '{']))
-            .map(Path::new)
-    }
+fn connect(kubeconfig: &str, namespace: &str, domain: Option<Domain>) -> anyhow::Result<Place> {
+    let client = match as_file(kubeconfig) {
+        Some(path) => kubeconfig::connect(Some(path), None),
+        None if kubeconfig.trim().is_empty() => {
+            kubeconfig::connect_in_cluster(None).context("it names no kubeconfig")
+        }
+        None => kubeconfig::connect_inline(kubeconfig),
+    }?;
+    let namespace = if namespace.is_empty() { client.default_namespace() } else { namespace }.into();
+    Ok(Place { client, namespace, domain })
+}
+
+fn as_file(kubeconfig: &str) -> Option<&Path> {
+    Some(kubeconfig.trim()).filter(|text| !text.is_empty() && !text.contains(['\n', '{'])).map(Path::new)
 }
 
 /// The key that was probably meant, whether misspelt or put at the wrong level.

@@ -2,8 +2,6 @@
 
 use std::collections::HashMap;
 
-use capkv_api::kubevirt::VirtualMachineInstance;
-use capkv_api::names::label;
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Client, Key, Kind};
 use capkv_runtime::events::Events;
@@ -12,6 +10,7 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus, NodeSystemInfo
 use parking_lot::Mutex;
 
 use crate::config::CloudConfig;
+use crate::sites::Site;
 use crate::tenant::Tenant;
 
 pub struct Context<'a> {
@@ -19,12 +18,13 @@ pub struct Context<'a> {
     pub infra: &'a Client,
     pub config: &'a CloudConfig,
     pub cluster: &'a str,
-    /// Where the VMs and mirrors live in the infra cluster.
+    /// Where the mirrors live in the infra cluster.
     pub namespace: &'a str,
     pub cache_budget: Option<usize>,
     pub events: Events,
     pub nodes: Cache<Node>,
-    pub vmis: Cache<VirtualMachineInstance>,
+    pub sites: Vec<Site<'a>>,
+    pub has_unusable_domain: bool,
     last_warnings: Mutex<HashMap<Key, String>>,
 }
 
@@ -36,24 +36,26 @@ impl<'a> Context<'a> {
         events: Events,
         node_trigger: Trigger,
     ) -> Self {
-        let Tenant { name: cluster, client, infra, namespace, cache_budget } = tenant;
+        let Tenant { name: cluster, client, home, domains, has_unusable_domain, cache_budget } = tenant;
         let nodes = Watch::all().trim(trim_node).within_budget(*cache_budget).trigger(node_trigger);
-        let vmis = Watch::labelled(format!("{}={cluster}", label::CLUSTER_NAME)).within_budget(*cache_budget);
-        let (nodes, vmis) =
-            (Cache::cluster_scoped(client, nodes), Cache::namespaced(infra, Some(namespace), vmis));
+        let nodes = Cache::cluster_scoped(client, nodes);
+        let watch = |place| Site::watch(place, cluster, *cache_budget);
+        let (first, others): (_, Vec<_>) = (watch(home), domains.iter().map(watch).collect());
         nodes.synced().await;
-        vmis.synced().await;
+        // A failure domain that is down must not keep the rest from being served.
+        first.synced().await;
         let (cache_budget, last_warnings) = (*cache_budget, Mutex::default());
         Self {
             tenant: client,
-            infra,
+            infra: &home.client,
             config,
             cluster,
-            namespace,
+            namespace: &home.namespace,
             cache_budget,
             events,
             nodes,
-            vmis,
+            sites: std::iter::once(first).chain(others).collect(),
+            has_unusable_domain: *has_unusable_domain,
             last_warnings,
         }
     }

@@ -9,6 +9,7 @@ mod instance;
 mod load_balancer;
 mod node;
 mod single;
+mod sites;
 mod tenant;
 
 use std::process::ExitCode;

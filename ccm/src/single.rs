@@ -32,13 +32,13 @@ fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudC
     files.note([path].into_iter().chain(flags.kubeconfig.as_deref()));
     let config = CloudConfig::load(path).with_context(in_config)?;
     files.note(config.files());
-    let infra = config.connect().with_context(in_config)?;
+    let (home, domains) = config.connect().with_context(in_config)?;
     let tenant = Tenant {
         name: flags.cluster_name.clone(),
         client: kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?,
-        namespace: if config.namespace.is_empty() { infra.default_namespace() } else { &config.namespace }
-            .into(),
-        infra,
+        home,
+        domains,
+        has_unusable_domain: false,
         cache_budget: None,
     };
     Ok((config, tenant))

@@ -13,15 +13,18 @@ use crate::context::Context;
 use crate::flags::{Controller, Flags};
 use crate::load_balancer::LoadBalancers;
 use crate::node::Nodes;
+use crate::sites::Place;
 
 #[derive(Clone)]
 pub struct Tenant {
     /// The Cluster's name, as its VMs are labelled.
     pub name: String,
     pub client: Client,
-    pub infra: Client,
-    /// Where the VMs and mirrors live in the infra cluster.
-    pub namespace: String,
+    /// Where the mirrors are, and the VMs of no other failure domain.
+    pub home: Place,
+    pub domains: Vec<Place>,
+    /// Some VMs are in a failure domain whose credentials cannot be used.
+    pub has_unusable_domain: bool,
     /// The bytes that each cache of the tenant's objects may hold.
     pub cache_budget: Option<usize>,
 }
@@ -51,7 +54,7 @@ impl Tenant {
             tracing::info!(
                 version = env!("CARGO_PKG_VERSION"),
                 cluster = self.name,
-                namespace = self.namespace,
+                namespace = self.home.namespace,
                 "started"
             );
             if let Some((balancers, queues)) = balancers {

@@ -17,6 +17,10 @@ rules:
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, watch, create, patch, delete]
+# OpenShift asks for this before a slice may hold an address of the pod network.
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices/restricted]
+  verbs: [create]
 # To pass on warnings about mirrors, and to take over those that have a selector.
 - apiGroups: [""]
   resources: [events]

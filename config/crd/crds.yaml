@@ -172,6 +172,82 @@ spec:
                     minimum: 0
                     type: integer
                 type: object
+              failureDomains:
+                description: >-
+                  Places that Cluster API can spread machines over. An edit affects only VMs that
+                  are not made yet.
+                items:
+                  description: A group of hosts, another infra cluster, or both.
+                  properties:
+                    controlPlane:
+                      description: Whether control-plane machines may go there. Defaults to true.
+                      type: boolean
+                    infraClusterSecretRef:
+                      description: >-
+                        A Secret with credentials for the domain's infra cluster. Defaults to the
+                        KubevirtCluster's.
+                      properties:
+                        apiVersion:
+                          description: Accepted and not used.
+                          type: string
+                        fieldPath:
+                          description: Accepted and not used.
+                          type: string
+                        kind:
+                          description: Accepted and not used.
+                          type: string
+                        name:
+                          description: Name of the object.
+                          type: string
+                        namespace:
+                          description: >-
+                            Namespace of the object. Defaults to that of the object which holds this
+                            reference.
+                          type: string
+                        resourceVersion:
+                          description: Accepted and not used.
+                          type: string
+                        uid:
+                          description: Accepted and not used.
+                          type: string
+                      type: object
+                      x-kubernetes-map-type: atomic
+                    kubeStellar:
+                      description: Says that those credentials lead to a KubeStellar workload description space.
+                      properties:
+                        destination:
+                          description: >-
+                            The value of the label capk.cluster.x-k8s.io/destination on the VMs and their
+                            Secrets, by which a BindingPolicy sends them to one cluster.
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?$
+                          type: string
+                      required:
+                      - destination
+                      type: object
+                    name:
+                      description: The name that Machines use for it.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    nodeSelector:
+                      additionalProperties:
+                        type: string
+                      description: Labels of the hosts. They are added to the node selector of the VM's template.
+                      type: object
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: >-
+                      kubeStellar needs an infraClusterSecretRef that leads to the workload
+                      description space
+                    rule: "!has(self.kubeStellar) || has(self.infraClusterSecretRef)"
+                maxItems: 100
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               infraClusterSecretRef:
                 description: "A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally, key namespace. Without it, VMs run in the management cluster."
                 properties:
@@ -243,8 +319,8 @@ spec:
             properties:
               conditions:
                 description: >-
-                  Ready, LoadBalancerAvailable, Paused and, while an edit cannot be applied,
-                  ServiceUpToDate. The message of Ready says what is being waited for.
+                  Ready, LoadBalancerAvailable, Paused and, only while false, ServiceUpToDate and
+                  DomainsServed. The message of Ready says what is being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -281,7 +357,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               failureDomains:
-                description: Places that machines can be spread over. This version publishes none.
+                description: The failure domains of the spec, as Cluster API reads them.
                 items:
                   description: A place that machines can be put in.
                   properties:
@@ -501,6 +577,82 @@ spec:
                             minimum: 0
                             type: integer
                         type: object
+                      failureDomains:
+                        description: >-
+                          Places that Cluster API can spread machines over. An edit affects only VMs that
+                          are not made yet.
+                        items:
+                          description: A group of hosts, another infra cluster, or both.
+                          properties:
+                            controlPlane:
+                              description: Whether control-plane machines may go there. Defaults to true.
+                              type: boolean
+                            infraClusterSecretRef:
+                              description: >-
+                                A Secret with credentials for the domain's infra cluster. Defaults to the
+                                KubevirtCluster's.
+                              properties:
+                                apiVersion:
+                                  description: Accepted and not used.
+                                  type: string
+                                fieldPath:
+                                  description: Accepted and not used.
+                                  type: string
+                                kind:
+                                  description: Accepted and not used.
+                                  type: string
+                                name:
+                                  description: Name of the object.
+                                  type: string
+                                namespace:
+                                  description: >-
+                                    Namespace of the object. Defaults to that of the object which holds this
+                                    reference.
+                                  type: string
+                                resourceVersion:
+                                  description: Accepted and not used.
+                                  type: string
+                                uid:
+                                  description: Accepted and not used.
+                                  type: string
+                              type: object
+                              x-kubernetes-map-type: atomic
+                            kubeStellar:
+                              description: Says that those credentials lead to a KubeStellar workload description space.
+                              properties:
+                                destination:
+                                  description: >-
+                                    The value of the label capk.cluster.x-k8s.io/destination on the VMs and their
+                                    Secrets, by which a BindingPolicy sends them to one cluster.
+                                  maxLength: 63
+                                  pattern: ^[A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?$
+                                  type: string
+                              required:
+                              - destination
+                              type: object
+                            name:
+                              description: The name that Machines use for it.
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                            nodeSelector:
+                              additionalProperties:
+                                type: string
+                              description: Labels of the hosts. They are added to the node selector of the VM's template.
+                              type: object
+                          required:
+                          - name
+                          type: object
+                          x-kubernetes-validations:
+                          - message: >-
+                              kubeStellar needs an infraClusterSecretRef that leads to the workload
+                              description space
+                            rule: "!has(self.kubeStellar) || has(self.infraClusterSecretRef)"
+                        maxItems: 100
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
                       infraClusterSecretRef:
                         description: "A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally, key namespace. Without it, VMs run in the management cluster."
                         properties:
@@ -871,6 +1023,9 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              failureDomain:
+                description: The failure domain that the VM was made in.
+                type: string
               failureMessage:
                 description: >-
                   Set only by the Go provider, and cleared once the machine is ready. See
@@ -1155,9 +1310,62 @@ spec:
                 additionalProperties:
                   x-kubernetes-int-or-string: true
                 description: >-
-                  Resources of one machine, for autoscalers. Kept as stored; this version does
-                  not compute it.
+                  The CPUs, memory and GPUs of one machine, so that an autoscaler can scale from
+                  zero.
                 type: object
+              conditions:
+                description: CapacityKnown. While that is not true, the last known capacity stays.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and what to do about it.
+                      type: string
+                    observedGeneration:
+                      description: The metadata.generation that this condition describes.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: A fixed word for the cause.
+                      type: string
+                    status:
+                      description: "Whether it holds: True, False or Unknown."
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The aspect described, such as Ready.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              nodeInfo:
+                description: What its Node would report.
+                properties:
+                  architecture:
+                    description: >-
+                      The VM's architecture, else the one in its node selector, else the provider's
+                      own.
+                    type: string
+                  operatingSystem:
+                    description: windows if the name of the VM's preference begins so, and else linux.
+                    type: string
+                type: object
+              observedGeneration:
+                description: The metadata.generation that this status describes.
+                format: int64
+                type: integer
             type: object
         title: KubevirtMachineTemplate
         type: object

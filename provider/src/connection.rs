@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use capkv_api::addresses::PROVIDED_NODE_IP;
+use capkv_api::instancetype::{VirtualMachineClusterInstancetype, VirtualMachineInstancetype};
+use capkv_api::kubestellar::Binding;
 use capkv_api::kubevirt::{
     DataVolume, VirtualMachine, VirtualMachineInstance, VirtualMachineInstanceMigration,
 };
@@ -12,8 +14,10 @@ use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{self, Client, Key};
 use capkv_runtime::pass::{Pass, Shared};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeSpec, NodeStatus, Pod, PodStatus, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use tokio::sync::OnceCell;
 
+pub const SLICE_MANAGER: &str = "capkv-provider";
 const STATIC_POD: &str = "kubernetes.io/config.mirror";
 
 /// A namespace, or all of them.
@@ -23,6 +27,15 @@ type Scope = Option<String>;
 pub struct Connection {
     pub client: Client,
     uid: OnceCell<Option<String>>,
+    watches: Watches,
+}
+
+#[derive(Default)]
+struct Watches {
+    bindings: Shared<(), Cache<Binding>>,
+    instancetypes: Shared<String, Cache<VirtualMachineInstancetype>>,
+    cluster_instancetypes: Shared<(), Cache<VirtualMachineClusterInstancetype>>,
+    slices: Shared<String, Cache<EndpointSlice>>,
     vms: Shared<Scope, Cache<VirtualMachine>>,
     vmis: Shared<Scope, Cache<VirtualMachineInstance>>,
     migrations: Shared<String, Cache<VirtualMachineInstanceMigration>>,
@@ -34,18 +47,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(client: Client) -> Arc<Self> {
-        let (vms, vmis, migrations, data_volumes, services, nodes, pods) = Default::default();
-        Arc::new(Self {
-            client,
-            uid: OnceCell::new(),
-            vms,
-            vmis,
-            migrations,
-            data_volumes,
-            services,
-            nodes,
-            pods,
-        })
+        Arc::new(Self { client, uid: OnceCell::new(), watches: Watches::default() })
     }
 
     /// The cluster's UID, or `None` if the credentials may not read it.
@@ -59,7 +61,7 @@ impl Connection {
 
     /// Grouped by the Secret that holds their user data.
     pub fn vms(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachine>> {
-        self.vms.get_or_start(pass, scope.map(Into::into), || {
+        self.watches.vms.get_or_start(pass, scope.map(Into::into), || {
             let watch = Watch::<VirtualMachine>::labelled(label::MACHINE_NAME)
                 .trim(|vm| vm.metadata.annotations = None)
                 .group_by(|vm| Some(Key::new(vm.ns(), vm.user_data_secret()?)));
@@ -68,7 +70,7 @@ impl Connection {
     }
 
     pub fn vmis(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachineInstance>> {
-        self.vmis.get_or_start(pass, scope.map(Into::into), || {
+        self.watches.vmis.get_or_start(pass, scope.map(Into::into), || {
             let watch = Watch::labelled(label::MACHINE_NAME)
                 .trim(|vmi| keep_annotations(vmi, &[annotation::ADDRESS_RULES]));
             Cache::namespaced(&self.client, scope, watch)
@@ -77,11 +79,11 @@ impl Connection {
 
     pub fn migrations(&self, pass: &Pass, namespace: &str) -> Arc<Cache<VirtualMachineInstanceMigration>> {
         let start = || Cache::namespaced(&self.client, Some(namespace), Watch::labelled(label::MACHINE_NAME));
-        self.migrations.get_or_start(pass, namespace.into(), start)
+        self.watches.migrations.get_or_start(pass, namespace.into(), start)
     }
 
     pub fn data_volumes(&self, pass: &Pass, namespace: &str) -> Arc<Cache<DataVolume>> {
-        self.data_volumes.get_or_start(pass, namespace.into(), || {
+        self.watches.data_volumes.get_or_start(pass, namespace.into(), || {
             let watch = Watch::labelled(label::CREATED_BY).trim(|volume| keep_annotations(volume, &[]));
             Cache::namespaced(&self.client, Some(namespace), watch)
         })
@@ -89,7 +91,7 @@ impl Connection {
 
     /// Control-plane Services and mirrors. Mirrors with no tenant UID are grouped by their cluster's name.
     pub fn services(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<Service>> {
-        self.services.get_or_start(pass, scope.map(Into::into), || {
+        self.watches.services.get_or_start(pass, scope.map(Into::into), || {
             let unstamped = |service: &Service| {
                 service
                     .label(label::TENANT_SERVICE_NAME)
@@ -103,9 +105,34 @@ impl Connection {
         })
     }
 
+    /// The provider's own, grouped by their Service.
+    pub fn slices(&self, pass: &Pass, namespace: &str) -> Arc<Cache<EndpointSlice>> {
+        self.watches.slices.get_or_start(pass, namespace.into(), || {
+            let watch = Watch::<EndpointSlice>::labelled(format!("{}={SLICE_MANAGER}", label::SLICE_MANAGER))
+                .group_by(|slice| Some(Key::new(slice.ns(), slice.label(label::SLICE_SERVICE)?)));
+            Cache::namespaced(&self.client, Some(namespace), watch)
+        })
+    }
+
+    pub fn bindings(&self, pass: &Pass) -> Arc<Cache<Binding>> {
+        self.watches.bindings.get_or_start(pass, (), || {
+            Cache::cluster_scoped(&self.client, Watch::all().trim(Binding::keep_vms))
+        })
+    }
+
+    pub fn instancetypes(&self, pass: &Pass, namespace: &str) -> Arc<Cache<VirtualMachineInstancetype>> {
+        let start = || Cache::namespaced(&self.client, Some(namespace), Watch::all().trim(keep_identity));
+        self.watches.instancetypes.get_or_start(pass, namespace.into(), start)
+    }
+
+    pub fn cluster_instancetypes(&self, pass: &Pass) -> Arc<Cache<VirtualMachineClusterInstancetype>> {
+        let start = || Cache::cluster_scoped(&self.client, Watch::all().trim(keep_identity));
+        self.watches.cluster_instancetypes.get_or_start(pass, (), start)
+    }
+
     /// Grouped by provider ID.
     pub fn nodes(&self, pass: &Pass) -> Arc<Cache<Node>> {
-        self.nodes.get_or_start(pass, (), || {
+        self.watches.nodes.get_or_start(pass, (), || {
             let by_provider_id = |node: &Node| Some(Key::new("", node.spec.as_ref()?.provider_id.as_ref()?));
             Cache::cluster_scoped(&self.client, Watch::all().trim(trim_node).group_by(by_provider_id))
         })
@@ -113,7 +140,7 @@ impl Connection {
 
     /// The Pods that a drain of this Node must move.
     pub fn pods_to_drain(&self, pass: &Pass, node: &str) -> Arc<Cache<Pod>> {
-        self.pods.get_or_start(pass, node.into(), || {
+        self.watches.pods.get_or_start(pass, node.into(), || {
             let watch =
                 Watch::all().with_fields(format!("spec.nodeName={node}")).trim(trim_pod).keep(must_move);
             Cache::namespaced(&self.client, None, watch)
@@ -121,16 +148,25 @@ impl Connection {
     }
 }
 
+pub fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+fn keep_identity(object: &mut impl Meta) {
+    (object.meta_mut().labels, object.meta_mut().annotations) = (None, None);
+}
+
 fn trim_node(node: &mut Node) {
     let (spec, status) = (node.spec.take().unwrap_or_default(), node.status.take().unwrap_or_default());
     let provider_id = spec.provider_id.filter(|id| !id.is_empty());
     node.spec = Some(NodeSpec { provider_id, unschedulable: spec.unschedulable, ..NodeSpec::default() });
     let ready = status.conditions.into_iter().flatten().find(|it| it.type_ == "Ready" && it.status == "True");
-    let address = status.addresses.into_iter().flatten().find(|it| it.type_ == "InternalIP");
+    let addresses = status.addresses.into_iter().flatten().filter(|it| it.type_ == "InternalIP");
     node.status = Some(NodeStatus {
         conditions: ready
             .map(|it| vec![NodeCondition { type_: it.type_, status: it.status, ..NodeCondition::default() }]),
-        addresses: address.map(|it| vec![it]),
+        addresses: Some(addresses.take(2).collect()),
         ..NodeStatus::default()
     });
     node.metadata.labels = None;

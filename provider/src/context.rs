@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_api::capi::{Cluster, Machine};
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::ipam::IPAddressClaim;
-use capkv_api::machine::KubevirtMachine;
+use capkv_api::machine::{KubevirtMachine, KubevirtMachineTemplate};
 use capkv_api::meta::{Meta, keep_annotations};
 use capkv_api::names::{self, annotation, is_dns_label, label};
 use capkv_api::remediation::KubevirtRemediation;
@@ -41,6 +41,7 @@ pub struct Context<'a> {
     pub kubevirt_clusters: Cache<KubevirtCluster>,
     pub kubevirt_machines: Cache<KubevirtMachine>,
     pub remediations: Cache<KubevirtRemediation>,
+    pub templates: Cache<KubevirtMachineTemplate>,
     /// Watches on the CCM Deployments of clusters that are being deleted.
     pub extra_deployments: Shared<Key, Cache<Deployment>>,
     /// Watches on the namespaces in which a machine waits for an address.
@@ -55,6 +56,7 @@ pub struct Triggers {
     pub clusters: Trigger,
     pub machines: Trigger,
     pub remediations: Trigger,
+    pub templates: Trigger,
     pub infra_secrets: Trigger,
 }
 
@@ -64,7 +66,7 @@ pub struct Site {
     pub namespace: String,
     watches_all_namespaces: bool,
     secret: Option<Key>,
-    refusal: Option<Verdict>,
+    pub refusal: Option<Verdict>,
 }
 
 impl<'a> Context<'a> {
@@ -102,6 +104,7 @@ impl<'a> Context<'a> {
                 namespace,
                 Watch::all().trigger(triggers.remediations.clone()),
             ),
+            templates: Cache::namespaced(client, namespace, Watch::all().trigger(triggers.templates.clone())),
             extra_deployments: Shared::default(),
             address_claims: Shared::default(),
             memory: Memory::default(),

@@ -8,6 +8,7 @@ use capkv_runtime::flags::{Ignored, Listen, listen, switch};
 use capkv_runtime::leader::LeaseFlags;
 use capkv_runtime::logging::LogFlags;
 use capkv_runtime::server::TlsVersion;
+use ipnet::IpNet;
 
 pub const IGNORED: Ignored = Ignored {
     options: "diagnostics-address feature-gates kube-api-burst kube-api-qps metrics-bind-addr sync-period \
@@ -17,10 +18,12 @@ pub const IGNORED: Ignored = Ignored {
 
 /// Makes the nodes of Cluster API clusters as KubeVirt virtual machines
 #[derive(Debug, clap::Parser)]
-#[command(name = "capkv-provider", version)]
+#[command(name = "capkv-provider", version, args_conflicts_with_subcommands = true)]
 #[command(mut_arg("leader_elect", switch), mut_arg("allow_cross_namespace", switch))]
 #[expect(clippy::duplicated_attributes, reason = "it takes the two uses of `switch` for attributes")]
 pub struct Flags {
+    #[command(subcommand)]
+    pub command: Option<Command>,
     /// Credentials for the management cluster [default: $KUBECONFIG, the Pod's, ~/.kube/config]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
@@ -33,6 +36,9 @@ pub struct Flags {
     /// Let objects use infra Secrets, and create VMs, in namespaces other than their own
     #[arg(long, default_value = "false")]
     pub allow_cross_namespace: bool,
+    /// The routed networks in which control-plane VMs of other infra clusters may become backends
+    #[arg(long, value_delimiter = ',', value_name = "CIDR")]
+    pub backend_cidrs: Vec<IpNet>,
     /// How many objects of each kind to work on at once
     #[arg(long, default_value = "10", value_name = "COUNT")]
     pub concurrency: NonZeroUsize,
@@ -54,10 +60,20 @@ pub struct Flags {
     #[command(flatten)]
     pub lease: LeaseFlags,
     #[command(flatten)]
-    pub log: LogFlags,
+    log: LogFlags,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Serve Cluster Autoscaler's externalgrpc protocol for one cluster
+    Autoscaler(crate::autoscaler::Flags),
 }
 
 impl Flags {
+    pub fn log(&self) -> &LogFlags {
+        self.command.as_ref().map_or(&self.log, |Command::Autoscaler(flags)| &flags.log)
+    }
+
     pub fn namespace(&self) -> Option<&str> {
         Some(self.namespace.as_str()).filter(|name| !name.is_empty())
     }

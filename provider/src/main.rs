@@ -3,6 +3,7 @@
 //! Each reconciled kind has a module in three layers: `observe` gathers facts, `decide` is a pure
 //! function from facts to the next step, and the module's root performs that step.
 
+mod autoscaler;
 mod cluster;
 mod connection;
 mod context;
@@ -11,8 +12,10 @@ mod infra_secret;
 mod machine;
 mod pause;
 mod placement;
+mod quantity;
 mod remediation;
 mod remote;
+mod template;
 mod verdict;
 mod webhook;
 
@@ -30,17 +33,20 @@ use capkv_runtime::queue::Queue;
 use capkv_runtime::{kubeconfig, server};
 
 use crate::context::{Context, Triggers};
-use crate::flags::Flags;
+use crate::flags::{Command, Flags};
 
 /// The Go provider's lease, so that the two never run at once.
 const LEASE: &str = "controller-leader-election-capk";
 const RECONNECT_DELAY: Duration = Duration::from_secs(2);
 
 fn main() -> ExitCode {
-    process::run(&flags::IGNORED, |flags: &Flags| &flags.log, run)
+    process::run(&flags::IGNORED, Flags::log, run)
 }
 
 async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
+    if let Some(Command::Autoscaler(flags)) = &flags.command {
+        return autoscaler::run(flags, process).await;
+    }
     flags.lease.validate()?;
     let client = kubeconfig::connect(flags.kubeconfig.as_deref(), None)?;
     if let Some(address) = flags.health_addr.0 {
@@ -70,10 +76,12 @@ async fn check_apis(client: &Client) -> anyhow::Result<()> {
 async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::Result<()> {
     let (clusters, machines) = (Queue::new("KubevirtCluster"), Queue::new("KubevirtMachine"));
     let (remediations, secrets) = (Queue::new("KubevirtRemediation"), Queue::new("Secret"));
+    let templates = Queue::new("KubevirtMachineTemplate");
     let triggers = Triggers {
         clusters: clusters.trigger(),
         machines: machines.trigger(),
         remediations: remediations.trigger(),
+        templates: templates.trigger(),
         infra_secrets: secrets.trigger(),
     };
     let (events, delivery) = Events::new(client, "capkv-provider");
@@ -85,6 +93,7 @@ async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::R
         clusters.run(workers, |key, pass| cluster::reconcile(&context, key, pass)),
         machines.run(workers, |key, pass| machine::reconcile(&context, key, pass)),
         remediations.run(workers, |key, pass| remediation::reconcile(&context, key, pass)),
+        templates.run(workers, |key, pass| template::reconcile(&context, key, pass)),
         secrets.run(workers, |key, pass| infra_secret::reconcile(&context, key, pass)),
         delivery,
     );

@@ -11,11 +11,12 @@ use crate::secrets;
 /// The infra Secret: the one referred to, else the one recorded, so that clean-up outlives a
 /// KubevirtCluster. `None` means the management cluster.
 pub fn secret(object: &impl Meta, references: [Option<&ObjectReference>; 2]) -> Option<Key> {
-    let named = references.into_iter().flatten().find_map(|reference| {
-        let namespace = non_empty(reference.namespace.as_deref()).unwrap_or(object.ns());
-        Some(Key::new(namespace, non_empty(reference.name.as_deref())?))
-    });
-    named.or_else(|| recorded_secret(object))
+    references.into_iter().find_map(|it| named_secret(object, it)).or_else(|| recorded_secret(object))
+}
+
+pub fn named_secret(object: &impl Meta, reference: Option<&ObjectReference>) -> Option<Key> {
+    let namespace = non_empty(reference?.namespace.as_deref()).unwrap_or(object.ns());
+    Some(Key::new(namespace, non_empty(reference?.name.as_deref())?))
 }
 
 pub fn recorded_secret(object: &impl Meta) -> Option<Key> {
@@ -77,6 +78,12 @@ pub fn refusal(requester: &str, target: &str, grant: Option<&Grant>) -> Option<S
         }
     };
     Some(format!("{remedy}, or start the controller with --allow-cross-namespace"))
+}
+
+/// A failure domain's API server is the requester's choice, and could report any address. Aiming the
+/// cluster's Services at one gains the requester nothing only if it holds their credentials anyway.
+pub fn may_choose_backends(requester: &str, home_secret: Option<&Key>) -> bool {
+    home_secret.is_some_and(|secret| secret.namespace == requester)
 }
 
 fn non_empty(text: Option<&str>) -> Option<&str> {

@@ -1,9 +1,10 @@
-//! HTTP and HTTPS listeners for probes and webhooks.
+//! HTTP and HTTPS listeners.
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
@@ -11,9 +12,12 @@ use axum_server::tls_rustls::RustlsConfig;
 use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
+use rustls::{RootCertStore, ServerConfig};
+
+const AUTHORITY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The oldest TLS version to accept, by its Go name.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -29,8 +33,32 @@ pub struct Tls(RustlsConfig);
 impl Tls {
     /// Serves the certificate in these PEM files, and any that replaces it.
     pub fn from_files(certificate: &Path, key: &Path, oldest: TlsVersion) -> anyhow::Result<Self> {
-        let last_good = Mutex::new(load(certificate, key)?);
-        Self::new(Arc::new(Files { certificate: certificate.into(), key: key.into(), last_good }), oldest)
+        Self::new(Files::load(certificate, key)?, oldest)
+    }
+
+    /// For gRPC, with a folder's `tls.crt` and `tls.key`, to callers whose certificates its `ca.crt` signed.
+    /// All three may be replaced.
+    pub fn mutual(folder: &Path) -> anyhow::Result<Self> {
+        let (files, path) =
+            (Files::load(&folder.join("tls.crt"), &folder.join("tls.key"))?, folder.join("ca.crt"));
+        let mut trusted = certificates(&path)?;
+        let config =
+            RustlsConfig::from_config(trusting(&trusted, files.clone()).context("cannot use ca.crt")?);
+        let served = config.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(AUTHORITY_CHECK_INTERVAL).await;
+                let Some(current) = certificates(&path).ok().filter(|current| *current != trusted) else {
+                    continue;
+                };
+                match trusting(&current, files.clone()) {
+                    Ok(renewed) => served.reload_from_config(renewed),
+                    Err(error) => tracing::warn!(error = error.to_string(), "trusting the previous ca.crt"),
+                }
+                trusted = current;
+            }
+        });
+        Ok(Self(config))
     }
 
     pub fn self_signed(oldest: TlsVersion) -> anyhow::Result<Self> {
@@ -44,12 +72,23 @@ impl Tls {
             TlsVersion::Tls12 => &[&TLS13, &TLS12],
             TlsVersion::Tls13 => &[&TLS13],
         };
-        let config = rustls::ServerConfig::builder_with_provider(Arc::new(crate::crypto()))
+        let config = ServerConfig::builder_with_provider(Arc::new(crate::crypto()))
             .with_protocol_versions(versions)?
             .with_no_client_auth()
             .with_cert_resolver(certificates);
         Ok(Self(RustlsConfig::from_config(Arc::new(config))))
     }
+}
+
+fn trusting(authorities: &[CertificateDer<'static>], files: Arc<Files>) -> anyhow::Result<Arc<ServerConfig>> {
+    let (mut roots, crypto) = (RootCertStore::empty(), Arc::new(crate::crypto()));
+    authorities.iter().try_for_each(|authority| roots.add(authority.clone()))?;
+    let mut config = ServerConfig::builder_with_provider(crypto.clone())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(WebPkiClientVerifier::builder_with_provider(roots.into(), crypto).build()?)
+        .with_cert_resolver(files);
+    config.alpn_protocols = vec![b"h2".into()];
+    Ok(Arc::new(config))
 }
 
 /// Binds at once, so that a taken port is a start-up error, and serves in the background.
@@ -83,6 +122,13 @@ struct Files {
     last_good: Mutex<Arc<CertifiedKey>>,
 }
 
+impl Files {
+    fn load(certificate: &Path, key: &Path) -> anyhow::Result<Arc<Self>> {
+        let last_good = Mutex::new(load(certificate, key)?);
+        Ok(Arc::new(Self { certificate: certificate.into(), key: key.into(), last_good }))
+    }
+}
+
 impl ResolvesServerCert for Files {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let mut last_good = self.last_good.lock();
@@ -95,13 +141,16 @@ impl ResolvesServerCert for Files {
 }
 
 fn load(certificate: &Path, key: &Path) -> anyhow::Result<Arc<CertifiedKey>> {
-    let chain = CertificateDer::pem_file_iter(certificate)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read the certificate {}", certificate.display()))?;
+    let chain = certificates(certificate)?;
     let key = PrivateKeyDer::from_pem_file(key)
         .with_context(|| format!("cannot read the key {}", key.display()))?;
     let pair = certified(chain, key).with_context(|| format!("cannot use {}", certificate.display()))?;
     Ok(Arc::new(pair))
+}
+
+fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+    read.with_context(|| format!("cannot read the certificate {}", path.display()))
 }
 
 fn certified(

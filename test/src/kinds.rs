@@ -27,6 +27,9 @@ kinds! {
     "policy/v1": BUDGET = "PodDisruptionBudget";
     "cdi.kubevirt.io/v1beta1": DATA_VOLUME = "DataVolume";
     "ipam.cluster.x-k8s.io/v1beta2": IP_ADDRESS = "IPAddress", IP_CLAIM = "IPAddressClaim";
+    "instancetype.kubevirt.io/v1beta1": INSTANCETYPE = "VirtualMachineInstancetype",
+        CLUSTER_INSTANCETYPE = "VirtualMachineClusterInstancetype";
+    "control.kubestellar.io/v1alpha1": BINDING = "Binding", BINDING_POLICY = "BindingPolicy";
     "cert-manager.io/v1": CERTIFICATE = "Certificate", ISSUER = "Issuer";
     "cluster.x-k8s.io/v1beta2": CLUSTER = "Cluster", HEALTH_CHECK = "MachineHealthCheck", MACHINE = "Machine",
         MACHINE_DEPLOYMENT = "MachineDeployment";
@@ -50,7 +53,8 @@ pub const CLUSTER_API: [Kind; 8] = [
     IP_ADDRESS,
     IP_CLAIM,
 ];
-pub const KUBEVIRT: [Kind; 4] = [VM, VMI, MIGRATION, DATA_VOLUME];
+pub const KUBEVIRT: [Kind; 6] = [VM, VMI, MIGRATION, DATA_VOLUME, INSTANCETYPE, CLUSTER_INSTANCETYPE];
+pub const KUBESTELLAR: [Kind; 2] = [BINDING, BINDING_POLICY];
 pub const CERT_MANAGER: [Kind; 2] = [CERTIFICATE, ISSUER];
 
 impl Kind {
@@ -58,6 +62,7 @@ impl Kind {
         let ending = match self {
             ENDPOINTS => "",
             IP_ADDRESS => "es",
+            BINDING_POLICY => return "bindingpolicies".into(),
             _ => "s",
         };
         self.name.to_lowercase() + ending
@@ -87,7 +92,7 @@ impl Kind {
             "metadata": { "name": format!("{}.{group}", self.plural()) },
             "spec": {
                 "group": group,
-                "scope": "Namespaced",
+                "scope": if self == CLUSTER_INSTANCETYPE || KUBESTELLAR.contains(&self) { "Cluster" } else { "Namespaced" },
                 "names": { "kind": self.name, "plural": self.plural() },
                 "versions": [{
                     "name": version, "served": true, "storage": true,

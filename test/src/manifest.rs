@@ -4,6 +4,8 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::api::text;
+use crate::process::{command, run};
+use crate::sandbox;
 
 /// Fills in `${NAME}` and `${NAME:=default}`. A name with neither a value nor a default is an error.
 pub fn render(template: &str, value_of: impl Fn(&str) -> Option<String>) -> Result<String> {
@@ -54,4 +56,12 @@ fn convert(value: &mut Value) {
     // At v1beta2 kubeadm's networking comes from the Cluster, and an empty section is not allowed.
     fields.remove("networking");
     fields.retain(|name, field| !field.is_null() && (name == "selector" || *field != json!({})));
+}
+
+/// Builds a kustomization of the repository, and fills in its variables.
+pub async fn example(path: &str, variables: &[(&str, &str)]) -> Result<String> {
+    let template = run(command("kubectl", "kustomize").arg(sandbox::repository().join(path))).await?;
+    render(&template, |wanted| {
+        variables.iter().find(|(name, _)| *name == wanted).map(|(_, it)| it.to_string())
+    })
 }

@@ -10,6 +10,7 @@ use capkv_runtime::{digest, kubeconfig, secrets};
 use k8s_openapi::api::core::v1::Secret;
 
 use super::Fleet;
+use crate::sites::Place;
 use crate::tenant::Tenant;
 
 const CACHE_BUDGET: usize = 16 * 1024 * 1024;
@@ -73,10 +74,17 @@ impl Fleet<'_> {
         {
             return Err(Obstacle::Invalid(refusal));
         }
+        let is_believed = self.flags.allow_cross_namespace
+            || infra::may_choose_backends(object.ns(), grant.as_ref().map(|grant| &grant.secret));
+        let domains = self
+            .domains(pass, &Key::new(object.ns(), cluster), (infra_identity, namespace), is_believed)
+            .await?;
+        domains.faults.iter().for_each(|fault| self.events.warning(object, "CloudControllerRefused", fault));
         Ok(Assignment {
             fingerprint: digest::bytes(&[
                 tenant_kubeconfig,
                 infra_kubeconfig,
+                &domains.fingerprint,
                 namespace.as_bytes(),
                 infra_identity.unwrap_or_default().as_bytes(),
             ]),
@@ -84,15 +92,16 @@ impl Fleet<'_> {
             tenant: Tenant {
                 name: cluster.into(),
                 client,
-                infra,
-                namespace: namespace.into(),
+                home: Place { client: infra, namespace: namespace.into(), domain: None },
+                domains: domains.places,
+                has_unusable_domain: !domains.faults.is_empty(),
                 cache_budget: Some(CACHE_BUDGET),
             },
         })
     }
 }
 
-fn connect<'a>(secret: &'a Secret, field: &str) -> Result<(Client, &'a [u8]), Obstacle> {
+pub fn connect<'a>(secret: &'a Secret, field: &str) -> Result<(Client, &'a [u8]), Obstacle> {
     let key = Key::of(secret);
     let bytes = secrets::value(secret, field)
         .ok_or_else(|| Obstacle::Invalid(format!("Secret {key} has no key {field}")))?;

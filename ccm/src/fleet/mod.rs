@@ -1,6 +1,7 @@
 //! Serves every Cluster that opts in, each under its own tenant's lease.
 
 mod assignment;
+mod domains;
 mod session;
 
 use std::collections::HashMap;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use capkv_api::capi::{Cluster, is_paused};
 use capkv_api::cluster::KubevirtCluster;
+use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::{Meta, keep_annotations};
 use capkv_api::names::{annotation, label};
 use capkv_runtime::cache::{Cache, Watch};
@@ -43,6 +45,8 @@ struct Fleet<'a> {
     secrets: Secrets,
     clusters: Cache<Cluster>,
     kubevirt_clusters: Cache<KubevirtCluster>,
+    /// Those with a failure domain's own credentials, grouped by their Cluster.
+    machines: Cache<KubevirtMachine>,
     sessions: Mutex<HashMap<Key, watch::Sender<Option<Assignment>>>>,
     new_sessions: mpsc::UnboundedSender<(Key, Assignments)>,
 }
@@ -101,6 +105,7 @@ async fn serve(
         secrets: Secrets::watch(client, namespace),
         clusters: Cache::namespaced(client, namespace, clusters),
         kubevirt_clusters: Cache::namespaced(client, namespace, kubevirt_clusters),
+        machines: Cache::namespaced(client, namespace, domains::watch()),
         sessions: Mutex::default(),
         client,
         flags,
@@ -111,6 +116,7 @@ async fn serve(
     };
     fleet.clusters.synced().await;
     fleet.kubevirt_clusters.synced().await;
+    fleet.machines.synced().await;
     process.set_ready();
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "watching for Clusters");
     let tenants = sessions.for_each_concurrent(None, |(key, assignments): (Key, Assignments)| {

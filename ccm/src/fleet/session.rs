@@ -54,9 +54,9 @@ impl Fleet<'_> {
         election: &mut Option<Arc<Election>>,
     ) -> anyhow::Result<()> {
         // After a move, the cluster in which every VM seems to be gone may simply be the wrong one.
-        if let Some(expected) = infra_identity.as_deref().filter(|it| *it != tenant.infra.server()) {
+        if let Some(expected) = infra_identity.as_deref().filter(|it| *it != tenant.home.client.server()) {
             ensure!(
-                tenant.infra.cluster_uid().await? == expected,
+                tenant.home.client.cluster_uid().await? == expected,
                 "the credentials lead to another infra cluster than the one that has its VMs"
             );
         }

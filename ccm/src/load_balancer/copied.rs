@@ -51,7 +51,11 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
     let is_adoption = mirror.is_some() && stored.is_none();
     let forced = &policy.config.infra_annotations;
 
-    let tenant_spec = json!(service.spec);
+    let mut tenant_spec = json!(service.spec);
+    // Under Local, a host sends only to its own VMs, and so never to another cluster's.
+    if policy.spans_clusters {
+        tenant_spec["externalTrafficPolicy"] = json!("Cluster");
+    }
     let fields = FOLLOWED.into_iter().chain(["externalIPs"]).map(|field| {
         (field, Setting { value: tenant_spec[field].clone(), is_allowed: FOLLOWED.contains(&field) })
     });

@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::context::Context;
-use backends::Roster;
+use backends::{Remote, Roster};
 use decide::{Step, decide};
 use policy::Policy;
 
@@ -46,6 +46,7 @@ pub struct LoadBalancers<'a> {
     /// The tenant's slices, watched only while some Service keeps its traffic local.
     placements: Shared<(), Cache<EndpointSlice>>,
     roster: Derived<Roster>,
+    remote: Derived<Remote>,
     /// Held from counting the mirrors until a new one is among them.
     creating: tokio::sync::Mutex<()>,
     /// Our own creation of a mirror does not queue it.

@@ -34,6 +34,8 @@ pub struct Policy<'a> {
     pub tenant_uid: String,
     pub config: &'a CloudConfig,
     pub routing: Routing,
+    /// Some backends may be in other infra clusters than the mirrors.
+    pub spans_clusters: bool,
 }
 
 impl Policy<'_> {
@@ -112,7 +114,13 @@ pub mod tests {
 
     pub fn policy(config: Value) -> Policy<'static> {
         let config = Box::leak(Box::new(serde_json::from_value(config).unwrap()));
-        Policy { cluster: "c", tenant_uid: "t".into(), config, routing: Routing::OurSlices }
+        Policy {
+            cluster: "c",
+            tenant_uid: "t".into(),
+            config,
+            routing: Routing::OurSlices,
+            spans_clusters: false,
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use capkv_api::meta::Meta;
+use capkv_api::names::label;
 use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{Key, Result};
 use capkv_runtime::pass::Pass;
@@ -72,7 +73,8 @@ impl LoadBalancers<'_> {
         }
         let roster = self.roster.get(pass);
         let backends = roster.select(pods.as_deref().and_then(backends::hosting_nodes).as_ref());
-        let writes = slices::plan(mirror, existing, &backends, &self.context.config.load_balancer);
+        let remote = self.remote.get(pass);
+        let writes = slices::plan(mirror, existing, &backends, &remote, &self.context.config.load_balancer);
         for write in &writes {
             match write {
                 Write::Create(slice) => _ = cache.create(pass, mirror.ns(), slice).await?,
@@ -109,7 +111,7 @@ async fn delete_all(cache: &Cache<EndpointSlice>, slices: &[Arc<EndpointSlice>])
 }
 
 pub fn by_service(slice: &EndpointSlice) -> Option<Key> {
-    Some(Key::new(slice.ns(), slice.label(slices::SERVICE_LABEL)?))
+    Some(Key::new(slice.ns(), slice.label(label::SLICE_SERVICE)?))
 }
 
 /// Of a tenant's slices, only where its Pods run matters.

@@ -13,10 +13,9 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::Resource;
 use kube::core::ObjectMeta;
 
+use super::backends::Remote;
 use crate::config::LoadBalancer;
 
-pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
-const MANAGED_BY_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
 const MANAGER: &str = "capkv-ccm";
 const GO_MANAGER: &str = "kubevirt-eps-controller";
 const KUBERNETES_MANAGERS: &str = "endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io";
@@ -25,13 +24,14 @@ const MAX_ENDPOINTS: usize = 100;
 /// Selects a cluster's slices that are ours to write, and those that Kubernetes makes for a selector.
 pub fn selector(cluster: &str) -> String {
     format!(
-        "{}={cluster},{MANAGED_BY_LABEL} in ({MANAGER},{GO_MANAGER},{KUBERNETES_MANAGERS})",
-        label::CLUSTER_NAME
+        "{}={cluster},{} in ({MANAGER},{GO_MANAGER},{KUBERNETES_MANAGERS})",
+        label::CLUSTER_NAME,
+        label::SLICE_MANAGER
     )
 }
 
 pub fn is_ours(slice: &EndpointSlice) -> bool {
-    matches!(slice.label(MANAGED_BY_LABEL), Some(MANAGER | GO_MANAGER))
+    matches!(slice.label(label::SLICE_MANAGER), Some(MANAGER | GO_MANAGER))
 }
 
 #[derive(Debug, PartialEq)]
@@ -47,6 +47,7 @@ pub fn plan<'a>(
     mirror: &Service,
     existing: &'a [Arc<EndpointSlice>],
     backends: &[&VirtualMachineInstance],
+    remote: &Remote,
     config: &LoadBalancer,
 ) -> Vec<Write<'a>> {
     let families = mirror.spec.as_ref().and_then(|spec| spec.ip_families.as_deref()).unwrap_or_default();
@@ -54,11 +55,16 @@ pub fn plan<'a>(
     let mut unwanted: Vec<_> =
         existing.iter().filter(|slice| !families.contains(&slice.address_type)).collect();
     for family in families {
-        let mut unplaced = endpoints(backends, family, config);
+        let mut unplaced = endpoints(backends, family, remote, config);
         let mut slices = Vec::new();
         for slice in existing.iter().filter(|slice| slice.address_type == *family) {
-            let held = slice.endpoints.iter().filter_map(|endpoint| endpoint.addresses.first());
-            slices.push((slice, held.filter_map(|address| unplaced.remove(address)).collect::<Vec<_>>()));
+            let staying = slice.endpoints.iter().filter_map(|old| {
+                let address = old.addresses.first()?;
+                unplaced
+                    .remove(address)
+                    .or_else(|| remote.unseen_addresses.contains(address).then(|| old.clone()))
+            });
+            slices.push((slice, staying.collect::<Vec<_>>()));
         }
         let mut unplaced = unplaced.into_values();
         for (slice, mut endpoints) in slices {
@@ -88,11 +94,14 @@ pub fn plan<'a>(
 fn endpoints(
     backends: &[&VirtualMachineInstance],
     family: &str,
+    remote: &Remote,
     config: &LoadBalancer,
 ) -> BTreeMap<String, Endpoint> {
     let endpoint = |vmi: &&VirtualMachineInstance| {
         let is_trusted = |ip: &_| config.backend_cidrs.iter().any(|net| net.contains(ip));
-        let address = backend_ip(vmi, config.network.as_deref(), family == "IPv6", is_trusted)?;
+        let is_believed = remote.is_believed.get(vmi.name());
+        let network = config.network.as_deref();
+        let address = backend_ip(vmi, network, family == "IPv6", is_believed != Some(&false), is_trusted)?;
         let endpoint = Endpoint {
             addresses: vec![address.to_string()],
             conditions: Some(EndpointConditions {
@@ -100,7 +109,8 @@ fn endpoints(
                 serving: Some(true),
                 terminating: Some(false),
             }),
-            node_name: vmi.host().map(Into::into),
+            // Another cluster's host is no Node of this one.
+            node_name: vmi.host().filter(|_| is_believed.is_none()).map(Into::into),
             ..Endpoint::default()
         };
         Some((address.to_string(), endpoint))
@@ -120,8 +130,8 @@ fn build(mirror: &Service, name: &str, family: &str, endpoints: Vec<Endpoint>) -
     });
     let labels = string_map([
         (label::CLUSTER_NAME, mirror.label(label::CLUSTER_NAME).unwrap_or_default()),
-        (SERVICE_LABEL, mirror.name()),
-        (MANAGED_BY_LABEL, MANAGER),
+        (label::SLICE_SERVICE, mirror.name()),
+        (label::SLICE_MANAGER, MANAGER),
     ]);
     EndpointSlice {
         metadata: ObjectMeta {
@@ -156,6 +166,7 @@ mod tests {
             &serde_json::from_value(mirror).unwrap(),
             &before,
             &vmis.iter().collect::<Vec<_>>(),
+            &Remote::default(),
             &LoadBalancer::default(),
         );
         for write in &writes {

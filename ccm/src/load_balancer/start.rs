@@ -10,7 +10,7 @@ use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::{Next, Queue};
 use k8s_openapi::api::core::v1::{Event, Service};
 
-use super::backends::Roster;
+use super::backends::{self, Remote, Roster};
 use super::policy::{Policy, Routing};
 use super::{LoadBalancers, decide, routing, slices};
 use crate::context::Context;
@@ -60,7 +60,13 @@ impl<'a> LoadBalancers<'a> {
             .within_budget(context.cache_budget);
         let this = Self {
             context,
-            policy: Policy { cluster, tenant_uid, config, routing },
+            policy: Policy {
+                cluster,
+                tenant_uid,
+                config,
+                routing,
+                spans_clusters: context.sites.len() > 1 || context.has_unusable_domain,
+            },
             services: Cache::namespaced(context.tenant, None, services),
             mirrors: Cache::namespaced(infra, Some(namespace), mirrors),
             slices: (rights.slices && routing != Routing::ThirdParty)
@@ -69,6 +75,7 @@ impl<'a> LoadBalancers<'a> {
             may_drop_selectors: rights.endpoints,
             placements: Default::default(),
             roster: Default::default(),
+            remote: Default::default(),
             creating: Default::default(),
             told: Default::default(),
             last_patches: Default::default(),
@@ -84,21 +91,32 @@ impl<'a> LoadBalancers<'a> {
 
     /// Never returns.
     pub async fn run(&self, Queues { services, mirrors }: Queues, workers: usize) {
-        let muster = |pass: &Pass| {
-            let roster = Roster::of(&self.context.nodes.all(pass), &self.context.vmis.all(pass));
-            self.roster.set(roster.remembering(&self.roster.get(&Pass::unwatched())))
-        };
-        muster(&Pass::unwatched());
+        self.muster(&Pass::unwatched());
         let roster = Queue::new("backends");
         roster.trigger().add(Key::new("", "all"));
         tokio::join!(
             roster.run(1, async |_, pass| {
-                muster(&pass);
+                self.muster(&pass);
                 Ok(Next::OnChange)
             }),
             services.run(workers, |key, pass| self.reconcile(key, pass)),
             mirrors.run(workers, |key, pass| self.collect_if_orphaned(key, pass)),
         );
+    }
+
+    fn muster(&self, pass: &Pass) {
+        let (nodes, mut remote, mut vmis) = (self.context.nodes.all(pass), Remote::default(), Vec::new());
+        for (vmi, place) in self.context.instances(pass) {
+            remote
+                .is_believed
+                .extend(place.domain.as_ref().map(|it| (vmi.name().to_owned(), it.is_believed)));
+            vmis.push(vmi);
+        }
+        if self.context.is_partly_blind(pass) {
+            remote.unseen_addresses = backends::unmatched_addresses(&nodes, &vmis);
+        }
+        self.remote.set(remote);
+        self.roster.set(Roster::of(&nodes, &vmis).remembering(&self.roster.get(&Pass::unwatched())));
     }
 }
 

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, annotation, label};
-use capkv_runtime::cache::{Cache, Watch};
-use capkv_runtime::client::{Key, Result};
+use capkv_api::names::{self, annotation};
+use capkv_runtime::client::Result;
 use capkv_runtime::pass::Pass;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::DeleteParams;
@@ -15,6 +13,7 @@ use serde_json::json;
 use super::Nodes;
 use super::decide::taints_without;
 use crate::instance::{self, has_taint};
+use crate::sites::Sighting;
 
 const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 /// For a VM that lacks the cluster's label, and so cannot be watched.
@@ -26,37 +25,41 @@ impl Nodes<'_> {
         let Some(name) = instance::provider_id(node).and_then(names::vm_of_provider_id) else {
             return Ok(false);
         };
-        let (context, key) = (self.context, Key::new(self.context.namespace, name));
-        if context.vmis.get(pass, &key).is_some() {
+        let context = self.context;
+        let vmi = context.instance(pass, name).map(|(vmi, _)| vmi);
+        if vmi.is_some() {
             self.seen.lock().insert(node.name().into());
         }
         if instance::ready_condition(node).is_some() {
             return self.set_shutdown_taint(pass, node, false).await;
         }
-        if context.vmis.get(pass, &key).is_some_and(|vmi| !vmi.has_ended()) {
+        if vmi.is_some_and(|vmi| !vmi.has_ended()) {
             return Ok(false);
         }
-        let vms = self.vms.get_or_start(pass, (), || {
-            let watch =
-                Watch::<VirtualMachine>::labelled(format!("{}={}", label::CLUSTER_NAME, context.cluster))
-                    .trim(|vm| (vm.spec, vm.status, vm.metadata.annotations) = Default::default())
-                    .within_budget(context.cache_budget);
-            Cache::namespaced(context.infra, Some(context.namespace), watch)
-        });
-        let (vm, vmi) =
-            tokio::try_join!(vms.get_live(pass, &key), context.infra.get::<VirtualMachineInstance>(&key))?;
-        if vm.is_some() || vmi.is_some() {
-            self.seen.lock().insert(node.name().into());
-            if vms.get(pass, &key).is_none() {
-                pass.wake_after(POLL_INTERVAL);
+        let (mut has_vms, mut unseen) = (false, None);
+        for site in &context.sites {
+            match site.look_for(pass, name).await {
+                Ok(Sighting::Nothing { has_other_vms }) => has_vms |= has_other_vms,
+                Ok(Sighting::Vm { is_running, is_watched }) => {
+                    self.seen.lock().insert(node.name().into());
+                    if !is_watched {
+                        pass.wake_after(POLL_INTERVAL);
+                    }
+                    return Ok(!is_running && self.set_shutdown_taint(pass, node, true).await?);
+                }
+                Err(error) => unseen = Some(error),
             }
-            return Ok(
-                vmi.is_none_or(|vmi| vmi.has_ended()) && self.set_shutdown_taint(pass, node, true).await?
-            );
         }
-        // A VM in another infra cluster seems gone too, and with the wrong namespace all of them do.
-        let was_here = node.annotation(annotation::VM_ADDRESSES).is_some() && !vms.all(pass).is_empty();
-        if !was_here && !self.seen.lock().contains(node.name()) {
+        if let Some(error) = unseen {
+            return Err(error);
+        }
+        // A VM in a cluster that we were not told of seems gone too, and with the wrong namespace all do.
+        let is_listed =
+            |name: &str| context.sites.iter().flat_map(|it| &it.place.domain).any(|it| it.name == name);
+        let could_see =
+            !context.has_unusable_domain && node.annotation(annotation::FAILURE_DOMAIN).is_none_or(is_listed);
+        let was_here = node.annotation(annotation::VM_ADDRESSES).is_some() && has_vms;
+        if !could_see || !(was_here || self.seen.lock().contains(node.name())) {
             return Ok(false);
         }
         context.tenant.delete_unchanged(node, DeleteParams::default()).await?;

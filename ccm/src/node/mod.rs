@@ -6,12 +6,11 @@ mod lifecycle;
 
 use std::collections::HashSet;
 
-use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
+use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
-use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Key, Result};
-use capkv_runtime::pass::{Pass, Shared};
+use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::Next;
 use k8s_openapi::api::core::v1::Node;
 use parking_lot::Mutex;
@@ -19,6 +18,7 @@ use serde_json::{Value, json};
 
 use crate::context::Context;
 use crate::instance::{self, NoMatch, has_taint};
+use crate::sites::Place;
 use decide::{Step, UNINITIALIZED};
 use labels::Host;
 
@@ -26,15 +26,13 @@ pub struct Nodes<'a> {
     context: &'a Context<'a>,
     initialises: bool,
     follows_vms: bool,
-    /// Watched only while some Node has no running instance.
-    vms: Shared<(), Cache<VirtualMachine>>,
     /// The Nodes whose VM has been seen.
     seen: Mutex<HashSet<String>>,
 }
 
 impl<'a> Nodes<'a> {
     pub fn new(context: &'a Context<'a>, initialises: bool, follows_vms: bool) -> Self {
-        Self { context, initialises, follows_vms, vms: Shared::default(), seen: Mutex::default() }
+        Self { context, initialises, follows_vms, seen: Mutex::default() }
     }
 
     pub async fn reconcile(&self, key: Key, pass: Pass) -> Result<Next> {
@@ -63,10 +61,10 @@ impl<'a> Nodes<'a> {
     /// Returns whether it changed the Node.
     async fn describe(&self, pass: &Pass, node: &Node) -> Result<bool> {
         let context = self.context;
-        let vmis = match instance::stated_name(node) {
-            Ok(Some(name)) => Vec::from_iter(context.vmis.get(pass, &Key::new(context.namespace, name))),
-            Ok(None) => context.vmis.all(pass),
-            Err(_) => Vec::new(),
+        let (vmis, places): (Vec<_>, Vec<_>) = match instance::stated_name(node) {
+            Ok(Some(name)) => context.instance(pass, name).into_iter().unzip(),
+            Ok(None) => context.instances(pass).into_iter().unzip(),
+            Err(_) => Default::default(),
         };
         let vmi = match instance::find(node, &vmis) {
             Ok(vmi) => vmi.as_ref(),
@@ -76,6 +74,9 @@ impl<'a> Nodes<'a> {
                 return Ok(false);
             }
         };
+        let Some((_, place)) = vmis.iter().zip(places).find(|(it, _)| it.name() == vmi.name()) else {
+            return Ok(false);
+        };
         let patch = match decide::decide(node, vmi) {
             Step::SetAddresses(addresses) => {
                 context.nodes.patch_status(pass, node, json!({ "addresses": addresses })).await?;
@@ -83,12 +84,15 @@ impl<'a> Nodes<'a> {
                 return Ok(true);
             }
             Step::RecordAddresses(record) => {
-                json!({ "metadata": { "annotations": { annotation::VM_ADDRESSES: record } } })
+                let domain = place.domain.as_ref().map(|domain| &domain.name);
+                let annotations =
+                    json!({ annotation::VM_ADDRESSES: record, annotation::FAILURE_DOMAIN: domain });
+                json!({ "metadata": { "annotations": annotations } })
             }
             Step::Initialize => {
                 context
                     .nodes
-                    .patch(pass, node, decide::initialization(node, vmi, &self.host(node, vmi).await?))
+                    .patch(pass, node, decide::initialization(node, vmi, &self.host(node, vmi, place).await?))
                     .await?;
                 context.events.normal(node, "Synced", &format!("Initialised from VM {}", vmi.name()));
                 return Ok(true);
@@ -101,7 +105,7 @@ impl<'a> Nodes<'a> {
                         &format!("The kubelet was given the address {ip}, which its VM does not report"),
                     );
                 }
-                let Some(patch) = self.relabelling(node, vmi).await? else { return Ok(false) };
+                let Some(patch) = self.relabelling(node, vmi, place).await? else { return Ok(false) };
                 tracing::info!("updating the Node's labels");
                 patch
             }
@@ -109,20 +113,25 @@ impl<'a> Nodes<'a> {
         context.nodes.patch(pass, node, patch).await.map(|_| true)
     }
 
-    async fn relabelling(&self, node: &Node, vmi: &VirtualMachineInstance) -> Result<Option<Value>> {
+    async fn relabelling(
+        &self,
+        node: &Node,
+        vmi: &VirtualMachineInstance,
+        place: &Place,
+    ) -> Result<Option<Value>> {
         if self.context.config.instances_v2.sync_labels && vmi.is_running() && labels::are_stale(node, vmi) {
-            return Ok(Some(json!({ "metadata": labels::patch(vmi, &self.host(node, vmi).await?) })));
+            return Ok(Some(json!({ "metadata": labels::patch(vmi, &self.host(node, vmi, place).await?) })));
         }
         let labels = labels::from_twins(node);
         Ok((!labels.is_empty()).then(|| json!({ "metadata": { "labels": labels } })))
     }
 
-    async fn host(&self, node: &Node, vmi: &VirtualMachineInstance) -> Result<Host> {
+    async fn host(&self, node: &Node, vmi: &VirtualMachineInstance, place: &Place) -> Result<Host> {
         let Some(name) = vmi.host().filter(|_| self.context.config.instances_v2.zone_and_region_enabled)
         else {
             return Ok(Host::NotWanted);
         };
-        match self.context.infra.get::<Node>(&Key::new("", name)).await {
+        match place.client.get::<Node>(&Key::new("", name)).await {
             Err(error) if error.is_forbidden() => {
                 let message = "The CCM may not get infra Nodes, so only a VM's node selector can give its zone and \
                                region. Allow that, or set instancesV2.zoneAndRegionEnabled to false";

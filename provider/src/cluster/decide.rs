@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use capkv_api::capi::is_paused;
 use capkv_api::capi::{self, Cluster};
-use capkv_api::cluster::{KubevirtCluster, KubevirtClusterStatus};
+use capkv_api::cluster::{FailureDomain, KubevirtCluster, KubevirtClusterStatus};
 use capkv_api::condition::{self, READY};
 use capkv_api::meta::{Initialization, Meta};
 use capkv_api::names::{annotation, finalizer, is_label_value, is_object_name, label};
@@ -19,6 +19,10 @@ use crate::verdict::{Halt, Verdict};
 
 /// Apart from Ready, because a cluster that is not ready has its health checks suspended.
 pub const UP_TO_DATE: &str = "ServiceUpToDate";
+pub const DOMAINS_SERVED: &str = "DomainsServed";
+
+/// A condition that is there only while it is false.
+pub type Note = (&'static str, Verdict);
 
 #[derive(Clone, Debug)]
 pub struct Observed {
@@ -160,7 +164,7 @@ pub fn waiting_for_owner(object: &KubevirtCluster) -> Verdict {
 pub fn status(
     object: &KubevirtCluster,
     verdict: Option<&Verdict>,
-    outdated: Option<&Verdict>,
+    notes: &[Note],
     now: Timestamp,
 ) -> KubevirtClusterStatus {
     let mut status = object.status.clone().unwrap_or_default();
@@ -168,7 +172,15 @@ pub fn status(
     if let Some(verdict) = verdict {
         conditions =
             vec![Verdict::summary([verdict]).condition(READY), verdict.condition("LoadBalancerAvailable")];
-        conditions.extend(outdated.map(|it| it.condition(UP_TO_DATE)));
+        conditions.extend(notes.iter().map(|(kind, note)| note.condition(kind)));
+        let published = object.spec.failure_domains().iter().map(|domain| FailureDomain {
+            name: domain.name.clone(),
+            control_plane: Some(
+                domain.control_plane.unwrap_or(true) && object.spec.suits_control_plane(domain),
+            ),
+            attributes: None,
+        });
+        status.failure_domains = Some(published.collect()).filter(|all: &Vec<_>| !all.is_empty());
         if status.ready || verdict.is_good() {
             status.initialization = Some(Initialization { provisioned: Some(true) });
         }
@@ -176,7 +188,7 @@ pub fn status(
         status.observed_generation = object.metadata.generation;
     }
     conditions.push(pause::condition(verdict.is_none()));
-    let transient: &[&str] = if verdict.is_some() { &[UP_TO_DATE] } else { &[] };
+    let transient: &[&str] = if verdict.is_some() { &[UP_TO_DATE, DOMAINS_SERVED] } else { &[] };
     status.conditions = condition::merge_transient(
         &status.conditions,
         conditions,

@@ -1,5 +1,6 @@
 //! KubevirtCluster: the control-plane Service and endpoint, and the clean-up after a cluster.
 
+mod backends;
 mod csi_volumes;
 mod decide;
 mod endpoint;
@@ -15,6 +16,7 @@ use capkv_api::condition::READY;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, finalizer, label};
+use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Error, Key, Result, finalizers};
 use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::Next;
@@ -26,8 +28,9 @@ use serde_json::{Value, json};
 use crate::context::Context;
 use crate::placement::{Placement, is_abandoned};
 use crate::verdict::{Halt, Verdict};
-use decide::{Observed, Step, decide};
-use observe::{Services, observe};
+use backends::Routed;
+use decide::{Note, Observed, Step, decide};
+use observe::{Access, observe};
 
 pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
     let is_ours =
@@ -35,11 +38,11 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
     let Some(object) = context.kubevirt_clusters.get(&pass, &key).filter(|object| is_ours(object)) else {
         return Ok(Next::Forget);
     };
-    let (mut seen, mut services) = observe(context, &pass, &object, false).await?;
+    let (mut seen, mut access) = observe(context, &pass, &object, false).await?;
     if decide(&seen) == Step::Confirm {
-        (seen, services) = observe(context, &pass, &object, true).await?;
+        (seen, access) = observe(context, &pass, &object, true).await?;
     }
-    Actor { context, pass: &pass, seen: &seen, object: &object, services }.perform(decide(&seen)).await
+    Actor { context, pass: &pass, seen: &seen, object: &object, access }.perform(decide(&seen)).await
 }
 
 fn machines_of(
@@ -58,7 +61,7 @@ struct Actor<'a> {
     pass: &'a Pass,
     seen: &'a Observed,
     object: &'a KubevirtCluster,
-    services: Option<Services>,
+    access: Option<Access>,
 }
 
 impl Actor<'_> {
@@ -66,11 +69,11 @@ impl Actor<'_> {
         match step {
             Step::Nothing | Step::Halt(Halt::Loading) => Ok(Next::OnChange),
             Step::Confirm => Ok(Next::Retry),
-            Step::ReportPaused => self.report(None, None).await,
-            Step::Report(verdict) => self.tend(&verdict, None).await,
-            Step::Halt(Halt::Watched(verdict)) => self.report(Some(&verdict), None).await,
+            Step::ReportPaused => self.report(None, &[]).await,
+            Step::Report(verdict) => self.tend(&verdict, &[]).await,
+            Step::Halt(Halt::Watched(verdict)) => self.report(Some(&verdict), &[]).await,
             Step::Halt(Halt::Unwatched(verdict)) => {
-                self.report(Some(&verdict), None).await.map(|_| Next::Retry)
+                self.report(Some(&verdict), &[]).await.map(|_| Next::Retry)
             }
             Step::Hold => {
                 let finalizers = finalizers(self.object, finalizer::CLUSTER, true);
@@ -125,7 +128,7 @@ impl Actor<'_> {
     async fn unless_clean(&self, placement: Option<&Placement>) -> Result<Option<Next>> {
         match self.clean_up(placement).await {
             Ok(None) => Ok(None),
-            Ok(Some(waiting)) => self.report(Some(&waiting), None).await.map(Some),
+            Ok(Some(waiting)) => self.report(Some(&waiting), &[]).await.map(Some),
             Err(error) => self
                 .failed("DeletionFailed", "delete the CCM, its mirrors or the volumes", &error)
                 .await
@@ -151,7 +154,7 @@ impl Actor<'_> {
     }
 
     async fn serve(&self, service: &Service) -> Result<Next> {
-        let (outdated, is_refused) = match service::edit(self.object, service) {
+        let (outdated, mut is_refused) = match service::edit(self.object, service) {
             Ok(None) => (None, false),
             Err(verdict) => (Some(verdict), false),
             Ok(Some(patch)) => match self.services()?.patch(self.pass, service, patch).await {
@@ -168,14 +171,27 @@ impl Actor<'_> {
         };
         let next = match endpoint::decide(self.object, service) {
             endpoint::Step::Publish(patch) => self.patch(patch).await?,
-            endpoint::Step::Report(verdict) => self.tend(&verdict, outdated.as_ref()).await?,
+            endpoint::Step::Report(verdict) => {
+                let unserved = match self.route(service).await {
+                    Ok(Routed::Stepped) => return Ok(Next::Now),
+                    Ok(Routed::Resting(trouble)) => trouble,
+                    Err(error) if error.is_conflict() => return Err(error),
+                    Err(error) => {
+                        is_refused = true;
+                        Some(backends::failed(&error))
+                    }
+                };
+                let notes = [(decide::UP_TO_DATE, outdated), (decide::DOMAINS_SERVED, unserved)];
+                let notes: Vec<_> = notes.into_iter().filter_map(|(kind, it)| Some((kind, it?))).collect();
+                self.tend(&verdict, &notes).await?
+            }
         };
         Ok(if is_refused && next == Next::OnChange { Next::Retry } else { next })
     }
 
     /// Reports and then, for a working cluster, prepares for the day on which it is deleted.
-    async fn tend(&self, verdict: &Verdict, outdated: Option<&Verdict>) -> Result<Next> {
-        self.report(Some(verdict), outdated).await?;
+    async fn tend(&self, verdict: &Verdict, notes: &[Note]) -> Result<Next> {
+        self.report(Some(verdict), notes).await?;
         let cluster = self.seen.cluster.as_deref().filter(|it| it.initialization().control_plane_initialized);
         let (Some(cluster), Ok(infra), true) = (cluster, &self.seen.infra, verdict.is_good()) else {
             return Ok(Next::OnChange);
@@ -236,21 +252,23 @@ impl Actor<'_> {
     }
 
     async fn failed(&self, reason: &'static str, action: &str, error: &Error) -> Result<Next> {
-        self.report(Some(&Verdict::problem(reason, format!("Cannot {action}: {error}"))), None)
+        self.report(Some(&Verdict::problem(reason, format!("Cannot {action}: {error}"))), &[])
             .await
             .map(|_| Next::Retry)
     }
 
-    async fn report(&self, verdict: Option<&Verdict>, outdated: Option<&Verdict>) -> Result<Next> {
+    async fn report(&self, verdict: Option<&Verdict>, notes: &[Note]) -> Result<Next> {
         let stored = self.object.status.as_ref();
-        let status = decide::status(self.object, verdict, outdated, Timestamp::now());
+        let status = decide::status(self.object, verdict, notes, Timestamp::now());
         if stored != Some(&status) {
             self.context.kubevirt_clusters.patch_status(self.pass, self.object, json!(status)).await?;
         }
         if let Some(verdict) = verdict {
             let before = stored.map_or(&[][..], |status| &status.conditions);
             Verdict::summary([verdict]).announce(READY, &self.context.events, self.object, before);
-            outdated.inspect(|it| it.announce(decide::UP_TO_DATE, &self.context.events, self.object, before));
+            notes
+                .iter()
+                .for_each(|(kind, note)| note.announce(kind, &self.context.events, self.object, before));
         }
         Ok(Next::OnChange)
     }
@@ -259,7 +277,11 @@ impl Actor<'_> {
         self.context.kubevirt_clusters.patch(self.pass, self.object, patch).await.map(|_| Next::Now)
     }
 
-    fn services(&self) -> Result<&Services> {
-        self.services.as_ref().ok_or_else(|| Error::other("the infra cluster was not observed"))
+    fn access(&self) -> Result<&Access> {
+        self.access.as_ref().ok_or_else(|| Error::other("the infra cluster was not observed"))
+    }
+
+    fn services(&self) -> Result<&Cache<Service>> {
+        Ok(&self.access()?.services)
     }
 }

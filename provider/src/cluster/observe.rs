@@ -14,10 +14,15 @@ use k8s_openapi::api::core::v1::Service;
 
 use super::decide::{self, Infra, Observed};
 use super::service::{self, Ownership};
+use crate::connection::Connection;
 use crate::context::{Context, require_synced, unreachable};
 use crate::verdict::Halt;
 
-pub type Services = Arc<Cache<Service>>;
+/// The way to a cluster's infra cluster.
+pub struct Access {
+    pub connection: Arc<Connection>,
+    pub services: Arc<Cache<Service>>,
+}
 
 /// Also returns the way to the infra cluster, if it could be seen.
 pub async fn observe(
@@ -25,15 +30,18 @@ pub async fn observe(
     pass: &Pass,
     object: &Arc<KubevirtCluster>,
     live: bool,
-) -> client::Result<(Observed, Option<Services>)> {
+) -> client::Result<(Observed, Option<Access>)> {
     let no_owner = Err(Halt::Watched(decide::waiting_for_owner(object)));
     let mut seen = Observed { object: object.clone(), cluster: None, infra: no_owner, live };
     let Some(name) = decide::cluster_name(object) else { return Ok((seen, None)) };
     seen.cluster = context.clusters.read(pass, &Key::new(object.ns(), name), live).await?;
     let found = observe_infra(context, pass, object, name, live).await;
-    let services = found.as_ref().ok().map(|(_, services)| services.clone());
-    seen.infra = found.map(|(infra, _)| infra);
-    Ok((seen, services))
+    let mut access = None;
+    seen.infra = found.map(|(infra, way)| {
+        access = Some(way);
+        infra
+    });
+    Ok((seen, access))
 }
 
 async fn observe_infra(
@@ -42,7 +50,7 @@ async fn observe_infra(
     object: &KubevirtCluster,
     cluster: &str,
     live: bool,
-) -> Result<(Infra, Services), Halt> {
+) -> Result<(Infra, Access), Halt> {
     let secret = infra::secret(object, [object.spec.infra_cluster_secret_ref.as_ref(), None]);
     let template_namespace =
         object.spec.service_metadata().and_then(|metadata| metadata.namespace.as_deref());
@@ -73,5 +81,8 @@ async fn observe_infra(
         let is_ours = |vm: &VirtualMachine| vm.label(label::MACHINE_NAMESPACE) == Some(object.ns());
         selects_our_vms = (!vms.is_empty()).then(|| vms.iter().any(is_ours));
     }
-    Ok((Infra { placement: site.placement().await?, service, selects_our_vms }, services))
+    Ok((
+        Infra { placement: site.placement().await?, service, selects_our_vms },
+        Access { connection: site.connection, services },
+    ))
 }

@@ -1,7 +1,7 @@
 //! The Service in front of a tenant's API servers. No I/O.
 
 use capkv_api::cluster::KubevirtCluster;
-use capkv_api::meta::Meta;
+use capkv_api::meta::{Meta, without_tracking_keys};
 use capkv_api::names::{annotation, is_dns_label, label, role};
 use k8s_openapi::api::core::v1::Service;
 use serde_json::{Map, Value, json};
@@ -26,7 +26,7 @@ pub fn name(cluster: &str) -> String {
 fn templated(object: &KubevirtCluster) -> Value {
     let metadata = object.spec.service_metadata().cloned().unwrap_or_default();
     let (mut labels, mut annotations) =
-        (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        (without_tracking_keys(metadata.labels), without_tracking_keys(metadata.annotations));
     labels.retain(|key, _| key != label::CLUSTER_NAME && key != label::CLUSTER_NAMESPACE);
     annotations.remove(annotation::APPLIED_TEMPLATE);
     let mut spec = json!(object.spec.service_spec().cloned().unwrap_or_default());

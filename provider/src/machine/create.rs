@@ -26,7 +26,7 @@ impl Actor<'_> {
         let vms = &self.access().map_err(unreachable)?.vms;
         let key = Key::new(&placement.namespace, machine.name());
         let user_data = Key::new(&placement.namespace, &names::user_data_secret(bootstrap_secret));
-        let vm = vm::build(machine, owner, &user_data.name).map_err(|cause| {
+        let vm = vm::build(machine, owner, self.seen.domain(), &user_data.name).map_err(|cause| {
             Halt::Watched(Verdict::problem("InvalidVMTemplate", format!("Cannot make a VM: {cause}")))
         })?;
         refuse_namesake(context, vms, placement, owner)?;

@@ -1,11 +1,12 @@
 //! The next step for a KubevirtMachine, from what was observed. No I/O.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use capkv_api::addresses;
 use capkv_api::capi::is_paused;
 use capkv_api::capi::{Cluster, Machine};
-use capkv_api::cluster::KubevirtCluster;
+use capkv_api::cluster::{DomainSpec, KubevirtCluster};
 use capkv_api::kubevirt::{DataVolume, VirtualMachine, VirtualMachineInstance};
 use capkv_api::machine::{CheckStrategy, KubevirtMachine};
 use capkv_api::meta::Meta;
@@ -13,7 +14,7 @@ use capkv_api::names::{self, annotation, finalizer, label};
 use capkv_runtime::client::Key;
 use capkv_runtime::infra::recorded_secret;
 
-use super::{readiness, ssh};
+use super::{delivery, domain, readiness, ssh};
 use crate::placement::{Placement, is_abandoned, with_way_out};
 use crate::verdict::{Halt, Verdict};
 
@@ -38,9 +39,20 @@ pub struct Infra {
     pub vmi: Option<Arc<VirtualMachineInstance>>,
     /// The VM's own, while it is not ready.
     pub data_volumes: Vec<Arc<DataVolume>>,
+    /// The clusters that KubeStellar sends the VM to, if it does the sending and they can be seen.
+    pub destinations: Option<BTreeSet<String>>,
 }
 
 impl Observed {
+    pub fn domain(&self) -> Option<&DomainSpec> {
+        domain::listed(self.owner.as_deref(), self.parent.as_deref())
+    }
+
+    /// Whether KubeStellar delivers the VM, so that it has no instance in sight.
+    pub fn is_delivered(&self) -> bool {
+        self.machine.annotation(annotation::DESTINATION).is_some()
+    }
+
     pub fn our_vm(&self) -> Option<&VirtualMachine> {
         self.infra.as_ref().ok()?.vm.as_deref().filter(|vm| owns(&self.machine, *vm))
     }
@@ -151,8 +163,14 @@ fn provision<'a>(seen: &'a Observed, infra: &'a Infra) -> Step<'a> {
         return Step::Report(Verdict::waiting("WaitingForMachine", "Waiting for a Machine to own this one"));
     };
     let progress = seen.cluster.as_deref().map(Cluster::initialization).unwrap_or_default();
-    if !progress.infrastructure_provisioned {
+    let lacks_domains = seen.parent.is_none()
+        && !owner.spec.failure_domain.is_empty()
+        && seen.cluster.as_ref().is_some_and(|it| it.spec.infrastructure_ref.kind == "KubevirtCluster");
+    if !progress.infrastructure_provisioned || lacks_domains {
         return Step::Report(waiting_for_cluster());
+    }
+    if let Some(obstacle) = domain::obstacle(machine, owner, seen.parent.as_deref(), placement) {
+        return Step::Report(obstacle);
     }
     let Some(bootstrap_secret) = owner.spec.bootstrap.data_secret_name.as_deref().filter(|it| !it.is_empty())
     else {
@@ -168,6 +186,7 @@ fn provision<'a>(seen: &'a Observed, infra: &'a Infra) -> Step<'a> {
     }
     let user_data = names::user_data_secret(bootstrap_secret);
     let claimed = placement.is_claimed_by(machine, finalizer::MACHINE)
+        && domain::record(seen.domain()).iter().all(|(key, value)| machine.annotation(key) == *value)
         && machine.annotation(annotation::USER_DATA_SECRET) == Some(&user_data)
         && (machine.annotation(annotation::NETWORK_DATA_SECRET).is_some()
             || !machine.spec.has_network_data());
@@ -200,6 +219,12 @@ fn follow<'a>(seen: &Observed, infra: &Infra, vm: &VirtualMachine) -> Step<'a> {
     if let Some(terminal) = readiness::terminal(vm, seen.our_vmi()) {
         return Step::Report(terminal);
     }
+    if seen.is_delivered() {
+        return match delivery::verdict(vm, infra.destinations.as_ref()) {
+            verdict if verdict.is_good() && !seen.machine.is_provisioned() => Step::SetProviderId,
+            verdict => Step::Report(verdict),
+        };
+    }
     let Some(vmi) = seen.our_vmi().filter(|vmi| vmi.is_ready() && !vm.is_deleting()) else {
         return Step::Report(readiness::why_not_ready(vm, &infra.data_volumes));
     };
@@ -220,6 +245,7 @@ pub fn bootstrap_check(seen: &Observed) -> Verdict {
     let machine = seen.machine.as_ref();
     match (machine.spec.check_strategy(), machine.annotation(annotation::BOOTSTRAP_CHECK)) {
         (CheckStrategy::None, _) => Verdict::good(ssh::SKIPPED, "checkStrategy is none"),
+        _ if seen.is_delivered() => Verdict::good(ssh::SKIPPED, "KubeStellar tells no address to log in to"),
         (CheckStrategy::Ssh, _) if !machine.is_provisioned() => {
             seen.check.clone().unwrap_or_else(ssh::not_yet)
         }

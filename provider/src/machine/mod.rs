@@ -2,6 +2,8 @@
 
 mod create;
 mod decide;
+mod delivery;
+mod domain;
 mod evacuation;
 mod network_config;
 mod network_data;
@@ -30,9 +32,9 @@ use tokio::sync::RwLock;
 use crate::context::Context;
 use crate::placement::Placement;
 use crate::verdict::{Halt, Verdict};
-pub use decide::Observed;
+pub use decide::{Observed, cluster_namespace};
 use decide::{Step, decide};
-pub use observe::{Access, observe};
+pub use observe::{Access, observe, tenant};
 pub use readiness::terminal;
 
 /// What outlasts a pass. None of it is needed after a restart.
@@ -124,6 +126,11 @@ impl Actor<'_> {
         let mut patch = placement.claim(self.machine, finalizer::MACHINE);
         let annotations = &mut patch["metadata"]["annotations"];
         annotations[annotation::USER_DATA_SECRET] = json!(user_data);
+        if self.seen.our_vm().is_none() {
+            for (key, value) in domain::record(self.seen.domain()) {
+                annotations[key] = json!(value);
+            }
+        }
         if self.machine.spec.has_network_data() {
             annotations[annotation::NETWORK_DATA_SECRET] =
                 json!(names::network_data_secret(self.machine.name()));

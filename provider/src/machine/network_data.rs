@@ -168,7 +168,10 @@ pub async fn write(
         Halt::Unwatched(Verdict::problem("NetworkDataFailed", format!("Cannot write Secret {key}: {cause}")))
     };
     let failed = |error: Error| refused(error.to_string());
-    let labels = json!({ label::MACHINE_NAME: machine.name(), label::MACHINE_NAMESPACE: machine.ns() });
+    let mut labels = json!({ label::MACHINE_NAME: machine.name(), label::MACHINE_NAMESPACE: machine.ns() });
+    if let Some(destination) = machine.annotation(names::annotation::DESTINATION) {
+        labels[label::DESTINATION] = json!(destination);
+    }
     let secret = json!({ "metadata": { "name": key.name, "labels": labels }, "data": { DATA_KEY: ByteString(data.clone()) } });
     match infra.get::<Secret>(&key).await.map_err(failed)? {
         None => infra.create::<Secret>(namespace, &secret).await.map(drop).map_err(failed),

@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use capkv_api::capi::{self, Machine};
 use capkv_api::cluster::KubevirtCluster;
+use capkv_api::kubestellar;
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer, label};
-use capkv_runtime::cache::Cache;
+use capkv_runtime::cache::{Cache, Health};
 use capkv_runtime::client::{self, Key};
-use capkv_runtime::infra;
 use capkv_runtime::pass::Pass;
 use k8s_openapi::api::core::v1::Node;
 
 use super::decide::{self, Infra, Observed};
+use super::domain;
 use crate::connection::Connection;
-use crate::context::{Context, require_synced, unreachable};
+use crate::context::{Context, Site, require_synced, unreachable};
 use crate::verdict::Halt;
 
 /// The way to a machine's infra cluster.
@@ -54,7 +55,7 @@ pub async fn observe(
     // The Go provider copied an inherited Secret into the spec before it made a VM.
     let found = match inherits_unknown && !machine.is_deleting() && !machine.is_provisioned() {
         true => Err(Halt::Watched(decide::waiting_for_cluster())),
-        false => observe_infra(context, pass, machine, parent.as_deref(), live).await,
+        false => observe_infra(context, pass, machine, owner.as_deref(), parent.as_deref(), live).await,
     };
     let (infra, access) = match found {
         Ok((infra, access)) => (Ok(infra), Some(access)),
@@ -67,17 +68,20 @@ async fn observe_infra(
     context: &Context<'_>,
     pass: &Pass,
     machine: &KubevirtMachine,
+    owner: Option<&Machine>,
     parent: Option<&KubevirtCluster>,
     live: bool,
 ) -> Result<(Infra, Access), Halt> {
-    let inherited = parent.and_then(|parent| parent.spec.infra_cluster_secret_ref.as_ref());
-    let secret = infra::secret(machine, [machine.spec.infra_cluster_secret_ref.as_ref(), inherited]);
+    let (secret, destination) = domain::whereabouts(machine, owner, parent);
     // A machine that the Go provider has handled has its VM where that would have put it.
     let beside_service = decide::cluster_namespace(parent, secret.as_ref())
         .filter(|_| !machine.has_finalizer(finalizer::MACHINE));
     let stated = machine.spec.vm_metadata().and_then(|metadata| metadata.namespace.as_deref());
     let site =
         context.site(pass, machine, secret, stated.filter(|it| !it.is_empty()).or(beside_service)).await?;
+    if destination.is_some() {
+        return observe_space(pass, site, machine, live).await;
+    }
     let (vms, vmis) = (site.connection.vms(pass, site.scope()), site.connection.vmis(pass, site.scope()));
     require_synced(&vms, pass)?;
     require_synced(&vmis, pass)?;
@@ -96,7 +100,30 @@ async fn observe_infra(
         let volumes = site.connection.data_volumes(pass, &site.namespace);
         data_volumes.extend(volumes.get(pass, &Key::new(&site.namespace, &template.metadata.name)));
     }
-    Ok((Infra { placement, vm, vmi, data_volumes }, Access { connection: site.connection, vms }))
+    let infra = Infra { placement, vm, vmi, data_volumes, destinations: None };
+    Ok((infra, Access { connection: site.connection, vms }))
+}
+
+/// A KubeStellar workload description space, which need not even know the kinds of instances and disks.
+async fn observe_space(
+    pass: &Pass,
+    site: Site,
+    machine: &KubevirtMachine,
+    live: bool,
+) -> Result<(Infra, Access), Halt> {
+    let (vms, bindings) = (site.connection.vms(pass, site.scope()), site.connection.bindings(pass));
+    require_synced(&vms, pass)?;
+    let vm = vms.read(pass, &Key::new(&site.namespace, machine.name()), live).await.map_err(unreachable)?;
+    let destinations = match (bindings.health(pass), &vm) {
+        (Health::Loading, _) => return Err(Halt::Loading),
+        (Health::Synced, Some(vm)) => {
+            Some(kubestellar::destinations(vm, bindings.all(pass).iter().map(Arc::as_ref)))
+        }
+        _ => None,
+    };
+    let infra =
+        Infra { placement: site.placement().await?, vm, vmi: None, data_volumes: Vec::new(), destinations };
+    Ok((infra, Access { connection: site.connection, vms }))
 }
 
 /// The tenant cluster, and the machine's Node there.

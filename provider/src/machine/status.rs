@@ -2,6 +2,7 @@
 
 use capkv_api::addresses;
 use capkv_api::condition::{self, Condition, READY, Truth};
+use capkv_api::kubestellar::presumed_instance;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::machine::{KubevirtMachine, KubevirtMachineStatus, MachineAddress};
 use capkv_api::meta::{Initialization, Meta};
@@ -57,8 +58,11 @@ pub fn status(
     let transient = found.transient().map(|(kind, verdict)| verdict.condition(kind));
     let conditions = conditions.into_iter().flatten().chain(transient).collect();
     // A rebooting guest reports no addresses, so an empty list is not news.
+    let delivered = seen.our_vm().filter(|_| seen.is_delivered());
+    let presumed = delivered.and_then(|vm| presumed_instance(vm, found.node, None));
     let addresses = seen
         .our_vmi()
+        .or(presumed.as_ref())
         .and_then(|vmi| reported_addresses(machine, vmi, found.node, stored.addresses.as_deref()));
     let generation = machine.metadata.generation;
     let status = KubevirtMachineStatus {
@@ -72,6 +76,7 @@ pub fn status(
             generation,
             now,
         ),
+        failure_domain: machine.annotation(names::annotation::FAILURE_DOMAIN).map(Into::into),
         node_updated: node.map(Verdict::is_good).or(stored.node_updated),
         load_balancer_configured: stored.load_balancer_configured,
         failure_reason: stored.failure_reason.filter(|_| !ready.is_good()),

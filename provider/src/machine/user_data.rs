@@ -54,6 +54,11 @@ impl Actor<'_> {
                 );
                 return Err(Halt::Unwatched(Verdict::problem("UserDataNameConflict", message)));
             }
+            if existing.label(label::DESTINATION) != self.machine.annotation(annotation::DESTINATION) {
+                let message =
+                    format!("Secret {target} goes to another destination. Use other bootstrap data");
+                return Err(Halt::Unwatched(Verdict::problem("UserDataNameConflict", message)));
+            }
             let is_unused = self
                 .access()
                 .is_ok_and(|it| !it.vms.is_polled(self.pass) && it.vms.group(self.pass, target).is_empty());
@@ -189,8 +194,11 @@ impl Actor<'_> {
 
     /// Returns false if the name is taken.
     async fn create_secret(&self, owner: &Machine, key: &Key, source: &[u8]) -> Result<bool, Halt> {
-        let labels =
+        let mut labels =
             json!({ label::CLUSTER_NAME: owner.spec.cluster_name, label::CLUSTER_NAMESPACE: owner.ns() });
+        if let Some(destination) = self.machine.annotation(annotation::DESTINATION) {
+            labels[label::DESTINATION] = json!(destination);
+        }
         let secret = json!({
             "metadata": { "name": key.name, "labels": labels, "annotations": { annotation::SOURCE_DIGEST: digest_of(source) } },
             "type": SECRET_TYPE,

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use capkv_api::capi::Machine;
+use capkv_api::cluster::DomainSpec;
 use capkv_api::machine::{CloudInitKind, KubevirtMachine};
-use capkv_api::meta::{Meta, string_map};
+use capkv_api::meta::{Meta, is_tracking_key, string_map, without_tracking_keys};
 use capkv_api::names::{self, annotation, is_label_value, label, role};
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
@@ -24,13 +25,17 @@ pub struct Built {
 }
 
 /// The error says what is wrong with the template.
-pub fn build(machine: &KubevirtMachine, owner: &Machine, user_data_secret: &str) -> Result<Built, String> {
+pub fn build(
+    machine: &KubevirtMachine,
+    owner: &Machine,
+    domain: Option<&DomainSpec>,
+    user_data_secret: &str,
+) -> Result<Built, String> {
     let name = machine.name();
     if !is_label_value(name) {
         return Err("the machine's name goes into labels, so it must be at most 63 characters".into());
     }
-    let template = machine.spec.virtual_machine_template.as_ref().and_then(|template| template.spec.as_ref());
-    let mut spec = template.map(|spec| spec.to_object()).unwrap_or_default();
+    let mut spec = machine.spec.vm_spec();
     if !spec.get("template").is_some_and(|template| template["spec"].is_object()) {
         return Err("spec.virtualMachineTemplate.spec.template.spec is missing".into());
     }
@@ -45,9 +50,17 @@ pub fn build(machine: &KubevirtMachine, owner: &Machine, user_data_secret: &str)
 
     let renamed = prefix_data_volumes(&mut spec, name);
     let instance = object_at(&mut spec, "template")?;
+    for field in ["labels", "annotations"] {
+        if let Some(Value::Object(all)) = object_at(instance, "metadata")?.get_mut(field) {
+            all.retain(|key, _| !is_tracking_key(key));
+        }
+    }
     let instance_labels = object_at(object_at(instance, "metadata")?, "labels")?;
     instance_labels.extend(ownership.iter().map(|(key, value)| (key.clone(), json!(value))));
     let instance_spec = object_at(instance, "spec")?;
+    if let Some(domain) = domain {
+        place(instance_spec, domain)?;
+    }
     follow_renames(list_at(instance_spec, "volumes")?, &renamed);
     let cloud_init = attach_cloud_init(instance_spec, machine, user_data_secret)?;
     let interfaces = pin_interfaces(instance_spec, machine)?;
@@ -57,15 +70,37 @@ pub fn build(machine: &KubevirtMachine, owner: &Machine, user_data_secret: &str)
     }
 
     let metadata = machine.spec.vm_metadata().cloned().unwrap_or_default();
-    let mut labels = metadata.labels.unwrap_or_default();
+    let mut labels = without_tracking_keys(metadata.labels);
     labels.extend(ownership);
+    labels.extend(
+        domain.and_then(|it| Some((label::DESTINATION.into(), it.kube_stellar.clone()?.destination))),
+    );
+    let annotations = metadata.annotations.map(|all| without_tracking_keys(Some(all)));
     let object = json!({
         "apiVersion": "kubevirt.io/v1",
         "kind": "VirtualMachine",
-        "metadata": { "name": name, "labels": labels, "annotations": metadata.annotations },
+        "metadata": { "name": name, "labels": labels, "annotations": annotations },
         "spec": spec,
     });
     Ok(Built { object, cloud_init, interfaces })
+}
+
+fn place(instance_spec: &mut Object, domain: &DomainSpec) -> Result<(), String> {
+    for (key, value) in domain.node_selector.iter().flatten() {
+        let stated = object_at(instance_spec, "nodeSelector")?.insert(key.clone(), json!(value));
+        if let Some(stated) = stated.filter(|stated| stated != value) {
+            let name = &domain.name;
+            return Err(format!(
+                "its node selector has {key}: {stated}, but failure domain {name:?} has {value:?}"
+            ));
+        }
+    }
+    // Nothing would hear of the eviction there, so the host's drain would wait for ever.
+    let strategy = instance_spec.get_mut("evictionStrategy").filter(|it| *it == "External");
+    if let Some(strategy) = strategy.filter(|_| domain.kube_stellar.is_some()) {
+        *strategy = json!("LiveMigrateIfPossible");
+    }
+    Ok(())
 }
 
 /// Machines of one template would otherwise share one disk. Returns new names by old.
@@ -207,7 +242,8 @@ mod tests {
             "spec": { "virtualMachineTemplate": template },
         });
         let owner = serde_json::from_value(json!({ "spec": { "clusterName": "c" } })).unwrap();
-        build(&serde_json::from_value(machine).unwrap(), &owner, "boot-userdata").map(|built| built.object)
+        build(&serde_json::from_value(machine).unwrap(), &owner, None, "boot-userdata")
+            .map(|built| built.object)
     }
 
     #[test]

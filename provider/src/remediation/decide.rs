@@ -32,6 +32,9 @@ pub fn decide<'a>(remediation: &KubevirtRemediation, seen: &'a Observed, now: Ti
     if terminal(vm, seen.our_vmi()).is_some() {
         return Step::HandBack("The VM cannot recover");
     }
+    if seen.is_delivered() {
+        return Step::HandBack("KubeStellar offers no way to restart the VM");
+    }
     if vm.forgets_on_restart() {
         return Step::HandBack("A restart would wipe the VM's disk");
     }

@@ -1,21 +1,21 @@
 //! In place of Cluster API's controllers: makes a Cluster's Machines and Secrets in their order, and
 //! deletes them in theirs. It does not scale down, roll or remediate.
 
-use std::sync::Arc;
+use std::ops::Deref;
 
 use anyhow::Result;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use super::{Source, Task, control, itself};
-use crate::api::{Api, CLUSTER_NAME, encode, is_deleting, name, owned_by, text};
+use crate::api::{Api, CLUSTER_NAME, encode, is_deleting, items, name, owned_by, text};
 use crate::kinds::*;
 use crate::plane::{ADMIN_TOKEN, Plane};
 
 const FINALIZER: &str = "cluster.cluster.x-k8s.io";
 
-/// Every Cluster is given `tenant` as its API server.
-pub fn start(api: &Api, tenant: Arc<Plane>) -> Task {
+/// Every Cluster that `api` sees is given `tenant` as its API server.
+pub fn start(api: &Api, tenant: impl Deref<Target = Plane> + Clone + Send + Sync + 'static) -> Task {
     let labelled = |object: &DynamicObject| object.metadata.labels.as_ref()?.get(CLUSTER_NAME).cloned();
     let named = |object: &DynamicObject| object.data["spec"]["clusterName"].as_str().map(Into::into);
     let sources: [Source; 5] = [
@@ -92,17 +92,26 @@ async fn fill_pool(
     let is_control_plane = pool["kind"] == CONTROL_PLANE.name;
     let external = bootstrap["spec"].to_string().contains(r#"{"name":"cloud-provider","value":"external"}"#);
     let user_data = json!({ "controlPlane": is_control_plane, "externalCloudProvider": external });
+    let infra_cluster = api.get(KV_CLUSTER, text(&cluster["spec"]["infrastructureRef"]["name"])).await?;
+    let domains: Vec<_> = items(&infra_cluster["status"]["failureDomains"])
+        .iter()
+        .filter(|it| it["controlPlane"] == true)
+        .collect();
+    let in_pool = json!({ "labels": { CLUSTER_NAME: name(cluster) }, "ownerReferences": owned_by(pool) });
     let mut any_provisioned = false;
     for index in 0..pool["spec"]["replicas"].as_u64().unwrap_or(1) {
         let machine_name = format!("{}-{index}", name(pool));
-        let secret =
-            json!({ "metadata": part_of(cluster), "data": { "value": encode(user_data.to_string()) } });
+        let secret = json!({ "metadata": in_pool, "data": { "value": encode(user_data.to_string()) } });
         api.ensure(SECRET, &machine_name, secret).await?;
-        let mut metadata = part_of(cluster);
+        let mut metadata = in_pool.clone();
+        let mut spec = machine_spec(name(cluster), &machine_name, json!({ "dataSecretName": machine_name }));
         if is_control_plane {
             metadata["labels"]["cluster.x-k8s.io/control-plane"] = json!("");
+            spec["failureDomain"] = json!(domains.iter().cycle().nth(index as usize).map(|it| &it["name"]));
+        } else {
+            metadata["labels"]["cluster.x-k8s.io/deployment-name"] = json!(name(pool));
+            spec["failureDomain"] = pool["spec"]["template"]["spec"]["failureDomain"].clone();
         }
-        let spec = machine_spec(name(cluster), &machine_name, json!({ "dataSecretName": machine_name }));
         let machine =
             api.ensure(MACHINE, &machine_name, json!({ "metadata": metadata, "spec": spec })).await?;
         metadata["ownerReferences"] = owned_by(&machine);

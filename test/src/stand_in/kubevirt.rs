@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Task, control, itself};
 use crate::api::{Api, condition, decode, is_deleting, is_ready, items, name, owned_by, text};
-use crate::kinds::{DATA_VOLUME, POD, SECRET, VM, VMI};
+use crate::kinds::{DATA_VOLUME, NODE, POD, SECRET, VM, VMI};
 use crate::management::HOST;
 use crate::network::{self, Host};
 use crate::sandbox;
@@ -56,7 +56,9 @@ pub fn start(api: &Api, hypervisor: Option<Arc<dyn Hypervisor>>) -> Task {
             }
             match vmi {
                 Some(vmi) if is_deleting(&vmi) => kubevirt.stop(&api, &vmi).await,
-                Some(vmi) if vmi["status"]["phase"].is_null() => kubevirt.launch(&api, &vmi).await,
+                Some(vmi) if ["", "Scheduling"].contains(&text(&vmi["status"]["phase"])) => {
+                    kubevirt.launch(&api, &vmi).await
+                }
                 _ => Ok(()),
             }
         }
@@ -127,17 +129,31 @@ fn can_migrate(vm: &Value) -> bool {
         && items(&vm["spec"]["dataVolumeTemplates"]).iter().all(is_shared)
 }
 
+/// A test may add Nodes, which take the VMs that select them and tolerate their taints.
+async fn choose_host(api: &Api, spec: &Value) -> Result<Option<String>> {
+    let Some(selector) = spec["nodeSelector"].as_object() else { return Ok(Some(HOST.into())) };
+    let is_tolerated = |taint: &Value| {
+        items(&spec["tolerations"])
+            .iter()
+            .any(|it| (&it["key"], &it["value"]) == (&taint["key"], &taint["value"]))
+    };
+    let fits = |node: &&Value| {
+        selector.iter().all(|(key, value)| node["metadata"]["labels"][key] == *value)
+            && items(&node["spec"]["taints"]).iter().all(is_tolerated)
+    };
+    Ok(api.within("").list(NODE, "").await?.iter().find(fits).map(|node| name(node).into()))
+}
+
 impl KubeVirt {
     async fn launch(&self, api: &Api, vmi: &Value) -> Result<()> {
         let spec = &vmi["spec"];
-        if !spec["nodeSelector"].is_null() {
+        let Some(host) = choose_host(api, spec).await? else {
             let message = "0/1 nodes are available: the lab's host matches no selector";
             let cause = json!({ "type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message });
-            return api
-                .patch(VMI, name(vmi), json!({ "status": { "phase": "Scheduling", "conditions": [cause] } }))
-                .await
-                .map(drop);
-        }
+            api.patch(VMI, name(vmi), json!({ "status": { "phase": "Scheduling", "conditions": [cause] } }))
+                .await?;
+            bail!("waiting for a host");
+        };
         let sources = items(&spec["volumes"])
             .iter()
             .flat_map(|it| [&it["cloudInitConfigDrive"], &it["cloudInitNoCloud"]]);
@@ -159,7 +175,7 @@ impl KubeVirt {
             json!([{ "name": "compute", "image": "localhost/lab/launcher", "securityContext": restricted }]);
         let pod = json!({
             "metadata": { "labels": labels, "ownerReferences": owned_by(vmi) },
-            "spec": { "nodeName": HOST, "containers": containers, "terminationGracePeriodSeconds": 0 },
+            "spec": { "nodeName": host, "containers": containers, "terminationGracePeriodSeconds": 0 },
         });
         api.ensure(POD, &launcher(vmi), pod).await?;
         let ip = network::next_address();
@@ -191,7 +207,7 @@ impl KubeVirt {
         let network = &spec["networks"][0]["name"];
         let interface =
             json!({ "name": network, "ipAddress": ip, "ipAddresses": [ip], "infoSource": "domain" });
-        let status = json!({ "phase": "Running", "nodeName": HOST, "conditions": [ready, migratable], "interfaces": [interface] });
+        let status = json!({ "phase": "Running", "nodeName": host, "conditions": [ready, migratable], "interfaces": [interface] });
         api.patch(VMI, name(vmi), json!({ "status": status })).await.map(drop)
     }
 

@@ -46,7 +46,11 @@ fn control<F: Future<Output = Result<()>> + Send>(
             &GroupVersionKind::gvk(group, version, kind.name),
             &kind.plural(),
         );
-        let changes = watcher(kube::Api::all_with(api.client.clone(), &resource), watcher::Config::default());
+        let watched = match api.namespace.as_str() {
+            "" => kube::Api::all_with(api.client.clone(), &resource),
+            namespace => kube::Api::namespaced_with(api.client.clone(), namespace, &resource),
+        };
+        let changes = watcher(watched, watcher::Config::default());
         let trigger = queue.trigger();
         changes.default_backoff().touched_objects().for_each(move |object| {
             if let Some((name, object)) = object.ok().and_then(|object| Some((name_of(&object)?, object))) {

@@ -65,7 +65,7 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
         }
         booting.push((flavor, api));
     }
-    assert_eq!(booting.len(), 17);
+    assert_eq!(booting.len(), 18);
     for (flavor, api) in booting {
         if flavor.contains("talos") {
             api.until_all_ready(KV_CLUSTER, 2).await?;

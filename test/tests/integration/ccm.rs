@@ -137,8 +137,12 @@ pub async fn expose(tenant: &Tenant, name: &str, patch: Value) -> Result<(Value,
 }
 
 pub async fn until_backends(tenant: &Tenant, mirror: &str, addresses: &[&str], port: &Value) -> Result<()> {
+    until_endpoints(&tenant.infra, mirror, addresses, port).await
+}
+
+pub async fn until_endpoints(infra: &Api, service: &str, addresses: &[&str], port: &Value) -> Result<()> {
     eventually(|| async {
-        let slices = tenant.infra.list(SLICE, &format!("kubernetes.io/service-name={mirror}")).await?;
+        let slices = infra.list(SLICE, &format!("kubernetes.io/service-name={service}")).await?;
         let aimed = slices.iter().filter(|slice| items(&slice["ports"]).iter().any(|it| it["port"] == *port));
         let mut found: Vec<_> =
             aimed.flat_map(|it| items(&it["endpoints"])).map(|it| text(&it["addresses"][0])).collect();

@@ -8,10 +8,10 @@ use capkv_lab::kinds::*;
 use capkv_lab::management::{Management, PROVIDER_NAMESPACE};
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::process::{Daemon, command};
-use capkv_lab::sandbox;
 use capkv_lab::stand_in::cluster_api::{machine_spec, part_of, reference};
 use capkv_lab::stand_in::{addresses, kubevirt};
 use capkv_lab::wait::eventually;
+use capkv_lab::{manifest, sandbox};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -38,10 +38,45 @@ pub async fn unattended() -> Result<&'static Plane> {
 
 /// A tenant with no controllers. Its Nodes are shared, so give machines [`unique`] names.
 pub async fn join_tenant(api: &Api) -> Result<&'static Plane> {
-    static SHARED: OnceCell<Plane> = OnceCell::const_new();
-    let tenant = SHARED.get_or_try_init(|| Plane::start("shared-tenant")).await?;
+    let tenant = shared_tenant().await?;
     api.create_secret("c-kubeconfig", "value", tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await?;
     Ok(tenant)
+}
+
+pub async fn shared_tenant() -> Result<&'static Plane> {
+    static SHARED: OnceCell<Plane> = OnceCell::const_new();
+    SHARED.get_or_try_init(|| Plane::start("shared-tenant")).await
+}
+
+/// Makes a namespace in `plane` with the account of `config/infra`, and stores its credentials in `api`.
+pub async fn lend_infra(plane: &Plane, api: &Api, secret: &str) -> Result<Api> {
+    let infra = plane.namespace(&unique("vms")).await?;
+    plane.apply_kustomization("config/infra", &infra.namespace).await?;
+    api.create_secret(secret, "kubeconfig", plane.kubeconfig_of(&infra.namespace, "capkv-infra").await?)
+        .await?;
+    Ok(infra)
+}
+
+/// Applies an example cluster template, for a cluster named after the namespace.
+pub async fn apply_example(plane: &Plane, api: &Api, path: &str, variables: &[(&str, &str)]) -> Result<()> {
+    let usual = [
+        ("CLUSTER_NAME", api.namespace.as_str()),
+        ("NAMESPACE", &api.namespace),
+        ("KUBERNETES_VERSION", "v1.34.3"),
+        ("NODE_VM_IMAGE_TEMPLATE", "localhost/lab/node"),
+        ("CAPKV_IMAGE", "localhost/capkv:dev"),
+    ];
+    plane.apply(&manifest::example(path, &[variables, &usual].concat()).await?).await.map(drop)
+}
+
+/// A host for the VMs that select it. It is not Ready, so no Pod lands on it.
+pub async fn add_host(plane: &Plane, labels: Value, taints: Value) -> Result<String> {
+    let host = unique("host");
+    plane
+        .api
+        .create(NODE, &host, json!({ "metadata": { "labels": labels }, "spec": { "taints": taints } }))
+        .await?;
+    Ok(host)
 }
 
 pub async fn provider_plane(name: &str, kinds: &[&[Kind]]) -> Result<Plane> {

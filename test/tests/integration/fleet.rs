@@ -23,7 +23,7 @@ in_both_layouts![a_tenant_comes_pauses_rotates_and_goes];
 
 const LEASE_NAME: &str = "cloud-controller-manager";
 
-async fn opt_in(api: &Api, value: Option<&str>) -> Result<()> {
+pub async fn opt_in(api: &Api, value: Option<&str>) -> Result<()> {
     api.within(PROVIDER_NAMESPACE)
         .patch(DEPLOYMENT, "capk-fleet", json!({ "spec": { "replicas": 1 } }))
         .await?;
@@ -48,7 +48,7 @@ async fn tenant_of(layout: &Layout) -> Result<Plane> {
     set_kubeconfig(&layout.api, &tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await.map(|()| tenant)
 }
 
-async fn until_served(tenant: &Plane, service: &str) -> Result<Value> {
+pub async fn until_served(tenant: &Plane, service: &str) -> Result<Value> {
     let api = tenant.api.within("default");
     api.ensure(SERVICE, service, load_balancer(json!({}))).await?;
     api.until(SERVICE, service, |it| !ingress(it).is_empty()).await

@@ -49,15 +49,8 @@ impl Layout {
 
     pub async fn apart() -> Result<Self> {
         let (management, infra_plane) = planes_apart().await?;
-        let (api, infra) =
-            (management.namespace(&unique("test")).await?, infra_plane.namespace(&unique("vms")).await?);
-        infra_plane.apply_kustomization("config/infra", &infra.namespace).await?;
-        api.create_secret(
-            "infra",
-            "kubeconfig",
-            infra_plane.kubeconfig_of(&infra.namespace, "capkv-infra").await?,
-        )
-        .await?;
+        let api = management.namespace(&unique("test")).await?;
+        let infra = fixtures::lend_infra(infra_plane, &api, "infra").await?;
         Ok(Self { api, infra, infra_plane, secret: json!({ "name": "infra" }) })
     }
 

@@ -4,7 +4,9 @@
 mod layout;
 
 mod addresses;
+mod autoscaler;
 mod bootstrap;
+mod capacity;
 mod ccm;
 mod cluster;
 mod crds;
@@ -13,13 +15,17 @@ mod demo;
 mod endpoint;
 mod external_infra;
 mod failure;
+mod failure_domains;
 mod fixtures;
 mod fleet;
+mod gitops;
 mod host_drain;
+mod kubestellar;
 mod load_balancer;
 mod machine;
 mod machine_safety;
 mod node;
+mod openshift;
 mod process;
 mod takeover;
 mod traffic;
@@ -31,8 +37,11 @@ fn main() {
         None,
         [
             addresses::in_both_layouts(),
+            autoscaler::tests(),
             bootstrap::tests(),
             bootstrap::in_both_layouts(),
+            capacity::tests(),
+            capacity::in_both_layouts(),
             cluster::tests(),
             cluster::in_both_layouts(),
             crds::tests(),
@@ -43,16 +52,20 @@ fn main() {
             endpoint::in_both_layouts(),
             external_infra::tests(),
             failure::in_both_layouts(),
+            failure_domains::tests(),
             fleet::tests(),
             fleet::in_both_layouts(),
+            gitops::tests(),
             host_drain::tests(),
             host_drain::in_both_layouts(),
+            kubestellar::tests(),
             load_balancer::tests(),
             machine::tests(),
             machine::in_both_layouts(),
             machine_safety::tests(),
             machine_safety::in_both_layouts(),
             node::tests(),
+            openshift::tests(),
             process::tests(),
             takeover::tests(),
             takeover::in_both_layouts(),

@@ -103,6 +103,7 @@ impl World {
         });
         let refusal = self.refused.then(|| Verdict::problem("NamespaceNotAllowed", ""));
         let infra = Infra {
+            destinations: None,
             placement: Placement { cluster: "here".into(), namespace: "ns".into(), secret: None, refusal },
             vm: thing(self.vm, json!({})),
             vmi: thing(self.vmi, vmi_status),

@@ -22,6 +22,7 @@ use super::Actor;
 use super::decide::{Observed, is_control_plane, owns};
 use super::observe::{self, Tenant};
 use super::user_data::DATA_KEY;
+use crate::connection::is_ready;
 use crate::verdict::Verdict;
 use capkv_runtime::digest;
 pub use decide::Plan;
@@ -288,11 +289,6 @@ impl Actor<'_> {
             }
         }
     }
-}
-
-fn is_ready(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
-    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
 async fn promptly<T>(call: impl Future<Output = Result<T>>) -> Result<T> {

@@ -140,7 +140,7 @@ async fn start(
 /// A cluster that something else manages has no keys of ours.
 fn key_holder(seen: &Observed) -> Option<&KubevirtCluster> {
     let cluster = seen.parent.as_deref().filter(|it| it.annotation(annotation::MANAGED_BY).is_none());
-    cluster.filter(|_| seen.machine.spec.check_strategy() == CheckStrategy::Ssh)
+    cluster.filter(|_| seen.machine.spec.check_strategy() == CheckStrategy::Ssh && !seen.is_delivered())
 }
 
 /// A guest's host key cannot be known beforehand, so the guest proves itself by repeating this.

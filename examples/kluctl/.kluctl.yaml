@@ -1,0 +1,4 @@
+discriminator: capkv-{{ target.name }}
+targets:
+- name: staging
+- name: production
