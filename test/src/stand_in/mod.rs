@@ -10,9 +10,12 @@ pub mod light_guest;
 pub mod pods;
 pub mod ssh_guest;
 
+use std::pin::pin;
+use std::time::Duration;
+
 use anyhow::Result;
 use capkv_runtime::client::Key;
-use capkv_runtime::queue::{Next, Queue};
+use capkv_runtime::queue::{Next, Queue, Trigger};
 use futures::StreamExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::{WatchStreamExt, watcher};
@@ -50,14 +53,7 @@ fn control<F: Future<Output = Result<()>> + Send>(
             "" => kube::Api::all_with(api.client.clone(), &resource),
             namespace => kube::Api::namespaced_with(api.client.clone(), namespace, &resource),
         };
-        let changes = watcher(watched, watcher::Config::default());
-        let trigger = queue.trigger();
-        changes.default_backoff().touched_objects().for_each(move |object| {
-            if let Some((name, object)) = object.ok().and_then(|object| Some((name_of(&object)?, object))) {
-                trigger.add(Key::new(&object.metadata.namespace.unwrap_or_default(), &name));
-            }
-            std::future::ready(())
-        })
+        follow(watched, name_of, queue.trigger())
     }));
     Task::new(tokio::spawn(async move {
         let work = queue.run(8, |key, _| {
@@ -70,4 +66,21 @@ fn control<F: Future<Output = Result<()>> + Send>(
         });
         tokio::join!(watches, work);
     }))
+}
+
+/// Lists again soon after any error, so that a restarted API server holds up no test.
+async fn follow(
+    api: kube::Api<DynamicObject>,
+    name_of: fn(&DynamicObject) -> Option<String>,
+    trigger: Trigger,
+) {
+    loop {
+        let mut changes = pin!(watcher(api.clone(), watcher::Config::default()).touched_objects());
+        while let Some(Ok(object)) = changes.next().await {
+            if let Some(name) = name_of(&object) {
+                trigger.add(Key::new(&object.metadata.namespace.unwrap_or_default(), &name));
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
 }
