@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
+use capkv_runtime::client::Role;
 use capkv_runtime::kubeconfig;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
@@ -263,7 +264,7 @@ fn connect(kubeconfig: &str, namespace: &str, domain: Option<Domain>) -> anyhow:
         None => kubeconfig::connect_inline(kubeconfig),
     }?;
     let namespace = if namespace.is_empty() { client.default_namespace() } else { namespace }.into();
-    Ok(Place { client, namespace, domain })
+    Ok(Place { client: client.in_role(Role::Infra), namespace, domain })
 }
 
 fn as_file(kubeconfig: &str) -> Option<&Path> {

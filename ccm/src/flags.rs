@@ -11,7 +11,7 @@ use capkv_runtime::logging::LogFlags;
 use capkv_runtime::server::TlsVersion;
 
 pub const IGNORED: Ignored = Ignored {
-    options: "allow-metric-labels allow-metric-labels-manifest authentication-kubeconfig \
+    options: "allow-metric-labels allow-metric-labels-manifest \
               authentication-token-webhook-cache-ttl authorization-always-allow-paths authorization-kubeconfig \
               authorization-webhook-cache-authorized-ttl authorization-webhook-cache-unauthorized-ttl cert-dir \
               cidr-allocator-type client-ca-file cluster-cidr controller-start-interval disabled-metrics \
@@ -33,6 +33,7 @@ pub const IGNORED: Ignored = Ignored {
 #[derive(Debug, clap::Parser)]
 #[command(name = "capkv-ccm", version, mut_arg("leader_elect", switch))]
 #[command(mut_arg("fleet", switch), mut_arg("allow_cross_namespace", switch))]
+#[command(mut_arg("insecure_diagnostics", switch))]
 #[expect(clippy::duplicated_attributes, reason = "it takes the uses of `switch` for attributes")]
 pub struct Flags {
     /// The file that describes the infra cluster
@@ -70,13 +71,19 @@ pub struct Flags {
     /// How many Nodes to work on at once
     #[arg(long, default_value = "10", value_name = "COUNT")]
     pub concurrent_node_syncs: NonZeroUsize,
-    /// The address on which to serve /healthz and /readyz
+    /// The address on which to serve /healthz, /readyz and /metrics
     #[arg(long, default_value = "0.0.0.0", value_name = "IP")]
     pub bind_address: IpAddr,
     /// Their HTTPS port; 0 turns them off
     #[arg(long, default_value_t = 10258, value_name = "PORT")]
     pub secure_port: u16,
-    /// Their certificate [default: a self-signed one]
+    /// Serve /metrics to anyone, rather than to those whom RBAC allows
+    #[arg(long, default_value = "false")]
+    pub insecure_diagnostics: bool,
+    /// The cluster whose RBAC that is [default: with --fleet the management cluster, else the Pod's]
+    #[arg(long, value_name = "FILE")]
+    pub authentication_kubeconfig: Option<PathBuf>,
+    /// The port's certificate [default: a self-signed one]
     #[arg(long, requires = "tls_private_key_file", value_name = "FILE")]
     pub tls_cert_file: Option<PathBuf>,
     /// The certificate's key

@@ -14,6 +14,7 @@ mod tenant;
 
 use std::process::ExitCode;
 
+use capkv_runtime::diagnostics::{self, Access};
 use capkv_runtime::process::{self, Process};
 use capkv_runtime::server::{self, Tls};
 
@@ -36,5 +37,9 @@ fn serve_probes(flags: &Flags, process: &Process) -> anyhow::Result<()> {
         (Some(certificate), Some(key)) => Tls::from_files(certificate, key, flags.tls_min_version)?,
         _ => Tls::self_signed(flags.tls_min_version)?,
     };
-    server::serve((flags.bind_address, flags.secure_port).into(), process.probes(), Some(tls))
+    let reviewer =
+        flags.authentication_kubeconfig.clone().or(flags.kubeconfig.clone().filter(|_| flags.fleet));
+    let access = if flags.insecure_diagnostics { Access::Open } else { Access::Reviewed(reviewer) };
+    let routes = process.probes().merge(diagnostics::routes(access));
+    server::serve((flags.bind_address, flags.secure_port).into(), routes, Some(tls))
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use capkv_runtime::client::Role;
 use capkv_runtime::kubeconfig;
 use capkv_runtime::process::Process;
 
@@ -35,7 +36,8 @@ fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudC
     let (home, domains) = config.connect().with_context(in_config)?;
     let tenant = Tenant {
         name: flags.cluster_name.clone(),
-        client: kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?,
+        client: kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?
+            .in_role(Role::Tenant),
         home,
         domains,
         has_unusable_domain: false,

@@ -20,6 +20,13 @@ rules:
 - apiGroups: [""]
   resources: [events]
   verbs: [create, list, watch]
+# To tell who may read the metrics.
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+- apiGroups: [authorization.k8s.io]
+  resources: [subjectaccessreviews]
+  verbs: [create]
 # The rest is for tenants whose VMs run in this cluster.
 - apiGroups: [""]
   resources: [namespaces]

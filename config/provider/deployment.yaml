@@ -25,6 +25,7 @@ spec:
         args: [--leader-elect]
         ports:
         - {name: health, containerPort: 9440}
+        - {name: metrics, containerPort: 8443}
         - {name: webhook, containerPort: 9443}
         livenessProbe:
           httpGet: {path: /healthz, port: health}

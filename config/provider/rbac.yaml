@@ -64,6 +64,13 @@ rules:
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
+# To tell who may read the metrics.
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+- apiGroups: [authorization.k8s.io]
+  resources: [subjectaccessreviews]
+  verbs: [create]
 # Its UID tells this cluster from the one that objects were moved from.
 - apiGroups: [""]
   resources: [namespaces]

@@ -11,16 +11,16 @@ use capkv_runtime::server::TlsVersion;
 use ipnet::IpNet;
 
 pub const IGNORED: Ignored = Ignored {
-    options: "diagnostics-address feature-gates kube-api-burst kube-api-qps metrics-bind-addr sync-period \
-              tls-cipher-suites",
-    switches: "insecure-diagnostics",
+    options: "feature-gates kube-api-burst kube-api-qps metrics-bind-addr sync-period tls-cipher-suites",
+    switches: "",
 };
 
 /// Makes the nodes of Cluster API clusters as KubeVirt virtual machines
 #[derive(Debug, clap::Parser)]
 #[command(name = "capkv-provider", version, args_conflicts_with_subcommands = true)]
 #[command(mut_arg("leader_elect", switch), mut_arg("allow_cross_namespace", switch))]
-#[expect(clippy::duplicated_attributes, reason = "it takes the two uses of `switch` for attributes")]
+#[command(mut_arg("insecure_diagnostics", switch))]
+#[expect(clippy::duplicated_attributes, reason = "it takes the uses of `switch` for attributes")]
 pub struct Flags {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -45,6 +45,12 @@ pub struct Flags {
     /// Where to serve /healthz and /readyz; 0 turns them off
     #[arg(long, default_value = ":9440", value_parser = listen, value_name = "ADDRESS")]
     pub health_addr: Listen,
+    /// Where to serve /metrics; 0 turns it off
+    #[arg(long, default_value = ":8443", value_parser = listen, value_name = "ADDRESS")]
+    pub diagnostics_address: Listen,
+    /// Serve it over plain HTTP to anyone, rather than over HTTPS to those whom RBAC allows
+    #[arg(long, default_value = "false")]
+    pub insecure_diagnostics: bool,
     /// The port of the template webhook; 0 turns it off
     #[arg(long, default_value_t = 9443, value_name = "PORT")]
     pub webhook_port: u16,

@@ -26,11 +26,13 @@ use anyhow::ensure;
 use capkv_api::capi::Cluster;
 use capkv_api::machine::KubevirtMachine;
 use capkv_runtime::client::{Client, Key};
+use capkv_runtime::diagnostics::{self, Access};
 use capkv_runtime::events::Events;
+use capkv_runtime::kubeconfig;
 use capkv_runtime::leader::Election;
 use capkv_runtime::process::{self, Process};
 use capkv_runtime::queue::Queue;
-use capkv_runtime::{kubeconfig, server};
+use capkv_runtime::server::{self, Tls};
 
 use crate::context::{Context, Triggers};
 use crate::flags::{Command, Flags};
@@ -52,11 +54,21 @@ async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     if let Some(address) = flags.health_addr.0 {
         server::serve(address, process.probes(), None)?;
     }
+    serve_diagnostics(flags)?;
     webhook::serve(flags)?;
     check_apis(&client).await?;
     let lease = Key::new(client.default_namespace(), LEASE);
     let election = flags.leader_elect.then(|| Election::new(&client, lease, flags.lease)).transpose()?;
     process.lead(election.map(Into::into), control(flags, process, &client)).await
+}
+
+fn serve_diagnostics(flags: &Flags) -> anyhow::Result<()> {
+    let Some(address) = flags.diagnostics_address.0 else { return Ok(()) };
+    let (access, tls) = match flags.insecure_diagnostics {
+        true => (Access::Open, None),
+        false => (Access::Reviewed(flags.kubeconfig.clone()), Some(Tls::self_signed(flags.tls_min_version)?)),
+    };
+    server::serve(address, diagnostics::routes(access), tls)
 }
 
 /// Waits for the API server, and fails if it lacks a kind without which nothing can work.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use capkv_runtime::client::{self, Client, Key};
+use capkv_runtime::client::{self, Client, Key, Role};
 use capkv_runtime::infra::Grant;
 use capkv_runtime::kubeconfig;
 use capkv_runtime::pass::{Expiry, Pass, Shared};
@@ -74,7 +74,8 @@ fn connect(
                 kubeconfig::untrusted(kubeconfig).map_err(|refusal| unusable(refusal.to_string()))?;
             // A disruption budget refuses an eviction with 429, and a worker must not sit that out.
             config.default_retry = field != TENANT;
-            Connection::new(Client::untrusted(config).map_err(|error| unusable(error.to_string()))?)
+            let client = Client::untrusted(config).map_err(|error| unusable(error.to_string()))?;
+            Connection::new(client.in_role(if field == TENANT { Role::Tenant } else { Role::Infra }))
         }
     };
     let grant = Grant::of(secret, &connection.client);

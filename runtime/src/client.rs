@@ -1,6 +1,7 @@
 //! Live calls to one API server. Each has a deadline, and each change a precondition.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use capkv_api::meta::Meta;
@@ -11,16 +12,20 @@ use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::api::{
     DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
 };
-use kube::client::ClientBuilder;
 use kube::core::Request;
 use kube::{Api, Resource};
+use parking_lot::Mutex;
 use secrecy::ExposeSecret;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tower::layer::layer_fn;
+use tracing::Instrument;
 
 use crate::metered::{Metered, TOO_LARGE};
+pub use crate::observed::Role;
+use crate::observed::{self, Observed, Standing};
+use crate::transport;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 /// Once decoded, by estimate.
@@ -116,6 +121,7 @@ impl From<kube::Error> for Error {
 pub struct Client {
     inner: kube::Client,
     server: String,
+    standing: Arc<Mutex<Standing>>,
 }
 
 impl Client {
@@ -141,10 +147,20 @@ impl Client {
         let agent = http::HeaderValue::from_static(concat!("capkv/", env!("CARGO_PKG_VERSION")));
         config.headers.push((http::header::USER_AGENT, agent));
         let server = config.cluster_url.to_string();
-        let builder = ClientBuilder::try_from(config)
+        let builder = transport::builder(config)
             .map_err(|error| Error::other(format!("unusable credentials: {error}")))?;
-        let limit = layer_fn(|inner| Metered { inner, limit: answer_bytes });
-        Ok(Self { inner: builder.with_layer(&limit).build(), server })
+        let standing = Arc::<Mutex<Standing>>::default();
+        let layers = layer_fn(|inner| Observed {
+            inner: Metered { inner, limit: answer_bytes },
+            standing: standing.clone(),
+        });
+        Ok(Self { inner: builder.with_layer(&layers).build(), server, standing })
+    }
+
+    /// For the metrics, of this client and its clones.
+    pub fn in_role(self, role: Role) -> Self {
+        self.standing.lock().role = role;
+        self
     }
 
     /// Whether the credentials allow all of `verbs`. A resource of another group than the core one is
@@ -194,7 +210,12 @@ impl Client {
     }
 
     pub async fn list<K: Kind>(&self, namespace: &str, labels: &str) -> Result<Vec<K>> {
-        let request = collection_request::<K>(namespace)?.list(&ListParams::default().labels(labels));
+        let request = collection_request::<K>(namespace)?.list(&ListParams::default().labels(labels)).map(
+            |mut request| {
+                request.extensions_mut().insert("list");
+                request
+            },
+        );
         Ok(self.send::<ObjectList<K>>(request).await?.items)
     }
 
@@ -274,7 +295,14 @@ impl Client {
         request: std::result::Result<http::Request<Vec<u8>>, kube::core::request::Error>,
     ) -> Result<T> {
         let request = request.map_err(|error| Error::other(error.to_string()))?;
-        within_deadline(self.inner.request(request)).await
+        let span = tracing::debug_span!(
+            "request",
+            otel.name = observed::verb(&request),
+            otel.kind = "client",
+            server.address = self.server,
+            url.path = request.uri().path(),
+        );
+        within_deadline(self.inner.request(request)).instrument(span).await
     }
 }
 

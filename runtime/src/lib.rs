@@ -1,5 +1,5 @@
 //! What both controllers need from their process: clients, caches, a work queue, leader election,
-//! probes, logs and shutdown.
+//! probes, telemetry and shutdown.
 //!
 //! A controller is a [`queue::Queue`] and an async function. Each run of the function is a
 //! [`pass::Pass`], and whatever it reads from a [`cache::Cache`] queues it again on changing. So no
@@ -7,6 +7,7 @@
 
 pub mod cache;
 pub mod client;
+pub mod diagnostics;
 pub mod digest;
 pub mod events;
 pub mod flags;
@@ -15,11 +16,15 @@ pub mod kubeconfig;
 pub mod leader;
 pub mod logging;
 mod metered;
+pub mod metrics;
+mod observed;
 pub mod pass;
 pub mod process;
 pub mod queue;
 pub mod secrets;
 pub mod server;
+mod traces;
+mod transport;
 mod watch;
 
 /// Chooses the TLS implementation. Call it before making a client.

@@ -1,7 +1,10 @@
 //! Structured logs on standard error.
 
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::Layer;
+use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
@@ -22,14 +25,21 @@ pub struct LogFlags {
 }
 
 impl LogFlags {
-    pub(crate) fn init(&self) {
+    pub(crate) fn init(&self, traces: Option<&SdkTracerProvider>) {
         // Libraries stay silent at every level: kube logs whole responses, Secrets included.
         let level = if self.verbosity >= 4 { Level::DEBUG } else { Level::INFO };
-        let logs = tracing_subscriber::registry().with(Targets::new().with_target("capkv", level));
         let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-        match self.logging_format {
-            Format::Text => logs.with(lines).init(),
-            Format::Json => logs.with(lines.json().flatten_event(true).with_span_list(false)).init(),
-        }
+        let lines = match self.logging_format {
+            Format::Text => lines.boxed(),
+            Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        };
+        // A span that never ends, such as a tenant's, would gather events for ever.
+        let is_traced = filter_fn(|it| it.target().starts_with("capkv") && it.name() != "tenant");
+        let spans = traces
+            .map(|it| tracing_opentelemetry::layer().with_tracer(it.tracer("capkv")).with_filter(is_traced));
+        tracing_subscriber::registry()
+            .with(lines.with_filter(Targets::new().with_target("capkv", level)))
+            .with(spans)
+            .init();
     }
 }

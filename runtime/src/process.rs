@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 
 use axum::Router;
 use axum::http::StatusCode;
@@ -13,8 +13,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::flags::{self, Ignored};
 use crate::leader::Election;
 use crate::logging::LogFlags;
+use crate::metrics::Census;
+use crate::traces;
 
 const USAGE_ERROR: u8 = 2;
+
+static LEASES: LazyLock<Census> = LazyLock::new(|| {
+    Census::new("leases", "Leases that this process holds or needs none for, and those that it awaits")
+});
 
 #[derive(Default)]
 pub struct Process {
@@ -47,6 +53,12 @@ impl Process {
         election: Option<Arc<Election>>,
         work: impl Future<Output = anyhow::Result<()>>,
     ) -> anyhow::Result<()> {
+        let awaited = LEASES.count(&[("state", "awaited")]);
+        let work = async {
+            drop(awaited);
+            let _held = LEASES.count(&[("state", "held")]);
+            work.await
+        };
         let Some(election) = election else { return work.await };
         {
             let mut elections = self.elections.lock();
@@ -71,19 +83,32 @@ pub fn run<F: clap::Parser>(
             return ExitCode::from(USAGE_ERROR);
         }
     };
-    log_flags(&parsed.flags).init();
-    parsed.warn_of_ignored();
     crate::install_crypto();
-
     // The work is all waiting on API servers; one thread does it in the least memory.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => {
+            eprintln!("cannot start: {error}");
+            return ExitCode::FAILURE;
+        }
+    };
+    let outcome = runtime.block_on(async {
+        let traces = traces::start(F::command().get_name());
+        log_flags(&parsed.flags).init(traces.as_ref().ok().and_then(Option::as_ref));
+        parsed.warn_of_ignored();
+        if let Err(error) = &traces {
+            tracing::warn!(error = format!("{error:#}"), "not exporting traces");
+        }
+        LEASES.declare(&[("state", "held")]);
         let process = Process::default();
-        let outcome = runtime.block_on(until_signalled(&process, program(&parsed.flags, &process)));
-        // A stuck DNS look-up must not delay the exit.
-        runtime.shutdown_background();
+        let outcome = until_signalled(&process, program(&parsed.flags, &process)).await;
+        if let Ok(Some(traces)) = traces {
+            traces::flush(traces).await;
+        }
         outcome
     });
+    // A stuck DNS look-up must not delay the exit.
+    runtime.shutdown_background();
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

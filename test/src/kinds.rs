@@ -30,6 +30,7 @@ kinds! {
     "instancetype.kubevirt.io/v1beta1": INSTANCETYPE = "VirtualMachineInstancetype",
         CLUSTER_INSTANCETYPE = "VirtualMachineClusterInstancetype";
     "control.kubestellar.io/v1alpha1": BINDING = "Binding", BINDING_POLICY = "BindingPolicy";
+    "monitoring.coreos.com/v1": SERVICE_MONITOR = "ServiceMonitor", PROMETHEUS_RULE = "PrometheusRule";
     "cert-manager.io/v1": CERTIFICATE = "Certificate", ISSUER = "Issuer";
     "cluster.x-k8s.io/v1beta2": CLUSTER = "Cluster", HEALTH_CHECK = "MachineHealthCheck", MACHINE = "Machine",
         MACHINE_DEPLOYMENT = "MachineDeployment";
@@ -55,6 +56,7 @@ pub const CLUSTER_API: [Kind; 8] = [
 ];
 pub const KUBEVIRT: [Kind; 6] = [VM, VMI, MIGRATION, DATA_VOLUME, INSTANCETYPE, CLUSTER_INSTANCETYPE];
 pub const KUBESTELLAR: [Kind; 2] = [BINDING, BINDING_POLICY];
+pub const PROMETHEUS: [Kind; 2] = [SERVICE_MONITOR, PROMETHEUS_RULE];
 pub const CERT_MANAGER: [Kind; 2] = [CERTIFICATE, ISSUER];
 
 impl Kind {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::kinds::{CERT_MANAGER, CLUSTER_API, DEPLOYMENT, KUBEVIRT, Kind, NODE};
+use crate::kinds::{CERT_MANAGER, CLUSTER_API, DEPLOYMENT, KUBEVIRT, Kind, NODE, PROMETHEUS};
 use crate::network::{self, GATEWAY};
 use crate::plane::Plane;
 use crate::process::Daemon;
@@ -24,7 +24,7 @@ pub struct Management {
 impl Management {
     /// With Cluster API's and KubeVirt's kinds, and the provider running as `config/default` deploys it.
     pub async fn start(hypervisor: Option<Arc<dyn Hypervisor>>) -> Result<Self> {
-        let plane = Self::plane("management", &[&CLUSTER_API, &KUBEVIRT, &CERT_MANAGER]).await?;
+        let plane = Self::plane("management", &[&CLUSTER_API, &KUBEVIRT, &CERT_MANAGER, &PROMETHEUS]).await?;
         plane.apply_kustomization("config/default", PROVIDER_NAMESPACE).await?;
         let mut management = Self::run_pods(plane)?;
         management.run_vms(hypervisor);

@@ -113,8 +113,15 @@ pub async fn until_proxying(host: &Host) -> Result<()> {
 
 /// The body of a successful GET, over a new connection. Certificates are not checked, as in a probe.
 pub async fn get(url: &str) -> Result<String> {
+    get_as(None, url).await
+}
+
+pub async fn get_as(token: Option<&str>, url: &str) -> Result<String> {
     let url: http::Uri = url.parse()?;
-    let request = http::Request::get(url.path()).body(Vec::new())?;
+    let mut request = http::Request::get(url.path()).body(Vec::new())?;
+    if let Some(token) = token {
+        request.headers_mut().insert(http::header::AUTHORIZATION, format!("Bearer {token}").parse()?);
+    }
     let mut config = kube::Config::new(
         http::Uri::builder()
             .scheme(url.scheme_str().context("no scheme")?)

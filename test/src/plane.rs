@@ -8,7 +8,7 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use crate::api::{Api, condition, encode};
-use crate::kinds::{CERT_MANAGER, CRD, KUBESTELLAR, Kind, NAMESPACE};
+use crate::kinds::{CLUSTER_API, CRD, KUBEVIRT, Kind, NAMESPACE};
 use crate::network::{self, GATEWAY, SERVICE_RANGE};
 use crate::pki;
 use crate::process::{Daemon, command, feed, run};
@@ -123,7 +123,7 @@ impl Plane {
         for kind in kinds {
             let (group, plural) = (kind.group_and_version().0, kind.plural());
             let name = format!("{plural}.{group}");
-            match upstream().filter(|_| !CERT_MANAGER.contains(kind) && !KUBESTELLAR.contains(kind)) {
+            match upstream().filter(|_| CLUSTER_API.contains(kind) || KUBEVIRT.contains(kind)) {
                 Some(folder) => {
                     _ = run(self.kubectl("create -f").arg(find(&folder, &format!("{group}_{plural}.yaml"))?))
                         .await?

@@ -3,7 +3,7 @@
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, is_dns_label, is_label_value};
-use capkv_runtime::client::{self, Client, Key};
+use capkv_runtime::client::{self, Client, Key, Role};
 use capkv_runtime::infra::{self, Grant};
 use capkv_runtime::pass::Pass;
 use capkv_runtime::{digest, kubeconfig, secrets};
@@ -48,7 +48,7 @@ impl Fleet<'_> {
             .await
             .map_err(Obstacle::Unreadable)?
             .ok_or(Obstacle::NotYet)?;
-        let (client, tenant_kubeconfig) = connect(&tenant_secret, "value")?;
+        let (client, tenant_kubeconfig) = connect(&tenant_secret, Role::Tenant)?;
 
         let mut infra_secret = None;
         if let Some(key) = infra::secret(object, [object.spec.infra_cluster_secret_ref.as_ref(), None]) {
@@ -57,7 +57,7 @@ impl Fleet<'_> {
                 Some(secret.ok_or_else(|| Obstacle::Invalid(format!("Secret {key} does not exist")))?);
         }
         let (infra, infra_kubeconfig) = match &infra_secret {
-            Some(secret) => connect(secret, "kubeconfig")?,
+            Some(secret) => connect(secret, Role::Infra)?,
             None => (self.client.clone(), &[][..]),
         };
         let grant = infra_secret.as_ref().map(|secret| Grant::of(secret, &infra));
@@ -101,12 +101,12 @@ impl Fleet<'_> {
     }
 }
 
-pub fn connect<'a>(secret: &'a Secret, field: &str) -> Result<(Client, &'a [u8]), Obstacle> {
-    let key = Key::of(secret);
+pub fn connect(secret: &Secret, role: Role) -> Result<(Client, &[u8]), Obstacle> {
+    let (key, field) = (Key::of(secret), if matches!(role, Role::Tenant) { "value" } else { "kubeconfig" });
     let bytes = secrets::value(secret, field)
         .ok_or_else(|| Obstacle::Invalid(format!("Secret {key} has no key {field}")))?;
     let unusable =
         |cause: String| Obstacle::Invalid(format!("The kubeconfig in Secret {key} cannot be used: {cause}"));
     let config = kubeconfig::untrusted(bytes).map_err(|refusal| unusable(refusal.to_string()))?;
-    Ok((Client::untrusted(config).map_err(|error| unusable(error.to_string()))?, bytes))
+    Ok((Client::untrusted(config).map_err(|error| unusable(error.to_string()))?.in_role(role), bytes))
 }

@@ -7,7 +7,7 @@ use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::{Meta, keep_annotations};
 use capkv_api::names::{annotation, is_dns_label, label};
 use capkv_runtime::cache::Watch;
-use capkv_runtime::client::Key;
+use capkv_runtime::client::{Key, Role};
 use capkv_runtime::digest;
 use capkv_runtime::infra::{self, Grant};
 use capkv_runtime::pass::Pass;
@@ -95,7 +95,7 @@ impl Fleet<'_> {
     ) -> Result<(Place, Vec<u8>), Obstacle> {
         let secret = self.secrets.read(pass, key).await.map_err(Obstacle::Unreadable)?;
         let secret = secret.ok_or_else(|| Obstacle::Invalid(format!("Secret {key} does not exist")))?;
-        let (client, kubeconfig) = connect(&secret, "kubeconfig")?;
+        let (client, kubeconfig) = connect(&secret, Role::Infra)?;
         let refusal = match is_dns_label(namespace) {
             true => infra::refusal(requester, namespace, Some(&Grant::of(&secret, &client)))
                 .filter(|_| !self.flags.allow_cross_namespace),

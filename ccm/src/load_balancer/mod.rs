@@ -10,6 +10,7 @@ mod slices;
 mod start;
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use capkv_api::meta::Meta;
@@ -17,6 +18,7 @@ use capkv_api::names::label;
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Error, Key, Result, finalizers};
 use capkv_runtime::digest;
+use capkv_runtime::metrics::{Census, Counted};
 use capkv_runtime::pass::{Derived, Pass, Shared};
 use capkv_runtime::queue::{Next, Trigger};
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Service};
@@ -32,6 +34,10 @@ use policy::Policy;
 
 /// The same patch is needed twice running only if something undoes it, and that must not become a race.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
+
+static MIRRORS: LazyLock<Census> = LazyLock::new(|| {
+    Census::new("mirrors", "Tenant Services that are to have a mirror, by whether they have an address")
+});
 
 pub struct LoadBalancers<'a> {
     context: &'a Context<'a>,
@@ -53,6 +59,7 @@ pub struct LoadBalancers<'a> {
     orphan_check: Trigger,
     /// For each Service, the digest of its mirror's last patch, and when that was applied.
     last_patches: Mutex<HashMap<Key, (Vec<u8>, Instant)>>,
+    counted: Mutex<HashMap<Key, Counted>>,
     /// For each Service, the last message of each reason that is not to be repeated.
     told: Mutex<HashMap<Key, BTreeMap<&'static str, String>>>,
 }
@@ -62,10 +69,12 @@ impl LoadBalancers<'_> {
         let Some(service) = self.services.get(&pass, &key) else {
             self.context.clear_warning(&key);
             self.told.lock().remove(&key);
+            self.counted.lock().remove(&key);
             self.last_patches.lock().remove(&key);
             return Ok(Next::Forget);
         };
         let outcome = self.advance(&pass, &service).await;
+        self.count(&pass, &key);
         match &outcome {
             Ok(Next::OnChange) => self.context.clear_warning(&key),
             Err(error) if !error.is_conflict() => {
@@ -80,6 +89,17 @@ impl LoadBalancers<'_> {
             _ => {}
         }
         outcome
+    }
+
+    fn count(&self, pass: &Pass, key: &Key) {
+        let mut counted = self.counted.lock();
+        counted.remove(key);
+        if let Some(service) =
+            self.services.get(pass, key).filter(|it| decide::wants_mirror(it, &self.policy))
+        {
+            let state = if decide::ingress(&service).is_empty() { "pending" } else { "ready" };
+            counted.insert(key.clone(), MIRRORS.count(&[("state", state)]));
+        }
     }
 
     /// Catches mirrors whose Service went without our finalizer, or while we were not running.

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{Event, Service};
 
 use super::backends::{self, Remote, Roster};
 use super::policy::{Policy, Routing};
-use super::{LoadBalancers, decide, routing, slices};
+use super::{LoadBalancers, MIRRORS, decide, routing, slices};
 use crate::context::Context;
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
@@ -39,6 +39,7 @@ impl<'a> LoadBalancers<'a> {
             }
             tokio::time::sleep(RETRY_DELAY).await;
         };
+        MIRRORS.declare(&[("state", "pending")]);
         let routing = choose_routing(context, &rights);
         let queues = Queues { services: Queue::new("Service"), mirrors: Queue::new("mirror") };
         let services = Watch::<Service>::all()
@@ -77,6 +78,7 @@ impl<'a> LoadBalancers<'a> {
             roster: Default::default(),
             remote: Default::default(),
             creating: Default::default(),
+            counted: Default::default(),
             told: Default::default(),
             last_patches: Default::default(),
             orphan_check: queues.mirrors.trigger(),

@@ -5,6 +5,7 @@ mod decide;
 mod delivery;
 mod domain;
 mod evacuation;
+mod metrics;
 mod network_config;
 mod network_data;
 mod observe;
@@ -42,8 +43,15 @@ pub use readiness::terminal;
 pub struct Memory {
     /// Keeps one machine from deleting a shared user-data Secret while another starts to use it.
     user_data_locks: Shared<Key, RwLock<()>>,
-    user_data: Shared<String, user_data::LastSync>,
+    /// By the machine's UID.
+    machines: Shared<String, Remembered>,
     checks: ssh::Checks,
+}
+
+#[derive(Default)]
+struct Remembered {
+    last_sync: user_data::LastSync,
+    tally: metrics::Tally,
 }
 
 pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
@@ -51,8 +59,8 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
     let Some(machine) = machine.filter(|machine| context.passes_filter(machine.as_ref())) else {
         return Ok(Next::Forget);
     };
-    let last_sync =
-        context.memory.user_data.get_or_start(&pass, machine.unique_id().into(), Default::default);
+    let remembered =
+        context.memory.machines.get_or_start(&pass, machine.unique_id().into(), Default::default);
     let (mut seen, mut access) = observe(context, &pass, &machine, false).await?;
     if decide(&seen) == Step::Confirm {
         (seen, access) = observe(context, &pass, &machine, true).await?;
@@ -60,7 +68,7 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
     if let Some(access) = &access {
         seen.check = ssh::check(context, &pass, &seen, &access.connection.client).await;
     }
-    Actor { context, pass: &pass, seen: &seen, machine: &machine, access, last_sync }
+    Actor { context, pass: &pass, seen: &seen, machine: &machine, access, remembered }
         .perform(decide(&seen))
         .await
 }
@@ -71,7 +79,7 @@ struct Actor<'a> {
     seen: &'a Observed,
     machine: &'a KubevirtMachine,
     access: Option<Access>,
-    last_sync: Arc<user_data::LastSync>,
+    remembered: Arc<Remembered>,
 }
 
 impl Actor<'_> {
@@ -82,6 +90,7 @@ impl Actor<'_> {
             Step::Halt(halt) => Err(halt),
             Step::Report(verdict) => return self.tend(&verdict).await,
             Step::ReportPaused => {
+                self.remembered.tally.set(None);
                 self.write_status(status::paused(self.machine, Timestamp::now())).await?;
                 Ok(Next::OnChange)
             }
@@ -94,7 +103,12 @@ impl Actor<'_> {
                 if let Some(check) = &self.seen.check {
                     patch["metadata"]["annotations"][annotation::BOOTSTRAP_CHECK] = json!(check.reason);
                 }
-                return self.patch(patch).await;
+                let next = self.patch(patch).await?;
+                metrics::provisioned(
+                    self.machine,
+                    self.seen.owner.as_deref().is_some_and(decide::is_control_plane),
+                );
+                Ok(next)
             }
             Step::DeleteVm(vm) => self.deleted(self.infra()?.delete(vm, DeleteParams::background()).await),
             Step::DeleteVmi(vmi) => self.deleted(self.infra()?.delete(vmi, DeleteParams::background()).await),

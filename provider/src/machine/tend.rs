@@ -52,6 +52,7 @@ impl Actor<'_> {
         }
 
         let (status, ready) = status::status(seen, vm, &found, Timestamp::now());
+        self.remembered.tally.set(Some(&ready));
         self.write_status(status).await?;
         let before = machine.status.as_ref().map_or(&[][..], |status| &status.conditions);
         for (kind, verdict) in std::iter::once((READY, &ready)).chain(found.transient()) {

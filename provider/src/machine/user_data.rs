@@ -64,7 +64,7 @@ impl Actor<'_> {
                 .is_ok_and(|it| !it.vms.is_polled(self.pass) && it.vms.group(self.pass, target).is_empty());
             self.update_secret(&existing, &data, is_unused).await?;
         }
-        *self.last_sync.lock() = Some(Synced { source: expiry, instance: None });
+        *self.remembered.last_sync.lock() = Some(Synced { source: expiry, instance: None });
         Ok(())
     }
 
@@ -92,7 +92,7 @@ impl Actor<'_> {
         let instance = restarting.map(|vmi| vmi.unique_id().to_owned());
         let is_current =
             |last: &Synced| !last.source.has_come() && (instance.is_none() || instance == last.instance);
-        if self.last_sync.lock().as_ref().is_some_and(is_current) {
+        if self.remembered.last_sync.lock().as_ref().is_some_and(is_current) {
             return Ok(());
         }
 
@@ -109,7 +109,7 @@ impl Actor<'_> {
             Err(Halt::Watched(_)) => {}
             Err(halt) => return Err(halt),
         }
-        *self.last_sync.lock() = Some(Synced { source: expiry, instance });
+        *self.remembered.last_sync.lock() = Some(Synced { source: expiry, instance });
         Ok(())
     }
 

@@ -41,13 +41,20 @@ impl Tenant {
 
     /// Starts a CCM with the shipped role. `config` is added to its cloud-config.
     pub fn ccm(&self, config: &str, arguments: &str) -> Result<Daemon> {
+        self.ccm_with(config, arguments, &[])
+    }
+
+    pub fn ccm_with(&self, config: &str, arguments: &str, environment: &[(&str, &str)]) -> Result<Daemon> {
         let name = unique("ccm");
         let config = sandbox::write(&name, format!("kubeconfig: {}\n{config}", self.infra_kubeconfig))?;
         let arguments = format!(
             "--cluster-name=c --cloud-config={config} --kubeconfig={} --secure-port=0 {arguments}",
             self.plane.kubeconfig
         );
-        Daemon::start(&name, &mut command(sandbox::built("capkv-ccm"), &arguments))
+        Daemon::start(
+            &name,
+            command(sandbox::built("capkv-ccm"), &arguments).envs(environment.iter().copied()),
+        )
     }
 
     /// Leaves the role only the rights that the Go project's templates give.

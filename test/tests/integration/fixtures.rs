@@ -89,10 +89,19 @@ pub async fn provider_plane(name: &str, kinds: &[&[Kind]]) -> Result<Plane> {
 
 /// Starts a provider under its own ServiceAccount.
 pub async fn provider(plane: &Plane, arguments: &str) -> Result<Daemon> {
+    provider_with(plane, arguments, &[]).await
+}
+
+pub async fn provider_with(plane: &Plane, arguments: &str, environment: &[(&str, &str)]) -> Result<Daemon> {
     let name = unique("provider");
     let kubeconfig = sandbox::write(&name, plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?)?;
-    let arguments = format!("--kubeconfig={kubeconfig} --health-addr=0 --webhook-port=0 {arguments}");
-    Daemon::start(&name, &mut command(sandbox::built("capkv-provider"), &arguments))
+    let arguments = format!(
+        "--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=0 --webhook-port=0 {arguments}"
+    );
+    Daemon::start(
+        &name,
+        command(sandbox::built("capkv-provider"), &arguments).envs(environment.iter().copied()),
+    )
 }
 
 pub fn unique(prefix: &str) -> String {

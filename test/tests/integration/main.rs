@@ -28,6 +28,7 @@ mod node;
 mod openshift;
 mod process;
 mod takeover;
+mod telemetry;
 mod traffic;
 
 use capkv_lab::suite;
@@ -69,6 +70,7 @@ fn main() {
             process::tests(),
             takeover::tests(),
             takeover::in_both_layouts(),
+            telemetry::tests(),
             traffic::tests(),
         ],
     )

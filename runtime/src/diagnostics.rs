@@ -1,0 +1,89 @@
+//! Serves `/metrics`, to those whom the cluster's RBAC allows to get that path.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderMap, StatusCode};
+use k8s_openapi::api::authentication::v1::TokenReview;
+use k8s_openapi::api::authorization::v1::SubjectAccessReview;
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+use crate::{digest, kubeconfig, metrics};
+
+const PATH: &str = "/metrics";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const REMEMBER_FOR: Duration = Duration::from_secs(60);
+/// So that strangers cannot turn this port against the API server.
+const REVIEWS_AT_ONCE: usize = 2;
+
+pub enum Access {
+    Open,
+    /// Reviewed in the cluster of this kubeconfig or, with none, of the usual credentials.
+    Reviewed(Option<PathBuf>),
+}
+
+struct Guard {
+    access: Access,
+    /// By the token's digest.
+    allowed: Mutex<HashMap<Vec<u8>, Instant>>,
+    reviews: Semaphore,
+}
+
+pub fn routes(access: Access) -> Router {
+    let guard = Guard { access, allowed: Mutex::default(), reviews: Semaphore::new(REVIEWS_AT_ONCE) };
+    Router::new().route(PATH, get(answer)).with_state(Arc::new(guard))
+}
+
+async fn answer(State(guard): State<Arc<Guard>>, headers: HeaderMap) -> Result<Response, StatusCode> {
+    guard.admit(&headers).await?;
+    let text = metrics::text().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok(([(CONTENT_TYPE, OPEN_METRICS)], text).into_response())
+}
+
+impl Guard {
+    async fn admit(&self, headers: &HeaderMap) -> Result<(), StatusCode> {
+        let Access::Reviewed(kubeconfig) = &self.access else { return Ok(()) };
+        let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        let token = token.ok_or(StatusCode::UNAUTHORIZED)?;
+        let digest = digest::bytes(&[token.as_bytes()]);
+        self.allowed.lock().retain(|_, since| since.elapsed() < REMEMBER_FOR);
+        if self.allowed.lock().contains_key(&digest) {
+            return Ok(());
+        }
+        let _turn = self.reviews.try_acquire().map_err(|_| StatusCode::TOO_MANY_REQUESTS)?;
+        let status = review(kubeconfig.as_ref(), token).await.unwrap_or_else(|error| {
+            tracing::warn!(error = format!("{error:#}"), "cannot tell who asks for the metrics");
+            StatusCode::SERVICE_UNAVAILABLE
+        });
+        if !status.is_success() {
+            return Err(status);
+        }
+        self.allowed.lock().insert(digest, Instant::now());
+        Ok(())
+    }
+}
+
+/// Reviews are rare, so connecting for each is the simplest way to follow rotated credentials.
+async fn review(kubeconfig: Option<&PathBuf>, token: &str) -> anyhow::Result<StatusCode> {
+    let client = kubeconfig::connect(kubeconfig.map(PathBuf::as_path), None)?;
+    let identity: TokenReview = client.create("", &json!({ "spec": { "token": token } })).await?;
+    let Some(user) = identity.status.filter(|it| it.authenticated == Some(true)).and_then(|it| it.user)
+    else {
+        return Ok(StatusCode::UNAUTHORIZED);
+    };
+    let question = json!({ "spec": {
+        "user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra,
+        "nonResourceAttributes": { "path": PATH, "verb": "get" },
+    } });
+    let answer: SubjectAccessReview = client.create("", &question).await?;
+    Ok(if answer.status.is_some_and(|it| it.allowed) { StatusCode::OK } else { StatusCode::FORBIDDEN })
+}
