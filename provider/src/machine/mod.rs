@@ -18,6 +18,7 @@ mod user_data;
 mod vm;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
@@ -27,6 +28,7 @@ use capkv_runtime::pass::{Pass, Shared};
 use capkv_runtime::queue::Next;
 use jiff::Timestamp;
 use kube::api::DeleteParams;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::RwLock;
 
@@ -51,6 +53,7 @@ pub struct Memory {
 #[derive(Default)]
 struct Remembered {
     last_sync: user_data::LastSync,
+    last_report: Mutex<Option<Instant>>,
     tally: metrics::Tally,
 }
 

@@ -86,6 +86,15 @@ pub fn status(
     (status, ready)
 }
 
+/// Whether the new status differs from the stored one in nothing but messages.
+pub fn is_progress(machine: &KubevirtMachine, new: &KubevirtMachineStatus) -> bool {
+    let wordless = |mut status: KubevirtMachineStatus| {
+        status.conditions.iter_mut().for_each(|condition| condition.message = None);
+        status
+    };
+    machine.status.clone().is_some_and(|stored| stored != *new && wordless(stored) == wordless(new.clone()))
+}
+
 pub fn paused(machine: &KubevirtMachine, now: Timestamp) -> KubevirtMachineStatus {
     let mut status = machine.status.clone().unwrap_or_default();
     status.conditions =

@@ -1,5 +1,7 @@
 //! The end of a pass that had nothing to make or delete: upkeep, and the status.
 
+use std::time::{Duration, Instant};
+
 use capkv_api::condition::READY;
 use capkv_api::machine::KubevirtMachineStatus;
 use capkv_api::meta::Meta;
@@ -9,22 +11,34 @@ use capkv_runtime::queue::Next;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::evacuation::{self, Progress};
+use super::evacuation::{self, Progress, promptly};
 use super::observe::{self, Tenant};
 use super::status::{self, Findings};
 use super::{Actor, replacement};
-use crate::verdict::{Halt, Verdict};
+use crate::verdict::{Halt, Tone, Verdict};
+
+/// A VM that is starting passes through several states, and each write wakes Cluster API too.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Actor<'_> {
     /// A failure of one chore holds up neither the others nor the status.
     pub(super) async fn tend(&self, vm: &Verdict) -> Result<Next> {
         let Self { context, pass, machine, seen, .. } = *self;
         let is_alive = !machine.is_deleting();
-        let tenant = match is_alive && (machine.is_provisioned() || evacuation::concerns(seen)) {
+        let mut tenant = match is_alive && (machine.is_provisioned() || evacuation::concerns(seen)) {
             true => observe::tenant(context, pass, seen).await,
             false => Err(Halt::Loading),
         };
         let mut retry = matches!(tenant, Err(Halt::Unwatched(_)));
+        // First, so that one status tells of both the machine and its Node.
+        if let Ok(tenant) = &mut tenant
+            && let Err(error) = self.identify_node(tenant).await
+        {
+            if !error.is_conflict() {
+                tracing::warn!(error = error.to_string(), "cannot set the Node's provider ID; retrying");
+            }
+            retry = true;
+        }
         let mut found = Findings {
             node: tenant.as_ref().ok().and_then(|tenant| tenant.node.as_deref()),
             node_verdict: match &tenant {
@@ -53,15 +67,19 @@ impl Actor<'_> {
 
         let (status, ready) = status::status(seen, vm, &found, Timestamp::now());
         self.remembered.tally.set(Some(&ready));
-        self.write_status(status).await?;
+        let age = self.remembered.last_report.lock().map_or(Duration::MAX, |at| at.elapsed());
+        match PROGRESS_INTERVAL
+            .checked_sub(age)
+            .filter(|_| ready.tone == Tone::Waiting && status::is_progress(machine, &status))
+        {
+            Some(wait) => pass.wake_after(wait),
+            None => self.write_status(status).await?,
+        }
         let before = machine.status.as_ref().map_or(&[][..], |status| &status.conditions);
         for (kind, verdict) in std::iter::once((READY, &ready)).chain(found.transient()) {
             verdict.announce(kind, &context.events, machine, before);
         }
-        match &tenant {
-            Ok(tenant) if self.identify_node(tenant).await? => Ok(Next::Now),
-            _ => Ok(if retry { Next::Retry } else { Next::OnChange }),
-        }
+        Ok(if retry { Next::Retry } else { Next::OnChange })
     }
 
     async fn request_replacement(&self, vm: &Verdict, for_evacuation: bool) -> Result<()> {
@@ -84,27 +102,29 @@ impl Actor<'_> {
         Ok(())
     }
 
-    /// A CCM would set the same ID, so there is no need to know whether one runs. Returns whether it was set.
-    async fn identify_node(&self, tenant: &Tenant) -> Result<bool> {
+    /// A CCM would set the same ID, so there is no need to know whether one runs.
+    async fn identify_node(&self, tenant: &mut Tenant) -> Result<()> {
         let is_due = self.machine.is_provisioned() && self.seen.our_vm().is_some();
         let Some(node) =
             tenant.node.as_deref().filter(|node| is_due && status::provider_id_of(node).is_none())
         else {
-            return Ok(false);
+            return Ok(());
         };
         let patch = json!({ "spec": { "providerID": names::provider_id(self.machine.name()) } });
-        tenant.nodes.patch(self.pass, node, patch).await?;
+        promptly(tenant.nodes.patch(self.pass, node, patch)).await?;
         self.context.events.normal(
             self.machine,
             "NodeUpdated",
             &format!("Set the provider ID of Node {}", node.name()),
         );
-        Ok(true)
+        tenant.node = observe::node(self.pass, &tenant.nodes, self.machine, self.seen.our_vmi());
+        Ok(())
     }
 
     pub(super) async fn write_status(&self, status: KubevirtMachineStatus) -> Result<()> {
         if self.machine.status.as_ref() != Some(&status) {
             self.context.kubevirt_machines.patch_status(self.pass, self.machine, json!(status)).await?;
+            *self.remembered.last_report.lock() = Some(Instant::now());
         }
         Ok(())
     }

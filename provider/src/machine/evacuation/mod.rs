@@ -291,7 +291,7 @@ impl Actor<'_> {
     }
 }
 
-async fn promptly<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn promptly<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(TENANT_PATIENCE, call)
         .await
         .map_err(|_| Error::other("the tenant is slow to answer"))?
