@@ -4,7 +4,7 @@ LAB ?= light
 LAB_TOOLS := etcd kube-apiserver kube-controller-manager kube-proxy kubectl ip nft nsenter unshare
 CAPKV_LAB := $(or $(CARGO_TARGET_DIR),target)/debug/capkv-lab
 
-.PHONY: build demo e2e full-lab generate image light-lab lint release test
+.PHONY: bench build demo e2e full-lab generate image light-lab lint release test
 
 build: ## Build everything, for development
 	cargo build --locked --workspace
@@ -15,6 +15,12 @@ test: light-lab ## Run the unit tests, then the real binaries against real API s
 
 e2e: full-lab ## Test with real Cluster API and real nodes, as root [ONLY=part of a test's name]
 	cargo test --locked --workspace --test e2e -- $(ONLY)
+
+bench: ## Measure release builds [ONLY=machines,services,scale] [GO_PROVIDER=file] [GO_CCM=file]
+	@hack/tools.sh $(LAB_TOOLS)
+	cargo build --locked --release --workspace
+	@$(subst /debug/,/release/,$(CAPKV_LAB)) bench $(if $(ONLY),--only "$(ONLY)") \
+		$(if $(GO_PROVIDER),--go-provider "$(GO_PROVIDER)") $(if $(GO_CCM),--go-ccm "$(GO_CCM)")
 
 demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full] [MANIFEST=file] [KEEP=1]
 	@$(CAPKV_LAB) demo --lab $(LAB) $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)

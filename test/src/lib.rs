@@ -2,6 +2,7 @@
 //! `docs/lab.md` says which parts are real and which are the stand-ins in [`stand_in`].
 
 pub mod api;
+pub mod bench;
 pub mod clusterctl;
 pub mod demo;
 pub mod kinds;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::extract::ConnectInfo;
-use capkv_lab::{demo, sandbox};
+use capkv_lab::{bench, demo, sandbox};
 use clap::Parser;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,6 +26,8 @@ enum Command {
         #[arg(long, default_value = "light", value_parser = ["light", "full"])]
         lab: String,
     },
+    /// Measure the programs that were built beside this one
+    Bench(bench::Options),
     /// The web server that the demo runs as a tenant Pod
     #[command(hide = true)]
     Serve { ports: Vec<u16> },
@@ -41,6 +43,7 @@ fn main() -> Result<()> {
             sandbox::run(keep, demo::full::run(manifest, keep))
         }
         Command::Demo { manifest, keep, .. } => sandbox::run(keep, demo::light::run(manifest, keep)),
+        Command::Bench(options) => sandbox::run(false, bench::run(options)),
         Command::Serve { ports } => runtime()?.block_on(serve(ports)),
         Command::Forward { port, to } => runtime()?.block_on(forward(port, to)),
     }

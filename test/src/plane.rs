@@ -44,14 +44,14 @@ pub fn upstream() -> Option<PathBuf> {
 
 impl Plane {
     pub async fn start(name: &str) -> Result<Self> {
-        Self::start_with(name, SERVICE_RANGE).await
+        Self::start_with(name, SERVICE_RANGE, "").await
     }
 
     pub async fn start_dual_stack(name: &str) -> Result<Self> {
-        Self::start_with(name, &format!("{SERVICE_RANGE},2001:db8:1::/112")).await
+        Self::start_with(name, &format!("{SERVICE_RANGE},2001:db8:1::/112"), "").await
     }
 
-    async fn start_with(name: &str, service_ranges: &str) -> Result<Self> {
+    pub async fn start_with(name: &str, service_ranges: &str, more_arguments: &str) -> Result<Self> {
         static ETCD: OnceCell<Daemon> = OnceCell::const_new();
         let etcd = async || Daemon::start("etcd", &mut command("etcd", &format!("--data-dir={STATE}/etcd")));
         ETCD.get_or_try_init(etcd).await?;
@@ -70,7 +70,7 @@ impl Plane {
              --service-account-issuer=https://{name} --service-account-key-file={public_key} \
              --service-account-signing-key-file={key} --endpoint-reconciler-type=none --allow-privileged \
              --enable-aggregator-routing --disable-admission-plugins=TaintNodesByCondition \
-             --enable-admission-plugins=OwnerReferencesPermissionEnforcement"
+             --enable-admission-plugins=OwnerReferencesPermissionEnforcement {more_arguments}"
         );
         let admin = kubeconfig(&format!("{GATEWAY}:{port}"), &identity.authority, ADMIN_TOKEN, "default");
         let config = kube::Config::try_from(kube::config::Kubeconfig::from_yaml(&admin)?)?;

@@ -64,6 +64,22 @@ impl Daemon {
         std::fs::read_to_string(&self.log).unwrap_or_default()
     }
 
+    /// The most memory that it has had resident, in MiB, and the processor time that it has used, in seconds.
+    pub fn usage(&self) -> Result<(f64, f64)> {
+        let read = |file: &str| {
+            anyhow::Ok(std::fs::read_to_string(format!(
+                "/proc/{}/{file}",
+                self.child.id().context("it has ended")?
+            ))?)
+        };
+        let (status, stat) = (read("status")?, read("stat")?);
+        let peak =
+            status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1).context("no VmHWM")?;
+        let times = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);
+        let ticks: f64 = times.map(str::parse::<f64>).sum::<Result<_, _>>()?;
+        Ok((peak.parse::<f64>()? / 1024.0, ticks / 100.0))
+    }
+
     pub fn signal(&self, signal: Signal) -> Result<()> {
         let pid = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         Ok(rustix::process::kill_process(pid.context("the process has ended")?, signal)?)

@@ -1,0 +1,133 @@
+//! The provider's work.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::report::Column;
+use super::stage::{Moments, Request, Stage, many, unlimited};
+use super::{Contender, bare};
+use crate::api::{Api, CLUSTER_NAME, owned_by};
+use crate::kinds::*;
+use crate::management::PROVIDER_NAMESPACE;
+use crate::network::next_port;
+use crate::pki;
+use crate::process::{Daemon, command};
+use crate::sandbox::{self, STATE};
+use crate::stand_in::cluster_api::{is_provisioned, machine_spec};
+
+const COUNT: usize = 200;
+/// The Go provider looks at everything once in this time.
+const IDLE_TIME: Duration = Duration::from_secs(60);
+
+pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<()> {
+    let stage = Stage::start().await?;
+    let (provisioned, _watch) = Moments::watch(&stage.api, KV_MACHINE, is_provisioned);
+    let (program, _bare) = match contender {
+        Contender::Capkv => (Some(capkv(&stage).await?), Vec::new()),
+        Contender::Bare => (None, bare::provider(&stage)?),
+        Contender::Go { program, is_tuned } => (Some(go(&stage, program, *is_tuned).await?), Vec::new()),
+    };
+    stage.cluster("c", json!({})).await?;
+    if program.is_some() {
+        stage.api.until(KV_CLUSTER, "c", |it| it["status"]["ready"] == true).await?;
+    }
+    let mut times = Vec::new();
+    for index in 0..contender.samples() {
+        let name = format!("single-{index}");
+        add_owner(&stage.api, &name).await?;
+        add_machine(&stage.api, &name).await?;
+        times.push(provisioned.of(&name).await? - stage.booted.of(&name).await?);
+    }
+    column.add_median("VMI ready to machine provisioned", times);
+
+    many(COUNT, async |index| add_owner(&stage.api, &format!("bulk-{index}")).await).await?;
+    stage.take_requests()?;
+    let start = Instant::now();
+    many(COUNT, async |index| add_machine(&stage.api, &format!("bulk-{index}")).await).await?;
+    let end = provisioned.of_all("bulk", COUNT).await?;
+    column.add(&format!("{COUNT} machines at once"), (end - start).as_secs_f64(), "s");
+    let Some(program) = program else { return Ok(()) };
+    let requests = match contender {
+        Contender::Capkv => stage.take_requests_until_quiet().await?,
+        _ => stage.take_requests()?,
+    };
+    column.add(
+        "API requests per machine, Events and the Node patch aside",
+        per_machine(&requests, COUNT),
+        "",
+    );
+    let (memory, time) = program.usage()?;
+    column.add("Provider peak memory", memory, "MiB");
+    column.add("Provider CPU", time, "s");
+
+    // What is still to do for the last machines is not idleness.
+    tokio::time::sleep(IDLE_TIME / 4).await;
+    stage.take_requests()?;
+    tokio::time::sleep(IDLE_TIME).await;
+    column.add("Idle requests per minute", stage.take_requests()?.len() as f64, "");
+    Ok(())
+}
+
+pub fn per_machine(requests: &[Request], machines: usize) -> f64 {
+    let is_aside = |it: &Request| it.resource == "events" || (it.resource == "nodes" && it.is_write());
+    requests.iter().filter(|it| !is_aside(it)).count() as f64 / machines as f64
+}
+
+pub async fn capkv(stage: &Stage) -> Result<Daemon> {
+    let arguments = format!(
+        "--kubeconfig={} --health-addr=0 --diagnostics-address=:{} --webhook-port=0",
+        stage.account(PROVIDER_NAMESPACE, "capk-manager").await?,
+        next_port()
+    );
+    Daemon::start(
+        &format!("provider-{}", next_port()),
+        &mut command(sandbox::built("capkv-provider"), &arguments),
+    )
+}
+
+async fn go(stage: &Stage, program: &std::path::Path, is_tuned: bool) -> Result<Daemon> {
+    let identity = pki::issue(["webhook"])?;
+    sandbox::write("go/tls.crt", identity.certificate)?;
+    sandbox::write("go/tls.key", identity.key)?;
+    let arguments = format!(
+        "--kubeconfig={} --health-addr=0 --diagnostics-address=:{} --webhook-port={} --webhook-cert-dir={STATE}/go {}",
+        unlimited(&stage.management, PROVIDER_NAMESPACE).await?,
+        next_port(),
+        next_port(),
+        if is_tuned { "--concurrency=50 --kube-api-qps=5000 --kube-api-burst=5000" } else { "" },
+    );
+    Daemon::start("go-provider", &mut command(program, &arguments))
+}
+
+/// About the size of a kubeadm worker's.
+pub fn user_data() -> String {
+    format!(
+        "#cloud-config\nruncmd:\n{}",
+        "- echo some of the work that joins a node to its cluster\n".repeat(30)
+    )
+}
+
+/// Makes a Machine and its bootstrap data.
+pub async fn add_owner(api: &Api, name: &str) -> Result<()> {
+    api.create_secret(name, "value", user_data()).await?;
+    let spec = machine_spec("c", name, json!({ "dataSecretName": name }));
+    api.create(MACHINE, name, json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": spec }))
+        .await
+        .map(drop)
+}
+
+pub async fn add_machine(api: &Api, name: &str) -> Result<()> {
+    let instance = json!({
+        "evictionStrategy": "External",
+        "domain": { "cpu": { "cores": 2 }, "memory": { "guest": "4Gi" }, "devices": { "disks": [{ "name": "root", "disk": { "bus": "virtio" } }] } },
+        "volumes": [{ "name": "root", "containerDisk": { "image": "localhost/lab/node" } }],
+    });
+    let spec = json!({
+        "virtualMachineBootstrapCheck": { "checkStrategy": "none" },
+        "virtualMachineTemplate": { "spec": { "runStrategy": "Always", "template": { "spec": instance } } },
+    });
+    let metadata = json!({ "labels": { CLUSTER_NAME: "c" }, "ownerReferences": owned_by(&api.get(MACHINE, name).await?) });
+    api.create(KV_MACHINE, name, json!({ "metadata": metadata, "spec": spec })).await.map(drop)
+}

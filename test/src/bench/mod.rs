@@ -1,0 +1,92 @@
+//! `make bench`: the same work for capkv, for a bare client and, if given, for the Go programs.
+
+mod bare;
+mod machines;
+mod report;
+mod scale;
+mod services;
+mod stage;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::plane::upstream;
+use report::Table;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "machines,services,scale")]
+    only: Vec<Part>,
+    /// The binary of cluster-api-provider-kubevirt
+    #[arg(long)]
+    go_provider: Option<PathBuf>,
+    /// The binary of cloud-provider-kubevirt
+    #[arg(long)]
+    go_ccm: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    Machines,
+    Services,
+    Scale,
+}
+
+#[derive(Clone)]
+enum Contender {
+    Capkv,
+    /// Makes capkv's writes, Events aside, and reads nothing but its watches.
+    Bare,
+    Go {
+        program: PathBuf,
+        is_tuned: bool,
+    },
+}
+
+impl Contender {
+    fn all(go: Option<&PathBuf>) -> Vec<Self> {
+        let go = go
+            .into_iter()
+            .flat_map(|it| [false, true].map(|is_tuned| Self::Go { program: it.clone(), is_tuned }));
+        [Self::Capkv, Self::Bare].into_iter().chain(go).collect()
+    }
+
+    fn title(&self) -> &'static str {
+        match self {
+            Self::Capkv => "capkv",
+            Self::Bare => "Bare client",
+            Self::Go { is_tuned: false, .. } => "Go as shipped",
+            Self::Go { is_tuned: true, .. } => "Go tuned",
+        }
+    }
+
+    /// How many single changes to time. Each takes the Go programs a poll.
+    fn samples(&self) -> usize {
+        if matches!(self, Self::Go { .. }) { 3 } else { 15 }
+    }
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let schemas = if upstream().is_some() { "real" } else { "minimal" };
+    let build = if cfg!(debug_assertions) { "DEBUG" } else { "release" };
+    println!("{} cores, {schemas} schemas, {build} builds", std::thread::available_parallelism()?);
+    for part in options.only {
+        let mut table = Table::default();
+        match part {
+            Part::Machines => {
+                for contender in Contender::all(options.go_provider.as_ref()) {
+                    machines::compare(&contender, &mut table.column(contender.title())).await?;
+                }
+            }
+            Part::Services => {
+                for contender in Contender::all(options.go_ccm.as_ref()) {
+                    services::compare(&contender, &mut table.column(contender.title())).await?;
+                }
+            }
+            Part::Scale => scale::measure(&mut table.column(Contender::Capkv.title())).await?,
+        }
+        println!("\n{table}");
+    }
+    Ok(())
+}

@@ -1,0 +1,185 @@
+//! capkv alone, at ten times the size and more.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::report::Column;
+use super::stage::{Moments, Request, Stage, many, readiness, until_started};
+use super::{machines, services};
+use crate::api::condition;
+use crate::kinds::*;
+use crate::management::PROVIDER_NAMESPACE;
+use crate::process::{Daemon, command};
+use crate::sandbox;
+use crate::stand_in::cluster_api::is_provisioned;
+use crate::wait::eventually;
+
+const MACHINES: usize = 2000;
+const SERVICES: usize = 1000;
+const NODES: usize = 100;
+const UNRELATED: usize = 10_000;
+const TENANTS: usize = 200;
+/// How many single changes are timed during a bulk job.
+const PROBES: usize = 5;
+
+pub async fn measure(column: &mut Column<'_>) -> Result<()> {
+    many_machines(column).await?;
+    many_services(column).await?;
+    many_tenants(column).await?;
+    unrelated_objects(column).await
+}
+
+fn writes(requests: &[Request]) -> f64 {
+    requests.iter().filter(|it| it.is_write()).count() as f64
+}
+
+async fn many_machines(column: &mut Column<'_>) -> Result<()> {
+    let stage = Stage::start().await?;
+    let (api, provider) = (&stage.api, machines::capkv(&stage).await?);
+    let (provisioned, _watch) = Moments::watch(api, KV_MACHINE, is_provisioned);
+    let is_down = |it: &Value| is_provisioned(it) && condition(it, "Ready")["status"] == "False";
+    let (down, _other_watch) = Moments::watch(api, KV_MACHINE, is_down);
+    stage.cluster("c", json!({})).await?;
+    many(PROBES, async |index| machines::add_owner(api, &format!("probe-{index}")).await).await?;
+    many(PROBES, async |index| machines::add_machine(api, &format!("probe-{index}")).await).await?;
+    many(MACHINES, async |index| machines::add_owner(api, &format!("bulk-{index}")).await).await?;
+    stage.take_requests_until_quiet().await?;
+
+    let start = Instant::now();
+    let probes = async {
+        let mut slowest = Duration::ZERO;
+        for index in 0..PROBES {
+            stage.booted.of(&format!("bulk-{}", index * MACHINES / PROBES)).await?;
+            let name = format!("probe-{index}");
+            api.patch(VMI, &name, json!({ "status": readiness(false) })).await?;
+            let changed = Instant::now();
+            slowest = slowest.max(down.of(&name).await? - changed);
+        }
+        Ok(slowest)
+    };
+    let (slowest, ()) = tokio::try_join!(
+        probes,
+        many(MACHINES, async |index| machines::add_machine(api, &format!("bulk-{index}")).await)
+    )?;
+    let end = provisioned.of_all("bulk", MACHINES).await?;
+    column.add(&format!("{MACHINES} machines at once"), (end - start).as_secs_f64(), "s");
+    column.add("… the slowest change to another machine meanwhile", slowest.as_secs_f64() * 1000.0, "ms");
+    column.add(
+        "… API requests per machine",
+        machines::per_machine(&stage.take_requests_until_quiet().await?, MACHINES),
+        "",
+    );
+    let (memory, time) = provider.usage()?;
+    column.add("… provider peak memory", memory, "MiB");
+    column.add("… provider CPU", time, "s");
+
+    drop(provider);
+    let provider = machines::capkv(&stage).await?;
+    until_started(&provider).await?;
+    column.add(
+        "… writes after a restart of the provider",
+        writes(&stage.take_requests_until_quiet().await?),
+        "",
+    );
+    column.add("… its peak memory then", provider.usage()?.0, "MiB");
+    Ok(())
+}
+
+async fn many_services(column: &mut Column<'_>) -> Result<()> {
+    let stage = Stage::start().await?;
+    let (served, _watch) = services::prepare(&stage, NODES).await?;
+    let ccm = services::capkv(&stage).await?;
+    services::time_one(&stage, &served, "first").await?;
+    let time = services::time_many(&stage, &served, SERVICES - 1).await?;
+    column.add(&format!("{SERVICES} Services at once, over {NODES} nodes"), time.as_secs_f64(), "s");
+    stage.take_requests_until_quiet().await?;
+    let (memory, time) = ccm.usage()?;
+    column.add("… CCM peak memory", memory, "MiB");
+    column.add("… CCM CPU", time, "s");
+
+    stage.tenant.api.patch_status(NODE, "worker-0", readiness(false)).await?;
+    let requests = stage.take_requests_until_quiet().await?;
+    column.add("… writes when one node fails, which one slice of each holds", writes(&requests), "");
+    stage.tenant.api.patch_status(NODE, "worker-0", readiness(true)).await?;
+    let mut slowest = Duration::ZERO;
+    for index in 0..PROBES {
+        slowest = slowest.max(services::time_one(&stage, &served, &format!("probe-{index}")).await?);
+    }
+    column.add("… the slowest new Service while that node returns", slowest.as_secs_f64() * 1000.0, "ms");
+    stage.take_requests_until_quiet().await?;
+
+    drop(ccm);
+    let ccm = services::capkv(&stage).await?;
+    until_started(&ccm).await?;
+    column.add("… writes after a restart of the CCM", writes(&stage.take_requests_until_quiet().await?), "");
+    Ok(())
+}
+
+/// Each tenant has its own credentials, connection and caches, but all lead to one API server. So they
+/// share a lease, which they take one after another and need not renew.
+async fn many_tenants(column: &mut Column<'_>) -> Result<()> {
+    let stage = Stage::start().await?;
+    many(3, async |index| {
+        stage.tenant.api.create(NODE, &format!("node-{index}"), json!({ "status": readiness(true) })).await
+    })
+    .await?;
+    let _provider = machines::capkv(&stage).await?;
+    let arguments = format!(
+        "--fleet --kubeconfig={} --secure-port=0 --leader-elect-lease-duration=3h --leader-elect-renew-deadline=2h \
+         --leader-elect-retry-period=1h",
+        stage.account(PROVIDER_NAMESPACE, "capk-fleet").await?
+    );
+    let fleet = Daemon::start("fleet", &mut command(sandbox::built("capkv-ccm"), &arguments))?;
+    let mut with_one = 0.0;
+    for count in 1..=TENANTS {
+        stage
+            .cluster(
+                &format!("c{count}"),
+                json!({ "labels": { "capk.cluster.x-k8s.io/cloud-controller": "fleet" } }),
+            )
+            .await?;
+        eventually(async || {
+            Ok(ensure!(fleet.log().matches(" started ").count() == count, "tenant {count} is not served"))
+        })
+        .await?;
+        if count == 1 {
+            with_one = fleet.usage()?.0;
+        }
+    }
+    let each = (fleet.usage()?.0 - with_one) / (TENANTS - 1) as f64;
+    column.add(&format!("Memory for each of {TENANTS} idle tenants of a fleet"), each, "MiB");
+    Ok(())
+}
+
+async fn unrelated_objects(column: &mut Column<'_>) -> Result<()> {
+    let stage = Stage::start().await?;
+    let provider = machines::capkv(&stage).await?;
+    stage.cluster("c", json!({})).await?;
+    machines::add_owner(&stage.api, "m").await?;
+    machines::add_machine(&stage.api, "m").await?;
+    stage.api.until(KV_MACHINE, "m", is_provisioned).await?;
+    let before = provider.usage()?.0;
+
+    let other = stage.management.namespace("other").await?;
+    other.create(SERVICE_ACCOUNT, "default", json!({})).await?;
+    let pod = json!({ "spec": { "containers": [{ "name": "a", "image": "a" }] } });
+    let vm = json!({ "spec": { "runStrategy": "Halted", "template": { "spec": { "domain": { "devices": {} } } } } });
+    for (kind, object) in
+        [(SECRET, json!({ "stringData": { "value": machines::user_data() } })), (POD, pod), (VM, vm)]
+    {
+        many(UNRELATED, async |index| other.create(kind, &format!("o-{index}"), object.clone()).await)
+            .await?;
+    }
+    let restarted = machines::capkv(&stage).await?;
+    until_started(&restarted).await?;
+    stage.take_requests_until_quiet().await?;
+    let added = provider.usage()?.0.max(restarted.usage()?.0) - before;
+    column.add(
+        &format!("Provider memory added by {UNRELATED} each of unrelated Secrets, Pods and VMs"),
+        added,
+        "MiB",
+    );
+    Ok(())
+}

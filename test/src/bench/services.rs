@@ -1,0 +1,103 @@
+//! The CCM's work.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::report::Column;
+use super::stage::{Moments, Stage, WORK, many, readiness, running, unlimited};
+use super::{Contender, bare};
+use crate::api::{CLUSTER_NAME, ingress};
+use crate::kinds::*;
+use crate::network::next_port;
+use crate::process::{Daemon, command};
+use crate::sandbox;
+use crate::stand_in::Task;
+
+const COUNT: usize = 40;
+
+pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<()> {
+    let stage = Stage::start().await?;
+    let (served, _watch) = prepare(&stage, 3).await?;
+    let (program, _bare) = match contender {
+        Contender::Capkv => (Some(capkv(&stage).await?), Vec::new()),
+        Contender::Bare => (None, bare::ccm(&stage)?),
+        Contender::Go { program, is_tuned } => {
+            let (config, arguments) = match is_tuned {
+                true => (
+                    "loadBalancer: {creationPollInterval: 1}",
+                    "--concurrent-service-syncs=50 --kube-api-qps=5000 --kube-api-burst=5000",
+                ),
+                false => ("", ""),
+            };
+            let infra = unlimited(&stage.management, WORK).await?;
+            (Some(start(&stage, program, &infra, config, arguments).await?), Vec::new())
+        }
+    };
+    time_one(&stage, &served, "first").await?;
+    let mut times = Vec::new();
+    for index in 0..contender.samples() {
+        times.push(time_one(&stage, &served, &format!("single-{index}")).await?);
+    }
+    column.add_median("Service created to address published", times);
+    column.add(
+        &format!("{COUNT} Services at once"),
+        time_many(&stage, &served, COUNT).await?.as_secs_f64(),
+        "s",
+    );
+    if let Some((memory, time)) = program.as_ref().map(Daemon::usage).transpose()? {
+        column.add("CCM peak memory", memory, "MiB");
+        column.add("CCM CPU", time, "s");
+    }
+    Ok(())
+}
+
+/// Makes running workers, and watches for Services to get their addresses.
+pub async fn prepare(stage: &Stage, workers: usize) -> Result<(Moments, Task)> {
+    many(workers, async |index| {
+        let name = format!("worker-{index}");
+        let labels = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
+        let vmi = json!({ "metadata": { "labels": labels }, "spec": { "domain": { "devices": {} } }, "status": running() });
+        stage.api.create(VMI, &name, vmi).await?;
+        let node = json!({ "spec": { "providerID": format!("kubevirt://{name}") }, "status": readiness(true) });
+        stage.tenant.api.create(NODE, &name, node).await
+    })
+    .await?;
+    Ok(Moments::watch(&stage.tenant.api.within("default"), SERVICE, |it| !ingress(it).is_empty()))
+}
+
+pub async fn capkv(stage: &Stage) -> Result<Daemon> {
+    start(stage, &sandbox::built("capkv-ccm"), &stage.account(WORK, "ccm").await?, "", "").await
+}
+
+async fn start(stage: &Stage, program: &Path, infra: &str, config: &str, arguments: &str) -> Result<Daemon> {
+    let name = format!("ccm-{}", next_port());
+    let arguments = format!(
+        "--cloud-provider=kubevirt --cluster-name=c --cloud-config={} --kubeconfig={} --secure-port={} \
+         --leader-elect=false --authentication-skip-lookup {arguments}",
+        sandbox::write(&name, format!("kubeconfig: {infra}\nnamespace: {WORK}\n{config}"))?,
+        unlimited(&stage.tenant, "default").await?,
+        next_port(),
+    );
+    Daemon::start(&name, &mut command(program, &arguments))
+}
+
+/// From the API server's answer to the creation.
+pub async fn time_one(stage: &Stage, served: &Moments, name: &str) -> Result<Duration> {
+    expose(stage, name).await?;
+    let start = Instant::now();
+    Ok(served.of(name).await? - start)
+}
+
+pub async fn time_many(stage: &Stage, served: &Moments, count: usize) -> Result<Duration> {
+    let start = Instant::now();
+    many(count, async |index| expose(stage, &format!("bulk-{index}")).await).await?;
+    Ok(served.of_all("bulk", count).await? - start)
+}
+
+async fn expose(stage: &Stage, name: &str) -> Result<()> {
+    let service = json!({ "spec": { "type": "LoadBalancer", "ports": [{ "port": 80 }] } });
+    stage.tenant.api.within("default").create(SERVICE, name, service).await.map(drop)
+}
