@@ -14,6 +14,7 @@ pub mod kubestellar;
 pub mod kubevirt;
 pub mod machine;
 pub mod meta;
+pub mod mirror;
 pub mod names;
 pub mod remediation;
 

@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use capkv_api::meta::Meta;
+use capkv_api::mirror::FOLLOWED;
 use capkv_api::names::annotation;
 use capkv_runtime::digest;
 use k8s_openapi::api::core::v1::Service;
@@ -12,17 +13,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::policy::Policy;
-
-/// `externalIPs` and `healthCheckNodePort` are not among them: they would let a tenant claim addresses and
-/// ports of the infra cluster.
-const FOLLOWED: [&str; 6] = [
-    "externalTrafficPolicy",
-    "ipFamilyPolicy",
-    "loadBalancerIP",
-    "loadBalancerSourceRanges",
-    "sessionAffinity",
-    "sessionAffinityConfig",
-];
 
 /// By key: nothing if the setting is ours to enforce. The Go CCM did not pass on edits, and applying an old
 /// one now could move the address, so such a setting is held back, with its digest, until it changes again.

@@ -2,23 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use capkv_api::meta::{Meta, is_tracking_key, string_map};
+use capkv_api::meta::{Meta, string_map};
+use capkv_api::mirror;
 use capkv_api::names::{self, label, role};
 use capkv_runtime::digest;
 use k8s_openapi::api::core::v1::Service;
 use serde_json::{Value, json};
 
 use crate::config::CloudConfig;
-
-/// Annotations that would let a tenant speak for us, or for MetalLB, or have the infra cluster make Secrets.
-const ALWAYS_DENIED: [&str; 6] = [
-    "capk.cluster.x-k8s.io/*",
-    "cluster.x-k8s.io/*",
-    "metallb.io/ip-allocated-from-pool",
-    "metallb.universe.tf/ip-allocated-from-pool",
-    "service.alpha.openshift.io/*",
-    "service.beta.openshift.io/*",
-];
 
 /// Who decides where a mirror's traffic goes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,19 +62,11 @@ impl Policy<'_> {
     }
 
     pub fn lets_through(&self, annotation: &str) -> bool {
-        let matches = |pattern: &str| {
-            pattern.strip_suffix('*').map_or(annotation == pattern, |start| annotation.starts_with(start))
-        };
+        let matches = |pattern: &String| mirror::matches(pattern, annotation);
         let config = &self.config.load_balancer;
-        !is_tracking_key(annotation)
-            && !ALWAYS_DENIED
-                .into_iter()
-                .chain(config.denied_annotations.iter().map(String::as_str))
-                .any(matches)
-            && config
-                .allowed_annotations
-                .as_ref()
-                .is_none_or(|allowed| allowed.iter().any(|pattern| matches(pattern)))
+        !mirror::is_always_denied(annotation)
+            && !config.denied_annotations.iter().any(matches)
+            && config.allowed_annotations.as_ref().is_none_or(|allowed| allowed.iter().any(matches))
     }
 
     pub fn labels(&self, service: &Service) -> BTreeMap<String, String> {
