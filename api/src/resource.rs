@@ -2,12 +2,13 @@
 ///
 /// kube's `CustomResource` derive insists on a `spec`, and the Go provider's users store
 /// KubevirtClusters that have none.
+#[macro_export]
 macro_rules! resource {
     (
         $(#[$attribute:meta])*
         $kind:ident($spec:ty $(, $status:ty)?) in $group:literal, $version:literal, $plural:literal
     ) => {
-        resource! { $(#[$attribute])* $kind($spec $(, $status)?) in $group, $version, $plural, NamespaceResourceScope }
+        $crate::resource! { $(#[$attribute])* $kind($spec $(, $status)?) in $group, $version, $plural, NamespaceResourceScope }
     };
     (
         $(#[$attribute:meta])*

@@ -129,7 +129,7 @@ fn refuse<const N: usize>(fields: [(&'static str, bool); N]) -> Result<(), Refus
 }
 
 /// The parser's own message quotes the lines around the fault, which may hold a token.
-fn describe(error: KubeconfigError) -> String {
+pub fn describe(error: KubeconfigError) -> String {
     match error {
         KubeconfigError::Parse(error) => match error.location() {
             Some(at) => format!("it is not a valid kubeconfig at line {}, column {}", at.line(), at.column()),

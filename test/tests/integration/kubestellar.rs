@@ -10,6 +10,7 @@ use capkv_lab::stand_in::cluster_api;
 use serde_json::{Value, json};
 
 use crate::ccm::*;
+use crate::command::{self, assert_finds};
 use crate::fixtures::*;
 
 capkv_lab::tests![a_delivered_vm_is_known_by_its_status_and_its_node];
@@ -56,6 +57,11 @@ async fn a_delivered_vm_is_known_by_its_status_and_its_node() -> Result<()> {
     assert_explains(&api.until_reason(KV_MACHINE, WORKER, "VMNotReady").await?, "No status has come back");
     vms.patch_status(VM, WORKER, json!({ "ready": true, "printableStatus": "Running" })).await?;
     api.until_reason(KV_MACHINE, WORKER, "Ready").await?;
+    let tree = command::run(plane, api, "status c").await?;
+    tree.assert(0, &format!("VirtualMachine vms/{WORKER}  Ready  Running, delivered to edge-1"));
+    let report = command::run(plane, api, "doctor -o json").await?.json()?;
+    assert_finds(&report, "credentials", "Passed", &[]);
+    assert!(items(&report["findings"]).iter().all(|it| it["outcome"] != "Failed"), "{report:#}");
 
     let file = sandbox::write(&unique("wds"), credentials)?;
     let config = format!(

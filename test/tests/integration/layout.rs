@@ -78,7 +78,7 @@ impl Layout {
     }
 }
 
-async fn planes_apart() -> Result<(&'static Plane, &'static Plane)> {
+pub async fn planes_apart() -> Result<(&'static Plane, &'static Plane)> {
     static SHARED: OnceCell<(Management, Management)> = OnceCell::const_new();
     let start = async || {
         let plane = Management::plane("without-kubevirt", &[&CLUSTER_API, &CERT_MANAGER]).await?;

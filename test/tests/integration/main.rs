@@ -9,6 +9,11 @@ mod bootstrap;
 mod capacity;
 mod ccm;
 mod cluster;
+mod command;
+mod command_credentials;
+mod command_doctor;
+mod command_line;
+mod command_status;
 mod crds;
 mod deletion;
 mod demo;
@@ -45,6 +50,11 @@ fn main() {
             capacity::in_both_layouts(),
             cluster::tests(),
             cluster::in_both_layouts(),
+            command_credentials::tests(),
+            command_doctor::tests(),
+            command_line::tests(),
+            command_status::tests(),
+            command_status::in_both_layouts(),
             crds::tests(),
             deletion::tests(),
             deletion::in_both_layouts(),

@@ -1,0 +1,170 @@
+//! The command line.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use capkv_api::names::{is_dns_label, is_object_name};
+use capkv_runtime::flags::duration;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::output::Format;
+
+const PLUGIN: &str = "kubectl-capkv";
+
+/// Shows the state of Kubernetes clusters on KubeVirt, checks their setup, and makes infra credentials.
+#[derive(Debug, Parser)]
+#[command(name = "capkv", version)]
+pub struct Arguments {
+    #[command(flatten)]
+    pub target: Target,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Target {
+    /// The kubeconfig to use [default: $KUBECONFIG, else ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The context to use [default: the current one]
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The namespace [default: the context's]
+    #[arg(short, long, global = true, value_parser = namespace)]
+    pub namespace: Option<String>,
+    /// How long status and doctor wait for one answer, up to 15s
+    #[arg(long, global = true, default_value = "5s", value_name = "DURATION", value_parser = duration)]
+    pub request_timeout: Duration,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Show a cluster's machines, VMs, Nodes and load balancers, and what is stuck
+    Status(Status),
+    /// Check the management and infra clusters, changing nothing
+    Doctor(Doctor),
+    /// Make a new namespace for VMs in an infra cluster
+    #[command(subcommand)]
+    Create(Credentials),
+    /// Make or update a namespace for VMs in an infra cluster
+    #[command(subcommand)]
+    Apply(Credentials),
+    /// Get the credentials for such a namespace
+    #[command(subcommand)]
+    Get(Get),
+    /// Print a shell's completion script
+    Completion { shell: Shell },
+}
+
+#[derive(Debug, Args)]
+pub struct Status {
+    /// The Cluster's name
+    #[arg(value_parser = object_name)]
+    pub cluster: String,
+    /// Show each change, and exit once the cluster is ready
+    #[arg(short, long)]
+    pub watch: bool,
+    /// Fail if the cluster is not ready after this long [default: never]
+    #[arg(long, requires = "watch", value_name = "DURATION", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// Print for a program to read
+    #[arg(short, long, value_name = "FORMAT")]
+    pub output: Option<Format>,
+}
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    /// Check the clusters of every namespace
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+    /// Also check this infra Secret, though no cluster uses it yet; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    pub infra_secret: Vec<String>,
+    /// Your own kubeconfig for an infra cluster, to see what its Secret may not; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub infra_kubeconfig: Vec<PathBuf>,
+    /// Where the provider is installed
+    #[arg(long, default_value = "capk-system", value_name = "NAMESPACE", value_parser = namespace)]
+    pub provider_namespace: String,
+    /// Print for a program to read
+    #[arg(short, long, value_name = "FORMAT")]
+    pub output: Option<Format>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Credentials {
+    /// The namespace, and a ServiceAccount with a token and the rights that capkv needs there
+    #[command(visible_aliases = ["cred", "creds"])]
+    Credentials,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Get {
+    /// A kubeconfig for the namespace's ServiceAccount
+    Kubeconfig {
+        /// Write it to this file, with mode 0600 [default: standard output]
+        #[arg(short, long, value_name = "FILE", value_parser = file)]
+        output_kubeconfig: Option<PathBuf>,
+    },
+}
+
+impl Arguments {
+    /// Exits if they are wrong, or ask for help.
+    pub fn of_this_process() -> Self {
+        let command = Self::command().bin_name(if is_plugin() { "kubectl capkv" } else { "capkv" });
+        Self::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+    }
+}
+
+pub fn completion(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "capkv", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
+fn is_plugin() -> bool {
+    std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(PLUGIN))
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    is_dns_label(text).then(|| text.into()).ok_or("it is not a valid namespace name")
+}
+
+fn object_name(text: &str) -> Result<String, &'static str> {
+    is_object_name(text).then(|| text.into()).ok_or("it is not a valid object name")
+}
+
+/// Out of habit, `-o yaml` would leave a token in a file of that name.
+fn file(text: &str) -> Result<PathBuf, String> {
+    match text {
+        "json" | "yaml" => Err(format!("here -o names a file; write ./{text} if you mean one of that name")),
+        _ => Ok(text.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_habits_of_kubectl_and_clusterkubevirtadm_work() {
+        for (line, is_valid) in [
+            ("-n a status c --context x -w --timeout 5m -o yaml", true),
+            ("doctor -A -ojson --kubeconfig=f", true),
+            ("create cred --namespace a", true),
+            ("--kubeconfig f apply creds -n a", true),
+            ("get kubeconfig -n a --output-kubeconfig f", true),
+            ("get kubeconfig -o ./yaml", true),
+            ("get kubeconfig -o yaml", false),
+            ("status c --timeout 5m", false),
+            ("status ../c", false),
+            ("status c -n A", false),
+            ("status c -o wide", false),
+        ] {
+            let parsed = Arguments::try_parse_from(["capkv"].into_iter().chain(line.split(' ')));
+            assert_eq!(parsed.is_ok(), is_valid, "{line}: {parsed:?}");
+        }
+    }
+}

@@ -1,0 +1,267 @@
+use capkv_api::names::{annotation, finalizer, label};
+use capkv_runtime::client::{Error, Key};
+use k8s_openapi::api::apps::v1::Deployment;
+use serde_json::{Value, json};
+
+use super::facts::{Infra, Namespace, Provider};
+use super::findings::Outcome::{Failed, NotChecked, Passed, Warning};
+use super::*;
+use crate::kinds::object;
+use crate::reader::{Obstacle, Seen};
+use crate::rights;
+use crate::survey::tests::{conditions, healthy, here, vm_labels};
+
+type Case = (fn(&mut Facts), &'static str, Outcome, &'static str);
+
+fn parsed<T: serde::de::DeserializeOwned>(value: Value) -> T {
+    serde_json::from_value(value).unwrap()
+}
+
+fn unread<T>() -> Seen<T> {
+    Err(Error::other("no answer"))
+}
+
+fn deployment(image: &str, arguments: &[&str]) -> Deployment {
+    let pod = json!({ "containers": [{ "name": "c", "image": image, "args": arguments }] });
+    let spec = json!({ "selector": {}, "template": { "spec": pod } });
+    let metadata = json!({ "labels": { label::CLUSTER_NAME: "c" } });
+    object("n/d", json!({ "metadata": metadata, "spec": spec, "status": { "availableReplicas": 1 } }))
+}
+
+fn sound() -> Facts {
+    let mut survey = healthy();
+    let network =
+        json!({ "pods": { "cidrBlocks": ["10.1.0.0/16"] }, "services": { "cidrBlocks": ["10.2.0.0/16"] } });
+    survey.inventory.clusters[0].spec.cluster_network = parsed(network);
+    survey.only_site().vmis.as_mut().unwrap()[0].status = parsed(conditions("LiveMigratable", "True", ""));
+    let addressed = json!({ "loadBalancer": { "ingress": [{ "hostname": "lb.example" }] } });
+    let infra = Infra {
+        has_vms: Ok(true),
+        has_instances: Ok(true),
+        has_cdi: Ok(false),
+        installations: Ok(vec![object("k/k", json!({ "status": { "observedKubeVirtVersion": "v1.6.0" } }))]),
+        nodes: Ok(vec![object("h", json!({ "spec": { "podCIDRs": ["10.3.0.0/24"] } }))]),
+        service_ranges: Ok(vec![object("kubernetes", json!({ "spec": { "cidrs": ["10.4.0.0/16"] } }))]),
+        services: Ok(vec![object("x/x", json!({ "spec": { "type": "LoadBalancer" }, "status": addressed }))]),
+    };
+    let deployment = Ok(Some(deployment("capkv:1", &[])));
+    Facts {
+        scope: "n".into(),
+        everyone: Ok(survey.inventory.clone()),
+        survey,
+        has_cluster_api: true,
+        provider: Provider { key: Key::new("n", "d"), deployment, lacking: Ok(Some(vec![])) },
+        infras: [(None, infra)].into(),
+        namespaces: [(here(), Namespace { lacking: Ok(vec![]), secrets: Ok(vec![]) })].into(),
+        ssh_keys: [].into(),
+        ccms: Ok(vec![]),
+        planned: Ok(vec![]),
+    }
+}
+
+fn infra(facts: &mut Facts) -> &mut Infra {
+    facts.infras.get_mut(&None).unwrap()
+}
+
+fn lack(facts: &mut Facts, resource: &str) {
+    let all = rights::spell_out(&rights::infra_rules().unwrap());
+    facts.namespaces.get_mut(&here()).unwrap().lacking =
+        Ok(all.into_iter().filter(|it| it.resource == resource).collect());
+}
+
+fn add_vm(facts: &mut Facts, namespace: &str) {
+    let vm = object("n/old", json!({ "metadata": { "labels": vm_labels(namespace, "old") } }));
+    facts.survey.only_site().vms.as_mut().unwrap().push(vm);
+}
+
+fn add_mirror(facts: &mut Facts, spec: Value) {
+    let labels = json!({ label::CLUSTER_NAME: "c", label::TENANT_SERVICE_NAMESPACE: "d", label::TENANT_SERVICE_NAME: "web" });
+    facts.survey.only_site().services =
+        Ok(vec![object("n/a1", json!({ "metadata": { "labels": labels }, "spec": spec }))]);
+}
+
+fn set_template(facts: &mut Facts, template: Value) {
+    facts.survey.inventory.kubevirt_machines[0].spec.virtual_machine_template = parsed(template);
+}
+
+fn unshared_disk(facts: &mut Facts) {
+    let disk =
+        json!({ "metadata": { "name": "root" }, "spec": { "pvc": { "accessModes": ["ReadWriteOnce"] } } });
+    set_template(facts, json!({ "spec": { "dataVolumeTemplates": [disk] } }));
+}
+
+fn cross_namespaces(facts: &mut Facts) {
+    facts.survey.inventory.kubevirt_machines[0].metadata.finalizers = Some(vec![finalizer::MACHINE.into()]);
+    let annotations = [(annotation::INFRA_NAMESPACE.into(), "other".into())];
+    facts.survey.inventory.kubevirt_clusters[0].metadata.annotations = Some(annotations.into());
+}
+
+fn assert_cases(cases: &[Case]) {
+    for (change, check, outcome, words) in cases {
+        let mut facts = sound();
+        change(&mut facts);
+        let report = judge(&facts);
+        let found: Vec<_> = report.findings.iter().filter(|it| it.check == *check).collect();
+        let fits = |it: &&findings::Finding| it.outcome == *outcome && format!("{it:?}").contains(words);
+        assert!(found.iter().any(fits), "{check} {outcome:?} {words}: {found:#?}");
+        assert!(found.iter().all(|it| (it.outcome == Passed) == (*outcome == Passed)), "{found:#?}");
+        assert!(found.iter().all(|it| it.outcome == Passed || !it.remedy.is_empty()), "{found:#?}");
+    }
+}
+
+#[test]
+fn a_sound_setup_passes_every_check() {
+    let report = judge(&sound());
+    assert_eq!((report.count(Passed), report.findings.len()), (CHECKS.len(), CHECKS.len()), "{report:#?}");
+}
+
+#[test]
+fn each_fault_is_found_and_has_a_remedy() {
+    assert_cases(&[
+        (|it| it.has_cluster_api = false, "cluster-api", Failed, "1.11"),
+        (|it| it.provider.deployment = Ok(None), "provider", Warning, "does not exist"),
+        (
+            |it| it.provider.deployment.as_mut().unwrap().as_mut().unwrap().status = None,
+            "provider",
+            Failed,
+            "Pod",
+        ),
+        (|it| lack(it, "secrets"), "credentials", Failed, "delete secrets"),
+        (|it| lack(it, "endpointslices"), "credentials", Warning, "endpointslices"),
+        (|it| infra(it).has_vms = Ok(false), "kubevirt", Failed, "Install KubeVirt"),
+        (|it| it.survey.sites.clear(), "kubevirt", Failed, "--infra-secret"),
+        (
+            |it| {
+                infra(it).installations.as_mut().unwrap()[0].status =
+                    parsed(json!({ "observedKubeVirtVersion": "v0.59.2" }))
+            },
+            "kubevirt",
+            Failed,
+            "v0.59.2",
+        ),
+        (unshared_disk, "kubevirt", Failed, "CDI"),
+        (unshared_disk, "migration", Warning, "ReadWriteMany"),
+        (|it| infra(it).services.as_mut().unwrap()[0].status = None, "load-balancer", Failed, "MetalLB"),
+        (
+            |it| {
+                it.survey.inventory.clusters[0].spec.cluster_network.pods.cidr_blocks =
+                    vec!["10.3.0.0/16".into()]
+            },
+            "ranges",
+            Failed,
+            "10.3.0.0/24",
+        ),
+        (|it| add_vm(it, "n"), "leftovers", Warning, "another management cluster"),
+        (|it| add_mirror(it, json!({})), "leftovers", Warning, "another management cluster"),
+    ]);
+}
+
+#[test]
+fn what_a_takeover_would_refuse_is_listed_with_its_setting() {
+    assert_cases(&[
+        (cross_namespaces, "rules", Failed, "--allow-cross-namespace"),
+        (
+            |it| {
+                cross_namespaces(it);
+                it.provider.deployment = Ok(Some(deployment("capkv:1", &["--allow-cross-namespace", "-v"])));
+            },
+            "rules",
+            Passed,
+            "",
+        ),
+        (
+            |it| set_template(it, json!({ "metadata": { "namespace": "other" } })),
+            "rules",
+            Failed,
+            "apart from",
+        ),
+        (|it| add_vm(it, "neighbour"), "rules", Failed, "same name"),
+        (|it| _ = it.ssh_keys.insert(Key::new("n", "k"), Ok(false)), "rules", Failed, "checkStrategy"),
+        (
+            |it| it.survey.inventory.machines[0].spec.failure_domain = "a".into(),
+            "rules",
+            Failed,
+            "spec.failureDomains",
+        ),
+        (
+            |it| {
+                it.survey.inventory.machines[0].spec.failure_domain = "a".into();
+                it.survey.inventory.kubevirt_clusters[0].spec =
+                    parsed(json!({ "failureDomains": [{ "name": "a" }] }));
+            },
+            "rules",
+            Passed,
+            "",
+        ),
+        (|it| add_mirror(it, json!({ "externalIPs": ["192.0.2.1"] })), "mirrors", Warning, "externalIPs"),
+        (
+            |it| it.ccms = Ok(vec![deployment("go", &["--cloud-config=f"])]),
+            "mirrors",
+            Failed,
+            "--cluster-name=c",
+        ),
+        (
+            |it| it.ccms = Ok(vec![deployment("go", &["--cloud-config=f", "--cluster-name", "\"c\""])]),
+            "mirrors",
+            Passed,
+            "",
+        ),
+        (
+            |it| {
+                add_mirror(it, json!({}));
+                let vmi = &mut it.survey.only_site().vmis.as_mut().unwrap()[0];
+                vmi.spec = parsed(json!({ "networks": [{ "name": "lan" }] }));
+                let interface =
+                    json!({ "name": "lan", "ipAddress": "192.0.2.7", "infoSource": "guest-agent" });
+                vmi.status = parsed(json!({ "interfaces": [interface] }));
+            },
+            "mirrors",
+            Warning,
+            "backendCIDRs",
+        ),
+    ]);
+}
+
+#[test]
+fn a_kubestellar_space_needs_no_kubevirt() {
+    let deliver: fn(&mut Facts) = |it| {
+        let domains = json!([{ "name": "edge", "kubeStellar": { "destination": "edge" } }]);
+        it.survey.inventory.kubevirt_clusters[0].spec = parsed(json!({ "failureDomains": domains }));
+        (infra(it).has_instances, infra(it).installations) = (Ok(false), Ok(vec![]));
+    };
+    assert_cases(&[(deliver, "kubevirt", Passed, ""), (deliver, "ranges", NotChecked, "KubeStellar")]);
+}
+
+#[test]
+fn what_could_not_be_seen_does_not_pass() {
+    let lose_infra: fn(&mut Facts) =
+        |it| _ = it.survey.sites.insert(here(), Err(Obstacle::Unreachable("down".into())));
+    let blinded = ["kubevirt", "load-balancer", "ranges", "migration", "leftovers", "rules", "mirrors"];
+    assert_cases(&blinded.map(|check| (lose_infra, check, NotChecked, "`credentials`")));
+    assert_cases(&[
+        (lose_infra, "credentials", Failed, "down"),
+        (|it| it.scope = "other".into(), "scope", NotChecked, "-A"),
+        (|it| it.has_cluster_api = false, "rules", NotChecked, "`cluster-api`"),
+        (
+            |it| it.provider.deployment = Ok(Some(deployment("capk-manager:1", &[]))),
+            "rights",
+            NotChecked,
+            "not installed",
+        ),
+        (|it| it.provider.lacking = unread(), "rights", NotChecked, "no answer"),
+        (|it| infra(it).installations = Ok(vec![]), "kubevirt", NotChecked, "version"),
+        (|it| infra(it).services = unread(), "load-balancer", NotChecked, "judge by"),
+        (|it| infra(it).nodes = unread(), "ranges", NotChecked, "Nodes"),
+        (|it| it.survey.only_site().vmis = Ok(vec![]), "migration", NotChecked, "once the VM runs"),
+        (|it| it.survey.only_site().has_every_vm = false, "leftovers", NotChecked, "list"),
+        (
+            |it| {
+                add_mirror(it, json!({}));
+                it.survey.lose_tenant();
+            },
+            "leftovers",
+            NotChecked,
+            "tenant",
+        ),
+    ]);
+}
