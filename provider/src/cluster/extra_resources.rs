@@ -21,12 +21,13 @@ pub async fn delete(context: &Context<'_>, pass: &Pass, cluster: &Key) -> Result
     let selector =
         format!("{}={},{}=extra-resource", label::CLUSTER_NAME, cluster.name, label::TEMPLATE_KIND);
 
+    // Followed before they are listed, or one that went in between would wake nobody.
+    let start = || Cache::namespaced(client, Some(namespace), Watch::labelled(&selector));
+    let deployments = context.extra_deployments.get_or_start(pass, cluster.clone(), start);
+    deployments.health(pass);
+    deployments.all(pass);
     // In the foreground, so that once a Deployment is gone no Pod of it can bring a mirror back.
     if delete_all::<Deployment>(client, namespace, &selector, DeleteParams::foreground()).await? {
-        let start = || Cache::namespaced(client, Some(namespace), Watch::labelled(&selector));
-        let deployments = context.extra_deployments.get_or_start(pass, cluster.clone(), start);
-        deployments.health(pass);
-        deployments.all(pass);
         return Ok(Some(Verdict::waiting("Deleting", "Waiting for the cluster's extra Deployments to go")));
     }
     let at_once = DeleteParams::background;
