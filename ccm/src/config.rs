@@ -15,12 +15,11 @@ use crate::sites::{Domain, Place};
 
 /// A ConfigMap holds no more.
 const MAX_BYTES: u64 = 1024 * 1024;
-const KEYS: [&str; 23] = [
+const KEYS: [&str; 22] = [
     "kubeconfig",
     "namespace",
     "namespaceFile",
     "failureDomains",
-    "kubeStellar",
     "infraLabels",
     "infraAnnotations",
     "loadBalancer",
