@@ -4,7 +4,7 @@ FROM ${BUILDER} AS build
 WORKDIR /src
 COPY . .
 # Naming the target keeps the static linking away from build scripts and macros.
-RUN RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target host-tuple
+RUN RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target host-tuple --bin capkv-provider --bin capkv-ccm
 # The links are the commands of the Go programs' images, so that their Deployments need only a new image.
 RUN mkdir -p /out/bin /out/etc/ssl/certs \
  && cp target/*/release/capkv-provider target/*/release/capkv-ccm /out/bin \

@@ -1,10 +1,10 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 LAB ?= light
-LAB_TOOLS := etcd kube-apiserver kube-controller-manager kube-proxy kubectl ip nft nsenter unshare
+LAB_TOOLS := etcd kube-apiserver kube-controller-manager kube-proxy kubectl ip nft nsenter prlimit unshare
 CAPKV_LAB := $(or $(CARGO_TARGET_DIR),target)/debug/capkv-lab
 
-.PHONY: bench build demo e2e full-lab generate image light-lab lint release test
+.PHONY: bench build demo e2e full-lab fuzz generate image light-lab lint release test
 
 build: ## Build everything, for development
 	cargo build --locked --workspace
@@ -25,14 +25,18 @@ bench: ## Measure release builds [ONLY=machines,services,scale] [GO_PROVIDER=fil
 demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full] [MANIFEST=file] [KEEP=1]
 	@$(CAPKV_LAB) demo --lab $(LAB) $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)
 
-lint: ## Check formatting, lints and generated files
-	@hack/tools.sh kustomize shellcheck
+fuzz: ## Feed the parsers more damaged input than make test does [CASES=n] [SEED=n]
+	CAPKV_FUZZ_CASES=$(or $(CASES),200000) CAPKV_FUZZ_SEED=$(or $(SEED),$$$$) cargo test --locked --workspace --lib --bins fuzz
+
+lint: ## Check formatting, lints, dependencies and generated files
+	@hack/tools.sh cargo-deny kustomize shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo deny --locked --log-level error check bans licenses sources
 	shellcheck -x .ci/run $$(find hack test -name '*.sh') test/node/root/usr/local/*/*
 	hack/generate.sh --check
 
-generate: ## Write the CRDs, their reference and the flavors
+generate: ## Write the CRDs, the references and the flavors
 	@hack/tools.sh kustomize
 	hack/generate.sh
 

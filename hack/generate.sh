@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Writes the generated files: the CRDs and their reference from api/, and the flavors and the ClusterClass from templates/src/.
+# Writes the generated files: the CRDs and their reference from api/, the flags' reference, and the flavors and the ClusterClass from templates/src/.
 # With --check it writes nothing, and fails if any is stale.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -32,10 +32,19 @@ kustomize build templates/src/class |
 cargo build --quiet --locked --workspace --all-targets
 "${CARGO_TARGET_DIR:-target}/debug/examples/crdgen" >"$work/out/config/crd/crds.yaml"
 "${CARGO_TARGET_DIR:-target}/debug/examples/apidoc" >"$work/out/docs/api.md"
+{
+  printf '# Flags\n\n%s\n' "Generated from the code by \`make generate\`. The controllers also accept the Go programs' other flags, each with a warning."
+  for words in capkv-provider 'capkv-provider autoscaler' capkv-ccm capkv 'capkv status' 'capkv doctor' 'capkv get kubeconfig'; do
+    read -ra program <<<"${CARGO_TARGET_DIR:-target}/debug/$words"
+    # The options that all of capkv's commands share are shown once.
+    help=$("${program[@]}" -h | if [[ $words == 'capkv '* ]]; then sed '/^Connection:/,$d'; else cat; fi)
+    printf '\n## %s\n\n%s\n%s\n%s\n' "$words" '```text' "$help" '```'
+  done
+} >"$work/out/docs/flags.md"
 
 if [[ ${1:-} == --check ]]; then
   if ! diff -ru -x src templates "$work/out/templates" || ! diff -u {.,"$work/out"}/config/crd/crds.yaml ||
-    ! diff -u {.,"$work/out"}/docs/api.md; then
+    ! diff -u {.,"$work/out"}/docs/api.md || ! diff -u {.,"$work/out"}/docs/flags.md; then
     echo "Generated files are stale; run make generate." >&2
     exit 1
   fi

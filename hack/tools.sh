@@ -8,6 +8,7 @@ source hack/lib.sh
 
 kubernetes="kubernetes-server=$KUBERNETES_RELEASE kubernetes-client=$KUBERNETES_RELEASE"
 declare -A from_conda=(
+  [cargo-deny]=cargo-deny=0.19.0
   [etcd]=etcd=3.4.16
   [kube-apiserver]=$kubernetes [kube-controller-manager]=$kubernetes [kube-proxy]=$kubernetes [kubectl]=$kubernetes
   [kube-scheduler]=$kubernetes [kubeadm]=$kubernetes [kubelet]=$kubernetes
@@ -15,7 +16,7 @@ declare -A from_conda=(
   [ssh-keygen]=openssh=10.5p1 [sshd]=openssh=10.5p1
   [shellcheck]=shellcheck=0.11.0
 )
-declare -A from_debian=([ip]=iproute2 [nft]=nftables [nsenter]=util-linux [unshare]=util-linux)
+declare -A from_debian=([ip]=iproute2 [nft]=nftables [nsenter]=util-linux [prlimit]=util-linux [unshare]=util-linux)
 
 # Our own installs come before PATH, so that kubectl matches an API server that we had to install.
 locate() {

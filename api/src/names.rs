@@ -173,4 +173,16 @@ mod tests {
         }
         assert!(!is_label_key("a/") && !is_label_key("/a") && !is_label_key("a/b/c"));
     }
+
+    #[test]
+    fn fuzz_provider_ids() {
+        capkv_fuzz::run(&["kubevirt://worker-1", "kubevirt://a.b-c.d0123456789"], |input| {
+            let id = String::from_utf8_lossy(input);
+            let Some(vm) = vm_of_provider_id(&id) else { return false };
+            let is_safe_in_a_path =
+                vm.bytes().all(|it| it.is_ascii_alphanumeric() || b".-".contains(&it)) && !vm.contains("..");
+            assert!(provider_id(vm) == id && is_safe_in_a_path && !vm.is_empty());
+            true
+        });
+    }
 }

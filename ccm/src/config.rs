@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
 use capkv_runtime::client::Role;
-use capkv_runtime::kubeconfig;
+use capkv_runtime::{kubeconfig, yaml};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
@@ -94,8 +94,14 @@ pub struct LoadBalancer {
     /// Infra classes by tenant class. The empty text stands for no class, on either side.
     #[serde(deserialize_with = "or_default")]
     pub classes: BTreeMap<String, String>,
-    pub max_mirrors: Option<usize>,
+    max_mirrors: Option<usize>,
     pub readable_names: bool,
+}
+
+impl LoadBalancer {
+    pub fn max_mirrors(&self) -> usize {
+        self.max_mirrors.unwrap_or(2000)
+    }
 }
 
 impl Default for LoadBalancer {
@@ -166,9 +172,10 @@ impl CloudConfig {
         // A snippet could quote an inline kubeconfig.
         let options = serde_saphyr::options! { with_snippet: false };
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        yaml::check_size(text)?;
         let config: Option<Self> =
-            serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
-                serde_ignored::deserialize(yaml, |path| unused.push(path.to_string().replace("?.", "")))
+            serde_saphyr::with_deserializer_from_str_with_options(text, options, |input| {
+                serde_ignored::deserialize(input, |path| unused.push(path.to_string().replace("?.", "")))
             })
             .map_err(|error| anyhow!("{error}"))?;
         let config = config.unwrap_or_default();
@@ -354,5 +361,22 @@ mod tests {
                 "{text}: {error}"
             );
         }
+    }
+
+    #[test]
+    fn fuzz_cloud_configs() {
+        let samples = [
+            "kubeconfig: /a\nnamespace: vms\ninfraLabels:\n  a.io/b: c\nfailureDomains:\n- name: a\n  kubeconfig: /b\n  namespace: c\n",
+            "loadBalancer: {backendCIDRs: [192.0.2.0/24], maxMirrors: 5, classes: {a: b}, deniedAnnotations: ['a/*']}\ninstancesV2:\n",
+        ];
+        capkv_fuzz::run(&samples, |input| {
+            let Ok((config, unused)) = CloudConfig::parse(&String::from_utf8_lossy(input)) else {
+                return false;
+            };
+            unused.iter().for_each(|key| _ = nearest_key(key));
+            let namespaces = config.failure_domains.iter().map(|it| &it.namespace).chain([&config.namespace]);
+            assert!(namespaces.flat_map(|it| it.bytes()).all(|it| it.is_ascii_alphanumeric() || it == b'-'));
+            true
+        });
     }
 }

@@ -13,6 +13,8 @@ use crate::config::CloudConfig;
 use crate::sites::Site;
 use crate::tenant::Tenant;
 
+const SOLE_TENANT_BUDGET: usize = 64 * 1024 * 1024;
+
 pub struct Context<'a> {
     pub tenant: &'a Client,
     pub infra: &'a Client,
@@ -20,7 +22,9 @@ pub struct Context<'a> {
     pub cluster: &'a str,
     /// Where the mirrors live in the infra cluster.
     pub namespace: &'a str,
+    /// The bytes that each cache of infra objects may hold, and each of the tenant's own.
     pub cache_budget: Option<usize>,
+    pub tenant_budget: Option<usize>,
     pub events: Events,
     pub nodes: Cache<Node>,
     pub sites: Vec<Site<'a>>,
@@ -37,7 +41,8 @@ impl<'a> Context<'a> {
         node_trigger: Trigger,
     ) -> Self {
         let Tenant { name: cluster, client, home, domains, has_unusable_domain, cache_budget } = tenant;
-        let nodes = Watch::all().trim(trim_node).within_budget(*cache_budget).trigger(node_trigger);
+        let tenant_budget = cache_budget.or(Some(SOLE_TENANT_BUDGET));
+        let nodes = Watch::all().trim(trim_node).within_budget(tenant_budget).trigger(node_trigger);
         let nodes = Cache::cluster_scoped(client, nodes);
         let watch = |place| Site::watch(place, cluster, *cache_budget);
         let (first, others): (_, Vec<_>) = (watch(home), domains.iter().map(watch).collect());
@@ -52,6 +57,7 @@ impl<'a> Context<'a> {
             cluster,
             namespace: &home.namespace,
             cache_budget,
+            tenant_budget,
             events,
             nodes,
             sites: std::iter::once(first).chain(others).collect(),

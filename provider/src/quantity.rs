@@ -47,4 +47,18 @@ mod tests {
             assert_eq!(parse(text), None, "{text}");
         }
     }
+
+    #[test]
+    fn fuzz_quantities() {
+        capkv_fuzz::run(&["1500m", "32Gi", "1.5e3", "+12.25k"], |input| {
+            let text = String::from_utf8_lossy(input);
+            let Some(value) = parse(&text) else { return false };
+            assert!(
+                value > 0.0
+                    && value.is_finite()
+                    && text.bytes().all(|it| it.is_ascii_alphanumeric() || b"+-.".contains(&it))
+            );
+            true
+        });
+    }
 }

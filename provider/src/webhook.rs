@@ -9,12 +9,13 @@ use axum::extract::DefaultBodyLimit;
 use axum::routing::post;
 use axum::{Json, Router};
 use capkv_runtime::server::{self, Tls};
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::flags::Flags;
 
 const PATH: &str = "/validate-infrastructure-cluster-x-k8s-io-v1alpha1-kubevirtmachinetemplate";
-const TOPOLOGY_DRY_RUN: &str = "topology.cluster.x-k8s.io/dry-run";
 /// A review holds the old and the new object, each of at most 3 MiB.
 const MAX_REVIEW_BYTES: usize = 7 * 1024 * 1024;
 
@@ -28,30 +29,78 @@ pub fn serve(flags: &Flags) -> anyhow::Result<()> {
         return Ok(());
     }
     let routes = Router::new()
-        .route(PATH, post(async |Json(review): Json<Value>| Json(answer(&review))))
+        .route(PATH, post(async |Json(review): Json<Review>| Json(answer(&review))))
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
     let tls = Tls::from_files(&certificate, &key, flags.tls_min_version)?;
-    server::serve((Ipv6Addr::UNSPECIFIED, flags.webhook_port).into(), routes, Some(tls))
+    server::serve(
+        (Ipv6Addr::UNSPECIFIED, flags.webhook_port).into(),
+        server::few_at_a_time(routes),
+        Some(tls),
+    )
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Review {
+    api_version: String,
+    request: Request,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Request {
+    uid: String,
+    operation: String,
+    dry_run: Option<bool>,
+    object: Option<Template>,
+    old_object: Option<Template>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Template {
+    metadata: Metadata,
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    annotations: Option<Annotations>,
+}
+
+#[derive(Deserialize)]
+struct Annotations {
+    #[serde(rename = "topology.cluster.x-k8s.io/dry-run")]
+    topology_dry_run: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    template: Machine,
+}
+
+#[derive(Default, Deserialize)]
+struct Machine {
+    /// As text, which the API server writes alike for both objects, since a tree takes many times the memory.
+    spec: Option<Box<RawValue>>,
 }
 
 /// Answers in the version asked, as the Go provider's configuration asks in v1beta1, and on creation too.
-fn answer(review: &Value) -> Value {
-    let request = &review["request"];
-    let (old, new) = (&request["oldObject"], &request["object"]);
-    let topology_probe =
-        request["dryRun"] == true && new["metadata"]["annotations"][TOPOLOGY_DRY_RUN].is_string();
+fn answer(Review { api_version, request }: &Review) -> Value {
+    let [old, new] = [&request.old_object, &request.object]
+        .map(|it| it.as_ref().and_then(|it| it.spec.template.spec.as_deref()).map(RawValue::get));
+    let mark =
+        request.object.as_ref().and_then(|it| it.metadata.annotations.as_ref()?.topology_dry_run.as_ref());
     let allowed =
-        request["operation"] != "UPDATE" || topology_probe || machine_spec(old) == machine_spec(new);
-    let mut response = json!({ "uid": request["uid"], "allowed": allowed });
+        request.operation != "UPDATE" || (request.dry_run == Some(true) && mark.is_some()) || old == new;
+    let mut response = json!({ "uid": request.uid, "allowed": allowed });
     if !allowed {
         let message = "spec.template.spec is immutable; make a new KubevirtMachineTemplate and refer to that";
         response["status"] = json!({ "code": 403, "reason": "Forbidden", "message": message });
     }
-    json!({ "apiVersion": review["apiVersion"], "kind": "AdmissionReview", "response": response })
-}
-
-fn machine_spec(template: &Value) -> &Value {
-    &template["spec"]["template"]["spec"]
+    json!({ "apiVersion": api_version, "kind": "AdmissionReview", "response": response })
 }
 
 #[cfg(test)]
@@ -61,7 +110,12 @@ mod tests {
     #[test]
     fn the_go_providers_configuration_is_answered_in_kind() {
         let request = json!({ "uid": "1", "operation": "CREATE", "object": { "spec": { "template": { "spec": {} } } } });
-        let answer = answer(&json!({ "apiVersion": "admission.k8s.io/v1beta1", "request": request }));
+        let answer = answer(
+            &serde_json::from_str(
+                &json!({ "apiVersion": "admission.k8s.io/v1beta1", "request": request }).to_string(),
+            )
+            .unwrap(),
+        );
         assert_eq!(answer["apiVersion"], "admission.k8s.io/v1beta1");
         assert_eq!(answer["response"], json!({ "uid": "1", "allowed": true }));
     }

@@ -61,6 +61,7 @@ pub fn untrusted(bytes: &[u8]) -> Result<Config, Refusal> {
         return Err(invalid("it is larger than 256 KiB"));
     }
     let text = std::str::from_utf8(bytes).map_err(|_| invalid("it is not UTF-8 text"))?;
+    crate::yaml::check_size(text).map_err(|error| invalid(&error.to_string()))?;
     let mut file = Kubeconfig::from_yaml(text).map_err(|error| invalid(&describe(error)))?;
 
     let current = file.current_context.clone().filter(|name| !name.is_empty());
@@ -200,5 +201,26 @@ mod tests {
             let refusal = untrusted(text.as_bytes()).unwrap_err().to_string();
             assert!(refusal.contains(cause) && !refusal.contains("hush"), "{refusal}");
         }
+    }
+
+    #[test]
+    fn fuzz_kubeconfigs() {
+        crate::install_crypto();
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let _inside = runtime.enter();
+        // Splices bring the unused user's fields into the one that counts.
+        let tempting = kubeconfig("certificate-authority-data: YQ==, tls-server-name: api", "")
+            .replace("exec:", "tokenFile: x, as: y, exec:");
+        let block = "current-context: c\ncontexts:\n- name: c\n  context:\n    cluster: k\n    user: u\nclusters:\n- name: k\n  cluster:\n    \
+                     server: https://127.0.0.1:1\n    certificate-authority-data: YQ==\nusers:\n- name: u\n  user:\n    token: hush\n";
+        capkv_fuzz::run(&[&tempting, block], |input| {
+            let Ok(config) = untrusted(input) else { return false };
+            let user = &config.auth_info;
+            assert!(user.exec.is_none() && user.token_file.is_none() && user.impersonate.is_none());
+            assert!(config.cluster_url.scheme_str() == Some("https") && !config.accept_invalid_certs);
+            // No request is made.
+            drop(Client::untrusted(config));
+            true
+        });
     }
 }

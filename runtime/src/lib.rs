@@ -26,6 +26,7 @@ pub mod server;
 mod traces;
 mod transport;
 mod watch;
+pub mod yaml;
 
 /// Chooses the TLS implementation. Call it before making a client.
 pub fn install_crypto() {

@@ -8,7 +8,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
+use axum::extract::Request;
+use axum::middleware::Next;
 use axum_server::tls_rustls::RustlsConfig;
+use http::StatusCode;
 use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -16,7 +19,10 @@ use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{RootCertStore, ServerConfig};
+use tokio::sync::Semaphore;
 
+const REQUESTS_AT_ONCE: usize = 4;
+const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 const AUTHORITY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The oldest TLS version to accept, by its Go name.
@@ -89,6 +95,20 @@ fn trusting(authorities: &[CertificateDer<'static>], files: Arc<Files>) -> anyho
         .with_cert_resolver(files);
     config.alpn_protocols = vec![b"h2".into()];
     Ok(Arc::new(config))
+}
+
+/// Reads only a few requests at a time, so that their bodies' limit is also one on memory.
+pub fn few_at_a_time(routes: Router) -> Router {
+    let turns = Arc::new(Semaphore::new(REQUESTS_AT_ONCE));
+    routes.layer(axum::middleware::from_fn(move |request: Request, next: Next| {
+        let turns = turns.clone();
+        async move {
+            let _turn = turns.acquire().await;
+            tokio::time::timeout(REQUEST_DEADLINE, next.run(request))
+                .await
+                .map_err(|_| StatusCode::REQUEST_TIMEOUT)
+        }
+    }))
 }
 
 /// Binds at once, so that a taken port is a start-up error, and serves in the background.

@@ -8,6 +8,7 @@ pub mod demo;
 pub mod kinds;
 pub mod management;
 pub mod manifest;
+pub mod manual;
 pub mod network;
 pub mod pki;
 pub mod plane;

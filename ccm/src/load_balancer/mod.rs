@@ -10,7 +10,7 @@ mod slices;
 mod start;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use capkv_api::meta::Meta;
@@ -53,8 +53,8 @@ pub struct LoadBalancers<'a> {
     placements: Shared<(), Cache<EndpointSlice>>,
     roster: Derived<Roster>,
     remote: Derived<Remote>,
-    /// Held from counting the mirrors until a new one is among them.
-    creating: tokio::sync::Mutex<()>,
+    /// Each creation that is under way holds a reference, and so counts towards the limit.
+    creating: Arc<()>,
     /// Our own creation of a mirror does not queue it.
     orphan_check: Trigger,
     /// For each Service, the digest of its mirror's last patch, and when that was applied.
@@ -228,21 +228,20 @@ impl LoadBalancers<'_> {
     }
 
     async fn create(&self, pass: &Pass, mirror: &Value) -> Result<Service> {
-        let _turn = match self.policy.config.load_balancer.max_mirrors {
-            Some(_) => Some(self.creating.lock().await),
-            None => None,
-        };
         self.check_limit()?;
+        let _under_way = self.creating.clone();
         self.mirrors.create(pass, self.context.namespace, mirror).await
     }
 
     fn check_limit(&self) -> Result<()> {
-        let count = || self.mirrors.all(&Pass::unwatched()).iter().filter(|it| self.policy.owns(it)).count();
-        match self.policy.config.load_balancer.max_mirrors.filter(|limit| count() >= *limit) {
-            Some(limit) => {
+        let limit = self.policy.config.load_balancer.max_mirrors();
+        let room = limit.saturating_sub(Arc::strong_count(&self.creating) - 1);
+        let owned = || self.mirrors.all(&Pass::unwatched()).iter().filter(|it| self.policy.owns(it)).count();
+        match self.mirrors.count() < room || owned() < room {
+            true => Ok(()),
+            false => {
                 Err(Error::other(format!("This cluster already has its limit of {limit} load balancers")))
             }
-            None => Ok(()),
         }
     }
 

@@ -60,7 +60,7 @@ impl LoadBalancers<'_> {
                 let watch = Watch::all()
                     .trim(keep_placement)
                     .group_by(by_service)
-                    .within_budget(self.context.cache_budget);
+                    .within_budget(self.context.tenant_budget);
                 Cache::namespaced(self.context.tenant, None, watch)
             });
             // What cannot be seen has not gone.

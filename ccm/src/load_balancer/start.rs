@@ -46,7 +46,7 @@ impl<'a> LoadBalancers<'a> {
             .keep(|service| {
                 decide::is_load_balancer(service) || service.has_finalizer(decide::finalizer_for(service))
             })
-            .within_budget(context.cache_budget)
+            .within_budget(context.tenant_budget)
             .trigger(queues.services.trigger());
         let mirrors =
             Watch::labelled(format!("{}={cluster},{}", label::CLUSTER_NAME, label::TENANT_SERVICE_NAME))

@@ -26,8 +26,8 @@ use capkv_runtime::server::{self, Tls};
 use pools::Pools;
 use protocol::cloud_provider_server::CloudProviderServer;
 
-/// A request to delete a thousand Nodes, each with its labels and annotations, is smaller.
-const MAX_REQUEST_BYTES: usize = 4 * 1024 * 1024;
+/// A request to delete several hundred Nodes, each with its labels and annotations, is smaller.
+const MAX_REQUEST_BYTES: usize = 1024 * 1024;
 
 #[derive(Debug, clap::Args)]
 pub struct Flags {
@@ -66,7 +66,7 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
         Key::new(flags.namespace.as_deref().unwrap_or(client.default_namespace()), &flags.cluster_name);
     let pools = Pools::watch(&client, cluster.clone(), flags.placement_timeout).await;
     let service = CloudProviderServer::new(pools).max_decoding_message_size(MAX_REQUEST_BYTES);
-    server::serve(flags.listen, Router::new().fallback_service(service), Some(tls))?;
+    server::serve(flags.listen, server::few_at_a_time(Router::new().fallback_service(service)), Some(tls))?;
     process.set_ready();
     tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = cluster.to_string(), "started");
     std::future::pending().await

@@ -185,6 +185,10 @@ impl<K: Kind + PartialEq> Cache<K> {
         members.filter_map(|key| store.objects.get(key).cloned()).collect()
     }
 
+    pub fn count(&self) -> usize {
+        self.store.lock().objects.len()
+    }
+
     /// Every object, ordered by key.
     pub fn all(&self, pass: &Pass) -> Vec<Arc<K>> {
         let mut store = self.store.lock();

@@ -8,12 +8,22 @@ use capkv_lab::management::PROVIDER_NAMESPACE;
 use capkv_lab::plane::Plane;
 use capkv_lab::process::feed;
 use capkv_lab::wait::eventually;
-use capkv_lab::{clusterctl, sandbox};
+use capkv_lab::{clusterctl, manual, sandbox};
 use serde_json::{Value, json};
 
 use crate::home;
 
-capkv_lab::tests![a_cluster_serves_and_leaves_nothing, every_flavor_makes_two_clusters_in_a_namespace];
+capkv_lab::tests![
+    a_cluster_serves_and_leaves_nothing,
+    every_flavor_makes_two_clusters_in_a_namespace,
+    clusterctl_understands_the_manual
+];
+
+async fn clusterctl_understands_the_manual() -> Result<()> {
+    let program = clusterctl::program("clusterctl");
+    ensure!(manual::check_commands("clusterctl init --wrong", Some(&program)).await.is_err());
+    manual::check_every_command(Some(&program)).await.map(drop)
+}
 
 async fn a_cluster_serves_and_leaves_nothing() -> Result<()> {
     let plane = home().await?;

@@ -24,10 +24,10 @@ capkv_lab::tests![
 
 /// A protobuf message, by field number.
 #[derive(Clone, Debug, Default)]
-pub struct Fields(Vec<u8>);
+pub struct Fields(pub Vec<u8>);
 
 impl Fields {
-    pub fn with(mut self, number: u32, bytes: impl AsRef<[u8]>) -> Self {
+    fn with(mut self, number: u32, bytes: impl AsRef<[u8]>) -> Self {
         prost::encoding::bytes::encode(number, &bytes.as_ref().to_vec(), &mut self.0);
         self
     }
@@ -99,10 +99,10 @@ impl Message for Fields {
     }
 }
 
-struct Scaler {
-    api: Api,
-    address: String,
-    identity: Identity,
+pub struct Scaler {
+    pub api: Api,
+    pub address: String,
+    pub identity: Identity,
 }
 
 impl Scaler {
@@ -147,7 +147,7 @@ impl Scaler {
         Ok(answer.await?.into_inner())
     }
 
-    async fn refusal(&self, method: &str, request: Fields) -> Code {
+    pub async fn refusal(&self, method: &str, request: Fields) -> Code {
         self.call(method, request).await.unwrap_err().code()
     }
 
@@ -301,7 +301,6 @@ async fn a_caller_reaches_only_its_own_cluster() -> Result<()> {
     ] {
         assert_eq!(scaler.refusal(method, request).await, Code::NotFound, "{method}");
     }
-    assert_eq!(scaler.refusal("NodeGroupNodes", id(&"a".repeat(5 << 20))).await, Code::OutOfRange);
     for caller in [None, Some(&pki::issue(["scaler"])?)] {
         scaler.call_as(caller, "NodeGroupIncreaseSize", resize("ours", 1)).await.unwrap_err();
     }

@@ -26,9 +26,11 @@ mod fleet;
 mod gitops;
 mod host_drain;
 mod kubestellar;
+mod limits;
 mod load_balancer;
 mod machine;
 mod machine_safety;
+mod manual;
 mod node;
 mod openshift;
 mod process;
@@ -70,11 +72,13 @@ fn main() {
             host_drain::tests(),
             host_drain::in_both_layouts(),
             kubestellar::tests(),
+            limits::tests(),
             load_balancer::tests(),
             machine::tests(),
             machine::in_both_layouts(),
             machine_safety::tests(),
             machine_safety::in_both_layouts(),
+            manual::tests(),
             node::tests(),
             openshift::tests(),
             process::tests(),

@@ -172,4 +172,23 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn fuzz_user_data() {
+        let samples = [
+            "#cloud-config\nwrite_files:\n- path: /a\n  content: |\n    users:\n    - b\nusers:\n- name: a\n  sudo: b\nruncmd: [a]\n",
+            "## template: jinja\n#cloud-config\n---\nhostname: '{{ a }}'\nusers: [a, {name: b}]\n",
+        ];
+        capkv_fuzz::run(&samples, |input| {
+            let Some(text) = is_cloud_config(input).then(|| add(input, "key", "token").ok()).flatten() else {
+                return false;
+            };
+            let same_start = input.iter().zip(text.bytes()).take_while(|(a, b)| *a == b).count();
+            assert!(
+                text.as_bytes().ends_with(&input[same_start..]) && text.contains("token"),
+                "text was lost"
+            );
+            true
+        });
+    }
 }

@@ -1,0 +1,24 @@
+//! Limits for YAML, in which a few lines of aliases can stand for gigabytes.
+
+use serde::de::IgnoredAny;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error(
+    "it is nested more than 32 deep, or has more than 50,000 values or 2 MiB of text once its aliases are expanded"
+)]
+pub struct TooComplex;
+
+/// Other faults are left to the real parser, which stops at the same place and can say more.
+pub fn check_size(text: &str) -> Result<(), TooComplex> {
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+        budget: serde_saphyr::budget! { max_depth: 32, max_nodes: 50_000, max_total_scalar_bytes: 2 * 1024 * 1024 },
+    };
+    match serde_saphyr::from_multiple_with_options::<IgnoredAny>(text, options)
+        .map_err(|error| error.to_string())
+    {
+        Err(cause) if ["budget", "limit"].iter().any(|word| cause.contains(word)) => Err(TooComplex),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,139 @@
+//! Input past the stated limits, given to programs that may not take more than 128 MiB.
+
+use anyhow::{Result, ensure};
+use capkv_lab::api::*;
+use capkv_lab::kinds::*;
+use capkv_lab::management::PROVIDER_NAMESPACE;
+use capkv_lab::network::next_port;
+use capkv_lab::process::{Daemon, command, run};
+use capkv_lab::wait::eventually;
+use capkv_lab::{pki, sandbox};
+use futures::future::join_all;
+use serde_json::json;
+use tokio::process::Command;
+use tonic::Code;
+
+use crate::autoscaler::{Fields, Scaler};
+use crate::ccm::{Tenant, expose};
+use crate::fixtures::*;
+
+capkv_lab::tests![the_provider_refuses_what_is_too_large, the_ccm_refuses_what_is_too_large];
+
+fn capped(program: &str, arguments: &str) -> Command {
+    let mut capped = command("prlimit", &format!("--data={}", 128 << 20));
+    capped.arg(sandbox::built(program)).args(arguments.split_whitespace());
+    capped
+}
+
+/// Each with words of its refusal.
+fn yaml_bombs() -> [(String, &'static str); 4] {
+    let levels =
+        (1..10).map(|level| format!("l{level}: &l{level} [{}]\n", format!("*l{},", level - 1).repeat(9)));
+    [
+        (format!("a: {}", "b".repeat(300_000)), "larger than"),
+        (format!("a: {}{}", "[".repeat(5000), "]".repeat(5000)), "nested more than"),
+        (format!("l0: &l0 a\n{}", levels.collect::<String>()), "aliases"),
+        (format!("a: &a {}\nb: [{}]", "c".repeat(200_000), "*a,".repeat(90)), "aliases"),
+    ]
+}
+
+async fn the_provider_refuses_what_is_too_large() -> Result<()> {
+    let plane = unattended().await?;
+    let (api, identity) = (plane.namespace(&unique("test")).await?, pki::issue(["scaler"])?);
+    let file = |name: &str, text: &str| sandbox::write(&format!("{}/{name}", api.namespace), text);
+    for (name, text) in
+        [("tls.crt", &identity.certificate), ("tls.key", &identity.key), ("ca.crt", &identity.authority)]
+    {
+        file(name, text)?;
+    }
+    let (folder, ports) = (format!("{}/{}", sandbox::STATE, api.namespace), [next_port(), next_port()]);
+    let arguments = format!(
+        "--kubeconfig={} --namespace={} --health-addr=0 --diagnostics-address=0 --webhook-port={} --webhook-cert-dir={folder}",
+        file("kubeconfig", &plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?)?,
+        api.namespace,
+        ports[0],
+    );
+    let mut provider = Daemon::start(&unique("capped"), &mut capped("capkv-provider", &arguments))?;
+    cluster(&api, json!({ "spec": { "infraClusterSecretRef": { "name": "0" } } })).await?;
+    for (index, (bomb, words)) in yaml_bombs().into_iter().enumerate() {
+        api.create_secret(&index.to_string(), "kubeconfig", bomb).await?;
+        api.patch(
+            KV_CLUSTER,
+            "c",
+            json!({ "spec": { "infraClusterSecretRef": { "name": index.to_string() } } }),
+        )
+        .await?;
+        let is_refused = |message: &str| message.contains(&format!("/{index} ")) && message.contains(words);
+        api.until(KV_CLUSTER, "c", |it| is_refused(text(&condition(it, "Ready")["message"]))).await?;
+    }
+
+    let mut config = kube::Config::new(format!("https://127.0.0.1:{}", ports[0]).parse()?);
+    (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
+    let webhook = kube::Client::try_from(config)?;
+    let review = async |values: usize| {
+        let body = format!(
+            r#"{{"request":{{"object":{{"spec":{{"template":{{"spec":[{}0]}}}}}}}}}}"#,
+            "0,".repeat(values)
+        );
+        let request =
+            http::Request::post("/validate-infrastructure-cluster-x-k8s-io-v1alpha1-kubevirtmachinetemplate");
+        let request = request.header("content-type", "application/json").body(body.into_bytes().into())?;
+        anyhow::Ok(webhook.send(request).await?.status().as_u16())
+    };
+    for status in join_all((0..20).map(|_| review(3_500_000))).await {
+        assert_eq!(status?, 200);
+    }
+    // The connection may be closed before the refusal has been read.
+    eventually(async || Ok(ensure!(review(3_700_000).await? == 413))).await?;
+    assert!(provider.terminate().await?.success());
+
+    let arguments = format!(
+        "autoscaler --kubeconfig={} --namespace={} --cluster-name=c --cert-dir={folder} --listen=:{}",
+        plane.kubeconfig, api.namespace, ports[1]
+    );
+    let mut service = Daemon::start(&unique("capped"), &mut capped("capkv-provider", &arguments))?;
+    until_logged(&service, "started").await?;
+    let scaler = Scaler { api, address: format!("https://127.0.0.1:{}", ports[1]), identity };
+    let remove =
+        |empty_nodes: usize| scaler.refusal("NodeGroupDeleteNodes", Fields([0x0a, 0].repeat(empty_nodes)));
+    assert_eq!(remove(600_000).await, Code::OutOfRange);
+    assert_eq!(join_all((0..8).map(|_| remove(500_000))).await, [Code::NotFound; 8]);
+    assert!(service.terminate().await?.success());
+    Ok(())
+}
+
+async fn the_ccm_refuses_what_is_too_large() -> Result<()> {
+    for (bomb, words) in yaml_bombs() {
+        let bomb = if words == "larger than" { bomb.repeat(4) } else { bomb };
+        let arguments = format!("--cloud-config={}", sandbox::write(&unique("bomb"), bomb)?);
+        let refusal = run(&mut capped("capkv-ccm", &arguments)).await.unwrap_err().to_string();
+        assert!(refusal.contains("exit status: 1") && refusal.contains(words), "{refusal:.500}");
+    }
+
+    let tenant = Tenant::start().await?;
+    let config = format!("kubeconfig: {}\nloadBalancer: {{maxMirrors: 3}}", tenant.infra_kubeconfig);
+    for index in 0..12 {
+        expose(&tenant, &format!("web-{index}"), json!({})).await?;
+    }
+    let arguments = format!(
+        "--cluster-name=c --secure-port=0 --kubeconfig={} --cloud-config={}",
+        tenant.plane.kubeconfig,
+        sandbox::write(&unique("config"), config)?
+    );
+    let mut ccm = Daemon::start(&unique("capped"), &mut capped("capkv-ccm", &arguments))?;
+    eventually(|| async {
+        let (events, services) = (tenant.api.list(EVENT, "").await?, tenant.api.list(SERVICE, "").await?);
+        let is_refused = |service| {
+            events.iter().any(|it| {
+                it["involvedObject"]["name"] == name(service) && text(&it["message"]).contains("limit of 3")
+            })
+        };
+        let served = services.iter().filter(|it| !ingress(it).is_empty()).count();
+        let refused = services.iter().filter(|it| ingress(it).is_empty() && is_refused(it)).count();
+        Ok(ensure!((served, refused) == (3, 9), "{served} are served and {refused} refused"))
+    })
+    .await?;
+    assert_eq!(tenant.infra.list(SERVICE, "").await?.len(), 3);
+    assert!(ccm.terminate().await?.success());
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! What the manual shows is true of the programs.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use capkv_lab::kinds::KV_MACHINE;
+use capkv_lab::process::{command, feed, run};
+use capkv_lab::{manual, sandbox};
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+
+capkv_lab::tests![
+    every_command_is_understood,
+    every_manifest_is_accepted,
+    every_link_leads_somewhere,
+    every_reason_is_explained
+];
+
+async fn every_command_is_understood() -> Result<()> {
+    assert!(manual::check_every_command(None).await? > 20);
+    for wrong in [
+        "kubectl get --wrong",
+        "kubectl apply -k config/wrong",
+        "capkv wrong",
+        "make wrong",
+        "wrong",
+        "capkv '",
+    ] {
+        ensure!(manual::check_commands(wrong, None).await.is_err(), "{wrong} passed");
+    }
+    Ok(())
+}
+
+async fn every_manifest_is_accepted() -> Result<()> {
+    let blocks = manual::blocks()?;
+    assert!(
+        blocks.iter().all(|(language, _)| ["sh", "console", "text", "yaml"].contains(&language.as_str()))
+    );
+    for (_, text) in blocks.iter().filter(|(language, _)| language == "yaml") {
+        let object = match serde_saphyr::from_str::<Value>(text)? {
+            whole if whole.get("kind").is_some() => whole,
+            config if config["failureDomains"][0].get("kubeconfig").is_some() => {
+                let arguments = format!("--cloud-config={}", sandbox::write(&unique("config"), text)?);
+                let Err(refusal) = run(&mut command(sandbox::built("capkv-ccm"), &arguments)).await else {
+                    bail!("it ran")
+                };
+                // It gets as far as looking for credentials, with no warning of an unknown key.
+                assert!(
+                    refusal.to_string().contains("names no kubeconfig")
+                        && !refusal.to_string().contains("WARN"),
+                    "{refusal}"
+                );
+                continue;
+            }
+            spec => {
+                json!({ "apiVersion": KV_MACHINE.api_version, "kind": KV_MACHINE.name, "metadata": { "name": "a" }, "spec": spec })
+            }
+        };
+        feed(
+            &mut management().await?.kubectl("create --validate=strict --dry-run=server -f -"),
+            &object.to_string(),
+        )
+        .await?;
+    }
+    Ok(())
+}
+
+async fn every_link_leads_somewhere() -> Result<()> {
+    let anchor_of = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        words.replace(|c: char| !c.is_alphanumeric() && c != '-', "")
+    };
+    let pages = manual::pages()?;
+    for (path, page) in &pages {
+        for link in
+            page.split("](").skip(1).filter_map(|it| it.split(')').next()).filter(|it| !it.contains("://"))
+        {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = std::fs::read_to_string(if file.is_empty() {
+                path.clone()
+            } else {
+                path.with_file_name(file)
+            });
+            let has_it = |text: String| {
+                anchor.is_empty() || text.lines().any(|it| it.starts_with('#') && anchor_of(it) == anchor)
+            };
+            assert!(target.is_ok_and(has_it), "{}: {link}", path.display());
+        }
+        let (readme, name) =
+            (&pages[pages.len() - 1].1, path.strip_prefix(sandbox::repository())?.display().to_string());
+        assert!(name == "README.md" || readme.contains(&name), "the README does not list {name}");
+    }
+    Ok(())
+}
+
+async fn every_reason_is_explained() -> Result<()> {
+    fn sources(folder: &Path) -> Result<String> {
+        let paths = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+        let shipped = paths.filter(|path| !path.ends_with("bin") && !path.ends_with("tests.rs"));
+        shipped
+            .map(|path| if path.is_dir() { sources(&path) } else { Ok(std::fs::read_to_string(path)?) })
+            .collect()
+    }
+    let root = sandbox::repository();
+    let (code, page) = (
+        sources(&root.join("provider/src"))?,
+        std::fs::read_to_string(root.join("docs/troubleshooting.md"))?,
+    );
+    let calls = ["::waiting(", "::problem(", "::unknown(", ".failed("]
+        .into_iter()
+        .flat_map(|call| code.split(call).skip(1));
+    let reasons: Vec<_> =
+        calls.filter_map(|rest| rest.trim_start().strip_prefix('"')?.split('"').next()).collect();
+    let missing: Vec<_> = reasons.iter().filter(|reason| !page.contains(&format!("`{reason}`"))).collect();
+    assert!(
+        reasons.len() > 50 && missing.is_empty(),
+        "{} reasons; not explained: {missing:?}",
+        reasons.len()
+    );
+    Ok(())
+}
