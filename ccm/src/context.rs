@@ -1,11 +1,13 @@
 //! What the controllers of one tenant share.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Client, Key, Kind};
 use capkv_runtime::events::Events;
 use capkv_runtime::queue::Trigger;
+use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus, NodeSystemInfo};
 use parking_lot::Mutex;
 
@@ -13,6 +15,8 @@ use crate::config::CloudConfig;
 use crate::sites::Site;
 use crate::tenant::Tenant;
 
+/// A failure domain that is down must not keep the rest from being served.
+const DOMAIN_PATIENCE: Duration = Duration::from_secs(2);
 const SOLE_TENANT_BUDGET: usize = 64 * 1024 * 1024;
 
 pub struct Context<'a> {
@@ -29,6 +33,7 @@ pub struct Context<'a> {
     pub nodes: Cache<Node>,
     pub sites: Vec<Site<'a>>,
     pub has_unusable_domain: bool,
+    pub spans_clusters: bool,
     last_warnings: Mutex<HashMap<Key, String>>,
 }
 
@@ -40,15 +45,15 @@ impl<'a> Context<'a> {
         events: Events,
         node_trigger: Trigger,
     ) -> Self {
-        let Tenant { name: cluster, client, home, domains, has_unusable_domain, cache_budget } = tenant;
+        let Tenant { name: cluster, client, home, domains, has_unusable_domain, cache_budget, .. } = tenant;
         let tenant_budget = cache_budget.or(Some(SOLE_TENANT_BUDGET));
         let nodes = Watch::all().trim(trim_node).within_budget(tenant_budget).trigger(node_trigger);
         let nodes = Cache::cluster_scoped(client, nodes);
         let watch = |place| Site::watch(place, cluster, *cache_budget);
         let (first, others): (_, Vec<_>) = (watch(home), domains.iter().map(watch).collect());
         nodes.synced().await;
-        // A failure domain that is down must not keep the rest from being served.
         first.synced().await;
+        let _ = tokio::time::timeout(DOMAIN_PATIENCE, join_all(others.iter().map(Site::synced))).await;
         let (cache_budget, last_warnings) = (*cache_budget, Mutex::default());
         Self {
             tenant: client,
@@ -61,6 +66,7 @@ impl<'a> Context<'a> {
             events,
             nodes,
             sites: std::iter::once(first).chain(others).collect(),
+            spans_clusters: tenant.spans_clusters,
             has_unusable_domain: *has_unusable_domain,
             last_warnings,
         }

@@ -38,6 +38,7 @@ fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudC
         name: flags.cluster_name.clone(),
         client: kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?
             .in_role(Role::Tenant),
+        spans_clusters: !domains.is_empty(),
         home,
         domains,
         has_unusable_domain: false,

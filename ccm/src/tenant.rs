@@ -25,6 +25,8 @@ pub struct Tenant {
     pub domains: Vec<Place>,
     /// Some VMs are in a failure domain whose credentials cannot be used.
     pub has_unusable_domain: bool,
+    /// It has, or may come to have, VMs in other infra clusters.
+    pub spans_clusters: bool,
     /// The bytes that each cache of the tenant's objects may hold.
     pub cache_budget: Option<usize>,
 }

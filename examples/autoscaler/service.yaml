@@ -74,6 +74,7 @@ spec:
           httpGet: {path: /readyz, port: health}
         resources:
           requests: {cpu: 10m, memory: 32Mi}
+          limits: {memory: 256Mi}
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true

@@ -21,9 +21,12 @@ use crate::{digest, kubeconfig, metrics};
 
 const PATH: &str = "/metrics";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const REMEMBER_FOR: Duration = Duration::from_secs(60);
-/// So that strangers cannot turn this port against the API server.
+const TRUSTED_FOR: Duration = Duration::from_secs(60);
+/// A token that was allowed this recently is reviewed out of turn, so that strangers cannot shut it out.
+const KNOWN_FOR: Duration = Duration::from_secs(900);
+/// With the next, so that strangers cannot turn this port against the API server.
 const REVIEWS_AT_ONCE: usize = 2;
+const REFUSAL_DELAY: Duration = Duration::from_millis(250);
 
 pub enum Access {
     Open,
@@ -55,16 +58,20 @@ impl Guard {
         let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let token = token.ok_or(StatusCode::UNAUTHORIZED)?;
         let digest = digest::bytes(&[token.as_bytes()]);
-        self.allowed.lock().retain(|_, since| since.elapsed() < REMEMBER_FOR);
-        if self.allowed.lock().contains_key(&digest) {
-            return Ok(());
-        }
-        let _turn = self.reviews.try_acquire().map_err(|_| StatusCode::TOO_MANY_REQUESTS)?;
+        self.allowed.lock().retain(|_, since| since.elapsed() < KNOWN_FOR);
+        let age = self.allowed.lock().get(&digest).map(Instant::elapsed);
+        let _turn = match age {
+            Some(age) if age < TRUSTED_FOR => return Ok(()),
+            Some(_) => None,
+            None => Some(self.reviews.try_acquire().map_err(|_| StatusCode::TOO_MANY_REQUESTS)?),
+        };
         let status = review(kubeconfig.as_ref(), token).await.unwrap_or_else(|error| {
             tracing::warn!(error = format!("{error:#}"), "cannot tell who asks for the metrics");
             StatusCode::SERVICE_UNAVAILABLE
         });
         if !status.is_success() {
+            self.allowed.lock().remove(&digest);
+            tokio::time::sleep(REFUSAL_DELAY).await;
             return Err(status);
         }
         self.allowed.lock().insert(digest, Instant::now());

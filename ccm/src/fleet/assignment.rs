@@ -80,11 +80,14 @@ impl Fleet<'_> {
             .domains(pass, &Key::new(object.ns(), cluster), (infra_identity, namespace), is_believed)
             .await?;
         domains.faults.iter().for_each(|fault| self.events.warning(object, "CloudControllerRefused", fault));
+        let spans_clusters = !domains.fingerprint.is_empty()
+            || object.spec.failure_domains().iter().any(|it| it.infra_cluster_secret_ref.is_some());
         Ok(Assignment {
             fingerprint: digest::bytes(&[
                 tenant_kubeconfig,
                 infra_kubeconfig,
                 &domains.fingerprint,
+                &[spans_clusters.into()],
                 namespace.as_bytes(),
                 infra_identity.unwrap_or_default().as_bytes(),
             ]),
@@ -94,6 +97,7 @@ impl Fleet<'_> {
                 client,
                 home: Place { client: infra, namespace: namespace.into(), domain: None },
                 domains: domains.places,
+                spans_clusters,
                 has_unusable_domain: !domains.faults.is_empty(),
                 cache_budget: Some(CACHE_BUDGET),
             },

@@ -16,6 +16,8 @@ use super::Fleet;
 use super::assignment::{Obstacle, connect};
 use crate::sites::{Domain, Place};
 
+/// Each has a connection and caches, and users write the records.
+const MAX_PLACES: usize = 16;
 const RECORD: [&str; 6] = [
     annotation::DESTINATION,
     annotation::DOMAIN_CREDENTIALS,
@@ -53,19 +55,28 @@ impl Fleet<'_> {
         is_believed: bool,
     ) -> Result<Domains, Obstacle> {
         let machines = self.machines.group(pass, cluster);
-        let by_place: BTreeMap<_, _> = machines
+        let mut records: Vec<_> = machines
             .iter()
             .filter_map(|it| {
                 let [identity, namespace, name] =
                     [annotation::INFRA_CLUSTER, annotation::INFRA_NAMESPACE, annotation::FAILURE_DOMAIN]
                         .map(|key| it.annotation(key));
-                let place = (name?, identity, namespace?, infra::recorded_secret(it.as_ref())?);
+                let place = (identity, namespace?, infra::recorded_secret(it.as_ref())?);
                 ((identity, namespace?) != home)
-                    .then_some((place, it.annotation(annotation::DESTINATION).is_some()))
+                    .then_some((place, (name?, it.annotation(annotation::DESTINATION).is_some())))
             })
             .collect();
+        // Domains that share a place go by one of their names, whichever machines they have.
+        records.sort();
+        let by_place = BTreeMap::from_iter(records);
         let mut domains = Domains::default();
-        for ((name, identity, namespace, key), is_space) in by_place {
+        if by_place.len() > MAX_PLACES {
+            domains
+                .faults
+                .push(format!("Its VMs are in more than {MAX_PLACES} other infra clusters and namespaces"));
+            domains.fingerprint = vec![0];
+        }
+        for ((identity, namespace, key), (name, is_space)) in by_place.into_iter().take(MAX_PLACES) {
             let domain =
                 Domain { name: name.into(), is_space, is_believed, identity: identity.map(Into::into) };
             let description = format!("{domain:?} {namespace}");

@@ -31,16 +31,17 @@ pub fn hosting_nodes(slices: &[Arc<EndpointSlice>]) -> Option<BTreeSet<&str>> {
 pub struct Remote {
     /// By the VM's name: whether its cluster's word for its address is enough.
     pub is_believed: BTreeMap<String, bool>,
-    /// Of Ready Nodes whose VMs cannot be seen. They stay backends where they already are.
-    pub unseen_addresses: BTreeSet<String>,
+    /// The VMs of Ready Nodes that cannot be seen. Those of other clusters stay backends where they already are.
+    pub unseen: BTreeSet<String>,
 }
 
-pub fn unmatched_addresses(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> BTreeSet<String> {
+pub fn unseen_vms(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> BTreeSet<String> {
     let serving =
         nodes.iter().filter(|node| ready_condition(node).is_some() && !has_taint(node, AUTOSCALER_TAINT));
     let unmatched = serving.filter(|node| instance::find(node, vmis).is_err());
-    let addresses = unmatched.flat_map(|node| &node.status).flat_map(|status| &status.addresses).flatten();
-    addresses.map(|it| it.address.clone()).collect()
+    unmatched
+        .filter_map(|node| Some(instance::stated_name(node).ok()?.unwrap_or(node.name()).into()))
+        .collect()
 }
 
 /// The VMs that could take traffic. It is the same for every Service, so it is worked out once.

@@ -18,6 +18,10 @@ use super::{LoadBalancers, backends, mirror};
 
 impl LoadBalancers<'_> {
     pub(super) async fn route(&self, pass: &Pass, service: &Service, mirror: &Service) -> Result<()> {
+        if self.policy.spans_clusters && self.policy.routing == Routing::Selector {
+            let message = "The CCM gives mirrors a selector, which reaches no VM in another infra cluster";
+            self.tell_once(service, "DomainsNotServed", message);
+        }
         let Some(cache) = &self.slices else { return Ok(()) };
         let (ours, from_selector): (Vec<_>, Vec<_>) =
             cache.group(pass, &Key::of(mirror)).into_iter().partition(|it| slices::is_ours(it));

@@ -7,7 +7,7 @@ use capkv_api::addresses::backend_ip;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::label;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{ObjectReference, Service};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::Resource;
@@ -19,6 +19,8 @@ use crate::config::LoadBalancer;
 const MANAGER: &str = "capkv-ccm";
 const GO_MANAGER: &str = "kubevirt-eps-controller";
 const KUBERNETES_MANAGERS: &str = "endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io";
+/// Only an endpoint in another infra cluster names its VM.
+const REMOTE_KIND: &str = "VirtualMachine";
 const MAX_ENDPOINTS: usize = 100;
 
 /// Selects a cluster's slices that are ours to write, and those that Kubernetes makes for a selector.
@@ -60,9 +62,11 @@ pub fn plan<'a>(
         for slice in existing.iter().filter(|slice| slice.address_type == *family) {
             let staying = slice.endpoints.iter().filter_map(|old| {
                 let address = old.addresses.first()?;
-                unplaced
-                    .remove(address)
-                    .or_else(|| remote.unseen_addresses.contains(address).then(|| old.clone()))
+                let remote_vm = old.target_ref.as_ref().filter(|it| it.kind.as_deref() == Some(REMOTE_KIND));
+                let is_unseen = remote_vm
+                    .and_then(|it| it.name.as_ref())
+                    .is_some_and(|name| remote.unseen.contains(name));
+                unplaced.remove(address).or_else(|| is_unseen.then(|| old.clone()))
             });
             slices.push((slice, staying.collect::<Vec<_>>()));
         }
@@ -99,9 +103,10 @@ fn endpoints(
 ) -> BTreeMap<String, Endpoint> {
     let endpoint = |vmi: &&VirtualMachineInstance| {
         let is_trusted = |ip: &_| config.backend_cidrs.iter().any(|net| net.contains(ip));
-        let is_believed = remote.is_believed.get(vmi.name());
+        let trust = remote.is_believed.get(vmi.name());
+        let is_believed = trust.is_none_or(|is_believed| *is_believed && config.backend_cidrs.is_empty());
         let network = config.network.as_deref();
-        let address = backend_ip(vmi, network, family == "IPv6", is_believed != Some(&false), is_trusted)?;
+        let address = backend_ip(vmi, network, family == "IPv6", is_believed, is_trusted)?;
         let endpoint = Endpoint {
             addresses: vec![address.to_string()],
             conditions: Some(EndpointConditions {
@@ -110,7 +115,12 @@ fn endpoints(
                 terminating: Some(false),
             }),
             // Another cluster's host is no Node of this one.
-            node_name: vmi.host().filter(|_| is_believed.is_none()).map(Into::into),
+            node_name: vmi.host().filter(|_| trust.is_none()).map(Into::into),
+            target_ref: trust.map(|_| ObjectReference {
+                kind: Some(REMOTE_KIND.into()),
+                name: Some(vmi.name().into()),
+                ..ObjectReference::default()
+            }),
             ..Endpoint::default()
         };
         Some((address.to_string(), endpoint))
@@ -202,5 +212,21 @@ mod tests {
             let one_changed = history.last().unwrap() ^ &BTreeSet::from([toggled]);
             prop_assert_eq!(converge(&mut slices, &one_changed), 1);
         }
+    }
+
+    #[test]
+    fn only_another_clusters_vm_stays_while_unseen() {
+        let mirror =
+            serde_json::from_value(serde_json::json!({ "spec": { "ipFamilies": ["IPv4"] } })).unwrap();
+        let endpoints = serde_json::json!([
+            { "addresses": ["192.0.2.1"], "targetRef": { "kind": REMOTE_KIND, "name": "far" } },
+            { "addresses": ["192.0.2.2"], "targetRef": { "kind": REMOTE_KIND, "name": "not-ready" } },
+            { "addresses": ["192.0.2.3"], "nodeName": "host" },
+        ]);
+        let slice = serde_json::json!({ "addressType": "IPv4", "endpoints": endpoints });
+        let existing = [Arc::new(serde_json::from_value(slice).unwrap())];
+        let remote = Remote { unseen: ["far".into(), "near".into()].into(), ..Remote::default() };
+        let writes = plan(&mirror, &existing, &[], &remote, &LoadBalancer::default());
+        assert!(matches!(&writes[..], [Write::Update(old, new)] if new.endpoints == old.endpoints[..1]));
     }
 }

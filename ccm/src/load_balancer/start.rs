@@ -61,13 +61,7 @@ impl<'a> LoadBalancers<'a> {
             .within_budget(context.cache_budget);
         let this = Self {
             context,
-            policy: Policy {
-                cluster,
-                tenant_uid,
-                config,
-                routing,
-                spans_clusters: context.sites.len() > 1 || context.has_unusable_domain,
-            },
+            policy: Policy { cluster, tenant_uid, config, routing, spans_clusters: context.spans_clusters },
             services: Cache::namespaced(context.tenant, None, services),
             mirrors: Cache::namespaced(infra, Some(namespace), mirrors),
             slices: (rights.slices && routing != Routing::ThirdParty)
@@ -115,7 +109,7 @@ impl<'a> LoadBalancers<'a> {
             vmis.push(vmi);
         }
         if self.context.is_partly_blind(pass) {
-            remote.unseen_addresses = backends::unmatched_addresses(&nodes, &vmis);
+            remote.unseen = backends::unseen_vms(&nodes, &vmis);
         }
         self.remote.set(remote);
         self.roster.set(Roster::of(&nodes, &vmis).remembering(&self.roster.get(&Pass::unwatched())));

@@ -39,7 +39,10 @@ impl Nodes<'_> {
         let (mut has_vms, mut unseen) = (false, None);
         for site in &context.sites {
             match site.look_for(pass, name).await {
-                Ok(Sighting::Nothing { has_other_vms }) => has_vms |= has_other_vms,
+                Ok(Sighting::Nothing { has_other_vms }) => {
+                    let domain = site.place.domain.as_ref().map(|it| it.name.as_str());
+                    has_vms |= has_other_vms && domain == node.annotation(annotation::FAILURE_DOMAIN);
+                }
                 Ok(Sighting::Vm { is_running, is_watched }) => {
                     self.seen.lock().insert(node.name().into());
                     if !is_watched {
@@ -54,12 +57,9 @@ impl Nodes<'_> {
             return Err(error);
         }
         // A VM in a cluster that we were not told of seems gone too, and with the wrong namespace all do.
-        let is_listed =
-            |name: &str| context.sites.iter().flat_map(|it| &it.place.domain).any(|it| it.name == name);
-        let could_see =
-            !context.has_unusable_domain && node.annotation(annotation::FAILURE_DOMAIN).is_none_or(is_listed);
+
         let was_here = node.annotation(annotation::VM_ADDRESSES).is_some() && has_vms;
-        if !could_see || !(was_here || self.seen.lock().contains(node.name())) {
+        if context.has_unusable_domain || !(was_here || self.seen.lock().contains(node.name())) {
             return Ok(false);
         }
         context.tenant.delete_unchanged(node, DeleteParams::default()).await?;

@@ -87,7 +87,25 @@ impl Group {
         }
         let uncounted = doomed.iter().filter(|member| !self.is_counted(member)).count();
         let lowered = self.deployment.spec.replicas.saturating_sub(uncounted.try_into().unwrap_or(i32::MAX));
-        self.shrink(doomed, (uncounted > 0).then_some(lowered))
+        // Someone else may have lowered the replicas for one of them already.
+        let is_spared = |it: &&Arc<PoolMember>| {
+            !self.is_leaving(it) && doomed.iter().all(|doomed| doomed.name() != it.name())
+        };
+        let spared = self.members.iter().filter(is_spared).count().try_into().unwrap_or(i32::MAX);
+        let size = lowered.max(spared.min(self.deployment.spec.replicas));
+        self.shrink(doomed, (uncounted > 0).then_some(size))
+    }
+
+    /// How many Machines a removal could take now.
+    pub fn removable(&self) -> usize {
+        let above_least = self.deployment.spec.replicas.saturating_sub(self.min);
+        if self.is_rolling() { 0 } else { above_least.try_into().unwrap_or(0) }
+    }
+
+    fn is_rolling(&self) -> bool {
+        let sets: BTreeSet<_> =
+            self.members.iter().map(|it| capi::owner(it.as_ref(), "MachineSet")).collect();
+        sets.len() > 1
     }
 
     /// Whether the replicas have been lowered for this Machine.
@@ -105,9 +123,7 @@ impl Group {
         if size < self.min {
             return Err(Status::out_of_range(format!("the group's least size is {}", self.min)));
         }
-        let sets: BTreeSet<_> =
-            self.members.iter().map(|it| capi::owner(it.as_ref(), "MachineSet")).collect();
-        if sets.len() > 1 {
+        if self.is_rolling() {
             return Err(Status::unavailable(
                 "the group is rolling, and Cluster API could remove other nodes",
             ));
@@ -187,6 +203,7 @@ mod tests {
             (group(3, "a/namesake", &three), "a", Ok(("a", Some(2), false))),
             (group(2, "a/u", &three[1..]), "a", Ok(("", None, false))),
             (group(3, "", &[("a", ""), ("b", "m")]), "a", Ok(("a", Some(2), true))),
+            (group(2, "", &three), "a", Ok(("a", Some(2), false))),
             (group(3, "", &three), "ax", Err(Code::NotFound)),
             (group(3, "", &three), "abc", Err(Code::OutOfRange)),
             (group(3, "", &[("a", "o"), ("b", "")]), "a", Err(Code::Unavailable)),

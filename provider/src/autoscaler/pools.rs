@@ -114,7 +114,7 @@ impl Pools {
         let mut since = self.unplaced_since.lock();
         let (code, class) = match ready.reason.as_deref()? {
             code @ "Unschedulable" => (code, failure::Class::OutOfResources),
-            "VMCreateFailed" if ready.message.as_deref()?.contains("exceeded quota") => {
+            _ if ready.message.as_deref()?.contains("exceeded quota") => {
                 ("QuotaExceeded", failure::Class::OutOfResources)
             }
             code @ ("VMCreateFailed" | "InvalidVMTemplate" | "UnknownFailureDomain") => {
@@ -130,6 +130,10 @@ impl Pools {
             ),
             class: class.into(),
         })
+    }
+
+    pub fn is_paused(&self, group: &Group) -> bool {
+        is_paused(group.deployment.as_ref(), self.clusters.get(&Pass::unwatched(), &self.cluster).as_deref())
     }
 
     pub fn forget_the_departed(&self) {

@@ -69,12 +69,15 @@ impl CloudProvider for Pools {
     /// A Machine's provider ID is known before it has one, so the autoscaler can give up on it by name.
     async fn node_group_nodes(&self, request: Request<GroupId>) -> Answer<Instances> {
         let pool = self.group(&request.get_ref().id)?;
-        let instance = |member: &PoolMember| {
+        // The autoscaler removes what has failed, and stops scaling every group if it then may not.
+        let mut removable = if self.is_paused(&pool) { 0 } else { pool.removable() };
+        let mut instance = |member: &PoolMember| {
             let (state, failure) = match (pool.is_leaving(member), group::has_node(member)) {
                 (true, _) => (State::Deleting, None),
                 (false, true) => (State::Running, None),
-                (false, false) => (State::Creating, self.failure(member)),
+                (false, false) => (State::Creating, self.failure(member).filter(|_| removable > 0)),
             };
+            removable -= usize::from(failure.is_some());
             let status = Some(InstanceStatus { state: state.into(), failure });
             Instance { id: names::provider_id(group::vm_of(member)), status }
         };

@@ -4,6 +4,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use capkv_api::addresses::backend_ip;
 use capkv_api::machine::KubevirtMachine;
@@ -24,7 +25,9 @@ use super::Actor;
 use crate::connection::{SLICE_MANAGER, is_ready};
 use crate::machine::{self, Observed};
 use crate::placement::Placement;
-use crate::verdict::Verdict;
+use crate::verdict::{Halt, Verdict};
+
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
 pub enum Routed {
     /// The KubevirtCluster was changed, and another pass is due.
@@ -57,6 +60,10 @@ impl Actor<'_> {
         let mut observed = Vec::new();
         for member in &members {
             observed.push(machine::observe(self.context, self.pass, member, false).await?.0);
+        }
+
+        if observed.iter().any(|seen| matches!(seen.infra, Err(Halt::Unwatched(_)))) {
+            self.pass.wake_after(RETRY_DELAY);
         }
 
         let (mut trouble, mut served) = (None, Vec::new());

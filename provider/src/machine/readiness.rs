@@ -35,7 +35,10 @@ pub fn why_not_ready(vm: &VirtualMachine, data_volumes: &[Arc<DataVolume>]) -> V
     }
     let pull =
         vm.condition("Synchronized").filter(|_| matches!(state, Some("ErrImagePull" | "ImagePullBackOff")));
-    match pull.or(vm.condition("Failure").filter(|failure| failure.is_true())) {
+    // As when a quota refuses the launcher Pod.
+    let refusal =
+        vm.condition("Synchronized").filter(|it| state == Some("Starting") && it.reason == "FailedCreate");
+    match pull.or(refusal).or(vm.condition("Failure").filter(|failure| failure.is_true())) {
         Some(cause) => Verdict::problem("VMNotReady", format!("{message}: {}", cause.message)),
         None if state == Some("CrashLoopBackOff") => Verdict::problem("VMNotReady", message),
         None => Verdict::waiting("VMNotReady", message),

@@ -50,11 +50,7 @@ pub fn build(
 
     let renamed = prefix_data_volumes(&mut spec, name);
     let instance = object_at(&mut spec, "template")?;
-    for field in ["labels", "annotations"] {
-        if let Some(Value::Object(all)) = object_at(instance, "metadata")?.get_mut(field) {
-            all.retain(|key, _| !is_tracking_key(key));
-        }
-    }
+    instance.get_mut("metadata").into_iter().for_each(drop_tracking_keys);
     let instance_labels = object_at(object_at(instance, "metadata")?, "labels")?;
     instance_labels.extend(ownership.iter().map(|(key, value)| (key.clone(), json!(value))));
     let instance_spec = object_at(instance, "spec")?;
@@ -85,6 +81,14 @@ pub fn build(
     Ok(Built { object, cloud_init, interfaces })
 }
 
+fn drop_tracking_keys(metadata: &mut Value) {
+    for field in ["labels", "annotations"] {
+        if let Some(Value::Object(all)) = metadata.get_mut(field) {
+            all.retain(|key, _| !is_tracking_key(key));
+        }
+    }
+}
+
 fn place(instance_spec: &mut Object, domain: &DomainSpec) -> Result<(), String> {
     for (key, value) in domain.node_selector.iter().flatten() {
         let stated = object_at(instance_spec, "nodeSelector")?.insert(key.clone(), json!(value));
@@ -107,6 +111,7 @@ fn place(instance_spec: &mut Object, domain: &DomainSpec) -> Result<(), String> 
 fn prefix_data_volumes(spec: &mut Object, machine: &str) -> BTreeMap<String, String> {
     let mut renamed = BTreeMap::new();
     for template in spec.get_mut("dataVolumeTemplates").and_then(Value::as_array_mut).into_iter().flatten() {
+        template.get_mut("metadata").into_iter().for_each(drop_tracking_keys);
         if let Some(Value::String(name)) = template.pointer_mut("/metadata/name") {
             let unique = format!("{machine}-{name}");
             renamed.insert(std::mem::replace(name, unique.clone()), unique);

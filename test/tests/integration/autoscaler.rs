@@ -259,6 +259,19 @@ async fn a_group_grows_from_zero_and_loses_exactly_the_named_machines() -> Resul
         )
         .await?;
     scaler.until_instances("p", &[("a", RUNNING, 0), ("b", RUNNING, 0), ("homeless", CREATING, 1)]).await?;
+    // A failure is not reported where the autoscaler could not remove it.
+    for (least, class) in [("3", 0), ("0", 1)] {
+        api.annotate(
+            MACHINE_DEPLOYMENT,
+            "p",
+            "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size",
+            Some(least),
+        )
+        .await?;
+        scaler
+            .until_instances("p", &[("a", RUNNING, 0), ("b", RUNNING, 0), ("homeless", CREATING, class)])
+            .await?;
+    }
     assert_eq!(scaler.call("NodeGroupForNode", node("homeless")).await?.text(&[1, 1]), "p");
     assert_eq!(
         scaler.refusal("NodeGroupDecreaseTargetSize", resize("p", -2)).await,

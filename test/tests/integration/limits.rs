@@ -70,21 +70,21 @@ async fn the_provider_refuses_what_is_too_large() -> Result<()> {
     let mut config = kube::Config::new(format!("https://127.0.0.1:{}", ports[0]).parse()?);
     (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
     let webhook = kube::Client::try_from(config)?;
-    let review = async |values: usize| {
-        let body = format!(
-            r#"{{"request":{{"object":{{"spec":{{"template":{{"spec":[{}0]}}}}}}}}}}"#,
-            "0,".repeat(values)
-        );
+    let review = async |start: &str, filler: &str, count: usize, end: &str| {
+        let body = [start, &filler.repeat(count), end].concat();
         let request =
             http::Request::post("/validate-infrastructure-cluster-x-k8s-io-v1alpha1-kubevirtmachinetemplate");
         let request = request.header("content-type", "application/json").body(body.into_bytes().into())?;
         anyhow::Ok(webhook.send(request).await?.status().as_u16())
     };
-    for status in join_all((0..20).map(|_| review(3_500_000))).await {
-        assert_eq!(status?, 200);
+    let many_values =
+        review(r#"{"request":{"object":{"spec":{"template":{"spec":["#, "0,", 3_500_000, "0]}}}}}");
+    assert_eq!(many_values.await?, 200);
+    for status in join_all((0..24).map(|_| review("", "x", 7_000_000, ""))).await {
+        assert_eq!(status?, 400);
     }
     // The connection may be closed before the refusal has been read.
-    eventually(async || Ok(ensure!(review(3_700_000).await? == 413))).await?;
+    eventually(async || Ok(ensure!(review("", " ", 7_400_000, "{}").await? == 413))).await?;
     assert!(provider.terminate().await?.success());
 
     let arguments = format!(
