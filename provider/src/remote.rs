@@ -70,10 +70,8 @@ fn connect(
     let connection = match previous.filter(|previous| *previous.kubeconfig == *kubeconfig) {
         Some(unchanged) => unchanged.connection,
         None => {
-            let mut config =
+            let config =
                 kubeconfig::untrusted(kubeconfig).map_err(|refusal| unusable(refusal.to_string()))?;
-            // A disruption budget refuses an eviction with 429, and a worker must not sit that out.
-            config.default_retry = field != TENANT;
             let client = Client::untrusted(config).map_err(|error| unusable(error.to_string()))?;
             Connection::new(client.in_role(if field == TENANT { Role::Tenant } else { Role::Infra }))
         }

@@ -20,7 +20,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::retry::RetryPolicy;
 use kube::client::{Body, ClientBuilder, ConfigExt, DynBody};
 use parking_lot::Mutex;
-use tower::retry::RetryLayer;
+use tower::retry::{Policy, RetryLayer};
 use tower::util::BoxService;
 use tower::{BoxError, Service, ServiceBuilder};
 
@@ -50,11 +50,34 @@ pub fn builder(config: kube::Config) -> Result<ClientBuilder<Stack>, BoxError> {
     connector.set_connect_timeout(Some(CONNECT_DEADLINE));
     let stack = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .option_layer(config.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
+        .layer(RetryLayer::new(Patience(RetryPolicy::server_retry())))
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .service(Pool(Arc::new((connector, Mutex::default()))));
     Ok(ClientBuilder::new(BoxService::new(stack), config.default_namespace))
+}
+
+/// Waits as long as a busy API server asks, except over an eviction: there 429 is a disruption budget's
+/// refusal, which a worker must not sit out.
+#[derive(Clone)]
+struct Patience(RetryPolicy);
+
+impl<B> Policy<Request<Body>, Response<B>, BoxError> for Patience {
+    type Future = tokio::time::Sleep;
+
+    fn retry(
+        &mut self,
+        request: &mut Request<Body>,
+        answer: &mut Result<Response<B>, BoxError>,
+    ) -> Option<Self::Future> {
+        let is_eviction =
+            request.method() == http::Method::POST && request.uri().path().ends_with("/eviction");
+        if is_eviction { None } else { self.0.retry(request, answer) }
+    }
+
+    fn clone_request(&mut self, request: &Request<Body>) -> Option<Request<Body>> {
+        Policy::<_, Response<B>, _>::clone_request(&mut self.0, request)
+    }
 }
 
 /// Each call holds a reference to its connection until its answer ends, and so they count the streams.
@@ -115,5 +138,20 @@ impl HttpBody for Stream {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         Pin::new(&mut self.body).poll_frame(context).map_err(Into::into)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_429_is_waited_out_unless_it_refuses_an_eviction() {
+        for (path, expected) in [("/api/v1/nodes", Some(3)), ("/api/v1/namespaces/a/pods/b/eviction", None)] {
+            let mut request = Request::post(path).body(Body::empty()).unwrap();
+            let answer = Response::builder().status(429).header("Retry-After", 3).body(()).unwrap();
+            let wait = Patience(RetryPolicy::server_retry()).retry(&mut request, &mut Ok(answer));
+            assert_eq!(wait.map(|it| (it.deadline() - tokio::time::Instant::now()).as_secs()), expected);
+        }
     }
 }
