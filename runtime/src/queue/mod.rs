@@ -177,7 +177,8 @@ struct Delays {
 
 impl Default for Delays {
     fn default() -> Self {
-        let growth = ExponentialBuilder::new().with_min_delay(MIN_RETRY).with_max_delay(MAX_RETRY);
+        // Jitter comes on top of the limit, and may double a delay.
+        let growth = ExponentialBuilder::new().with_min_delay(MIN_RETRY).with_max_delay(MAX_RETRY / 2);
         Self { steps: 0, last_error: None, backoff: growth.with_jitter().without_max_times().build() }
     }
 }
@@ -245,6 +246,12 @@ mod tests {
         timeout(LONG, queue.run(1, reconcile)).await.unwrap_err();
     }
 
+    #[test]
+    fn no_retry_waits_longer_than_the_limit() {
+        let mut delays = Delays::default();
+        assert!((0..100).all(|_| delays.next(Next::Retry) <= MAX_RETRY));
+    }
+
     #[tokio::test(start_paused = true)]
     async fn retries_slow_down_and_a_stuck_key_delays_no_other() {
         let (queue, attempts) = (Queue::new("test"), Mutex::new(0));
@@ -257,6 +264,6 @@ mod tests {
             Ok(Next::Retry)
         };
         timeout(LONG, queue.run(2, reconcile)).await.unwrap_err();
-        assert!((10..=15).contains(&*attempts.lock()), "{}", attempts.lock());
+        assert!((12..=16).contains(&*attempts.lock()), "{}", attempts.lock());
     }
 }
