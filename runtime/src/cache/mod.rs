@@ -160,7 +160,7 @@ impl<K: Kind + PartialEq> Cache<K> {
 
     /// Asks the API server, and also finds objects that the watch filters out.
     pub async fn get_live(&self, pass: &Pass, key: &Key) -> Result<Option<Arc<K>>> {
-        self.store.lock().subscribers.add(Topic::Object(key), pass);
+        self.store.lock().follow_live(key, pass);
         Ok(self.client.get(key).await?.map(Arc::new))
     }
 

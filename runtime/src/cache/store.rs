@@ -15,6 +15,8 @@ use crate::pass::{Pass, Subscribers};
 pub(super) enum Topic<'a> {
     Any,
     Health,
+    /// The end of the next list.
+    List,
     Object(&'a Key),
     Group(&'a Key),
 }
@@ -113,6 +115,13 @@ impl<K: Kind + PartialEq> Store<K> {
         gone.into_iter().for_each(|key| self.put(key, None, None));
         listed.into_iter().for_each(|(key, object)| self.put(key, Some(object), None));
         self.set_health(Health::Synced);
+        self.subscribers.wake(Topic::List, None);
+    }
+
+    /// What a live read finds may come and go while the watch is down, and so never be a change here.
+    pub fn follow_live(&mut self, key: &Key, pass: &Pass) {
+        self.subscribers.add(Topic::Object(key), pass);
+        self.subscribers.add(Topic::List, pass);
     }
 
     fn set_health(&mut self, health: Health) {
@@ -264,6 +273,17 @@ mod tests {
         store.handle(Ok(Event::Init));
         store.handle(Ok(Event::InitDone));
         assert_eq!((held(&store), &store.health, store.groups.len()), (None, &Health::Synced, 0));
+    }
+
+    #[test]
+    fn a_new_list_wakes_whoever_may_have_seen_more_than_the_cache() {
+        let (mut store, key) = (synced(), Key::new("", "a"));
+        let ((live, live_wakes), (cached, cached_wakes)) = (counting_pass(), counting_pass());
+        store.follow_live(&key, &live);
+        store.subscribers.add(Topic::Object(&key), &cached);
+        store.handle(Ok(Event::Init));
+        store.handle(Ok(Event::InitDone));
+        assert_eq!((live_wakes(), cached_wakes()), (1, 0));
     }
 
     #[test]
