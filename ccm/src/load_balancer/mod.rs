@@ -188,6 +188,8 @@ impl LoadBalancers<'_> {
                     pass.wake_after(wait);
                     return self.serve(pass, service, mirror).await;
                 }
+                // A patch that seems to fail may have been applied, and then the last one is no longer the last.
+                self.last_patches.lock().remove(&Key::of(service));
                 let updated = self.mirrors.patch(pass, mirror, update.patch).await;
                 // Neither a refusal nor a webhook that undoes part of the patch may keep the backends stale.
                 let served = self.serve(pass, service, updated.as_ref().unwrap_or(mirror)).await;

@@ -17,6 +17,7 @@ capkv_lab::tests![
     other_services_are_left_or_told_why,
     every_setting_follows_and_a_deleted_mirror_returns,
     the_tenant_hears_of_refusals_and_warnings,
+    an_edit_is_not_held_back_after_a_patch_that_seemed_to_fail,
     the_operators_policy_holds_on_old_and_new_mirrors,
     local_traffic_goes_only_to_vms_with_a_ready_pod,
     a_chosen_network_gives_the_backends_or_a_third_party_does,
@@ -199,6 +200,37 @@ async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
     infra.delete(SERVICE, &mirror).await?;
     let third = infra.until(SERVICE, &mirror, |it| uid(it) != uid(&first) && !ingress(it).is_empty()).await?;
     api.until(SERVICE, "web", |it| ingress(it) == ingress(&third)).await.map(drop)
+}
+
+async fn an_edit_is_not_held_back_after_a_patch_that_seemed_to_fail() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let Tenant { api, infra, .. } = &tenant;
+    let _ccm = tenant.ccm("", "")?;
+    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
+    api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?;
+    let set_port = async |port: u16| {
+        let ports = json!([{ "name": "http", "port": port, "nodePort": node_port(&service) }]);
+        api.patch(SERVICE, "web", json!({ "spec": { "ports": ports } })).await
+    };
+    let until_port =
+        |port: u16| infra.until(SERVICE, &mirror, move |it| it["spec"]["ports"][0]["port"] == port);
+    let original = until_port(80).await?;
+    let start = std::time::Instant::now();
+    set_port(81).await?;
+    until_port(81).await?;
+
+    // To the CCM, a refused patch that someone else applies is the same as one whose reply is lost.
+    let shipped = infra.get(ROLE, "ccm").await?["rules"].take();
+    let read_only = json!([{ "apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list", "watch"] }]);
+    infra.patch(ROLE, "ccm", json!({ "rules": read_only })).await?;
+    set_port(80).await?;
+    api.until_event("web", "SyncLoadBalancerFailed").await?;
+    infra.patch(SERVICE, &mirror, json!({ "spec": { "ports": original["spec"]["ports"] } })).await?;
+    set_port(81).await?;
+    infra.patch(ROLE, "ccm", json!({ "rules": shipped })).await?;
+    until_port(81).await?;
+    assert!(start.elapsed().as_secs() < 30, "the edit was taken for a repeated patch");
+    Ok(())
 }
 
 async fn the_tenant_hears_of_refusals_and_warnings() -> Result<()> {
