@@ -55,7 +55,14 @@ pub fn start(api: &Api, hypervisor: Option<Arc<dyn Hypervisor>>) -> Task {
                 steer_vm(&api, &vm, vmi.as_ref()).await?;
             }
             match vmi {
-                Some(vmi) if is_deleting(&vmi) => kubevirt.stop(&api, &vmi).await,
+                Some(vmi) if is_deleting(&vmi) => {
+                    kubevirt.stop(&api, &vmi).await?;
+                    // A watch that is down just now would never tell that the VMI has gone.
+                    match api.find(VM, &name).await? {
+                        Some(vm) => steer_vm(&api, &vm, api.find(VMI, &name).await?.as_ref()).await,
+                        None => Ok(()),
+                    }
+                }
                 Some(vmi) if ["", "Scheduling"].contains(&text(&vmi["status"]["phase"])) => {
                     kubevirt.launch(&api, &vmi).await
                 }
