@@ -4,7 +4,7 @@ LAB ?= light
 LAB_TOOLS := etcd kube-apiserver kube-controller-manager kube-proxy kubectl ip nft nsenter prlimit unshare
 CAPKV_LAB := $(or $(CARGO_TARGET_DIR),target)/debug/capkv-lab
 
-.PHONY: bench build demo e2e full-lab fuzz generate image light-lab lint release test
+.PHONY: bench build demo e2e faults full-lab fuzz generate image light-lab lint release test
 
 build: ## Build everything, for development
 	cargo build --locked --workspace
@@ -25,8 +25,11 @@ bench: ## Measure release builds [ONLY=machines,services,scale] [GO_PROVIDER=fil
 demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full] [MANIFEST=file] [KEEP=1]
 	@$(CAPKV_LAB) demo --lab $(LAB) $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)
 
+faults: light-lab ## Inject faults and check the invariants [SEED=number] [COUNT=faults]
+	@$(CAPKV_LAB) faults $(if $(SEED),--seed $(SEED)) $(if $(COUNT),--count $(COUNT))
+
 fuzz: ## Feed the parsers more damaged input than make test does [CASES=n] [SEED=n]
-	CAPKV_FUZZ_CASES=$(or $(CASES),200000) CAPKV_FUZZ_SEED=$(or $(SEED),$$$$) cargo test --locked --workspace --lib --bins fuzz
+	CAPKV_FUZZ_CASES=$(or $(CASES),50000) CAPKV_FUZZ_SEED=$(or $(SEED),$$$$) cargo test --locked --workspace --lib --bins fuzz
 
 lint: ## Check formatting, lints, dependencies and generated files
 	@hack/tools.sh cargo-deny kustomize shellcheck

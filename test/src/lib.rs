@@ -5,6 +5,7 @@ pub mod api;
 pub mod bench;
 pub mod clusterctl;
 pub mod demo;
+pub mod faults;
 pub mod kinds;
 pub mod management;
 pub mod manifest;

@@ -14,6 +14,8 @@ const LINGER: Duration = Duration::from_secs(5);
 
 #[derive(Parser)]
 enum Command {
+    /// Inject faults while machines and Services come and go, and check that no harm is done
+    Faults(capkv_lab::faults::Options),
     /// Make a cluster, expose a Service in it, call that, and delete the cluster
     Demo {
         /// A cluster template to use in place of the lb-kccm flavor
@@ -39,6 +41,7 @@ enum Command {
 fn main() -> Result<()> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match Command::parse() {
+        Command::Faults(options) => sandbox::run(false, capkv_lab::faults::run(options)),
         Command::Demo { manifest, keep, lab } if lab == "full" => {
             sandbox::run(keep, demo::full::run(manifest, keep))
         }

@@ -81,8 +81,11 @@ impl Daemon {
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        let pid = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        Ok(rustix::process::kill_process(pid.context("the process has ended")?, signal)?)
+        Ok(rustix::process::kill_process(self.pid()?, signal)?)
+    }
+
+    pub fn pid(&self) -> Result<Pid> {
+        self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).context("the process has ended")
     }
 
     pub async fn ended(&mut self) -> Result<ExitStatus> {

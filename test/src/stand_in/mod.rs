@@ -43,18 +43,9 @@ fn control<F: Future<Output = Result<()>> + Send>(
     reconcile: impl Fn(Api, String) -> F + Send + Sync + 'static,
 ) -> Task {
     let (api, queue) = (api.clone(), Queue::new(title));
-    let watches = futures::future::join_all(sources.iter().map(|&(kind, name_of)| {
-        let (group, version) = kind.group_and_version();
-        let resource = ApiResource::from_gvk_with_plural(
-            &GroupVersionKind::gvk(group, version, kind.name),
-            &kind.plural(),
-        );
-        let watched = match api.namespace.as_str() {
-            "" => kube::Api::all_with(api.client.clone(), &resource),
-            namespace => kube::Api::namespaced_with(api.client.clone(), namespace, &resource),
-        };
-        follow(watched, name_of, queue.trigger())
-    }));
+    let watches = futures::future::join_all(
+        sources.iter().map(|&(kind, name_of)| follow(watchable(&api, kind), name_of, queue.trigger())),
+    );
     Task::new(tokio::spawn(async move {
         let work = queue.run(8, |key, _| {
             let outcome = reconcile(api.within(&key.namespace), key.name.clone());
@@ -66,6 +57,16 @@ fn control<F: Future<Output = Result<()>> + Send>(
         });
         tokio::join!(watches, work);
     }))
+}
+
+pub(crate) fn watchable(api: &Api, kind: Kind) -> kube::Api<DynamicObject> {
+    let (group, version) = kind.group_and_version();
+    let resource =
+        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind.name), &kind.plural());
+    match api.namespace.as_str() {
+        "" => kube::Api::all_with(api.client.clone(), &resource),
+        namespace => kube::Api::namespaced_with(api.client.clone(), namespace, &resource),
+    }
 }
 
 /// Lists again soon after any error, so that a restarted API server holds up no test.

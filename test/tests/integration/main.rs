@@ -21,6 +21,7 @@ mod endpoint;
 mod external_infra;
 mod failure;
 mod failure_domains;
+mod faults;
 mod fixtures;
 mod fleet;
 mod gitops;
@@ -66,6 +67,7 @@ fn main() {
             external_infra::tests(),
             failure::in_both_layouts(),
             failure_domains::tests(),
+            faults::tests(),
             fleet::tests(),
             fleet::in_both_layouts(),
             gitops::tests(),

@@ -1,0 +1,177 @@
+//! The kinds of fault, and how each is brought about.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::credentials::Credential;
+use super::proxy::Effect;
+use super::referee::Purpose;
+use super::replicas::Program;
+use super::stage::{Side, Stage};
+use super::wire::Flow;
+use crate::process::Signal;
+use crate::wait::{eventually, within};
+
+const WRITES: &[Purpose] = &[Purpose::Create, Purpose::Change];
+/// How long a light fault, and a heavy one, wait for something to hit.
+const GLANCE: Duration = Duration::from_millis(400);
+const AMBUSH: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Kill,
+    KillBetweenWrites,
+    Freeze,
+    Restart,
+    BlackHole,
+    Rotate,
+    Revoke,
+    Cut,
+    Stall,
+    LostReply,
+    ExpiredWatch,
+    Conflict,
+    TooManyRequests,
+    ServerError,
+}
+
+impl Fault {
+    /// These come one at a time.
+    pub const HEAVY: [Self; 7] = [
+        Self::Kill,
+        Self::KillBetweenWrites,
+        Self::Freeze,
+        Self::Restart,
+        Self::BlackHole,
+        Self::Rotate,
+        Self::Revoke,
+    ];
+    /// With their weights. Those that end watches are rarer, or the programs would see no work to fail at.
+    pub const LIGHT: [(Self, usize); 7] = [
+        (Self::Cut, 1),
+        (Self::Stall, 2),
+        (Self::LostReply, 8),
+        (Self::ExpiredWatch, 2),
+        (Self::Conflict, 5),
+        (Self::TooManyRequests, 5),
+        (Self::ServerError, 6),
+    ];
+
+    pub fn draw_light(random: &mut Rng) -> Self {
+        let lots: Vec<_> = Self::LIGHT.into_iter().flat_map(|(fault, weight)| vec![fault; weight]).collect();
+        lots[random.usize(..lots.len())]
+    }
+
+    /// Returns what the fault hit, if anything.
+    pub async fn inject(self, stage: &Stage, mut random: Rng) -> Result<Option<String>> {
+        let program = if random.bool() { Program::Provider } else { Program::Ccm };
+        let (writes, anything) = match random.u8(..10) {
+            0 => (&[Purpose::Lease][..], &[Purpose::Lease][..]),
+            1..4 => (WRITES, &[Purpose::Read][..]),
+            _ => (WRITES, WRITES),
+        };
+        let trap = async |purposes, effect, patience| {
+            stage.proxy.trap(program, purposes, effect, patience).await.map(|(_, call)| call)
+        };
+        let credential = Credential::ALL[random.usize(..Credential::ALL.len())];
+        Ok(match self {
+            Self::Kill => {
+                let leader = stage.referee.leader(program);
+                leader.filter(|it| stage.replicas.signal(*it, Signal::KILL)).map(|it| it.to_string())
+            }
+            Self::KillBetweenWrites => trap(WRITES, Effect::KillAuthor, AMBUSH).await,
+            Self::Freeze => freeze(stage, program).await?,
+            Self::Restart => Some(restart(stage, &mut random).await?),
+            Self::Rotate => rotate(stage, credential).await?,
+            Self::Revoke => revoke(stage, credential).await?,
+            Self::BlackHole | Self::Cut | Self::Stall => self.disturb_wire(stage, &mut random).await,
+            Self::LostReply => trap(WRITES, Effect::LoseReply, GLANCE).await,
+            Self::ExpiredWatch => stage.proxy.expire_watch(&mut random),
+            Self::Conflict => trap(writes, Effect::Refuse(409), GLANCE).await,
+            Self::TooManyRequests => trap(anything, Effect::Refuse(429), GLANCE).await,
+            Self::ServerError => trap(anything, Effect::Refuse(500), GLANCE).await,
+        })
+    }
+
+    async fn disturb_wire(self, stage: &Stage, random: &mut Rng) -> Option<String> {
+        let wire = random.choice(stage.proxy.open_wires())?;
+        match self {
+            Self::Cut => wire.closed.cancel(),
+            Self::Stall => wire.stall(Duration::from_millis(random.u64(100..1200))).await,
+            _ => wire.change(Flow::Open, Flow::Dead),
+        }
+        Some(format!("{} to {:?}", wire.author?, wire.side))
+    }
+}
+
+/// Stops the leader with a change in flight. That lands once the standby has taken over and had a second to
+/// work, and then the old leader wakes to all the replies and events that it has missed.
+async fn freeze(stage: &Stage, program: Program) -> Result<Option<String>> {
+    let release = CancellationToken::new();
+    let held = release.clone().drop_guard();
+    let Some((leader, call)) =
+        stage.proxy.trap(program, &[Purpose::Change], Effect::Hold(release), AMBUSH).await
+    else {
+        return Ok(None);
+    };
+    // It first sends all that it has begun, so that any write after the thaw is a new one.
+    let wires: Vec<_> = stage.proxy.open_wires().into_iter().filter(|it| it.author == Some(leader)).collect();
+    wires.iter().for_each(|wire| wire.change(Flow::Open, Flow::Deaf));
+    eventually(|| async { leader.is_idle().then_some(()).context("the leader is still busy") }).await?;
+    let is_frozen = stage.replicas.signal(leader, Signal::STOP);
+    wires.iter().for_each(|wire| wire.change(Flow::Deaf, Flow::Open));
+    if !is_frozen {
+        return Ok(None);
+    }
+    eventually(|| async {
+        ensure!(stage.referee.leader(program) != Some(leader), "nobody has taken over from {leader}");
+        Ok(())
+    })
+    .await?;
+    sleep(Duration::from_secs(1)).await;
+    drop(held);
+    stage.replicas.signal(leader, Signal::CONT);
+    eventually(|| async {
+        ensure!(!stage.replicas.is_alive(leader), "{leader} runs on without its lease");
+        Ok(Some(call.clone()))
+    })
+    .await
+}
+
+/// Takes the API servers in turn, from a random first.
+async fn restart(stage: &Stage, random: &mut Rng) -> Result<String> {
+    let turn = stage.restarts.get().map_or(random.usize(..3), |last| (last + 1) % 3);
+    stage.restarts.set(Some(turn));
+    let (side, plane) = (Side::ALL[turn], &mut stage.planes.lock().await[turn]);
+    plane.api_server.signal(Signal::KILL)?;
+    stage.proxy.wires().iter().filter(|wire| wire.side == side).for_each(|wire| wire.closed.cancel());
+    plane.restart().await?;
+    Ok(format!("{side:?}"))
+}
+
+/// The old token works until the new one is in use.
+async fn rotate(stage: &Stage, credential: Credential) -> Result<Option<String>> {
+    let old = credential.token(stage)?;
+    let is_used = is_presented(stage, &credential.issue(stage).await?).await;
+    stage.proxy.revoked.lock().insert(old);
+    Ok(is_used.then(|| format!("{credential:?}")))
+}
+
+/// The new token comes only after the old one has been refused.
+async fn revoke(stage: &Stage, credential: Credential) -> Result<Option<String>> {
+    let old = credential.token(stage)?;
+    stage.proxy.revoked.lock().insert(old.clone());
+    stage.proxy.presented.lock().remove(&old);
+    let is_refused = is_presented(stage, &old).await;
+    credential.issue(stage).await?;
+    Ok(is_refused.then(|| format!("{credential:?}")))
+}
+
+async fn is_presented(stage: &Stage, token: &str) -> bool {
+    let seen = || async { stage.proxy.presented.lock().contains(token).then_some(()).context("not yet") };
+    within(AMBUSH, seen).await.is_ok()
+}

@@ -1,0 +1,280 @@
+//! Stands between the replicas and the API servers. It ends TLS, speaks HTTP/2, shows each request to the
+//! referee, and springs traps.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use axum::body::{Body, Bytes};
+use futures::StreamExt;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
+use http::{Method, Request, Response};
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::{Value, json};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::referee::{Call, Purpose, RETRY_AFTER_SECONDS, Referee};
+use super::replicas::{Life, Program, Replicas};
+use super::stage::Side;
+use super::wire::{Flow, Wire};
+use crate::network::{self, GATEWAY};
+use crate::pki::{self, Identity};
+use crate::plane::{self, Plane};
+use crate::process::Signal;
+use crate::stand_in::Task;
+
+/// What happens to the request that springs a trap.
+pub enum Effect {
+    Refuse(u16),
+    LoseReply,
+    /// Its author dies once the write is done, and so before any that would follow from it.
+    KillAuthor,
+    /// It goes on to the API server only when the token is cancelled.
+    Hold(CancellationToken),
+}
+
+struct Trap {
+    program: Program,
+    purposes: &'static [Purpose],
+    effect: Effect,
+    sprung: oneshot::Sender<(Life, String)>,
+}
+
+struct OpenWatch {
+    wire: Arc<Wire>,
+    path: String,
+    expire: oneshot::Sender<()>,
+}
+
+pub struct Proxy {
+    identity: Identity,
+    replicas: Arc<Replicas>,
+    referee: Arc<Referee>,
+    wires: Mutex<Vec<Arc<Wire>>>,
+    watches: Mutex<Vec<OpenWatch>>,
+    traps: Mutex<Vec<Trap>>,
+    /// An API server remembers a good token for ten seconds, so revocation is done here.
+    pub revoked: Mutex<HashSet<String>>,
+    /// The tokens that requests have carried since someone last removed them.
+    pub presented: Mutex<HashSet<String>>,
+    ports: [u16; 3],
+}
+
+impl Proxy {
+    pub fn new(replicas: Arc<Replicas>, referee: Arc<Referee>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            identity: pki::issue(["kubernetes"])?,
+            replicas,
+            referee,
+            wires: Mutex::default(),
+            watches: Mutex::default(),
+            traps: Mutex::default(),
+            revoked: Mutex::default(),
+            presented: Mutex::default(),
+            ports: Side::ALL.map(|_| network::next_port()),
+        }))
+    }
+
+    pub fn kubeconfig(&self, side: Side, token: &str, namespace: &str) -> String {
+        let address = format!("{GATEWAY}:{}", self.ports[side as usize]);
+        plane::kubeconfig(&address, &self.identity.authority, token, namespace)
+    }
+
+    pub async fn listen(self: Arc<Self>, side: Side, plane: &Plane) -> Result<Task> {
+        let crypto = rustls::crypto::CryptoProvider::get_default().context("no cryptography")?.clone();
+        let mut tls = rustls::ServerConfig::builder_with_provider(crypto)
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![CertificateDer::from_pem_slice(self.identity.certificate.as_bytes())?],
+                PrivateKeyDer::from_pem_slice(self.identity.key.as_bytes())?,
+            )?;
+        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        let tls = TlsAcceptor::from(Arc::new(tls));
+        let mut config = kube::Config::try_from(kube::config::Kubeconfig::read_from(&plane.kubeconfig)?)?;
+        (config.auth_info, config.default_retry) = (Default::default(), false);
+        let upstream = kube::Client::try_from(config)?;
+        let listener = TcpListener::bind((GATEWAY, self.ports[side as usize])).await?;
+        Ok(Task::new(tokio::spawn(async move {
+            while let Ok((client, peer)) = listener.accept().await {
+                let wire = Wire::new(side, self.replicas.at(peer.ip()));
+                tokio::spawn(self.clone().serve(wire, client, tls.clone(), upstream.clone()));
+            }
+        })))
+    }
+
+    /// The replicas' connections that no fault affects yet.
+    pub fn open_wires(&self) -> Vec<Arc<Wire>> {
+        self.wires().into_iter().filter(|wire| wire.flow() == Flow::Open && wire.author.is_some()).collect()
+    }
+
+    pub fn wires(&self) -> Vec<Arc<Wire>> {
+        let mut wires = self.wires.lock();
+        wires.retain(|wire| !wire.closed.is_cancelled());
+        wires.clone()
+    }
+
+    /// Ends one watch with 410, and returns its path.
+    pub fn expire_watch(&self, random: &mut fastrand::Rng) -> Option<String> {
+        let mut watches = self.watches.lock();
+        watches.retain(|watch| !watch.expire.is_closed() && watch.wire.flow() != Flow::Dead);
+        let index = random.choice(0..watches.len())?;
+        let OpenWatch { path, expire, .. } = watches.swap_remove(index);
+        expire.send(()).ok().map(|()| path)
+    }
+
+    /// Waits for a fitting request of this program. Returns its author and its description.
+    pub async fn trap(
+        &self,
+        program: Program,
+        purposes: &'static [Purpose],
+        effect: Effect,
+        patience: Duration,
+    ) -> Option<(Life, String)> {
+        let (sprung, mut hit) = oneshot::channel();
+        self.traps.lock().push(Trap { program, purposes, effect, sprung });
+        if let Ok(hit) = tokio::time::timeout(patience, &mut hit).await {
+            return hit.ok();
+        }
+        // A trap that a request has taken meanwhile still counts.
+        hit.close();
+        hit.try_recv().ok()
+    }
+
+    async fn serve(
+        self: Arc<Self>,
+        wire: Arc<Wire>,
+        client: TcpStream,
+        tls: TlsAcceptor,
+        upstream: kube::Client,
+    ) {
+        let _ = client.set_nodelay(true);
+        self.wires.lock().push(wire.clone());
+        let (near, far) = tokio::io::duplex(64 * 1024);
+        let service = hyper::service::service_fn(|request| {
+            // Spawned, so that a write which has arrived is carried out even if its author hangs up.
+            let answer = tokio::spawn(self.clone().answer(wire.clone(), upstream.clone(), request));
+            async move { answer.await? }
+        });
+        let http = async {
+            let server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
+            server.serve_connection(TokioIo::new(tls.accept(far).await?), service).await
+        };
+        let _ = tokio::join!(wire.carry(client, near), http);
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        wire: Arc<Wire>,
+        upstream: kube::Client,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>> {
+        let sent_at = wire.sent_at();
+        let (mut head, body) = request.into_parts();
+        let body = axum::body::to_bytes(Body::new(body), usize::MAX).await?;
+        let target = head.uri.path_and_query().context("no path")?.to_string();
+        let call = Call { wire, method: head.method.clone(), target, body, sent_at };
+        self.referee.arrived(&call);
+
+        let token = head.headers.get(AUTHORIZATION).context("no credentials")?.to_str()?;
+        let token = token.trim_start_matches("Bearer ");
+        self.presented.lock().insert(token.into());
+        if self.revoked.lock().contains(token) {
+            return refusal(401);
+        }
+        let mut after_success = None;
+        if let (Some(Trap { effect, sprung, .. }), Some(author)) = (self.take_trap(&call), call.wire.author) {
+            let report = move |description| sprung.send((author, description)).is_ok();
+            match effect {
+                Effect::Refuse(code) => {
+                    if report(call.to_string()) {
+                        self.referee.refused(&call, code);
+                        return refusal(code);
+                    }
+                }
+                Effect::Hold(release) => {
+                    report(call.to_string());
+                    release.cancelled().await;
+                }
+                effect => after_success = Some((effect, author, report)),
+            }
+        }
+
+        (head.uri, head.version) = (call.target.parse()?, http::Version::HTTP_11);
+        head.extensions.clear();
+        head.headers.remove(http::header::HOST);
+        let forwarded = Request::from_parts(head, kube::client::Body::from(call.body.to_vec()));
+        // The replica must see an API server that is down as a broken connection.
+        let reply = upstream.send(forwarded).await.inspect_err(|_| call.wire.closed.cancel())?.map(Body::new);
+        if !reply.status().is_success() {
+            return Ok(reply);
+        }
+        self.referee.succeeded(&call);
+        if let Some((effect, author, report)) = after_success
+            && report(call.to_string())
+        {
+            if matches!(effect, Effect::KillAuthor) {
+                self.replicas.signal(author, Signal::KILL);
+            }
+            bail!("the reply is lost");
+        }
+        let is_watch = call.method == Method::GET && call.target.contains("watch=true");
+        Ok(if is_watch { reply.map(|events| self.expirable(&call, events)) } else { reply })
+    }
+
+    fn take_trap(&self, call: &Call) -> Option<Trap> {
+        let (program, purpose) = (call.wire.author?.program, call.purpose());
+        let mut traps = self.traps.lock();
+        traps.retain(|trap| !trap.sprung.is_closed());
+        let index = traps.iter().position(|it| it.program == program && it.purposes.contains(&purpose))?;
+        Some(traps.remove(index))
+    }
+
+    fn expirable(&self, call: &Call, events: Body) -> Body {
+        let (expire, expired) = oneshot::channel();
+        self.watches.lock().push(OpenWatch { wire: call.wire.clone(), path: call.to_string(), expire });
+        let start = Some((events.into_data_stream(), expired, true));
+        Body::from_stream(futures::stream::unfold(start, async |state| {
+            let (mut events, mut expired, is_between_events) = state?;
+            tokio::select! {
+                chunk = events.next() => {
+                    let chunk = chunk?;
+                    let is_whole = chunk.as_ref().is_ok_and(|bytes| bytes.ends_with(b"\n"));
+                    Some((chunk, Some((events, expired, is_whole))))
+                }
+                _ = &mut expired, if is_between_events => {
+                    let event = json!({ "type": "ERROR", "object": status(410) });
+                    Some((Ok(Bytes::from(format!("{event}\n"))), None))
+                }
+            }
+        }))
+    }
+}
+
+fn status(code: u16) -> Value {
+    let reason = match code {
+        401 => "Unauthorized",
+        409 => "Conflict",
+        410 => "Expired",
+        429 => "TooManyRequests",
+        _ => "InternalError",
+    };
+    let message = format!("injected {code}");
+    json!({ "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": message })
+}
+
+fn refusal(code: u16) -> Result<Response<Body>> {
+    let mut reply = Response::builder().status(code).header(CONTENT_TYPE, "application/json");
+    if code == 429 {
+        reply = reply.header(RETRY_AFTER, RETRY_AFTER_SECONDS);
+    }
+    Ok(reply.body(status(code).to_string().into())?)
+}
