@@ -63,7 +63,10 @@ impl Connection {
     pub fn vms(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachine>> {
         self.watches.vms.get_or_start(pass, scope.map(Into::into), || {
             let watch = Watch::<VirtualMachine>::labelled(label::MACHINE_NAME)
-                .trim(|vm| vm.metadata.annotations = None)
+                .trim(|vm| {
+                    (vm.metadata.annotations, vm.metadata.finalizers, vm.metadata.generation) =
+                        Default::default()
+                })
                 .group_by(|vm| Some(Key::new(vm.ns(), vm.user_data_secret()?)));
             Cache::namespaced(&self.client, scope, watch)
         })
@@ -71,8 +74,11 @@ impl Connection {
 
     pub fn vmis(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachineInstance>> {
         self.watches.vmis.get_or_start(pass, scope.map(Into::into), || {
-            let watch = Watch::labelled(label::MACHINE_NAME)
-                .trim(|vmi| keep_annotations(vmi, &[annotation::ADDRESS_RULES]));
+            let watch = Watch::labelled(label::MACHINE_NAME).trim(|vmi: &mut VirtualMachineInstance| {
+                keep_annotations(vmi, &[annotation::ADDRESS_RULES]);
+                (vmi.metadata.owner_references, vmi.metadata.finalizers, vmi.metadata.generation) =
+                    Default::default();
+            });
             Cache::namespaced(&self.client, scope, watch)
         })
     }

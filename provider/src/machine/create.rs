@@ -65,10 +65,10 @@ fn refuse_namesake(
 ) -> Result<(), Halt> {
     let (pass, cluster) = (Pass::unwatched(), Some(owner.spec.cluster_name.as_str()));
     let namesake = match vms.is_polled(&pass) {
-        false => vms.all(&pass).iter().any(|vm| {
+        false => vms.any(|vm| {
             vm.ns() == placement.namespace
-                && vm.label(label::CLUSTER_NAME) == cluster
                 && vm.label(label::MACHINE_NAMESPACE) != Some(owner.ns())
+                && vm.label(label::CLUSTER_NAME) == cluster
         }),
         true => context.kubevirt_machines.all(&pass).iter().any(|it| {
             it.ns() != owner.ns()

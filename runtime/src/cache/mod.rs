@@ -185,6 +185,11 @@ impl<K: Kind + PartialEq> Cache<K> {
         members.filter_map(|key| store.objects.get(key).cloned()).collect()
     }
 
+    /// Looks without following.
+    pub fn any(&self, fits: impl Fn(&K) -> bool) -> bool {
+        self.store.lock().objects.values().any(|object| fits(object))
+    }
+
     pub fn count(&self) -> usize {
         self.store.lock().objects.len()
     }

@@ -1,6 +1,6 @@
 //! The contents of a cache, and the order in which news from the watch and from our writes counts.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use kube::core::DeserializeGuard;
@@ -23,7 +23,8 @@ pub(super) enum Topic<'a> {
 
 pub(super) struct Store<K> {
     pub objects: BTreeMap<Key, Arc<K>>,
-    pub groups: HashMap<Key, BTreeSet<Key>>,
+    /// Sorted. Most have one member, for which a set would take ten times the memory.
+    pub groups: HashMap<Key, Vec<Key>>,
     pub subscribers: Subscribers,
     pub health: Health,
     /// How many lists have completed.
@@ -153,7 +154,8 @@ impl<K: Kind + PartialEq> Store<K> {
             annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
         }
         (self.watch.trim)(&mut object);
-        (self.watch.keep)(&object).then_some(object)
+        // A clone has none of the spare room that decoding leaves in every list.
+        (self.watch.keep)(&object).then(|| object.clone())
     }
 
     fn put(&mut self, key: Key, mut new: Option<K>, author: Option<&Pass>) {
@@ -180,13 +182,20 @@ impl<K: Kind + PartialEq> Store<K> {
         }
         if let Some(group) = old_group {
             self.subscribers.wake(Topic::Group(&group), author);
-            if self.groups.get_mut(&group).is_some_and(|members| members.remove(&key) && members.is_empty()) {
+            let members = self.groups.entry(group.clone()).or_default();
+            if let Ok(index) = members.binary_search(&key) {
+                members.remove(index);
+            }
+            if members.is_empty() {
                 self.groups.remove(&group);
             }
         }
         if let Some(group) = new_group {
             self.subscribers.wake(Topic::Group(&group), author);
-            self.groups.entry(group).or_default().insert(key.clone());
+            let members = self.groups.entry(group).or_insert_with(|| Vec::with_capacity(1));
+            if let Err(index) = members.binary_search(&key) {
+                members.insert(index, key.clone());
+            }
         }
         self.subscribers.wake(Topic::Object(&key), author);
         self.subscribers.wake(Topic::Any, author);
