@@ -17,5 +17,6 @@ pub mod meta;
 pub mod mirror;
 pub mod names;
 pub mod remediation;
+pub mod workload;
 
 pub use crd::crds;

@@ -25,7 +25,7 @@ macro_rules! resource {
         }
 
         impl k8s_openapi::Resource for $kind {
-            const API_VERSION: &'static str = concat!($group, "/", $version);
+            const API_VERSION: &'static str = if $group.is_empty() { $version } else { concat!($group, "/", $version) };
             const GROUP: &'static str = $group;
             const KIND: &'static str = stringify!($kind);
             const VERSION: &'static str = $version;

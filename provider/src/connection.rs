@@ -10,10 +10,11 @@ use capkv_api::kubevirt::{
 };
 use capkv_api::meta::{Meta, keep_annotations};
 use capkv_api::names::{annotation, label};
+use capkv_api::workload::Pod;
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{self, Client, Key};
 use capkv_runtime::pass::{Pass, Shared};
-use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeSpec, NodeStatus, Pod, PodStatus, Service};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeSpec, NodeStatus, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use tokio::sync::OnceCell;
 
@@ -180,8 +181,7 @@ fn trim_node(node: &mut Node) {
 }
 
 fn trim_pod(pod: &mut Pod) {
-    pod.status = Some(PodStatus { phase: pod.status.take().and_then(|it| it.phase), ..PodStatus::default() });
-    (pod.spec, pod.metadata.labels) = (None, None);
+    pod.metadata.labels = None;
     keep_annotations(pod, &[STATIC_POD]);
 }
 

@@ -9,6 +9,7 @@ use capkv_api::machine::{KubevirtMachine, KubevirtMachineTemplate};
 use capkv_api::meta::{Meta, keep_annotations};
 use capkv_api::names::{self, annotation, is_dns_label, label};
 use capkv_api::remediation::KubevirtRemediation;
+use capkv_api::workload::Deployment;
 use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{Client, Error, Key, Kind};
 use capkv_runtime::events::Events;
@@ -16,7 +17,6 @@ use capkv_runtime::infra::{self, recorded_secret};
 use capkv_runtime::pass::{Pass, Shared};
 use capkv_runtime::queue::Trigger;
 use capkv_runtime::secrets::Secrets;
-use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Node, Secret};
 
 use crate::connection::Connection;

@@ -8,7 +8,7 @@ use capkv_api::meta::Meta;
 use capkv_api::names::{is_dns_label, is_object_name};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{
     DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
 };
@@ -254,7 +254,7 @@ impl Client {
     }
 
     /// Deletes the Pod that was `seen`, if its disruption budget allows.
-    pub async fn evict(&self, seen: &Pod) -> Result<()> {
+    pub async fn evict<Pod: Kind>(&self, seen: &Pod) -> Result<()> {
         let eviction = json!({
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -279,15 +279,18 @@ impl Client {
         absent_if_not_found(self.send::<IgnoredAny>(request).await).map(drop)
     }
 
-    pub(crate) fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
-        Api::all(self.inner.clone())
+    pub(crate) fn collection<K: Resource<DynamicType = String>>(&self, path: &str) -> Api<K> {
+        Api::all_with(self.inner.clone(), &path.to_owned())
     }
 
     pub(crate) fn within<K>(&self, namespace: Option<&str>) -> Api<K>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
     {
-        namespace.map_or_else(|| self.all(), |namespace| Api::namespaced(self.inner.clone(), namespace))
+        namespace.map_or_else(
+            || Api::all(self.inner.clone()),
+            |namespace| Api::namespaced(self.inner.clone(), namespace),
+        )
     }
 
     async fn send<T: DeserializeOwned>(

@@ -27,18 +27,17 @@ impl Secrets {
         let subscribers = Arc::<Mutex<Subscribers>>::default();
         let waker = subscribers.clone();
         let api = client.within::<PartialObjectMeta<Secret>>(namespace);
-        let task = tokio::spawn(crate::watch::follow(api, Config::default(), move |event| match event {
-            Ok(Event::Apply(secret) | Event::Delete(secret)) => waker.lock().wake(Key::of(&secret), None),
-            // Anything may have changed while there was no watch.
-            Ok(Event::InitDone) => waker.lock().wake_all(),
-            Ok(Event::Init | Event::InitApply(_)) | Err(_) => {}
-        }));
-        Self {
-            client: client.clone(),
-            namespace: namespace.map(Into::into),
-            subscribers,
-            _watch: AbortOnDropHandle::new(task),
-        }
+        let watch = crate::watch::start(
+            api,
+            Config::default(),
+            Box::new(move |event| match event {
+                Ok(Event::Apply(secret) | Event::Delete(secret)) => waker.lock().wake(Key::of(&secret), None),
+                // Anything may have changed while there was no watch.
+                Ok(Event::InitDone) => waker.lock().wake_all(),
+                Ok(Event::Init | Event::InitApply(_)) | Err(_) => {}
+            }),
+        );
+        Self { client: client.clone(), namespace: namespace.map(Into::into), subscribers, _watch: watch }
     }
 
     /// Wakes the pass when the Secret appears, changes or goes.

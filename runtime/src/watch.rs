@@ -1,26 +1,38 @@
 //! Keeps one watch running for ever.
 
+use std::fmt::Debug;
 use std::pin::pin;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
-use kube::Api;
 use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::client::{Error, Kind};
+use crate::client::Error;
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(30);
 const PAGE_SIZE: u32 = 250;
 const MAX_DELAY: Duration = Duration::from_secs(10);
 
+type Handler<K> = Box<dyn FnMut(Result<Event<K>, Error>) + Send>;
+
+pub(crate) fn start<K>(api: Api<K>, selectors: watcher::Config, handle: Handler<K>) -> AbortOnDropHandle<()>
+where
+    K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    AbortOnDropHandle::new(tokio::spawn(follow(api, selectors, handle)))
+}
+
 /// Feeds `handle` a list, then changes, and starts over after any error. Only a failure to list is
 /// passed on, so "failing" always ends with a fresh list, and a dropped connection is not news.
-pub(crate) async fn follow<K: Kind>(
+async fn follow<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
     api: Api<K>,
     selectors: watcher::Config,
-    mut handle: impl FnMut(Result<Event<K>, Error>),
+    mut handle: Handler<K>,
 ) {
     let mut config = selectors.page_size(PAGE_SIZE);
     let backoff = ExponentialBuilder::new()

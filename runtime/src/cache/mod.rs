@@ -3,6 +3,7 @@
 //! Unlike kube's reflector it wakes the passes that read from it, knows when it is out of touch, and
 //! takes in the answers to our own writes, so that no pass acts on a state older than its last write.
 
+mod raw;
 mod store;
 
 use std::fmt::Debug;
@@ -10,8 +11,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
-use kube::Api;
-use kube::core::DeserializeGuard;
 use kube::runtime::watcher;
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -111,24 +110,24 @@ pub struct Cache<K> {
 impl<K: Kind<Scope = NamespaceResourceScope> + PartialEq> Cache<K> {
     /// Watches one namespace, or all.
     pub fn namespaced(client: &Client, namespace: Option<&str>, watch: Watch<K>) -> Self {
-        Self::start(client, client.within(namespace), watch)
+        Self::start(client, namespace, watch)
     }
 }
 
 impl<K: Kind<Scope = ClusterResourceScope> + PartialEq> Cache<K> {
     pub fn cluster_scoped(client: &Client, watch: Watch<K>) -> Self {
-        Self::start(client, client.all(), watch)
+        Self::start(client, None, watch)
     }
 }
 
 impl<K: Kind + PartialEq> Cache<K> {
-    fn start(client: &Client, api: Api<DeserializeGuard<K>>, watch: Watch<K>) -> Self {
+    fn start(client: &Client, namespace: Option<&str>, watch: Watch<K>) -> Self {
         let selectors = watcher::Config::default().labels(&watch.labels).fields(&watch.fields);
         let store = Arc::new(Mutex::new(Store::new(watch)));
         let writer = store.clone();
-        let task =
-            tokio::spawn(crate::watch::follow(api, selectors, move |event| writer.lock().handle(event)));
-        Self { client: client.clone(), store, _watch: AbortOnDropHandle::new(task) }
+        let handle = Box::new(move |event: Result<_>| writer.lock().handle(event.map(raw::decode)));
+        let watch = crate::watch::start(client.collection(&K::url_path(&(), namespace)), selectors, handle);
+        Self { client: client.clone(), store, _watch: watch }
     }
 
     pub fn client(&self) -> &Client {

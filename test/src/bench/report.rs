@@ -29,7 +29,7 @@ impl Table {
 impl Column<'_> {
     pub fn add(&mut self, work: &str, figure: f64, unit: &'static str) {
         let Table { titles, rows } = self.0;
-        eprintln!("{}: {work}: {} {unit}", titles[titles.len() - 1], rounded(figure));
+        eprintln!("{}: {work}: {}", titles[titles.len() - 1], with_unit(figure, unit));
         let index = rows.iter().position(|row| row.work == work).unwrap_or_else(|| {
             rows.push(Row { work: work.into(), unit, figures: Vec::new() });
             rows.len() - 1
@@ -52,7 +52,7 @@ impl fmt::Display for Table {
             write!(f, "| {work} |")?;
             for column in 0..self.titles.len() {
                 if let Some(figure) = figures.get(column).copied().flatten() {
-                    write!(f, " {}", format!("{} {unit}", rounded(figure)).trim_end())?;
+                    write!(f, " {}", with_unit(figure, unit))?;
                     if let Some(first) = figures[0].filter(|_| column > 0 && figure > 0.0) {
                         write!(f, " ({}×)", rounded(first / figure))?;
                     }
@@ -62,6 +62,14 @@ impl fmt::Display for Table {
             writeln!(f)?;
         }
         Ok(())
+    }
+}
+
+fn with_unit(figure: f64, unit: &str) -> String {
+    match unit {
+        "" => rounded(figure),
+        "ms" if figure >= 1000.0 => with_unit(figure / 1000.0, "s"),
+        _ => format!("{} {unit}", rounded(figure)),
     }
 }
 

@@ -92,7 +92,7 @@ async fn many_services(column: &mut Column<'_>) -> Result<()> {
     let (served, _watch) = services::prepare(&stage, NODES).await?;
     let ccm = services::capkv(&stage).await?;
     services::time_one(&stage, &served, "first").await?;
-    let time = services::time_many(&stage, &served, SERVICES - 1).await?;
+    let time = services::time_many(&stage, &served, "bulk", SERVICES - 1).await?;
     column.add(&format!("{SERVICES} Services at once, over {NODES} nodes"), time.as_secs_f64(), "s");
     stage.take_requests_until_quiet().await?;
     let (memory, time) = ccm.usage()?;

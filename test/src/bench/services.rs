@@ -42,12 +42,15 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
         times.push(time_one(&stage, &served, &format!("single-{index}")).await?);
     }
     column.add_median("Service created to address published", times);
-    column.add(
-        &format!("{COUNT} Services at once"),
-        time_many(&stage, &served, COUNT).await?.as_secs_f64(),
-        "s",
-    );
-    if let Some((memory, time)) = program.as_ref().map(Daemon::usage).transpose()? {
+    let mut times = vec![time_many(&stage, &served, "bulk", COUNT).await?];
+    let usage = program.as_ref().map(Daemon::usage).transpose()?;
+    // Less than a second is too short to time once.
+    for round in 1..contender.samples() / 2 {
+        stage.take_requests_until_quiet().await?;
+        times.push(time_many(&stage, &served, &format!("round{round}"), COUNT).await?);
+    }
+    column.add_median(&format!("{COUNT} Services at once"), times);
+    if let Some((memory, time)) = usage {
         column.add("CCM peak memory", memory, "MiB");
         column.add("CCM CPU", time, "s");
     }
@@ -91,10 +94,10 @@ pub async fn time_one(stage: &Stage, served: &Moments, name: &str) -> Result<Dur
     Ok(served.of(name).await? - start)
 }
 
-pub async fn time_many(stage: &Stage, served: &Moments, count: usize) -> Result<Duration> {
+pub async fn time_many(stage: &Stage, served: &Moments, prefix: &str, count: usize) -> Result<Duration> {
     let start = Instant::now();
-    many(count, async |index| expose(stage, &format!("bulk-{index}")).await).await?;
-    Ok(served.of_all("bulk", count).await? - start)
+    many(count, async |index| expose(stage, &format!("{prefix}-{index}")).await).await?;
+    Ok(served.of_all(prefix, count).await? - start)
 }
 
 async fn expose(stage: &Stage, name: &str) -> Result<()> {

@@ -217,7 +217,7 @@ impl Actor<'_> {
         }
         let pods = cache.all(self.pass);
         let evictions = stream::iter(pods.iter().filter(|pod| !pod.is_deleting())).map(|pod| async move {
-            let evicted = tenant.connection.client.evict(pod).await;
+            let evicted = tenant.connection.client.evict(pod.as_ref()).await;
             evicted.map_err(|error| Error::other(format!("{}: {error}", Key::of(pod.as_ref()))))
         });
         let all =
