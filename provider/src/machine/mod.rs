@@ -13,6 +13,7 @@ mod readiness;
 mod replacement;
 mod ssh;
 mod status;
+mod straggler;
 mod tend;
 mod user_data;
 mod vm;
@@ -48,6 +49,7 @@ pub struct Memory {
     /// By the machine's UID.
     machines: Shared<String, Remembered>,
     checks: ssh::Checks,
+    departures: straggler::Departures,
 }
 
 #[derive(Default)]
@@ -58,10 +60,13 @@ struct Remembered {
 }
 
 pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
-    let machine = context.kubevirt_machines.get(&pass, &key);
-    let Some(machine) = machine.filter(|machine| context.passes_filter(machine.as_ref())) else {
-        return Ok(Next::Forget);
+    let Some(machine) = context.kubevirt_machines.get(&pass, &key) else {
+        return context.memory.departures.keep_vigil(&pass, &key).await;
     };
+    context.memory.departures.forget_predecessor(&machine);
+    if !context.passes_filter(machine.as_ref()) {
+        return Ok(Next::Forget);
+    }
     let remembered =
         context.memory.machines.get_or_start(&pass, machine.unique_id().into(), Default::default);
     let (mut seen, mut access) = observe(context, &pass, &machine, false).await?;
@@ -116,7 +121,11 @@ impl Actor<'_> {
             Step::DeleteVm(vm) => self.deleted(self.infra()?.delete(vm, DeleteParams::background()).await),
             Step::DeleteVmi(vmi) => self.deleted(self.infra()?.delete(vmi, DeleteParams::background()).await),
             Step::Release(placement) => match self.delete_secrets(placement).await {
-                Ok(()) => return self.release().await,
+                Ok(()) => {
+                    let vms = self.access()?.vms.clone();
+                    self.context.memory.departures.note(self.machine, &placement.namespace, vms);
+                    return self.release().await;
+                }
                 Err(error) => Err(deletion_failed("the VM's Secrets", &error)),
             },
             Step::Abandon => {

@@ -71,7 +71,8 @@ pub fn build(
     labels.extend(
         domain.and_then(|it| Some((label::DESTINATION.into(), it.kube_stellar.clone()?.destination))),
     );
-    let annotations = metadata.annotations.map(|all| without_tracking_keys(Some(all)));
+    let mut annotations = without_tracking_keys(metadata.annotations);
+    annotations.insert(annotation::MADE_FOR.into(), machine.unique_id().into());
     let object = json!({
         "apiVersion": "kubevirt.io/v1",
         "kind": "VirtualMachine",

@@ -14,6 +14,7 @@ capkv_lab::tests![
     another_namespace_is_refused,
 ];
 in_both_layouts![
+    a_creation_that_arrives_late_is_undone,
     deletion_holds_until_the_vm_is_gone,
     deletion_needs_neither_owner_nor_cluster,
     shared_user_data_goes_with_its_last_vm,
@@ -160,5 +161,27 @@ async fn another_namespace_is_refused() -> Result<()> {
         "--allow-cross-namespace",
     );
     assert_eq!((other.find(VM, "m").await?, other.find(SECRET, "m-userdata").await?), (None, None));
+    Ok(())
+}
+
+async fn a_creation_that_arrives_late_is_undone(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    let mut requests = Vec::new();
+    for name in ["anothers", "late"] {
+        ready_machine(api, name).await?;
+        let vm = infra.get(VM, name).await?;
+        let metadata =
+            json!({ "labels": vm["metadata"]["labels"], "annotations": vm["metadata"]["annotations"] });
+        requests.push(json!({ "metadata": metadata, "spec": merged(vm["spec"].clone(), json!({ "runStrategy": "Halted" })) }));
+        api.delete(KV_MACHINE, name).await?;
+        api.until_gone(KV_MACHINE, name).await?;
+    }
+    let for_a_namesake =
+        json!({ "metadata": { "annotations": { "capk.cluster.x-k8s.io/made-for": "another" } } });
+    infra.create(VM, "anothers", merged(requests[0].take(), for_a_namesake)).await?;
+    infra.create(VM, "late", requests[1].take()).await?;
+    infra.until_gone(VM, "late").await?;
+    assert!(!is_deleting(&infra.get(VM, "anothers").await?));
     Ok(())
 }
