@@ -29,3 +29,8 @@ pub async fn within<T, F: Future<Output = Result<T>>>(
     }
     Err(last.context(format!("still waiting after {patience:?}")))
 }
+
+/// Waits for a state that is known without asking anyone.
+pub async fn until(what: &str, holds: impl Fn() -> bool) -> Result<()> {
+    eventually(|| std::future::ready(holds().then_some(()).ok_or_else(|| anyhow!("expected {what}")))).await
+}

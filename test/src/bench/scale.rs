@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::report::Column;
@@ -14,7 +14,7 @@ use crate::management::PROVIDER_NAMESPACE;
 use crate::process::{Daemon, command};
 use crate::sandbox;
 use crate::stand_in::cluster_api::is_provisioned;
-use crate::wait::eventually;
+use crate::wait::until;
 
 const MACHINES: usize = 2000;
 const SERVICES: usize = 1000;
@@ -140,10 +140,7 @@ async fn many_tenants(column: &mut Column<'_>) -> Result<()> {
                 json!({ "labels": { "capk.cluster.x-k8s.io/cloud-controller": "fleet" } }),
             )
             .await?;
-        eventually(async || {
-            Ok(ensure!(fleet.log().matches(" started ").count() == count, "tenant {count} is not served"))
-        })
-        .await?;
+        until("one more tenant to be served", || fleet.log().matches(" started ").count() == count).await?;
         if count == 1 {
             with_one = fleet.usage()?.0;
         }

@@ -24,7 +24,7 @@ use crate::process::{Daemon, run};
 use crate::sandbox::{self, STATE};
 use crate::stand_in::Task;
 use crate::stand_in::cluster_api::{part_of, reference};
-use crate::wait::within;
+use crate::wait::{until, within};
 
 pub const WORK: &str = "work";
 pub const AT_ONCE: usize = 20;
@@ -248,7 +248,8 @@ pub fn once_each<F: Future<Output = Result<()>> + Send>(
         let outcomes = fresh.map(attempt).buffer_unordered(at_once);
         outcomes
             .for_each(|it| {
-                std::future::ready(it.unwrap_or_else(|error| eprintln!("{}: {error:#}", kind.name)))
+                it.unwrap_or_else(|error| eprintln!("{}: {error:#}", kind.name));
+                std::future::ready(())
             })
             .await
     }))
@@ -289,5 +290,5 @@ impl Moments {
 }
 
 pub async fn until_started(program: &Daemon) -> Result<()> {
-    within(PATIENCE, async || Ok(ensure!(program.log().contains("started"), "{}", program.log()))).await
+    until("the program to start", || program.log().contains("started")).await
 }

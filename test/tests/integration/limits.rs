@@ -84,7 +84,11 @@ async fn the_provider_refuses_what_is_too_large() -> Result<()> {
         assert_eq!(status?, 400);
     }
     // The connection may be closed before the refusal has been read.
-    eventually(async || Ok(ensure!(review("", " ", 7_400_000, "{}").await? == 413))).await?;
+    eventually(async || {
+        ensure!(review("", " ", 7_400_000, "{}").await? == 413);
+        Ok(())
+    })
+    .await?;
     assert!(provider.terminate().await?.success());
 
     let arguments = format!(
@@ -130,7 +134,8 @@ async fn the_ccm_refuses_what_is_too_large() -> Result<()> {
         };
         let served = services.iter().filter(|it| !ingress(it).is_empty()).count();
         let refused = services.iter().filter(|it| ingress(it).is_empty() && is_refused(it)).count();
-        Ok(ensure!((served, refused) == (3, 9), "{served} are served and {refused} refused"))
+        ensure!((served, refused) == (3, 9), "{served} are served and {refused} refused");
+        Ok(())
     })
     .await?;
     assert_eq!(tenant.infra.list(SERVICE, "").await?.len(), 3);
