@@ -118,8 +118,9 @@ impl Caller {
     async fn until_routed(&self, launcher: &Host, expected: bool) -> Result<()> {
         eventually(|| async {
             let rules = run(&mut command("nft", "list table ip kube-proxy")).await?;
+            // A former backend's emptied chain keeps its name until some later change, so look for the rule.
             ensure!(
-                rules.contains(&format!("{}/", launcher.address)) == expected,
+                rules.contains(&format!("dnat to {}:", launcher.address)) == expected,
                 "kube-proxy has not caught up"
             );
             Ok(())
