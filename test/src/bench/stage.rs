@@ -102,7 +102,10 @@ impl Stage {
         let kubeconfig = std::fs::read(unlimited(&self.tenant, "default").await?)?;
         api.create_secret(&format!("{name}-kubeconfig"), "value", kubeconfig).await?;
         let progress = json!({ "infrastructureProvisioned": true, "controlPlaneInitialized": true });
-        api.patch_status(CLUSTER, name, json!({ "initialization": progress })).await?;
+        let reached = |kind| json!({ "type": kind, "status": "True", "reason": "Ready", "message": "", "lastTransitionTime": jiff::Timestamp::now() });
+        let conditions = ["InfrastructureReady", "ControlPlaneInitialized"].map(reached);
+        api.patch_status(CLUSTER, name, json!({ "initialization": progress, "conditions": conditions }))
+            .await?;
         api.patch(CLUSTER, name, json!({ "metadata": metadata })).await.map(drop)
     }
 
