@@ -112,6 +112,8 @@ async fn fill_pool(
             metadata["labels"]["cluster.x-k8s.io/deployment-name"] = json!(name(pool));
             spec["failureDomain"] = pool["spec"]["template"]["spec"]["failureDomain"].clone();
         }
+        // The real schema drops a null, and the minimal one would keep it.
+        spec.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
         let machine =
             api.ensure(MACHINE, &machine_name, json!({ "metadata": metadata, "spec": spec })).await?;
         metadata["ownerReferences"] = owned_by(&machine);
