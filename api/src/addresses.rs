@@ -4,13 +4,13 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use k8s_openapi::api::core::v1::Node;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::kubevirt::{Interface, VirtualMachineInstance};
 use crate::meta::Meta;
 use crate::names::annotation;
+use crate::node::Node;
 
 /// The address that a kubelet was told to use, or a pair of them.
 pub const PROVIDED_NODE_IP: &str = "alpha.kubernetes.io/provided-node-ip";
@@ -93,9 +93,7 @@ fn is_reported(vmi: &VirtualMachineInstance, ip: IpAddr) -> bool {
 }
 
 fn kubelet_ips(node: &Node) -> Vec<IpAddr> {
-    let addresses = node.status.iter().flat_map(|status| &status.addresses).flatten();
-    let first = addresses.filter(|it| it.type_ == "InternalIP").map(|it| it.address.as_str()).next();
-    let stated = node.annotation(PROVIDED_NODE_IP).or(first).unwrap_or_default();
+    let stated = node.annotation(PROVIDED_NODE_IP).or(node.internal_ips().next()).unwrap_or_default();
     stated.split(',').take(2).filter_map(|text| text.trim().parse().ok()).collect()
 }
 

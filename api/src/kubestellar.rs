@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::Node;
 use kube::core::ObjectMeta;
 use serde::Deserialize;
 
 use crate::addresses::PROVIDED_NODE_IP;
 use crate::kubevirt::{Condition, Interface, VirtualMachine, VirtualMachineInstance, VmiStatus};
 use crate::meta::Meta;
+use crate::node::Node;
 
 resource! {
     /// What a BindingPolicy has come to select.
@@ -68,10 +68,9 @@ pub fn presumed_instance(
     network: Option<&str>,
 ) -> Option<VirtualMachineInstance> {
     vm.status.as_ref().filter(|status| status.ready && !vm.is_deleting())?;
-    let reported = node.iter().flat_map(|node| &node.status).flat_map(|it| &it.addresses).flatten();
     let provided =
         node.and_then(|node| node.annotation(PROVIDED_NODE_IP)).into_iter().flat_map(|it| it.split(','));
-    let ips = provided.chain(reported.filter(|it| it.type_ == "InternalIP").map(|it| it.address.as_str()));
+    let ips = provided.chain(node.into_iter().flat_map(Node::internal_ips));
     let interface = Interface {
         name: network.unwrap_or("default").into(),
         ip_addresses: ips.map(|ip| ip.trim().into()).collect(),

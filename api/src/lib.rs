@@ -16,7 +16,9 @@ pub mod machine;
 pub mod meta;
 pub mod mirror;
 pub mod names;
+pub mod node;
 pub mod remediation;
+pub mod slice;
 pub mod workload;
 
 pub use crd::crds;

@@ -43,9 +43,17 @@ impl<K: Resource> Meta for K {}
 
 /// Drops every annotation but these, to keep a cached object small.
 pub fn keep_annotations(object: &mut impl Resource, keys: &[&str]) {
-    let annotations = &mut object.meta_mut().annotations;
-    annotations.iter_mut().for_each(|all| all.retain(|key, _| keys.contains(&key.as_str())));
-    annotations.take_if(|all| all.is_empty());
+    keep(&mut object.meta_mut().annotations, keys);
+}
+
+/// Likewise for labels.
+pub fn keep_labels(object: &mut impl Resource, keys: &[&str]) {
+    keep(&mut object.meta_mut().labels, keys);
+}
+
+fn keep(map: &mut Option<BTreeMap<String, String>>, keys: &[&str]) {
+    map.iter_mut().for_each(|all| all.retain(|key, _| keys.contains(&key.as_str())));
+    map.take_if(|all| all.is_empty());
 }
 
 /// Builds a label or annotation map.

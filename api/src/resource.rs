@@ -1,4 +1,4 @@
-/// Declares a kind, which is namespaced unless a scope follows its plural.
+/// Declares a kind, which is namespaced unless a scope follows its plural, or makes one of a struct.
 ///
 /// kube's `CustomResource` derive insists on a `spec`, and the Go provider's users store
 /// KubevirtClusters that have none.
@@ -24,6 +24,9 @@ macro_rules! resource {
             $(pub status: Option<$status>,)?
         }
 
+        $crate::resource! { impl $kind in $group, $version, $plural, $scope }
+    };
+    (impl $kind:ident in $group:literal, $version:literal, $plural:literal, $scope:ident) => {
         impl k8s_openapi::Resource for $kind {
             const API_VERSION: &'static str = if $group.is_empty() { $version } else { concat!($group, "/", $version) };
             const GROUP: &'static str = $group;

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use capkv_api::node::Node;
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Client, Key, Kind};
 use capkv_runtime::events::Events;
 use capkv_runtime::queue::Trigger;
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus, NodeSystemInfo};
 use parking_lot::Mutex;
 
 use crate::config::CloudConfig;
@@ -47,7 +47,8 @@ impl<'a> Context<'a> {
     ) -> Self {
         let Tenant { name: cluster, client, home, domains, has_unusable_domain, cache_budget, .. } = tenant;
         let tenant_budget = cache_budget.or(Some(SOLE_TENANT_BUDGET));
-        let nodes = Watch::all().trim(trim_node).within_budget(tenant_budget).trigger(node_trigger);
+        let nodes =
+            Watch::all().trim(Node::keep_readiness).within_budget(tenant_budget).trigger(node_trigger);
         let nodes = Cache::cluster_scoped(client, nodes);
         let watch = |place| Site::watch(place, cluster, *cache_budget);
         let (first, others): (_, Vec<_>) = (watch(home), domains.iter().map(watch).collect());
@@ -82,20 +83,4 @@ impl<'a> Context<'a> {
     pub fn clear_warning(&self, key: &Key) {
         self.last_warnings.lock().remove(key);
     }
-}
-
-/// Drops image lists and all conditions but one, which are most of a Node.
-fn trim_node(node: &mut Node) {
-    let status = node.status.take().unwrap_or_default();
-    let ready = status.conditions.into_iter().flatten().filter(|condition| condition.type_ == "Ready");
-    let ready =
-        ready.map(|it| NodeCondition { message: None, reason: None, last_transition_time: None, ..it });
-    node.status = Some(NodeStatus {
-        addresses: status.addresses,
-        conditions: Some(ready.collect()),
-        node_info: status
-            .node_info
-            .map(|it| NodeSystemInfo { system_uuid: it.system_uuid, ..NodeSystemInfo::default() }),
-        ..NodeStatus::default()
-    });
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names;
-use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use capkv_api::node::Node;
 
 const INSTANCE_ID_LABEL: &str = "node.kubernetes.io/instance-id";
 
@@ -18,7 +18,7 @@ pub enum NoMatch {
 
 /// The name of the VM, if the Node states it.
 pub fn stated_name(node: &Node) -> Result<Option<&str>, NoMatch> {
-    match provider_id(node) {
+    match node.provider_id() {
         Some(id) => names::vm_of_provider_id(id).map(Some).ok_or(NoMatch::ForeignProviderId),
         None => Ok(node.label(INSTANCE_ID_LABEL)),
     }
@@ -46,11 +46,7 @@ pub fn find<'a>(
             (Some(_), Some(_)) => Err(NoMatch::Ambiguous),
         }
     };
-    let uuid = node
-        .status
-        .as_ref()
-        .and_then(|status| status.node_info.as_ref())
-        .map_or("", |info| &info.system_uuid);
+    let uuid = node.status.as_ref().map_or("", |status| &status.node_info.system_uuid);
     let hostname = node.name().split('.').next().unwrap_or_default();
     named(node.name())
         .or_else(|_| {
@@ -60,18 +56,6 @@ pub fn find<'a>(
             only(&|vmi| vmi.hostname() == hostname)
                 .map_err(|cause| if cause == NoMatch::Missing { by_uuid } else { cause })
         })
-}
-
-pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
-    node.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == "Ready" && it.status == "True")
-}
-
-pub fn provider_id(node: &Node) -> Option<&str> {
-    node.spec.as_ref()?.provider_id.as_deref().filter(|id| !id.is_empty())
-}
-
-pub fn has_taint(node: &Node, key: &str) -> bool {
-    node.spec.iter().flat_map(|spec| &spec.taints).flatten().any(|taint| taint.key == key)
 }
 
 #[cfg(test)]

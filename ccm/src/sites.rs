@@ -6,10 +6,10 @@ use capkv_api::kubestellar::presumed_instance;
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
+use capkv_api::node::Node;
 use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{Client, Error, Key, Result};
 use capkv_runtime::pass::{Pass, Shared};
-use k8s_openapi::api::core::v1::Node;
 
 use crate::context::Context;
 

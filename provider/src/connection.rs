@@ -8,14 +8,15 @@ use capkv_api::kubestellar::Binding;
 use capkv_api::kubevirt::{
     DataVolume, VirtualMachine, VirtualMachineInstance, VirtualMachineInstanceMigration,
 };
-use capkv_api::meta::{Meta, keep_annotations};
+use capkv_api::meta::{Meta, keep_annotations, keep_labels};
 use capkv_api::names::{annotation, label};
+use capkv_api::node::Node;
+use capkv_api::slice::EndpointSlice;
 use capkv_api::workload::Pod;
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{self, Client, Key};
 use capkv_runtime::pass::{Pass, Shared};
-use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeSpec, NodeStatus, Service};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::core::v1::Service;
 use tokio::sync::OnceCell;
 
 pub const SLICE_MANAGER: &str = "capkv-provider";
@@ -64,10 +65,7 @@ impl Connection {
     pub fn vms(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachine>> {
         self.watches.vms.get_or_start(pass, scope.map(Into::into), || {
             let watch = Watch::<VirtualMachine>::labelled(label::MACHINE_NAME)
-                .trim(|vm| {
-                    (vm.metadata.annotations, vm.metadata.finalizers, vm.metadata.generation) =
-                        Default::default()
-                })
+                .trim(trim_vm)
                 .group_by(|vm| Some(Key::new(vm.ns(), vm.user_data_secret()?)));
             Cache::namespaced(&self.client, scope, watch)
         })
@@ -75,12 +73,7 @@ impl Connection {
 
     pub fn vmis(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachineInstance>> {
         self.watches.vmis.get_or_start(pass, scope.map(Into::into), || {
-            let watch = Watch::labelled(label::MACHINE_NAME).trim(|vmi: &mut VirtualMachineInstance| {
-                keep_annotations(vmi, &[annotation::ADDRESS_RULES]);
-                (vmi.metadata.owner_references, vmi.metadata.finalizers, vmi.metadata.generation) =
-                    Default::default();
-            });
-            Cache::namespaced(&self.client, scope, watch)
+            Cache::namespaced(&self.client, scope, Watch::labelled(label::MACHINE_NAME).trim(trim_vmi))
         })
     }
 
@@ -140,7 +133,7 @@ impl Connection {
     /// Grouped by provider ID.
     pub fn nodes(&self, pass: &Pass) -> Arc<Cache<Node>> {
         self.watches.nodes.get_or_start(pass, (), || {
-            let by_provider_id = |node: &Node| Some(Key::new("", node.spec.as_ref()?.provider_id.as_ref()?));
+            let by_provider_id = |node: &Node| Some(Key::new("", node.provider_id()?));
             Cache::cluster_scoped(&self.client, Watch::all().trim(trim_node).group_by(by_provider_id))
         })
     }
@@ -155,29 +148,32 @@ impl Connection {
     }
 }
 
-pub fn is_ready(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
-    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
-}
-
 fn keep_identity(object: &mut impl Meta) {
     (object.meta_mut().labels, object.meta_mut().annotations) = (None, None);
 }
 
 fn trim_node(node: &mut Node) {
-    let (spec, status) = (node.spec.take().unwrap_or_default(), node.status.take().unwrap_or_default());
-    let provider_id = spec.provider_id.filter(|id| !id.is_empty());
-    node.spec = Some(NodeSpec { provider_id, unschedulable: spec.unschedulable, ..NodeSpec::default() });
-    let ready = status.conditions.into_iter().flatten().find(|it| it.type_ == "Ready" && it.status == "True");
-    let addresses = status.addresses.into_iter().flatten().filter(|it| it.type_ == "InternalIP");
-    node.status = Some(NodeStatus {
-        conditions: ready
-            .map(|it| vec![NodeCondition { type_: it.type_, status: it.status, ..NodeCondition::default() }]),
-        addresses: Some(addresses.take(2).collect()),
-        ..NodeStatus::default()
-    });
-    node.metadata.labels = None;
+    node.keep_readiness();
+    if let Some(status) = &mut node.status {
+        status.conditions.iter_mut().for_each(|ready| ready.last_heartbeat_time = None);
+        status.addresses.retain(|it| it.type_ == "InternalIP");
+        status.addresses.truncate(2);
+        status.node_info = Default::default();
+    }
+    (node.spec.taints, node.metadata.labels) = (None, None);
     keep_annotations(node, &[PROVIDED_NODE_IP]);
+}
+
+fn trim_vm(vm: &mut VirtualMachine) {
+    use label::{CLUSTER_NAME, DESTINATION, MACHINE_NAME, MACHINE_NAMESPACE, ROLE, VM_IS_TERMINAL};
+    keep_labels(vm, &[CLUSTER_NAME, DESTINATION, MACHINE_NAME, MACHINE_NAMESPACE, ROLE, VM_IS_TERMINAL]);
+    (vm.metadata.annotations, vm.metadata.finalizers, vm.metadata.generation) = Default::default();
+}
+
+fn trim_vmi(vmi: &mut VirtualMachineInstance) {
+    keep_labels(vmi, &[label::MACHINE_NAME, label::MACHINE_NAMESPACE, label::VM_IS_TERMINAL]);
+    keep_annotations(vmi, &[annotation::ADDRESS_RULES]);
+    (vmi.metadata.owner_references, vmi.metadata.finalizers, vmi.metadata.generation) = Default::default();
 }
 
 fn trim_pod(pod: &mut Pod) {

@@ -6,8 +6,9 @@ use capkv_api::capi::{Cluster, Machine};
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::ipam::IPAddressClaim;
 use capkv_api::machine::{KubevirtMachine, KubevirtMachineTemplate};
-use capkv_api::meta::{Meta, keep_annotations};
+use capkv_api::meta::{Meta, keep_annotations, keep_labels};
 use capkv_api::names::{self, annotation, is_dns_label, label};
+use capkv_api::node::Node;
 use capkv_api::remediation::KubevirtRemediation;
 use capkv_api::workload::Deployment;
 use capkv_runtime::cache::{Cache, Health, Watch};
@@ -17,7 +18,7 @@ use capkv_runtime::infra::{self, recorded_secret};
 use capkv_runtime::pass::{Pass, Shared};
 use capkv_runtime::queue::Trigger;
 use capkv_runtime::secrets::Secrets;
-use k8s_openapi::api::core::v1::{Node, Secret};
+use k8s_openapi::api::core::v1::Secret;
 
 use crate::connection::Connection;
 use crate::flags::Flags;
@@ -74,9 +75,7 @@ impl<'a> Context<'a> {
     pub async fn start(client: &'a Client, flags: &'a Flags, events: Events, triggers: Triggers) -> Self {
         let namespace = flags.namespace();
         let trim_machine = |machine: &mut Machine| {
-            let role =
-                machine.metadata.labels.take().and_then(|mut all| all.remove_entry(label::CONTROL_PLANE));
-            machine.metadata.labels = role.map(|entry| [entry].into());
+            keep_labels(machine, &[label::CONTROL_PLANE]);
             (machine.metadata.generation, machine.metadata.owner_references) = (None, None);
             keep_annotations(machine, &[annotation::REMEDIATE_MACHINE]);
         };

@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::ObjectMeta;
+use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::mpsc;
 
 use crate::client::{Client, Kind};
@@ -15,17 +16,17 @@ const SENDERS: usize = 4;
 
 pub struct Events {
     component: &'static str,
-    outbox: mpsc::Sender<Box<Event>>,
+    /// Each with its namespace. Text takes a third of the memory.
+    outbox: mpsc::Sender<(String, Box<RawValue>)>,
 }
 
 impl Events {
     /// Also returns the future that delivers them, which must run beside the controllers.
     pub fn new(client: &Client, component: &'static str) -> (Self, impl Future<Output = ()>) {
-        let (outbox, mut inbox) = mpsc::channel::<Box<Event>>(BACKLOG);
+        let (outbox, mut inbox) = mpsc::channel::<(String, Box<RawValue>)>(BACKLOG);
         let queued = futures::stream::poll_fn(move |context| inbox.poll_recv(context));
-        let delivery = queued.for_each_concurrent(SENDERS, async |event| {
-            let namespace = event.involved_object.namespace.as_deref().unwrap_or("default");
-            if let Err(error) = client.create::<Event>(namespace, &event).await {
+        let delivery = queued.for_each_concurrent(SENDERS, async |(namespace, event)| {
+            if let Err(error) = client.create::<Event>(&namespace, &event).await {
                 tracing::debug!(error = error.to_string(), "dropped an Event");
             }
         });
@@ -46,7 +47,8 @@ impl Events {
         let now = Some(Time(Timestamp::now()));
         let involved_object = object.object_ref(&());
         let generate_name = involved_object.name.as_ref().map(|name| format!("{name}-"));
-        let _ = self.outbox.try_send(Box::new(Event {
+        let namespace = involved_object.namespace.clone().unwrap_or_else(|| "default".into());
+        let event = Event {
             metadata: ObjectMeta { generate_name, ..ObjectMeta::default() },
             involved_object,
             type_: Some(severity.to_owned()),
@@ -57,6 +59,9 @@ impl Events {
             first_timestamp: now.clone(),
             last_timestamp: now,
             ..Event::default()
-        }));
+        };
+        if let Ok(event) = to_raw_value(&event) {
+            let _ = self.outbox.try_send((namespace, event));
+        }
     }
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use tokio_util::task::AbortOnDropHandle;
 
 /// Caches wake a pass when something that it read changes. Its queue holds on to it until the next
@@ -35,7 +36,7 @@ impl Pass {
         let pass = Arc::downgrade(&self.0);
         let timer = tokio::spawn(async move {
             tokio::time::sleep(delay).await;
-            wake(pass);
+            wake(&pass);
         });
         self.keep(Arc::new(AbortOnDropHandle::new(timer)));
     }
@@ -117,7 +118,7 @@ impl<T: PartialEq> Derived<T> {
 
 /// Passes waiting on topics. A topic is stored as its hash; a collision only wakes a pass in vain.
 #[derive(Default)]
-pub(crate) struct Subscribers(HashMap<u64, Vec<Weak<Inner>>>);
+pub(crate) struct Subscribers(HashMap<u64, SmallVec<[Weak<Inner>; 2]>>);
 
 impl Subscribers {
     pub fn add(&mut self, topic: impl Hash, pass: &Pass) {
@@ -128,7 +129,7 @@ impl Subscribers {
         }
         let passes = self.0.entry(hash(topic)).or_default();
         if passes.len() == passes.capacity() {
-            passes.retain(is_alive);
+            passes.retain(|pass| is_alive(pass));
             passes.reserve_exact(passes.len().max(1));
         }
         if !passes.last().is_some_and(|last| is(last, pass)) {
@@ -139,16 +140,22 @@ impl Subscribers {
     /// Wakes and forgets the topic's passes, except the `author` of the change, which knows of it.
     pub fn wake(&mut self, topic: impl Hash, author: Option<&Pass>) {
         if let Some(passes) = self.0.get_mut(&hash(topic)) {
-            passes.extract_if(.., |pass| !author.is_some_and(|author| is(pass, author))).for_each(wake);
+            passes.retain(|pass| {
+                let is_author = author.is_some_and(|author| is(pass, author));
+                if !is_author {
+                    wake(pass);
+                }
+                is_author
+            });
         }
     }
 
     pub fn wake_all(&mut self) {
-        self.0.drain().flat_map(|(_, passes)| passes).for_each(wake);
+        self.0.drain().flat_map(|(_, passes)| passes).for_each(|pass| wake(&pass));
     }
 }
 
-fn wake(pass: Weak<Inner>) {
+fn wake(pass: &Weak<Inner>) {
     if let Some(pass) = pass.upgrade() {
         (pass.wake)();
     }

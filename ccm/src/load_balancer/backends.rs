@@ -6,10 +6,10 @@ use std::sync::Arc;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::{label, role};
-use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use capkv_api::node::Node;
+use capkv_api::slice::EndpointSlice;
 
-use crate::instance::{self, has_taint, ready_condition};
+use crate::instance;
 
 const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -19,9 +19,7 @@ const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 pub fn hosting_nodes(slices: &[Arc<EndpointSlice>]) -> Option<BTreeSet<&str>> {
     let endpoints = slices.iter().flat_map(|slice| slice.endpoints.iter());
     endpoints
-        .filter(|endpoint| {
-            endpoint.conditions.as_ref().and_then(|conditions| conditions.ready) != Some(false)
-        })
+        .filter(|endpoint| endpoint.conditions.ready != Some(false))
         .map(|endpoint| endpoint.node_name.as_deref())
         .collect()
 }
@@ -36,8 +34,7 @@ pub struct Remote {
 }
 
 pub fn unseen_vms(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> BTreeSet<String> {
-    let serving =
-        nodes.iter().filter(|node| ready_condition(node).is_some() && !has_taint(node, AUTOSCALER_TAINT));
+    let serving = nodes.iter().filter(|node| node.is_ready() && !node.has_taint(AUTOSCALER_TAINT));
     let unmatched = serving.filter(|node| instance::find(node, vmis).is_err());
     unmatched
         .filter_map(|node| Some(instance::stated_name(node).ok()?.unwrap_or(node.name()).into()))
@@ -63,7 +60,7 @@ impl Roster {
         let running = |node: &Node| instance::find(node, vmis).ok().filter(|vmi| vmi.is_running());
 
         // More likely the control plane has lost sight of its Nodes than that all have failed.
-        if nodes.iter().all(|node| ready_condition(node).is_none()) {
+        if nodes.iter().all(|node| !node.is_ready()) {
             let node_of: BTreeMap<_, _> =
                 nodes.iter().filter_map(|node| Some((running(node)?.name(), node.name()))).collect();
             let candidate = |vmi: &Arc<VirtualMachineInstance>| Candidate {
@@ -76,13 +73,13 @@ impl Roster {
         }
 
         let candidate = |node: &Arc<Node>| {
-            let (ready, vmi) = (ready_condition(node)?, running(node)?);
+            let (ready, vmi) = (node.readiness()?, running(node)?);
             let (beat, start) = (&ready.last_heartbeat_time, &vmi.metadata.creation_timestamp);
-            (!node.is_deleting() && !has_taint(node, AUTOSCALER_TAINT)).then(|| Candidate {
+            (!node.is_deleting() && !node.has_taint(AUTOSCALER_TAINT)).then(|| Candidate {
                 node: Some(node.name().into()),
                 vmi: vmi.clone(),
                 is_booting: beat.as_ref().zip(start.as_ref()).is_some_and(|(beat, start)| beat.0 < start.0),
-                is_last_resort: is_cordoned(node),
+                is_last_resort: node.spec.unschedulable,
             })
         };
         let included: Vec<_> = nodes.iter().filter(|node| !is_excluded(node)).filter_map(candidate).collect();
@@ -136,10 +133,6 @@ fn prefer<T>(mut items: Vec<T>, preferred: impl Fn(&T) -> bool) -> Vec<T> {
         items.retain(preferred);
     }
     items
-}
-
-fn is_cordoned(node: &Node) -> bool {
-    node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
 }
 
 fn is_excluded(node: &Node) -> bool {

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
+use capkv_api::slice::EndpointSlice;
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Error, Key, Result, finalizers};
 use capkv_runtime::digest;
@@ -22,7 +23,6 @@ use capkv_runtime::metrics::{Census, Counted};
 use capkv_runtime::pass::{Derived, Pass, Shared};
 use capkv_runtime::queue::{Next, Trigger};
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Service};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::DeleteParams;
 use parking_lot::Mutex;
 use serde_json::{Value, json};

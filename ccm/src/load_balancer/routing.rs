@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use capkv_api::meta::Meta;
+use capkv_api::meta::{Meta, keep_labels};
 use capkv_api::names::label;
+use capkv_api::slice::{Endpoint, EndpointSlice};
 use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{Key, Result};
 use capkv_runtime::pass::Pass;
 use k8s_openapi::api::core::v1::{Endpoints, Service};
-use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::api::DeleteParams;
 use serde_json::json;
 
@@ -120,12 +120,8 @@ pub fn by_service(slice: &EndpointSlice) -> Option<Key> {
 
 /// Of a tenant's slices, only where its Pods run matters.
 fn keep_placement(slice: &mut EndpointSlice) {
-    (slice.ports, slice.metadata.annotations, slice.metadata.generation) = (None, None, None);
-    for endpoint in &mut slice.endpoints {
-        *endpoint = Endpoint {
-            node_name: endpoint.node_name.take(),
-            conditions: endpoint.conditions.take(),
-            ..Endpoint::default()
-        };
-    }
+    keep_labels(slice, &[label::SLICE_SERVICE]);
+    let metadata = &mut slice.metadata;
+    (slice.ports, metadata.annotations, metadata.generation, metadata.owner_references) = Default::default();
+    slice.endpoints.iter_mut().for_each(Endpoint::keep_placement);
 }

@@ -5,13 +5,10 @@ use std::sync::Arc;
 
 use capkv_api::addresses::backend_ip;
 use capkv_api::kubevirt::VirtualMachineInstance;
-use capkv_api::meta::{Meta, string_map};
+use capkv_api::meta::Meta;
 use capkv_api::names::label;
-use k8s_openapi::api::core::v1::{ObjectReference, Service};
-use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use kube::Resource;
-use kube::core::ObjectMeta;
+use capkv_api::slice::{Endpoint, EndpointSlice};
+use k8s_openapi::api::core::v1::Service;
 
 use super::backends::Remote;
 use crate::config::LoadBalancer;
@@ -62,10 +59,7 @@ pub fn plan<'a>(
         for slice in existing.iter().filter(|slice| slice.address_type == *family) {
             let staying = slice.endpoints.iter().filter_map(|old| {
                 let address = old.addresses.first()?;
-                let remote_vm = old.target_ref.as_ref().filter(|it| it.kind.as_deref() == Some(REMOTE_KIND));
-                let is_unseen = remote_vm
-                    .and_then(|it| it.name.as_ref())
-                    .is_some_and(|name| remote.unseen.contains(name));
+                let is_unseen = old.target(REMOTE_KIND).is_some_and(|name| remote.unseen.contains(name));
                 unplaced.remove(address).or_else(|| is_unseen.then(|| old.clone()))
             });
             slices.push((slice, staying.collect::<Vec<_>>()));
@@ -77,10 +71,8 @@ pub fn plan<'a>(
                 unwanted.push(slice);
                 continue;
             }
-            let wanted = build(mirror, slice.name(), family, endpoints);
-            if (&wanted.endpoints, &wanted.ports, &wanted.metadata.owner_references)
-                != (&slice.endpoints, &slice.ports, &slice.metadata.owner_references)
-            {
+            let wanted = EndpointSlice::of(mirror, MANAGER, slice.name(), family, endpoints);
+            if slice.differs_from(&wanted) {
                 writes.push(Write::Update(slice, wanted));
             }
         }
@@ -88,7 +80,7 @@ pub fn plan<'a>(
         let names = (0..).map(|index: usize| format!("{}-{}-{index}", mirror.name(), family.to_lowercase()));
         let free_names = names.filter(|name| existing.iter().all(|slice| slice.name() != name));
         for (endpoints, name) in unplaced.collect::<Vec<_>>().chunks(MAX_ENDPOINTS).zip(free_names) {
-            writes.push(Write::Create(build(mirror, &name, family, endpoints.to_vec())));
+            writes.push(Write::Create(EndpointSlice::of(mirror, MANAGER, &name, family, endpoints.to_vec())));
         }
     }
     writes.extend(unwanted.into_iter().map(|slice| Write::Delete(slice)));
@@ -107,53 +99,15 @@ fn endpoints(
         let is_believed = trust.is_none_or(|is_believed| *is_believed && config.backend_cidrs.is_empty());
         let network = config.network.as_deref();
         let address = backend_ip(vmi, network, family == "IPv6", is_believed, is_trusted)?;
-        let endpoint = Endpoint {
-            addresses: vec![address.to_string()],
-            conditions: Some(EndpointConditions {
-                ready: Some(true),
-                serving: Some(true),
-                terminating: Some(false),
-            }),
+        let mut endpoint = Endpoint::ready(address);
+        match trust {
+            None => endpoint.node_name = vmi.host().map(Into::into),
             // Another cluster's host is no Node of this one.
-            node_name: vmi.host().filter(|_| trust.is_none()).map(Into::into),
-            target_ref: trust.map(|_| ObjectReference {
-                kind: Some(REMOTE_KIND.into()),
-                name: Some(vmi.name().into()),
-                ..ObjectReference::default()
-            }),
-            ..Endpoint::default()
-        };
+            Some(_) => endpoint = endpoint.with_target(REMOTE_KIND, vmi.name()),
+        }
         Some((address.to_string(), endpoint))
     };
     backends.iter().filter_map(endpoint).collect()
-}
-
-fn build(mirror: &Service, name: &str, family: &str, endpoints: Vec<Endpoint>) -> EndpointSlice {
-    let ports = mirror.spec.iter().flat_map(|spec| &spec.ports).flatten().map(|port| EndpointPort {
-        name: Some(port.name.clone().unwrap_or_default()),
-        protocol: port.protocol.clone(),
-        app_protocol: port.app_protocol.clone(),
-        port: match port.target_port {
-            Some(IntOrString::Int(number)) => Some(number),
-            _ => None,
-        },
-    });
-    let labels = string_map([
-        (label::CLUSTER_NAME, mirror.label(label::CLUSTER_NAME).unwrap_or_default()),
-        (label::SLICE_SERVICE, mirror.name()),
-        (label::SLICE_MANAGER, MANAGER),
-    ]);
-    EndpointSlice {
-        metadata: ObjectMeta {
-            name: Some(name.to_owned()),
-            labels: Some(labels),
-            owner_references: mirror.controller_owner_ref(&()).map(|owner| vec![owner]),
-            ..ObjectMeta::default()
-        },
-        address_type: family.to_owned(),
-        ports: Some(ports.collect()),
-        endpoints,
-    }
 }
 
 #[cfg(test)]

@@ -6,11 +6,11 @@ use capkv_api::addresses;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation};
-use k8s_openapi::api::core::v1::{Node, NodeAddress};
+use capkv_api::node::Node;
+use k8s_openapi::api::core::v1::NodeAddress;
 use serde_json::{Value, json};
 
 use super::labels::{self, Host};
-use crate::instance::has_taint;
 
 pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
@@ -33,7 +33,7 @@ pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
     if let Some(missing) = addresses::missing_provided_ip(vmi, node) {
         return Step::WaitForAddress(missing);
     }
-    let current = node.status.as_ref().and_then(|status| status.addresses.as_deref()).unwrap_or_default();
+    let current = node.addresses();
     let ips = addresses::node_addresses(vmi, Some(node));
     let record = ips.iter().map(|(_, ip)| ip.to_string()).collect::<Vec<_>>().join(",");
     let recorded = ips.is_empty() || node.annotation(annotation::VM_ADDRESSES) == Some(&record);
@@ -48,7 +48,7 @@ pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
             return Step::SetAddresses(wanted);
         }
     }
-    match (recorded, has_taint(node, UNINITIALIZED)) {
+    match (recorded, node.has_taint(UNINITIALIZED)) {
         (false, _) => Step::RecordAddresses(record),
         // Until it runs it has no host, and so no zone.
         (true, true) if vmi.is_running() => Step::Initialize,
@@ -63,7 +63,7 @@ pub fn initialization(node: &Node, vmi: &VirtualMachineInstance, host: &Host) ->
 }
 
 pub fn taints_without(node: &Node, key: &str) -> Vec<Value> {
-    let taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
+    let taints = node.spec.taints.iter().flatten();
     taints.filter(|taint| taint.key != key).map(|taint| json!(taint)).collect()
 }
 

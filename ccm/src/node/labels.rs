@@ -3,8 +3,8 @@
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, is_label_value};
+use capkv_api::node::Node;
 use capkv_runtime::digest;
-use k8s_openapi::api::core::v1::Node;
 use serde_json::{Map, Value, json};
 
 /// Each is a stable key and its old twin.

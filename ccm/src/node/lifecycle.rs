@@ -4,15 +4,14 @@ use std::time::Duration;
 
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation};
+use capkv_api::node::Node;
 use capkv_runtime::client::Result;
 use capkv_runtime::pass::Pass;
-use k8s_openapi::api::core::v1::Node;
 use kube::api::DeleteParams;
 use serde_json::json;
 
 use super::Nodes;
 use super::decide::taints_without;
-use crate::instance::{self, has_taint};
 use crate::sites::Sighting;
 
 const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
@@ -22,7 +21,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(30);
 impl Nodes<'_> {
     /// Returns whether it changed the Node. Only a provider ID is sure enough a link to act on.
     pub(super) async fn follow_vm(&self, pass: &Pass, node: &Node) -> Result<bool> {
-        let Some(name) = instance::provider_id(node).and_then(names::vm_of_provider_id) else {
+        let Some(name) = node.provider_id().and_then(names::vm_of_provider_id) else {
             return Ok(false);
         };
         let context = self.context;
@@ -30,7 +29,7 @@ impl Nodes<'_> {
         if vmi.is_some() {
             self.seen.lock().insert(node.name().into());
         }
-        if instance::ready_condition(node).is_some() {
+        if node.is_ready() {
             return self.set_shutdown_taint(pass, node, false).await;
         }
         if vmi.is_some_and(|vmi| !vmi.has_ended()) {
@@ -72,7 +71,7 @@ impl Nodes<'_> {
     }
 
     async fn set_shutdown_taint(&self, pass: &Pass, node: &Node, present: bool) -> Result<bool> {
-        if has_taint(node, SHUTDOWN) == present {
+        if node.has_taint(SHUTDOWN) == present {
             return Ok(false);
         }
         let mut taints = taints_without(node, SHUTDOWN);

@@ -9,15 +9,15 @@ use std::collections::HashSet;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
+use capkv_api::node::Node;
 use capkv_runtime::client::{Key, Result};
 use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::Next;
-use k8s_openapi::api::core::v1::Node;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::context::Context;
-use crate::instance::{self, NoMatch, has_taint};
+use crate::instance::{self, NoMatch};
 use crate::sites::Place;
 use decide::{Step, UNINITIALIZED};
 use labels::Host;
@@ -68,7 +68,7 @@ impl<'a> Nodes<'a> {
         };
         let vmi = match instance::find(node, &vmis) {
             Ok(vmi) => vmi.as_ref(),
-            Err(NoMatch::Missing) if !has_taint(node, UNINITIALIZED) => return Ok(false),
+            Err(NoMatch::Missing) if !node.has_taint(UNINITIALIZED) => return Ok(false),
             Err(cause) => {
                 context.warn(node, "InstanceNotFound", &self.explain(&cause));
                 return Ok(false);

@@ -8,25 +8,23 @@ use std::time::Duration;
 
 use capkv_api::addresses::backend_ip;
 use capkv_api::machine::KubevirtMachine;
-use capkv_api::meta::{Meta, string_map};
-use capkv_api::names::{annotation, label};
+use capkv_api::meta::Meta;
+use capkv_api::names::annotation;
+use capkv_api::slice::{Endpoint, EndpointSlice};
 use capkv_runtime::cache::Health;
 use capkv_runtime::client::{Error, Key, Result};
 use capkv_runtime::infra::may_choose_backends;
-use k8s_openapi::api::core::v1::{ObjectReference, Service};
-use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use kube::Resource;
+use k8s_openapi::api::core::v1::Service;
 use kube::api::DeleteParams;
-use kube::core::ObjectMeta;
 use serde_json::json;
 
 use super::Actor;
-use crate::connection::{SLICE_MANAGER, is_ready};
+use crate::connection::SLICE_MANAGER;
 use crate::machine::{self, Observed};
 use crate::placement::Placement;
 use crate::verdict::{Halt, Verdict};
 
+const TARGET_KIND: &str = "KubevirtMachine";
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 
 pub enum Routed {
@@ -80,16 +78,15 @@ impl Actor<'_> {
                 served.extend(endpoint.as_ref().map(|_| seen.machine.name()));
                 endpoints.extend(endpoint);
             }
-            let new = build(service, family, endpoints);
+            let name = format!("{}-remote-{}", service.name(), family.to_lowercase());
+            let new = EndpointSlice::of(service, SLICE_MANAGER, &name, family, endpoints);
             match old {
                 None if new.endpoints.is_empty() => {}
                 None => _ = cache.create(self.pass, service.ns(), &new).await?,
                 Some(old) if new.endpoints.is_empty() => {
                     cache.client().delete(old.as_ref(), DeleteParams::background()).await?
                 }
-                Some(old) if essence(old) != essence(&new) => {
-                    _ = cache.patch(self.pass, old, json!(new)).await?
-                }
+                Some(old) if old.differs_from(&new) => _ = cache.patch(self.pass, old, json!(new)).await?,
                 Some(_) => {}
             }
         }
@@ -121,33 +118,18 @@ impl Actor<'_> {
             && (flags.allow_cross_namespace || may_choose_backends(self.object.ns(), home.secret.as_ref()));
         let vmi = seen.our_vmi().filter(|vmi| vmi.is_ready())?;
         let ip = backend_ip(vmi, None, family == "IPv6", is_believed, is_vouched_for)?;
-        Some(Endpoint {
-            addresses: vec![ip.to_string()],
-            conditions: Some(EndpointConditions {
-                ready: Some(true),
-                serving: Some(true),
-                terminating: Some(false),
-            }),
-            target_ref: Some(ObjectReference {
-                kind: Some(KubevirtMachine::kind(&()).into()),
-                name: Some(seen.machine.name().into()),
-                ..ObjectReference::default()
-            }),
-            ..Endpoint::default()
-        })
+        Some(Endpoint::ready(ip).with_target(TARGET_KIND, seen.machine.name()))
     }
 
     /// A VM outlives its cluster's API server, so it stays unless the tenant misses its Node too.
     async fn last_known(&self, seen: &Observed, slice: Option<&Arc<EndpointSlice>>) -> Option<Endpoint> {
-        let is_its = |it: &&Endpoint| {
-            it.target_ref.as_ref().and_then(|it| it.name.as_deref()) == Some(seen.machine.name())
-        };
+        let is_its = |it: &&Endpoint| it.target(TARGET_KIND) == Some(seen.machine.name());
         let endpoint = slice?.endpoints.iter().find(is_its)?;
         let is_unreachable = seen.infra.as_ref().is_err_and(|halt| halt.verdict().is_some());
         let is_lost = is_unreachable
             && machine::tenant(self.context, self.pass, seen).await.is_ok_and(|tenant| {
-                tenant.node.as_deref().is_some_and(|node| !is_ready(node))
-                    && tenant.nodes.all(self.pass).iter().any(|node| is_ready(node))
+                tenant.node.as_deref().is_some_and(|node| !node.is_ready())
+                    && tenant.nodes.all(self.pass).iter().any(|node| node.is_ready())
             });
         (!is_lost).then(|| endpoint.clone())
     }
@@ -160,36 +142,4 @@ impl Actor<'_> {
 
 pub fn failed(error: &Error) -> Verdict {
     Verdict::problem("BackendsFailed", format!("Cannot write the Service's EndpointSlices: {error}"))
-}
-
-fn essence(slice: &EndpointSlice) -> impl PartialEq {
-    (&slice.endpoints, &slice.ports, &slice.metadata.owner_references)
-}
-
-fn build(service: &Service, family: &str, endpoints: Vec<Endpoint>) -> EndpointSlice {
-    let ports = service.spec.iter().flat_map(|spec| &spec.ports).flatten().map(|port| EndpointPort {
-        name: Some(port.name.clone().unwrap_or_default()),
-        protocol: port.protocol.clone(),
-        port: match port.target_port {
-            Some(IntOrString::Int(number)) => Some(number),
-            _ => Some(port.port),
-        },
-        app_protocol: None,
-    });
-    let labels = string_map([
-        (label::CLUSTER_NAME, service.label(label::CLUSTER_NAME).unwrap_or_default()),
-        (label::SLICE_SERVICE, service.name()),
-        (label::SLICE_MANAGER, SLICE_MANAGER),
-    ]);
-    EndpointSlice {
-        metadata: ObjectMeta {
-            name: Some(format!("{}-remote-{}", service.name(), family.to_lowercase())),
-            labels: Some(labels),
-            owner_references: service.controller_owner_ref(&()).map(|owner| vec![owner]),
-            ..ObjectMeta::default()
-        },
-        address_type: family.to_owned(),
-        ports: Some(ports.collect()),
-        endpoints,
-    }
 }

@@ -9,10 +9,10 @@ use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer, label};
+use capkv_api::node::Node;
 use capkv_runtime::cache::{Cache, Health};
 use capkv_runtime::client::{self, Key};
 use capkv_runtime::pass::Pass;
-use k8s_openapi::api::core::v1::Node;
 
 use super::decide::{self, Infra, Observed};
 use super::domain;

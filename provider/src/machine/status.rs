@@ -7,8 +7,9 @@ use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::machine::{KubevirtMachine, KubevirtMachineStatus, MachineAddress};
 use capkv_api::meta::{Initialization, Meta};
 use capkv_api::names;
+use capkv_api::node::{Node, NodeStatus};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, NodeAddress, NodeStatus};
+use k8s_openapi::api::core::v1::NodeAddress;
 
 use super::decide::{Observed, bootstrap_check};
 use crate::pause;
@@ -102,12 +103,8 @@ pub fn paused(machine: &KubevirtMachine, now: Timestamp) -> KubevirtMachineStatu
     status
 }
 
-pub fn provider_id_of(node: &Node) -> Option<&str> {
-    node.spec.as_ref()?.provider_id.as_deref()
-}
-
 pub fn node_verdict(machine: &KubevirtMachine, node: Option<&Node>) -> Verdict {
-    match node.map(|node| (node.name(), provider_id_of(node))) {
+    match node.map(|node| (node.name(), node.provider_id())) {
         None => {
             Verdict::waiting("WaitingForNode", "No Node of this machine's name has registered in the tenant")
         }
@@ -135,7 +132,7 @@ fn reported_addresses(
         let addresses =
             stored.iter().map(|it| NodeAddress { type_: it.kind.clone(), address: it.address.clone() });
         Node {
-            status: Some(NodeStatus { addresses: Some(addresses.collect()), ..NodeStatus::default() }),
+            status: Some(NodeStatus { addresses: addresses.collect(), ..NodeStatus::default() }),
             ..Node::default()
         }
     });

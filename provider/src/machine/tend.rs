@@ -105,9 +105,7 @@ impl Actor<'_> {
     /// A CCM would set the same ID, so there is no need to know whether one runs.
     async fn identify_node(&self, tenant: &mut Tenant) -> Result<()> {
         let is_due = self.machine.is_provisioned() && self.seen.our_vm().is_some();
-        let Some(node) =
-            tenant.node.as_deref().filter(|node| is_due && status::provider_id_of(node).is_none())
-        else {
+        let Some(node) = tenant.node.as_deref().filter(|node| is_due && node.provider_id().is_none()) else {
             return Ok(());
         };
         let patch = json!({ "spec": { "providerID": names::provider_id(self.machine.name()) } });

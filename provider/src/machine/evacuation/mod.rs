@@ -8,12 +8,13 @@ use std::time::Duration;
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance, VirtualMachineInstanceMigration};
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, label, role};
+use capkv_api::node::Node;
 use capkv_runtime::cache::Health;
 use capkv_runtime::client::{Error, Key, Result};
 use capkv_runtime::secrets;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, Secret};
+use k8s_openapi::api::core::v1::Secret;
 use kube::Resource;
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
@@ -22,7 +23,6 @@ use super::Actor;
 use super::decide::{Observed, is_control_plane, owns};
 use super::observe::{self, Tenant};
 use super::user_data::DATA_KEY;
-use crate::connection::is_ready;
 use crate::verdict::Verdict;
 use capkv_runtime::digest;
 pub use decide::Plan;
@@ -239,7 +239,7 @@ impl Actor<'_> {
 
     fn node_state(&self, tenant: &Tenant) -> NodeState {
         let Some(node) = tenant.node.as_deref() else { return NodeState::Absent };
-        if node.spec.as_ref().and_then(|spec| spec.unschedulable) != Some(true) {
+        if !node.spec.unschedulable {
             return NodeState::Schedulable;
         }
         let is_empty = self.machine.annotation(annotation::DRAIN_DEADLINE).is_some() && {
@@ -271,7 +271,7 @@ impl Actor<'_> {
             .filter(|peer| peer.name() != machine.name() && peer.annotation(annotation::EVACUATION).is_none())
             .filter(|peer| peer.status.as_ref().is_some_and(|status| status.ready))
             .filter_map(|peer| observe::node(pass, &tenant?.nodes, &peer, None))
-            .filter(|node| is_ready(node));
+            .filter(|node| node.is_ready());
         Some(ControlPlane { members: members.len(), steady: steady.count(), is_founder })
     }
 
