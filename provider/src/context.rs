@@ -119,6 +119,7 @@ impl<'a> Context<'a> {
         context.machines.synced().await;
         context.kubevirt_clusters.synced().await;
         context.kubevirt_machines.synced().await;
+        context.memory.take_over(&context.kubevirt_machines.all(&Pass::unwatched()));
         context
     }
 

@@ -91,6 +91,11 @@ impl Error {
         self.code.is_none() && self.message.ends_with(TOO_LARGE)
     }
 
+    /// No answer came, or one that leaves open what became of the request.
+    pub(crate) fn may_yet_succeed(&self) -> bool {
+        self.code.is_none_or(|code| code >= 500)
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.code == Some(404)
     }

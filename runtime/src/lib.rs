@@ -9,6 +9,7 @@ pub mod cache;
 pub mod client;
 pub mod diagnostics;
 pub mod digest;
+pub mod doubts;
 pub mod events;
 pub mod flags;
 pub mod infra;

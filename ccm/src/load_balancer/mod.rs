@@ -19,6 +19,7 @@ use capkv_api::slice::EndpointSlice;
 use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Error, Key, Result, finalizers};
 use capkv_runtime::digest;
+use capkv_runtime::doubts::Doubts;
 use capkv_runtime::metrics::{Census, Counted};
 use capkv_runtime::pass::{Derived, Pass, Shared};
 use capkv_runtime::queue::{Next, Trigger};
@@ -55,6 +56,7 @@ pub struct LoadBalancers<'a> {
     remote: Derived<Remote>,
     /// Each creation that is under way holds a reference, and so counts towards the limit.
     creating: Arc<()>,
+    doubts: Doubts,
     /// Our own creation of a mirror does not queue it.
     orphan_check: Trigger,
     /// For each Service, the digest of its mirror's last patch, and when that was applied.
@@ -171,7 +173,7 @@ impl LoadBalancers<'_> {
             }
             Step::AddFinalizer => _ = set_finalizer(true).await?,
             Step::Create(mirror) => {
-                let created = self.create(pass, &mirror).await?;
+                let created = self.create(pass, service, &mirror).await?;
                 self.orphan_check.add(Key::of(&created));
                 let message = format!("Created infra Service {}; waiting for its address", created.name());
                 events.normal(service, "EnsuringLoadBalancer", &message);
@@ -210,6 +212,9 @@ impl LoadBalancers<'_> {
                 return served;
             }
             Step::Route(mirror) => return self.serve(pass, service, mirror).await,
+            Step::Delete(_) | Step::RemoveFinalizer if self.doubts.postpone(pass, service) => {
+                return Ok(Next::OnChange);
+            }
             Step::Delete(mirror) => {
                 infra.delete(mirror, DeleteParams::background()).await?;
                 events.normal(
@@ -229,10 +234,10 @@ impl LoadBalancers<'_> {
         Ok(Next::Now)
     }
 
-    async fn create(&self, pass: &Pass, mirror: &Value) -> Result<Service> {
+    async fn create(&self, pass: &Pass, service: &Service, mirror: &Value) -> Result<Service> {
         self.check_limit()?;
         let _under_way = self.creating.clone();
-        self.mirrors.create(pass, self.context.namespace, mirror).await
+        self.doubts.attempt(service, self.mirrors.create(pass, self.context.namespace, mirror)).await
     }
 
     fn check_limit(&self) -> Result<()> {

@@ -72,12 +72,20 @@ impl<'a> LoadBalancers<'a> {
             roster: Default::default(),
             remote: Default::default(),
             creating: Default::default(),
+            doubts: Default::default(),
             counted: Default::default(),
             told: Default::default(),
             last_patches: Default::default(),
             orphan_check: queues.mirrors.trigger(),
         };
         this.services.synced().await;
+        // A former leader may have been in the middle of making a mirror.
+        for service in this.services.all(&Pass::unwatched()) {
+            if service.has_finalizer(decide::finalizer_for(&service)) && decide::ingress(&service).is_empty()
+            {
+                this.doubts.raise(service.as_ref());
+            }
+        }
         this.mirrors.synced().await;
         if let Some(slices) = &this.slices {
             slices.synced().await;

@@ -32,13 +32,13 @@ impl Actor<'_> {
         refuse_namesake(context, vms, placement, owner)?;
         if machine.spec.has_network_data() {
             let data = network_data::gather(context, pass, machine, owner, &vm).await?;
-            network_data::write(vms.client(), &key.namespace, machine, data).await?;
+            network_data::write(vms.client(), &context.memory.doubts, &key.namespace, machine, data).await?;
         }
 
         let lock = context.memory.user_data_locks.get_or_start(pass, user_data.clone(), RwLock::default);
         let _in_use = lock.read().await;
         self.write_user_data(owner, bootstrap_secret, &user_data).await?;
-        match vms.create(pass, &key.namespace, &vm.object).await {
+        match self.attempt(vms.create(pass, &key.namespace, &vm.object)).await {
             Ok(_) => {
                 context.events.normal(machine, "VMCreated", &format!("Created VirtualMachine {key}"));
                 Ok(Next::Now)

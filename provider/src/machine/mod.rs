@@ -25,6 +25,7 @@ use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer};
 use capkv_runtime::client::{Client, Error, Key, Result, finalizers};
+use capkv_runtime::doubts::Doubts;
 use capkv_runtime::pass::{Pass, Shared};
 use capkv_runtime::queue::Next;
 use jiff::Timestamp;
@@ -50,6 +51,16 @@ pub struct Memory {
     machines: Shared<String, Remembered>,
     checks: ssh::Checks,
     departures: straggler::Departures,
+    doubts: Doubts,
+}
+
+impl Memory {
+    /// A former leader may have been in the middle of making a machine's VM.
+    pub fn take_over(&self, machines: &[Arc<KubevirtMachine>]) {
+        let unfinished =
+            machines.iter().filter(|it| it.has_finalizer(finalizer::MACHINE) && !it.is_provisioned());
+        unfinished.for_each(|machine| self.doubts.raise(machine.as_ref()));
+    }
 }
 
 #[derive(Default)]
@@ -117,6 +128,12 @@ impl Actor<'_> {
                     self.seen.owner.as_deref().is_some_and(decide::is_control_plane),
                 );
                 Ok(next)
+            }
+            Step::DeleteVm(_) | Step::Release(_)
+                if self.context.memory.doubts.postpone(self.pass, self.machine) =>
+            {
+                let message = "Waiting a few seconds for any creation that is still on its way";
+                Err(Halt::Watched(Verdict::waiting("Deleting", message)))
             }
             Step::DeleteVm(vm) => self.deleted(self.infra()?.delete(vm, DeleteParams::background()).await),
             Step::DeleteVmi(vmi) => self.deleted(self.infra()?.delete(vmi, DeleteParams::background()).await),
@@ -210,6 +227,10 @@ impl Actor<'_> {
 
     async fn patch(&self, patch: Value) -> Result<Next> {
         self.context.kubevirt_machines.patch(self.pass, self.machine, patch).await.map(|_| Next::Now)
+    }
+
+    async fn attempt<T>(&self, creation: impl Future<Output = Result<T>>) -> Result<T> {
+        self.context.memory.doubts.attempt(self.machine, creation).await
     }
 
     fn access(&self) -> Result<&Access> {

@@ -8,6 +8,7 @@ use capkv_api::meta::Meta;
 use capkv_api::names::{self, finalizer, label};
 use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{self, Client, Error, Key, finalizers};
+use capkv_runtime::doubts::Doubts;
 use capkv_runtime::pass::Pass;
 use capkv_runtime::secrets;
 use ipnet::IpNet;
@@ -159,6 +160,7 @@ fn claim_failed(message: &str) -> Halt {
 
 pub async fn write(
     infra: &Client,
+    doubts: &Doubts,
     namespace: &str,
     machine: &KubevirtMachine,
     data: Vec<u8>,
@@ -174,7 +176,11 @@ pub async fn write(
     }
     let secret = json!({ "metadata": { "name": key.name, "labels": labels }, "data": { DATA_KEY: ByteString(data.clone()) } });
     match infra.get::<Secret>(&key).await.map_err(failed)? {
-        None => infra.create::<Secret>(namespace, &secret).await.map(drop).map_err(failed),
+        None => doubts
+            .attempt(machine, infra.create::<Secret>(namespace, &secret))
+            .await
+            .map(drop)
+            .map_err(failed),
         Some(other) if !owns(machine, &other) => Err(refused("it exists and is not this machine's".into())),
         Some(ours) if secrets::value(&ours, DATA_KEY) == Some(&data) => Ok(()),
         Some(ours) => infra.patch(&ours, secret).await.map(drop).map_err(failed),

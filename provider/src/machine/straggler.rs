@@ -1,6 +1,6 @@
 //! Deletes a VM whose creation arrives after its machine has gone.
 //!
-//! A creation can carry no precondition, so one that a slow network or a frozen former leader held up still
+//! One that a slow network or a frozen former leader held up for longer than a deletion waits for it still
 //! succeeds. Only a VM that names the departed machine's UID is touched.
 
 use std::collections::HashMap;

@@ -204,7 +204,7 @@ impl Actor<'_> {
             "type": SECRET_TYPE,
             "data": { DATA_KEY: self.render(source).await? },
         });
-        match async { self.infra()?.create::<Secret>(&key.namespace, &secret).await }.await {
+        match async { self.attempt(self.infra()?.create::<Secret>(&key.namespace, &secret)).await }.await {
             Ok(_) => Ok(true),
             Err(error) if error.is_conflict() => Ok(false),
             Err(error) => Err(failed(key, &error)),
