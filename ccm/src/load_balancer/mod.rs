@@ -134,6 +134,14 @@ impl LoadBalancers<'_> {
             self.check_limit()?;
         }
         let step = decide(cached, &mirror_key.name, mirror.as_deref(), false, &self.policy);
+        if step == Step::AddFinalizer && mirror.is_none() {
+            // The answer to that patch is as good as a live read, and a creation fails if its name is taken.
+            let service = self.set_finalizer(pass, cached, true).await?;
+            return match decide(&service, &mirror_key.name, None, true, &self.policy) {
+                step @ Step::Create(_) => self.perform(pass, &service, step).await,
+                _ => Ok(Next::Now),
+            };
+        }
         if step != Step::Confirm {
             return self.perform(pass, cached, step).await;
         }
@@ -157,10 +165,7 @@ impl LoadBalancers<'_> {
 
     async fn perform(&self, pass: &Pass, service: &Service, step: Step<'_>) -> Result<Next> {
         let Context { events, infra, .. } = self.context;
-        let set_finalizer = |present| {
-            let patch = json!({ "metadata": { "finalizers": finalizers(service, decide::finalizer_for(service), present) } });
-            self.services.patch(pass, service, patch)
-        };
+
         match step {
             Step::Nothing => return Ok(Next::OnChange),
             Step::Confirm => return Ok(Next::Retry),
@@ -171,7 +176,7 @@ impl LoadBalancers<'_> {
                 }
                 return Ok(Next::Retry);
             }
-            Step::AddFinalizer => _ = set_finalizer(true).await?,
+            Step::AddFinalizer => _ = self.set_finalizer(pass, service, true).await?,
             Step::Create(mirror) => {
                 let created = self.create(pass, service, &mirror).await?;
                 self.orphan_check.add(Key::of(&created));
@@ -226,12 +231,17 @@ impl LoadBalancers<'_> {
             }
             Step::ClearStatus => self.publish(pass, service, Vec::new()).await?,
             Step::RemoveFinalizer => {
-                set_finalizer(false).await?;
+                self.set_finalizer(pass, service, false).await?;
                 events.normal(service, "DeletedLoadBalancer", "The load balancer is gone");
                 return Ok(Next::OnChange);
             }
         }
         Ok(Next::Now)
+    }
+
+    async fn set_finalizer(&self, pass: &Pass, service: &Service, present: bool) -> Result<Service> {
+        let all = finalizers(service, decide::finalizer_for(service), present);
+        self.services.patch(pass, service, json!({ "metadata": { "finalizers": all } })).await
     }
 
     async fn create(&self, pass: &Pass, service: &Service, mirror: &Value) -> Result<Service> {
