@@ -5,6 +5,7 @@
 //! [`pass::Pass`], and whatever it reads from a [`cache::Cache`] queues it again on changing. So no
 //! controller maps events to objects, and none can forget to watch what it waits for.
 
+mod backpressure;
 pub mod cache;
 pub mod client;
 pub mod diagnostics;

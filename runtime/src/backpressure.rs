@@ -1,0 +1,121 @@
+//! Waits as long as a busy API server asks.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use http::header::RETRY_AFTER;
+use http::{Method, Request, Response, StatusCode};
+use kube::client::Body;
+use kube::client::retry::RetryPolicy;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tower::BoxError;
+use tower::retry::Policy;
+
+/// API servers ask for about half a minute at most.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+/// Repeats a call that met a busy server.
+#[derive(Clone)]
+pub struct Patience(RetryPolicy);
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self(RetryPolicy::server_retry())
+    }
+}
+
+impl<B> Policy<Request<Body>, Response<B>, BoxError> for Patience {
+    type Future = tokio::time::Sleep;
+
+    fn retry(
+        &mut self,
+        request: &mut Request<Body>,
+        answer: &mut Result<Response<B>, BoxError>,
+    ) -> Option<Self::Future> {
+        if is_eviction(request) { None } else { self.0.retry(request, answer) }
+    }
+
+    fn clone_request(&mut self, request: &Request<Body>) -> Option<Request<Body>> {
+        Policy::<_, Response<B>, _>::clone_request(&mut self.0, request)
+    }
+}
+
+/// When each method and path may be tried again. A pause can outlast a call's deadline, and must then hold
+/// for the next call too.
+#[derive(Default)]
+pub struct Pauses(Mutex<HashMap<(Method, String), Instant>>);
+
+impl Pauses {
+    pub async fn send<B, E, F: Future<Output = Result<Response<B>, E>>>(
+        &self,
+        request: Request<Body>,
+        send: impl FnOnce(Request<Body>) -> F,
+    ) -> Result<Response<B>, E> {
+        if is_eviction(&request) {
+            return send(request).await;
+        }
+        let key = (request.method().clone(), request.uri().path().to_owned());
+        let end = self.0.lock().get(&key).copied();
+        if let Some(end) = end.filter(|end| *end > Instant::now()) {
+            tokio::time::sleep_until(end).await;
+        }
+        let answer = send(request).await?;
+        if let Some(pause) = pause(&answer) {
+            let (mut all, now) = (self.0.lock(), Instant::now());
+            all.retain(|_, end| *end > now);
+            all.insert(key, now + pause);
+        }
+        Ok(answer)
+    }
+}
+
+fn pause<B>(answer: &Response<B>) -> Option<Duration> {
+    let header =
+        answer.headers().get(RETRY_AFTER).filter(|_| answer.status() == StatusCode::TOO_MANY_REQUESTS)?;
+    Some(Duration::from_secs(header.to_str().ok()?.parse().ok()?).min(LONGEST_PAUSE))
+}
+
+/// There 429 is a disruption budget's refusal, which a worker must not sit out.
+fn is_eviction(request: &Request<Body>) -> bool {
+    request.method() == Method::POST && request.uri().path().ends_with("/eviction")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EVICTION: &str = "/api/v1/namespaces/a/pods/b/eviction";
+
+    fn post(path: &str) -> Request<Body> {
+        Request::post(path).body(Body::empty()).unwrap()
+    }
+
+    fn busy(seconds: u64) -> Result<Response<()>, BoxError> {
+        Ok(Response::builder().status(429).header(RETRY_AFTER, seconds).body(())?)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_429_is_waited_out_unless_it_refuses_an_eviction() {
+        for (path, expected) in [("/api/v1/nodes", Some(3)), (EVICTION, None)] {
+            let wait = Patience::default().retry(&mut post(path), &mut busy(3));
+            assert_eq!(wait.map(|it| (it.deadline() - Instant::now()).as_secs()), expected);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pause_holds_for_the_next_call_of_its_sort() {
+        for (first, asked, second, waited) in [
+            ("/a", 32, "/a?b", 32),
+            ("/a", 32, "/b", 0),
+            ("/a", u64::MAX, "/a", 300),
+            (EVICTION, 10, EVICTION, 0),
+        ] {
+            let (pauses, start) = (Pauses::default(), Instant::now());
+            for path in [first, second] {
+                pauses.send(post(path), async |_| busy(asked)).await.unwrap();
+            }
+            assert_eq!(start.elapsed().as_secs(), waited, "{first} {asked} {second}");
+        }
+    }
+}
