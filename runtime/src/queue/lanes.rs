@@ -5,23 +5,38 @@ use std::sync::Arc;
 
 use crate::client::Key;
 
-/// Lanes take turns. Each namespace has one for new keys, one for busy keys and one for those that rested.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sort {
+    New,
+    Busy,
+    Rested,
+    /// It had rested, and has been asked for twice. What wakes many keys wakes each once.
+    Insistent,
+}
+
+/// Lanes take turns. Each namespace has one for each sort of key.
 #[derive(Default)]
 pub struct Lanes {
     /// Keys in the middle of a series of steps, which are finished first.
     resumed: VecDeque<Arc<Key>>,
-    lanes: VecDeque<(Option<bool>, VecDeque<Arc<Key>>)>,
+    lanes: VecDeque<Lane>,
+}
+
+/// Serves its oldest and its newest key in turn, so that one which follows a bulk job need not wait for it.
+struct Lane {
+    sort: Sort,
+    keys: VecDeque<Arc<Key>>,
+    serves_newest: bool,
 }
 
 impl Lanes {
-    /// `has_rested` is `None` for a new key.
-    pub fn push(&mut self, key: Arc<Key>, has_rested: Option<bool>) {
-        let is_its = |(kind, keys): &&mut (_, VecDeque<Arc<Key>>)| {
-            *kind == has_rested && keys.front().is_some_and(|other| other.namespace == key.namespace)
+    pub fn push(&mut self, key: Arc<Key>, sort: Sort) {
+        let is_its = |lane: &&mut Lane| {
+            lane.sort == sort && lane.keys.front().is_some_and(|other| other.namespace == key.namespace)
         };
         match self.lanes.iter_mut().rev().find(is_its) {
-            Some((_, keys)) => keys.push_back(key),
-            None => self.lanes.push_back((has_rested, [key].into())),
+            Some(lane) => lane.keys.push_back(key),
+            None => self.lanes.push_back(Lane { sort, keys: [key].into(), serves_newest: false }),
         }
     }
 
@@ -31,9 +46,10 @@ impl Lanes {
 
     pub fn pop(&mut self) -> Option<Arc<Key>> {
         self.resumed.pop_front().or_else(|| {
-            let (kind, mut keys) = self.lanes.pop_front()?;
-            let key = keys.pop_front();
-            self.lanes.extend((!keys.is_empty()).then_some((kind, keys)));
+            let mut lane = self.lanes.pop_front()?;
+            let key = if lane.serves_newest { lane.keys.pop_back() } else { lane.keys.pop_front() };
+            lane.serves_newest = !lane.serves_newest;
+            self.lanes.extend((!lane.keys.is_empty()).then_some(lane));
             key
         })
     }
@@ -44,12 +60,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_bulk_job_delays_neither_another_namespace_nor_a_key_that_rested() {
+    fn a_bulk_job_delays_no_other_namespace_or_sort_nor_what_follows_it() {
         let mut lanes = Lanes::default();
-        (0..100).for_each(|index| lanes.push(Key::new("bulk", &index.to_string()).into(), None));
-        lanes.push(Key::new("other", "new").into(), None);
-        lanes.push(Key::new("bulk", "old").into(), Some(true));
+        (0..100).for_each(|index| lanes.push(Key::new("bulk", &index.to_string()).into(), Sort::New));
+        lanes.push(Key::new("other", "new").into(), Sort::New);
+        lanes.push(Key::new("bulk", "old").into(), Sort::Rested);
+        lanes.push(Key::new("bulk", "last").into(), Sort::New);
         let order: Vec<_> = std::iter::from_fn(|| lanes.pop()).map(|key| key.name.clone()).collect();
-        assert_eq!((&order[..4], order.len()), (&["0", "new", "old", "1"].map(String::from)[..], 102));
+        assert_eq!(
+            (&order[..5], order.len()),
+            (&["0", "new", "old", "last", "1"].map(String::from)[..], 103)
+        );
     }
 }

@@ -16,7 +16,7 @@ use tracing::Instrument;
 use crate::client::{Error, Key, Result};
 use crate::metrics::{Census, Counted, Counters, Durations};
 use crate::pass::Pass;
-use lanes::Lanes;
+use lanes::{Lanes, Sort};
 
 static RECONCILES: LazyLock<Counters> =
     LazyLock::new(|| Counters::new("reconciles", "Passes over objects, by kind and result"));
@@ -76,6 +76,7 @@ enum Phase {
     #[default]
     Resting,
     Due {
+        sort: Sort,
         _depth: Counted,
     },
     Running {
@@ -108,7 +109,11 @@ impl Queue {
             while running.len() < workers
                 && let Some(key) = self.due.pop()
             {
-                self.entries.entry(key.clone()).or_default().phase = Phase::Running { is_due: false };
+                // An insistent key stands in two lanes.
+                let Some(Entry { phase: phase @ Phase::Due { .. }, .. }) = self.entries.get_mut(&key) else {
+                    continue;
+                };
+                *phase = Phase::Running { is_due: false };
                 let (trigger, woken) = (self.trigger(), key.clone());
                 let pass = Pass::new(move || trigger.add(woken.clone()));
                 let span = tracing::error_span!("reconcile", kind = self.kind, object = key.to_string());
@@ -129,11 +134,20 @@ impl Queue {
     fn request(&mut self, key: Arc<Key>) {
         let entry = self.entries.entry(key.clone()).or_default();
         match &mut entry.phase {
+            Phase::Due { sort: sort @ Sort::Rested, .. } => {
+                *sort = Sort::Insistent;
+                self.due.push(key, Sort::Insistent);
+            }
             Phase::Due { .. } => {}
             Phase::Running { is_due } => *is_due = true,
             Phase::Resting => {
-                entry.phase = Phase::Due { _depth: DEPTH.count(&[("kind", self.kind)]) };
-                self.due.push(key, entry.last_pass.as_ref().map(|(_, end)| end.elapsed() > REST));
+                let sort = match &entry.last_pass {
+                    None => Sort::New,
+                    Some((_, end)) if end.elapsed() > REST => Sort::Rested,
+                    Some(_) => Sort::Busy,
+                };
+                entry.phase = Phase::Due { sort, _depth: DEPTH.count(&[("kind", self.kind)]) };
+                self.due.push(key, sort);
             }
         }
     }
@@ -156,7 +170,7 @@ impl Queue {
         }
         entry.last_pass = Some((pass, Instant::now()));
         if delay == Some(Duration::ZERO) {
-            entry.phase = Phase::Due { _depth: DEPTH.count(&[("kind", self.kind)]) };
+            entry.phase = Phase::Due { sort: Sort::Busy, _depth: DEPTH.count(&[("kind", self.kind)]) };
             return self.due.resume(key);
         }
         if next == Next::Forget {
@@ -244,6 +258,27 @@ mod tests {
             Ok(Next::Now)
         };
         timeout(LONG, queue.run(1, reconcile)).await.unwrap_err();
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_key_with_a_change_of_its_own_leaves_a_bulk_job_and_runs_once() {
+        let (queue, log) = (Queue::new("test"), Mutex::new(Vec::new()));
+        let trigger = queue.trigger();
+        let add_all = || (0..100).for_each(|index| trigger.add(Key::new("", &index.to_string())));
+        let reconcile = async |key: Key, _| {
+            log.lock().push(key.name);
+            Ok(Next::OnChange)
+        };
+        let changes = async {
+            add_all();
+            sleep(2 * REST).await;
+            log.lock().clear();
+            add_all();
+            trigger.add(Key::new("", "50"));
+        };
+        tokio::join!(timeout(LONG, queue.run(1, reconcile)), changes).0.unwrap_err();
+        let log = log.lock();
+        assert_eq!((log[1].as_str(), log.len()), ("50", 100));
     }
 
     #[test]
