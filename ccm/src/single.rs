@@ -36,7 +36,7 @@ fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudC
     let (home, domains) = config.connect().with_context(in_config)?;
     let tenant = Tenant {
         name: flags.cluster_name.clone(),
-        client: kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?
+        client: kubeconfig::connect_to_tenant(flags.kubeconfig.as_deref(), flags.master.as_ref())?
             .in_role(Role::Tenant),
         spans_clusters: !domains.is_empty(),
         home,

@@ -21,6 +21,8 @@ use tokio::sync::OnceCell;
 
 pub const SLICE_MANAGER: &str = "capkv-provider";
 const STATIC_POD: &str = "kubernetes.io/config.mirror";
+/// For each cache of a tenant's objects: twice what the 5,000 Nodes that Kubernetes supports take.
+const TENANT_BUDGET: Option<usize> = Some(16 * 1024 * 1024);
 
 /// A namespace, or all of them.
 type Scope = Option<String>;
@@ -134,7 +136,8 @@ impl Connection {
     pub fn nodes(&self, pass: &Pass) -> Arc<Cache<Node>> {
         self.watches.nodes.get_or_start(pass, (), || {
             let by_provider_id = |node: &Node| Some(Key::new("", node.provider_id()?));
-            Cache::cluster_scoped(&self.client, Watch::all().trim(trim_node).group_by(by_provider_id))
+            let watch = Watch::all().trim(trim_node).group_by(by_provider_id);
+            Cache::cluster_scoped(&self.client, watch.within_budget(TENANT_BUDGET))
         })
     }
 
@@ -143,7 +146,7 @@ impl Connection {
         self.watches.pods.get_or_start(pass, node.into(), || {
             let watch =
                 Watch::all().with_fields(format!("spec.nodeName={node}")).trim(trim_pod).keep(must_move);
-            Cache::namespaced(&self.client, None, watch)
+            Cache::namespaced(&self.client, None, watch.within_budget(TENANT_BUDGET))
         })
     }
 }

@@ -193,7 +193,7 @@ impl<'a> Context<'a> {
             .map_err(|error| Halt::Unwatched(unreachable(format!("Cannot read Secret {key}: {error}"))))?
             .map_err(|cause| Halt::Watched(unreachable(cause)))?;
         let nodes = remote.connection.nodes(pass);
-        match nodes.health(pass) {
+        match nodes.require_whole(pass).map_or_else(Health::Failing, |()| nodes.health(pass)) {
             Health::Synced => Ok((remote.connection, nodes)),
             Health::Loading => Err(Halt::Loading),
             Health::Failing(error) => Err(Halt::Watched(unreachable(format!("Cannot watch Nodes: {error}")))),

@@ -12,6 +12,7 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{
     DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
 };
+use kube::client::AuthError;
 use kube::core::Request;
 use kube::{Api, Resource};
 use parking_lot::Mutex;
@@ -30,6 +31,8 @@ use crate::transport;
 const DEADLINE: Duration = Duration::from_secs(15);
 /// Once decoded, by estimate.
 const MAX_UNTRUSTED_ANSWER_BYTES: usize = 64 * 1024 * 1024;
+pub(crate) const PAGE_SIZE: u32 = 250;
+const MAX_PAGES: usize = 200;
 const FIELD_MANAGER: &str = "capkv";
 
 /// A kind that can be read and cached.
@@ -111,13 +114,23 @@ impl From<kube::Error> for Error {
         match error {
             kube::Error::Api(status) => Self { code: Some(status.code), message: status.message },
             kube::Error::SerdeError(_) => Self::other("the API server's answer could not be decoded"),
-            other => {
-                let mut cause: &dyn std::error::Error = &other;
-                while let Some(deeper) = cause.source() {
-                    cause = deeper;
-                }
-                Self::other(format!("cannot reach the API server: {cause}"))
+            other => Self::other(format!("cannot reach the API server: {}", root_cause(&other))),
+        }
+    }
+}
+
+/// kube's own words for a credential plugin's failure quote its output, which may hold a token.
+fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+    loop {
+        match (error.downcast_ref(), error.source()) {
+            (Some(AuthError::AuthExecRun { out, .. }), _) => {
+                return format!("the credential plugin ended with {}", out.status);
             }
+            (Some(AuthError::AuthExecParse(_)), _) => {
+                return "the credential plugin's output cannot be read".into();
+            }
+            (_, Some(deeper)) => error = deeper,
+            (_, None) => return error.to_string(),
         }
     }
 }
@@ -153,7 +166,7 @@ impl Client {
         config.headers.push((http::header::USER_AGENT, agent));
         let server = config.cluster_url.to_string();
         let builder = transport::builder(config)
-            .map_err(|error| Error::other(format!("unusable credentials: {error}")))?;
+            .map_err(|error| Error::other(format!("unusable credentials: {}", root_cause(error.as_ref()))))?;
         let standing = Arc::<Mutex<Standing>>::default();
         let layers = layer_fn(|inner| Observed {
             inner: Metered { inner, limit: answer_bytes },
@@ -214,14 +227,29 @@ impl Client {
         absent_if_not_found(self.send(request).await)
     }
 
+    /// Reads in pages, which get smaller if one is too large.
     pub async fn list<K: Kind>(&self, namespace: &str, labels: &str) -> Result<Vec<K>> {
-        let request = collection_request::<K>(namespace)?.list(&ListParams::default().labels(labels)).map(
-            |mut request| {
+        let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(PAGE_SIZE));
+        for _ in 0..MAX_PAGES {
+            let request = collection_request::<K>(namespace)?.list(&params).map(|mut request| {
                 request.extensions_mut().insert("list");
                 request
-            },
-        );
-        Ok(self.send::<ObjectList<K>>(request).await?.items)
+            });
+            match self.send::<ObjectList<K>>(request).await {
+                Err(error) if error.is_too_large() && params.limit > Some(1) => {
+                    params.limit = params.limit.map(|size| size.div_ceil(4));
+                }
+                page => {
+                    let ObjectList { metadata, items, .. } = page?;
+                    all.extend(items);
+                    params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
+                    if params.continue_token.is_none() {
+                        return Ok(all);
+                    }
+                }
+            }
+        }
+        Err(Error::other(format!("there are too many {} to list", K::plural(&()))))
     }
 
     /// Creates with strict validation, so that a misspelt field is refused rather than dropped.
@@ -366,6 +394,22 @@ mod tests {
     use k8s_openapi::api::core::v1::Secret;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_credential_plugins_output_is_never_quoted() {
+        crate::install_crypto();
+        for (script, words) in
+            [("echo $A; exit 3", "exit status: 3"), ("echo \"{token: $A\"", "cannot be read")]
+        {
+            let exec =
+                json!({ "command": "sh", "args": ["-c", script], "env": [{ "name": "A", "value": "hush" }] });
+            let mut config = kube::Config::new("https://127.0.0.1:1".parse().unwrap());
+            (config.auth_info.exec, config.root_cert) =
+                (serde_json::from_value(exec).unwrap(), Some(Vec::new()));
+            let error = Client::new(config).err().unwrap().to_string();
+            assert!(error.contains(words) && !error.contains("hush"), "{error}");
+        }
+    }
 
     #[test]
     fn names_cannot_leave_their_path() {

@@ -14,6 +14,15 @@ const MAX_UNTRUSTED_BYTES: usize = 256 * 1024;
 /// Connects with the file at `path`; without one, with `$KUBECONFIG`, the Pod's ServiceAccount or
 /// `~/.kube/config`, in that order. `server` overrides the address.
 pub fn connect(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Result<Client> {
+    Ok(Client::new(load(path, server)?)?)
+}
+
+/// Like [`connect`], to a cluster whose users may store any amount in it.
+pub fn connect_to_tenant(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Result<Client> {
+    Ok(Client::untrusted(load(path, server)?)?)
+}
+
+fn load(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Result<Config> {
     let in_pod =
         std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && std::env::var_os("KUBECONFIG").is_none();
     let load = |read: Result<Kubeconfig, _>| {
@@ -23,11 +32,11 @@ pub fn connect(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Resul
         Some(path) => {
             load(Kubeconfig::read_from(path)).with_context(|| format!("kubeconfig {}", path.display()))?
         }
-        None if in_pod => return connect_in_cluster(server),
+        None if in_pod => in_cluster()?,
         None => load(Kubeconfig::read()).context("not in a Pod, and no --kubeconfig given")?,
     };
     config.cluster_url = server.cloned().unwrap_or(config.cluster_url);
-    Ok(Client::new(config)?)
+    Ok(config)
 }
 
 /// Connects with a kubeconfig that the operator wrote into a configuration file.
@@ -39,9 +48,13 @@ pub fn connect_inline(text: &str) -> anyhow::Result<Client> {
 
 /// Connects with the Pod's ServiceAccount.
 pub fn connect_in_cluster(server: Option<&http::Uri>) -> anyhow::Result<Client> {
-    let mut config = Config::incluster().map_err(|error| anyhow!("no in-cluster credentials: {error}"))?;
+    let mut config = in_cluster()?;
     config.cluster_url = server.cloned().unwrap_or(config.cluster_url);
     Ok(Client::new(config)?)
+}
+
+fn in_cluster() -> anyhow::Result<Config> {
+    Config::incluster().map_err(|error| anyhow!("no in-cluster credentials: {error}"))
 }
 
 /// Why a kubeconfig from a Secret is not used. It never quotes a credential.

@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::{Client, Key, Result};
 use crate::pass::{Pass, Subscribers};
+use crate::watch::Then;
 
 /// For a Secret outside the watched namespace.
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
@@ -30,11 +31,16 @@ impl Secrets {
         let watch = crate::watch::start(
             api,
             Config::default(),
-            Box::new(move |event| match event {
-                Ok(Event::Apply(secret) | Event::Delete(secret)) => waker.lock().wake(Key::of(&secret), None),
-                // Anything may have changed while there was no watch.
-                Ok(Event::InitDone) => waker.lock().wake_all(),
-                Ok(Event::Init | Event::InitApply(_)) | Err(_) => {}
+            Box::new(move |event| {
+                match event {
+                    Ok(Event::Apply(secret) | Event::Delete(secret)) => {
+                        waker.lock().wake(Key::of(&secret), None)
+                    }
+                    // Anything may have changed while there was no watch.
+                    Ok(Event::InitDone) => waker.lock().wake_all(),
+                    Ok(Event::Init | Event::InitApply(_)) | Err(_) => {}
+                }
+                Then::GoOn
             }),
         );
         Self { client: client.clone(), namespace: namespace.map(Into::into), subscribers, _watch: watch }

@@ -12,13 +12,18 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::client::Error;
+use crate::client::{Error, PAGE_SIZE};
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(30);
-const PAGE_SIZE: u32 = 250;
 const MAX_DELAY: Duration = Duration::from_secs(10);
 
-type Handler<K> = Box<dyn FnMut(Result<Event<K>, Error>) + Send>;
+type Handler<K> = Box<dyn FnMut(Result<Event<K>, Error>) -> Then + Send>;
+
+#[derive(PartialEq)]
+pub(crate) enum Then {
+    GoOn,
+    Relist,
+}
 
 pub(crate) fn start<K>(api: Api<K>, selectors: watcher::Config, handle: Handler<K>) -> AbortOnDropHandle<()>
 where
@@ -55,7 +60,9 @@ async fn follow<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>
                     if matches!(event, Event::InitDone) {
                         listed_at = Some(Instant::now());
                     }
-                    handle(Ok(event));
+                    if handle(Ok(event)) == Then::Relist {
+                        break None;
+                    }
                 }
                 Some(Err(watcher::Error::InitialListFailed(error))) => break Some(Error::from(error)),
                 Some(Err(error)) if listed_at.is_none() => break Some(Error::other(error.to_string())),

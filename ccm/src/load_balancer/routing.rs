@@ -6,7 +6,7 @@ use capkv_api::meta::{Meta, keep_labels};
 use capkv_api::names::label;
 use capkv_api::slice::{Endpoint, EndpointSlice};
 use capkv_runtime::cache::{Cache, Health, Watch};
-use capkv_runtime::client::{Key, Result};
+use capkv_runtime::client::{Error, Key, Result};
 use capkv_runtime::pass::Pass;
 use k8s_openapi::api::core::v1::{Endpoints, Service};
 use kube::api::DeleteParams;
@@ -15,6 +15,9 @@ use serde_json::json;
 use super::policy::Routing;
 use super::slices::{self, Write};
 use super::{LoadBalancers, backends, mirror};
+
+/// Enough for the 150,000 Pods that Kubernetes supports.
+const PLACEMENTS_BUDGET: usize = 32 * 1024 * 1024;
 
 impl LoadBalancers<'_> {
     pub(super) async fn route(&self, pass: &Pass, service: &Service, mirror: &Service) -> Result<()> {
@@ -64,13 +67,16 @@ impl LoadBalancers<'_> {
                 let watch = Watch::all()
                     .trim(keep_placement)
                     .group_by(by_service)
-                    .within_budget(self.context.tenant_budget);
+                    .within_budget(self.context.cache_budget.or(Some(PLACEMENTS_BUDGET)));
                 Cache::namespaced(self.context.tenant, None, watch)
             });
             // What cannot be seen has not gone.
             if placements.health(pass) != Health::Synced {
                 return Ok(false);
             }
+            placements.require_whole(pass).map_err(|excess| {
+                Error::other(format!("{excess}, so backends under the Local policy stay as they are"))
+            })?;
             let slices = placements.group(pass, &Key::of(service));
             // Something else than Pods answers for a Service with neither a selector nor a slice, as for a Gateway.
             pods = (!slices.is_empty() || mirror::has_selector(service)).then_some(slices);
@@ -81,7 +87,12 @@ impl LoadBalancers<'_> {
         let writes = slices::plan(mirror, existing, &backends, &remote, &self.context.config.load_balancer);
         for write in &writes {
             match write {
-                Write::Create(slice) => _ = cache.create(pass, mirror.ns(), slice).await?,
+                Write::Create(slice) => {
+                    cache.require_whole(pass).map_err(|excess| {
+                        Error::other(format!("{excess} in the infra cluster, so no more are made"))
+                    })?;
+                    cache.create(pass, mirror.ns(), slice).await?;
+                }
                 Write::Update(old, new) => _ = cache.patch(pass, old, json!(new)).await?,
                 Write::Delete(old) => cache.client().delete(*old, DeleteParams::background()).await?,
             }

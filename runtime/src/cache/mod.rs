@@ -20,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::client::{Client, Error, Key, Kind, Result};
 use crate::pass::Pass;
 use crate::queue::Trigger;
+use crate::watch::Then;
 use store::{Store, Topic};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -73,7 +74,8 @@ impl<K> Watch<K> {
         Self { group, ..self }
     }
 
-    /// Holds at most about this many bytes, if any limit is given. What would exceed them is not taken in.
+    /// Holds at most about this many bytes, if any limit is given. What would exceed them is not taken in,
+    /// until something has gone or shrunk. See [`Cache::require_whole`].
     pub fn within_budget(self, bytes: Option<usize>) -> Self
     where
         K: Debug,
@@ -125,7 +127,12 @@ impl<K: Kind + PartialEq> Cache<K> {
         let selectors = watcher::Config::default().labels(&watch.labels).fields(&watch.fields);
         let store = Arc::new(Mutex::new(Store::new(watch)));
         let writer = store.clone();
-        let handle = Box::new(move |event: Result<_>| writer.lock().handle(event.map(raw::decode)));
+        let handle = Box::new(move |event: Result<_>| {
+            let mut store = writer.lock();
+            let is_change = matches!(event, Ok(watcher::Event::Apply(_) | watcher::Event::Delete(_)));
+            store.handle(event.map(raw::decode));
+            if is_change && store.may_fit_more() { Then::Relist } else { Then::GoOn }
+        });
         let watch = crate::watch::start(client.collection(&K::url_path(&(), namespace)), selectors, handle);
         Self { client: client.clone(), store, _watch: watch }
     }
@@ -138,6 +145,13 @@ impl<K: Kind + PartialEq> Cache<K> {
         let mut store = self.store.lock();
         store.subscribers.add(Topic::Health, pass);
         store.health.clone()
+    }
+
+    /// Fails while the budget keeps objects or their changes out.
+    pub fn require_whole(&self, pass: &Pass) -> Result<()> {
+        let mut store = self.store.lock();
+        store.subscribers.add(Topic::Health, pass);
+        store.excess().map_or(Ok(()), Err)
     }
 
     /// Waits until the cache is full.

@@ -29,11 +29,15 @@ pub(super) struct Store<K> {
     pub health: Health,
     /// How many lists have completed.
     pub lists: u64,
-    listing: BTreeMap<Key, K>,
+    listing: BTreeMap<Key, Arc<K>>,
     /// The weights of `objects` and of `listing`.
     held: usize,
     listed: usize,
-    has_overflowed: bool,
+    /// Whether the budget has kept anything out of `objects`, and out of `listing`.
+    is_partial: bool,
+    is_listing_partial: bool,
+    /// Whether anything has gone or shrunk since the last list began.
+    has_shrunk: bool,
     newest_watched: u64,
     watch: Watch<K>,
 }
@@ -49,7 +53,9 @@ impl<K: Kind + PartialEq> Store<K> {
             listing: BTreeMap::new(),
             held: 0,
             listed: 0,
-            has_overflowed: false,
+            is_partial: false,
+            is_listing_partial: false,
+            has_shrunk: false,
             newest_watched: 0,
             watch,
         }
@@ -57,15 +63,12 @@ impl<K: Kind + PartialEq> Store<K> {
 
     pub fn handle(&mut self, event: Result<Event<DeserializeGuard<K>>, Error>) {
         match event {
-            Ok(Event::Init) => (self.listing, self.listed) = (BTreeMap::new(), 0),
+            Ok(Event::Init) => {
+                (self.listing, self.listed, self.is_listing_partial, self.has_shrunk) = Default::default()
+            }
             Ok(Event::InitApply(listed)) => {
-                let key = Key::of(&listed);
                 if let Some(object) = self.decoded(listed) {
-                    let total = self.listed + (self.watch.weigh)(&object);
-                    if self.fits(total) {
-                        self.listed = total;
-                        self.listing.insert(key, object);
-                    }
+                    self.list(object);
                 }
             }
             Ok(Event::InitDone) => self.finish_list(),
@@ -74,7 +77,10 @@ impl<K: Kind + PartialEq> Store<K> {
                 let object = self.decoded(changed);
                 self.watched(key, version, object);
             }
-            Ok(Event::Delete(deleted)) => self.watched(Key::of(&deleted), version(&deleted), None),
+            Ok(Event::Delete(deleted)) => {
+                self.has_shrunk = true;
+                self.watched(Key::of(&deleted), version(&deleted), None);
+            }
             Err(error) => self.set_health(Health::Failing(error)),
         }
     }
@@ -96,12 +102,37 @@ impl<K: Kind + PartialEq> Store<K> {
         }
     }
 
-    fn fits(&mut self, weight: usize) -> bool {
-        let fits = weight <= self.watch.budget;
-        if !fits && !std::mem::replace(&mut self.has_overflowed, true) {
-            tracing::warn!(kind = &*K::kind(&()), "too many or too large objects; ignoring the excess");
+    pub fn excess(&self) -> Option<Error> {
+        let (kind, limit) = (K::kind(&()), self.watch.budget >> 20);
+        self.is_partial
+            .then(|| Error::other(format!("The cluster's {kind}s exceed the limit of {limit} MiB")))
+    }
+
+    /// Only a new list can bring back what was kept out.
+    pub fn may_fit_more(&self) -> bool {
+        self.is_partial && self.has_shrunk
+    }
+
+    fn set_partial(&mut self, is_partial: bool) {
+        if std::mem::replace(&mut self.is_partial, is_partial) != is_partial {
+            self.has_shrunk = false;
+            self.subscribers.wake(Topic::Health, None);
+            if let Some(error) = self.excess() {
+                tracing::warn!(error = error.to_string(), "ignoring the excess");
+            }
         }
-        fits
+    }
+
+    fn list(&mut self, object: K) {
+        let (key, total) = (Key::of(&object), self.listed + (self.watch.weigh)(&object));
+        if total > self.watch.budget {
+            self.is_listing_partial = true;
+            return;
+        }
+        // Sharing what has not changed keeps a new list from doubling the memory.
+        let same = self.objects.get(&key).filter(|held| ***held == object).cloned();
+        self.listed = total;
+        self.listing.insert(key, same.unwrap_or_else(|| Arc::new(object)));
     }
 
     fn holds_newer(&self, key: &Key, than: u64) -> bool {
@@ -111,10 +142,17 @@ impl<K: Kind + PartialEq> Store<K> {
     fn finish_list(&mut self) {
         let listed = std::mem::take(&mut self.listing);
         self.lists += 1;
-        self.newest_watched = listed.values().map(version).max().unwrap_or_default();
+        self.newest_watched =
+            listed.values().map(|object| version(object.as_ref())).max().unwrap_or_default();
         let gone: Vec<Key> = self.objects.keys().filter(|key| !listed.contains_key(key)).cloned().collect();
-        gone.into_iter().for_each(|key| self.put(key, None, None));
-        listed.into_iter().for_each(|(key, object)| self.put(key, Some(object), None));
+        gone.into_iter().for_each(|key| self.replace(key, None, None));
+        for (key, object) in listed {
+            if !self.objects.get(&key).is_some_and(|held| Arc::ptr_eq(held, &object)) {
+                self.replace(key, Some(Arc::unwrap_or_clone(object)), None);
+            }
+        }
+        self.held = self.listed;
+        self.set_partial(self.is_listing_partial);
         self.set_health(Health::Synced);
         self.subscribers.wake(Topic::List, None);
     }
@@ -158,16 +196,21 @@ impl<K: Kind + PartialEq> Store<K> {
         (self.watch.keep)(&object).then(|| object.clone())
     }
 
-    fn put(&mut self, key: Key, mut new: Option<K>, author: Option<&Pass>) {
+    fn put(&mut self, key: Key, new: Option<K>, author: Option<&Pass>) {
         let weigh = |object: Option<&K>| object.map_or(0, self.watch.weigh);
         let total =
             self.held.saturating_sub(weigh(self.objects.get(&key).map(Arc::as_ref))) + weigh(new.as_ref());
         // What is held may grow a little further, or its deletion could go unseen.
         let slack = if self.objects.contains_key(&key) { self.watch.budget / 4 } else { 0 };
-        if new.is_some() && !self.fits(total.saturating_sub(slack)) {
-            return;
+        if new.is_some() && total.saturating_sub(slack) > self.watch.budget {
+            return self.set_partial(true);
         }
+        self.has_shrunk |= total < self.held;
         self.held = total;
+        self.replace(key, new, author);
+    }
+
+    fn replace(&mut self, key: Key, mut new: Option<K>, author: Option<&Pass>) {
         let old = self.objects.remove(&key);
         let changed = match (&old, &mut new) {
             (Some(old), Some(new)) => differs(old, new),
@@ -302,10 +345,15 @@ mod tests {
             store.handle(Ok(Event::Apply(object(version, "x".repeat(length)))));
             assert_eq!(held(&store).map(str::len), Some(expected));
         }
-        store.handle(Ok(Event::InitApply(object(5, "x".repeat(20_000)))));
-        assert!(store.listing.is_empty());
-        store.handle(Ok(Event::InitDone));
-        assert_eq!(store.held, 0);
+        assert!(store.excess().is_some() && store.may_fit_more());
+        for (version, length, is_held) in [(5, 20_000, false), (6, 1, true), (6, 1, true)] {
+            store.handle(Ok(Event::Init));
+            store.handle(Ok(Event::InitApply(object(version, "x".repeat(length)))));
+            assert_eq!(store.listing.len(), usize::from(is_held));
+            store.handle(Ok(Event::InitDone));
+            assert_eq!([held(&store).is_some(), store.held > 0, store.excess().is_none()], [is_held; 3]);
+            assert!(!store.may_fit_more());
+        }
     }
 
     #[test]

@@ -5,24 +5,39 @@ use capkv_lab::api::*;
 use capkv_lab::kinds::*;
 use capkv_lab::management::PROVIDER_NAMESPACE;
 use capkv_lab::network::next_port;
+use capkv_lab::plane::Plane;
 use capkv_lab::process::{Daemon, command, run};
 use capkv_lab::wait::eventually;
 use capkv_lab::{pki, sandbox};
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use serde_json::json;
 use tokio::process::Command;
 use tonic::Code;
 
 use crate::autoscaler::{Fields, Scaler};
-use crate::ccm::{Tenant, expose};
+use crate::ccm::{Tenant, expose, mirror_of};
 use crate::fixtures::*;
 
-capkv_lab::tests![the_provider_refuses_what_is_too_large, the_ccm_refuses_what_is_too_large];
+capkv_lab::tests![
+    the_provider_refuses_what_is_too_large,
+    the_ccm_refuses_what_is_too_large,
+    too_many_nodes_are_refused_until_they_go,
+    too_many_slices_are_refused_until_they_go
+];
 
 fn capped(program: &str, arguments: &str) -> Command {
     let mut capped = command("prlimit", &format!("--data={}", 128 << 20));
     capped.arg(sandbox::built(program)).args(arguments.split_whitespace());
     capped
+}
+
+fn capped_ccm(tenant: &Tenant, config: &str) -> Result<Daemon> {
+    let arguments = format!(
+        "--cluster-name=c --secure-port=0 --kubeconfig={} --cloud-config={}",
+        tenant.plane.kubeconfig,
+        sandbox::write(&unique("config"), format!("kubeconfig: {}\n{config}", tenant.infra_kubeconfig))?
+    );
+    Daemon::start(&unique("capped"), &mut capped("capkv-ccm", &arguments))
 }
 
 /// Each with words of its refusal.
@@ -115,16 +130,10 @@ async fn the_ccm_refuses_what_is_too_large() -> Result<()> {
     }
 
     let tenant = Tenant::start().await?;
-    let config = format!("kubeconfig: {}\nloadBalancer: {{maxMirrors: 3}}", tenant.infra_kubeconfig);
     for index in 0..12 {
         expose(&tenant, &format!("web-{index}"), json!({})).await?;
     }
-    let arguments = format!(
-        "--cluster-name=c --secure-port=0 --kubeconfig={} --cloud-config={}",
-        tenant.plane.kubeconfig,
-        sandbox::write(&unique("config"), config)?
-    );
-    let mut ccm = Daemon::start(&unique("capped"), &mut capped("capkv-ccm", &arguments))?;
+    let mut ccm = capped_ccm(&tenant, "loadBalancer: {maxMirrors: 3}")?;
     eventually(|| async {
         let (events, services) = (tenant.api.list(EVENT, "").await?, tenant.api.list(SERVICE, "").await?);
         let is_refused = |service| {
@@ -139,6 +148,80 @@ async fn the_ccm_refuses_what_is_too_large() -> Result<()> {
     })
     .await?;
     assert_eq!(tenant.infra.list(SERVICE, "").await?.len(), 3);
+    assert!(ccm.terminate().await?.success());
+    Ok(())
+}
+
+/// They are also too large for one page, and would exceed the cap if they were read in one.
+async fn too_many_nodes_are_refused_until_they_go() -> Result<()> {
+    let (plane, tenant) = (unattended().await?, Plane::start(&unique("tenant")).await?);
+    let api = plane.namespace(&unique("test")).await?;
+    let ballast = json!({ "metadata": { "annotations": { "alpha.kubernetes.io/provided-node-ip": "x".repeat(250_000) } } });
+    let names: Vec<_> = (0..200).map(|index| format!("ballast-{index}")).collect();
+    for some in names.chunks(10) {
+        try_join_all(some.iter().map(|name| tenant.api.create(NODE, name, ballast.clone()))).await?;
+    }
+    tenant.api.create(NODE, "m", json!({})).await?;
+    let arguments = format!(
+        "--kubeconfig={} --namespace={} --health-addr=0 --diagnostics-address=0 --webhook-port=0",
+        plane.kubeconfig, api.namespace
+    );
+    let mut provider = Daemon::start(&unique("capped"), &mut capped("capkv-provider", &arguments))?;
+    api.create_secret("c-kubeconfig", "value", std::fs::read(&tenant.kubeconfig)?).await?;
+    ready_cluster(&api, json!({})).await?;
+    machine(&api, "m", json!({})).await?;
+    api.until(KV_MACHINE, "m", |it| it["status"].to_string().contains("Nodes exceed the limit of 16 MiB"))
+        .await?;
+
+    try_join_all(names[10..].iter().map(|name| tenant.api.delete(NODE, name))).await?;
+    tenant.api.until(NODE, "m", |it| it["spec"]["providerID"] == "kubevirt://m").await?;
+    assert!(provider.terminate().await?.success());
+    Ok(())
+}
+
+async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let (first, second) = (tenant.worker("first").await?, tenant.worker("second").await?);
+    let local = json!({ "spec": { "externalTrafficPolicy": "Local" } });
+    let (service, _) = expose(&tenant, "web", local).await?;
+    tenant.place_pods("web", &[("192.0.2.1", Some("first"), true)]).await?;
+    let backends = async || {
+        let slices =
+            tenant.infra.list(SLICE, &format!("kubernetes.io/service-name={}", mirror_of(&service))).await?;
+        let endpoints = slices.iter().flat_map(|slice| items(&slice["endpoints"]));
+        anyhow::Ok(endpoints.map(|it| text(&it["addresses"][0]).to_owned()).collect::<Vec<_>>())
+    };
+    let until_backend =
+        async |address: &str| eventually(async || Ok(ensure!(backends().await? == [address]))).await;
+    let mut ccm = capped_ccm(&tenant, "")?;
+    until_backend(&first).await?;
+
+    // Their names come first in a list, and so crowd out the Service's own.
+    let endpoint = json!({ "addresses": ["192.0.2.9"], "nodeName": vec!["n".repeat(61); 4].join(".") });
+    let ballast = json!({ "addressType": "IPv4", "endpoints": vec![endpoint; 1000] });
+    let names: Vec<_> = (0..100).map(|index| format!("ballast-{index}")).collect();
+    for some in names.chunks(10) {
+        try_join_all(some.iter().map(|name| tenant.api.create(SLICE, name, ballast.clone()))).await?;
+    }
+    let until_refused = async |times: usize| {
+        eventually(async || {
+            let events = tenant.api.list(EVENT, "").await?;
+            let refusals = events
+                .iter()
+                .filter(|it| text(&it["message"]).contains("EndpointSlices exceed the limit of 32 MiB"));
+            Ok(ensure!(refusals.count() >= times))
+        })
+        .await
+    };
+    until_refused(1).await?;
+    assert!(ccm.terminate().await?.success());
+    tenant.place_pods("web", &[("192.0.2.2", Some("second"), true)]).await?;
+    let mut ccm = capped_ccm(&tenant, "")?;
+    until_refused(2).await?;
+    assert_eq!(backends().await?, [first]);
+
+    try_join_all(names[10..].iter().map(|name| tenant.api.delete(SLICE, name))).await?;
+    until_backend(&second).await?;
     assert!(ccm.terminate().await?.success());
     Ok(())
 }
