@@ -9,23 +9,26 @@ use tokio_util::sync::CancellationToken;
 
 use super::credentials::Credential;
 use super::proxy::Effect;
-use super::referee::Purpose;
+use super::referee::{Call, Purpose};
 use super::replicas::Program;
 use super::stage::{Side, Stage};
 use super::wire::Flow;
+use super::workload::Workload;
 use crate::process::Signal;
 use crate::wait::{eventually, within};
 
-const WRITES: &[Purpose] = &[Purpose::Create, Purpose::Change];
+pub const WRITES: &[Purpose] = &[Purpose::Create, Purpose::Change];
 /// How long a light fault, and a heavy one, wait for something to hit.
 const GLANCE: Duration = Duration::from_millis(400);
 const AMBUSH: Duration = Duration::from_secs(3);
+const HEAD_START: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     Kill,
     KillBetweenWrites,
     Freeze,
+    FreezeCreating,
     Restart,
     BlackHole,
     Rotate,
@@ -41,10 +44,11 @@ pub enum Fault {
 
 impl Fault {
     /// These come one at a time.
-    pub const HEAVY: [Self; 7] = [
+    pub const HEAVY: [Self; 8] = [
         Self::Kill,
         Self::KillBetweenWrites,
         Self::Freeze,
+        Self::FreezeCreating,
         Self::Restart,
         Self::BlackHole,
         Self::Rotate,
@@ -67,7 +71,12 @@ impl Fault {
     }
 
     /// Returns what the fault hit, if anything.
-    pub async fn inject(self, stage: &Stage, mut random: Rng) -> Result<Option<String>> {
+    pub async fn inject(
+        self,
+        stage: &Stage,
+        workload: &Workload<'_>,
+        mut random: Rng,
+    ) -> Result<Option<String>> {
         let program = if random.bool() { Program::Provider } else { Program::Ccm };
         let (writes, anything) = match random.u8(..10) {
             0 => (&[Purpose::Lease][..], &[Purpose::Lease][..]),
@@ -75,7 +84,7 @@ impl Fault {
             _ => (WRITES, WRITES),
         };
         let trap = async |purposes, effect, patience| {
-            stage.proxy.trap(program, purposes, effect, patience).await.map(|(_, call)| call)
+            stage.proxy.trap(program, purposes, effect, patience).await.map(|call| call.to_string())
         };
         let credential = Credential::ALL[random.usize(..Credential::ALL.len())];
         Ok(match self {
@@ -84,7 +93,11 @@ impl Fault {
                 leader.filter(|it| stage.replicas.signal(*it, Signal::KILL)).map(|it| it.to_string())
             }
             Self::KillBetweenWrites => trap(WRITES, Effect::KillAuthor, AMBUSH).await,
-            Self::Freeze => freeze(stage, program).await?,
+            Self::Freeze => freeze(stage, program, &[Purpose::Change], async |_| Ok(())).await?,
+            Self::FreezeCreating => {
+                freeze(stage, program, &[Purpose::Create], async |call| workload.withdraw(&call.body).await)
+                    .await?
+            }
             Self::Restart => Some(restart(stage, &mut random).await?),
             Self::Rotate => rotate(stage, credential).await?,
             Self::Revoke => revoke(stage, credential).await?,
@@ -108,16 +121,18 @@ impl Fault {
     }
 }
 
-/// Stops the leader with a change in flight. That lands once the standby has taken over and had a second to
-/// work, and then the old leader wakes to all the replies and events that it has missed.
-async fn freeze(stage: &Stage, program: Program) -> Result<Option<String>> {
+/// Stops the leader with a write in flight. That lands once the standby has taken over and had time to see to
+/// what happens `meanwhile`, and then the old leader wakes to all the replies and events that it has missed.
+async fn freeze(
+    stage: &Stage,
+    program: Program,
+    purposes: &'static [Purpose],
+    meanwhile: impl AsyncFn(&Call) -> Result<()>,
+) -> Result<Option<String>> {
     let release = CancellationToken::new();
     let held = release.clone().drop_guard();
-    let Some((leader, call)) =
-        stage.proxy.trap(program, &[Purpose::Change], Effect::Hold(release), AMBUSH).await
-    else {
-        return Ok(None);
-    };
+    let call = stage.proxy.trap(program, purposes, Effect::Hold(release), AMBUSH).await;
+    let Some((leader, call)) = call.and_then(|call| Some((call.wire.author?, call))) else { return Ok(None) };
     // It first sends all that it has begun, so that any write after the thaw is a new one.
     let wires: Vec<_> = stage.proxy.open_wires().into_iter().filter(|it| it.author == Some(leader)).collect();
     wires.iter().for_each(|wire| wire.change(Flow::Open, Flow::Deaf));
@@ -132,12 +147,14 @@ async fn freeze(stage: &Stage, program: Program) -> Result<Option<String>> {
         Ok(())
     })
     .await?;
-    sleep(Duration::from_secs(1)).await;
+    sleep(HEAD_START).await;
+    meanwhile(&call).await?;
+    sleep(HEAD_START).await;
     drop(held);
     stage.replicas.signal(leader, Signal::CONT);
     eventually(|| async {
         ensure!(!stage.replicas.is_alive(leader), "{leader} runs on without its lease");
-        Ok(Some(call.clone()))
+        Ok(Some(call.to_string()))
     })
     .await
 }

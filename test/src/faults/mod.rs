@@ -3,6 +3,7 @@
 
 mod convergence;
 mod credentials;
+mod gauntlet;
 mod inject;
 mod invariants;
 mod proxy;
@@ -78,11 +79,14 @@ impl<'a> Runner<'a> {
         let rounds = async {
             self.workload.add_machine_and_service().await?;
             convergence::wait(self.stage, crate::wait::PATIENCE).await?;
+            self.run_gauntlet().await?;
             while self.total() < count || !self.has_every_kind() {
                 let goal = count.min(self.total() + ROUND);
                 self.storm(|| self.total() >= goal && (goal < count || self.has_every_kind())).await?;
                 let calm = Instant::now();
-                // All may look right while a controller sits on a dead connection, so give each new work.
+                convergence::wait(self.stage, patience).await?;
+                // All may look right while a controller sits on a dead connection, so give each new work. That
+                // comes second, because it would also wake what had been forgotten.
                 self.workload.add_machine_and_service().await?;
                 convergence::wait(self.stage, patience.saturating_sub(calm.elapsed())).await?;
                 self.convergence.borrow_mut().push(calm.elapsed());
@@ -152,11 +156,15 @@ impl<'a> Runner<'a> {
     }
 
     async fn inject(&self, fault: Fault, random: &mut Rng) -> Result<()> {
-        if let Some(target) = fault.inject(self.stage, random.fork()).await? {
-            crate::sandbox::log(format!("fault {fault:?}: {target}"));
-            *self.hits.borrow_mut().entry(fault).or_default() += 1;
+        if let Some(target) = fault.inject(self.stage, &self.workload, random.fork()).await? {
+            self.count(fault, &target);
         }
         Ok(())
+    }
+
+    fn count(&self, fault: Fault, target: &str) {
+        crate::sandbox::log(format!("fault {fault:?}: {target}"));
+        *self.hits.borrow_mut().entry(fault).or_default() += 1;
     }
 
     fn total(&self) -> usize {

@@ -22,7 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::referee::{Call, Purpose, RETRY_AFTER_SECONDS, Referee};
-use super::replicas::{Life, Program, Replicas};
+use super::replicas::{Program, Replicas};
 use super::stage::Side;
 use super::wire::{Flow, Wire};
 use crate::network::{self, GATEWAY};
@@ -45,7 +45,7 @@ struct Trap {
     program: Program,
     purposes: &'static [Purpose],
     effect: Effect,
-    sprung: oneshot::Sender<(Life, String)>,
+    sprung: oneshot::Sender<Call>,
 }
 
 struct OpenWatch {
@@ -131,14 +131,14 @@ impl Proxy {
         expire.send(()).ok().map(|()| path)
     }
 
-    /// Waits for a fitting request of this program. Returns its author and its description.
+    /// Waits for a fitting request of this program.
     pub async fn trap(
         &self,
         program: Program,
         purposes: &'static [Purpose],
         effect: Effect,
         patience: Duration,
-    ) -> Option<(Life, String)> {
+    ) -> Option<Call> {
         let (sprung, mut hit) = oneshot::channel();
         self.traps.lock().push(Trap { program, purposes, effect, sprung });
         if let Ok(hit) = tokio::time::timeout(patience, &mut hit).await {
@@ -192,16 +192,17 @@ impl Proxy {
         }
         let mut after_success = None;
         if let (Some(Trap { effect, sprung, .. }), Some(author)) = (self.take_trap(&call), call.wire.author) {
-            let report = move |description| sprung.send((author, description)).is_ok();
+            let sprung_by = call.clone();
+            let report = move || sprung.send(sprung_by).is_ok();
             match effect {
                 Effect::Refuse(code) => {
-                    if report(call.to_string()) {
+                    if report() {
                         self.referee.refused(&call, code);
                         return refusal(code);
                     }
                 }
                 Effect::Hold(release) => {
-                    report(call.to_string());
+                    report();
                     release.cancelled().await;
                 }
                 effect => after_success = Some((effect, author, report)),
@@ -219,7 +220,7 @@ impl Proxy {
         }
         self.referee.succeeded(&call);
         if let Some((effect, author, report)) = after_success
-            && report(call.to_string())
+            && report()
         {
             if matches!(effect, Effect::KillAuthor) {
                 self.replicas.signal(author, Signal::KILL);

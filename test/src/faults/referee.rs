@@ -143,3 +143,26 @@ impl Referee {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::Pid;
+
+    use super::super::stage::Side;
+    use super::*;
+
+    #[test]
+    fn a_deposed_leader_may_finish_a_write_and_start_none() {
+        let breaches = Breaches::default();
+        let referee = Referee::new(breaches.clone());
+        let [old, new] = [1, 2].map(|pid| Life { program: Program::Ccm, pid: Pid::from_raw(pid).unwrap() });
+        let takeover = Instant::now();
+        referee.leaders.lock().insert(Program::Ccm, (new, takeover));
+        let (before, after) = (takeover - Duration::from_millis(1), takeover + Duration::from_millis(1));
+        for (author, sent_at, is_allowed) in [(new, after, true), (old, before, true), (old, after, false)] {
+            let (wire, target) = (Wire::new(Side::Infra, Some(author)), "/api/v1/services".into());
+            referee.arrived(&Call { wire, method: Method::POST, target, body: Bytes::new(), sent_at });
+            assert_eq!(breaches.check().is_ok(), is_allowed);
+        }
+    }
+}

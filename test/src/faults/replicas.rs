@@ -29,7 +29,7 @@ pub enum Program {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Life {
     pub program: Program,
-    pid: Pid,
+    pub(super) pid: Pid,
 }
 
 impl Life {

@@ -7,8 +7,10 @@ use std::time::Duration;
 use anyhow::Result;
 use fastrand::Rng;
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 use tokio::time::sleep;
 
+use super::invariants::SERVICE_LABEL;
 use super::stage::{CLUSTER_NAME, Side, Stage};
 use crate::api::{self, encode, is_deleting, is_ready, name, text};
 use crate::kinds::{KV_MACHINE, MACHINE, NODE, SECRET, SERVICE, VM, VMI};
@@ -52,11 +54,21 @@ pub struct Workload<'a> {
     machines_made: Cell<usize>,
     services_made: Cell<usize>,
     changes: Cell<usize>,
+    /// Held during a change, which could otherwise wish back what was withdrawn.
+    machine_turn: Mutex<()>,
+    service_turn: Mutex<()>,
 }
 
 impl<'a> Workload<'a> {
     pub fn new(stage: &'a Stage) -> Self {
-        Self { stage, machines_made: 0.into(), services_made: 0.into(), changes: 0.into() }
+        Self {
+            stage,
+            machines_made: 0.into(),
+            services_made: 0.into(),
+            changes: 0.into(),
+            machine_turn: ().into(),
+            service_turn: ().into(),
+        }
     }
 
     pub fn changes(&self) -> usize {
@@ -70,16 +82,45 @@ impl<'a> Workload<'a> {
     pub async fn churn(&self, mut random: Rng, is_calm: &Cell<bool>) -> Result<()> {
         let lane = async |mut random: Rng, is_for_machines| {
             while !is_calm.get() {
+                let turn = if is_for_machines { &self.machine_turn } else { &self.service_turn }.lock().await;
                 match is_for_machines {
                     true => self.change_a_machine(&mut random).await?,
                     false => self.change_a_service(&mut random).await?,
                 }
+                drop(turn);
                 self.changes.update(|count| count + 1);
                 sleep(Duration::from_millis(random.u64(..500))).await;
             }
             anyhow::Ok(())
         };
         tokio::try_join!(lane(random.fork(), true), lane(random.fork(), false)).map(drop)
+    }
+
+    /// Deletes the machine or the Service for which this object is to be made, if it is a VM, Secret or mirror.
+    pub async fn withdraw(&self, object: &[u8]) -> Result<()> {
+        let object: Value = serde_json::from_slice(object)?;
+        let service = object["metadata"]["labels"][SERVICE_LABEL].as_str();
+        match service.unwrap_or(name(&object).trim_end_matches("-userdata")) {
+            owner if owner.starts_with("m-") => {
+                let _turn = self.machine_turn.lock().await;
+                self.delete_machine(owner).await
+            }
+            owner if owner.starts_with("s-") => {
+                let _turn = self.service_turn.lock().await;
+                self.delete_service(owner).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn delete_machine(&self, name: &str) -> Result<()> {
+        self.stage.wishes.lock().machines.remove(name);
+        eventually(|| self.stage.api(Side::Management).delete(KV_MACHINE, name)).await
+    }
+
+    pub async fn delete_service(&self, name: &str) -> Result<()> {
+        self.stage.wishes.lock().services.remove(name);
+        eventually(|| self.stage.api(Side::Tenant).delete(SERVICE, name)).await
     }
 
     async fn add_machine(&self) -> Result<()> {
@@ -106,10 +147,7 @@ impl<'a> Workload<'a> {
         let action = random.u8(..9);
         sandbox::log(format!("change {action} to {name}"));
         match action {
-            0..3 => {
-                self.stage.wishes.lock().machines.remove(&name);
-                return eventually(|| api.delete(KV_MACHINE, &name)).await;
-            }
+            0..3 => return self.delete_machine(&name).await,
             3..5 => {
                 wish.edition = random.u8(..3);
                 let patch = json!({ "data": { "value": wish.user_data() } });
@@ -147,13 +185,11 @@ impl<'a> Workload<'a> {
             self.stage.wishes.lock().services.insert(name.clone(), edition);
             return eventually(|| api.patch(SERVICE, &name, service(edition))).await.map(drop);
         }
-        self.stage.wishes.lock().services.remove(&name);
-        match action {
-            0 => eventually(|| api.patch(SERVICE, &name, json!({ "spec": { "type": "ClusterIP" } })))
-                .await
-                .map(drop),
-            _ => eventually(|| api.delete(SERVICE, &name)).await,
+        if action > 0 {
+            return self.delete_service(&name).await;
         }
+        self.stage.wishes.lock().services.remove(&name);
+        eventually(|| api.patch(SERVICE, &name, json!({ "spec": { "type": "ClusterIP" } }))).await.map(drop)
     }
 
     /// Never returns.

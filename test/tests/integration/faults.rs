@@ -13,7 +13,7 @@ capkv_lab::tests![every_fault_is_survived_and_sabotage_is_caught];
 async fn every_fault_is_survived_and_sabotage_is_caught() -> Result<()> {
     let stage = Stage::start().await?;
     let runner = Runner::new(&stage, 1);
-    runner.run(50, PATIENCE).await.with_context(|| runner.summary())?;
+    runner.run(80, PATIENCE).await.with_context(|| runner.summary())?;
 
     let rogue = |credential: Credential| {
         let config =
@@ -41,8 +41,7 @@ async fn every_fault_is_survived_and_sabotage_is_caught() -> Result<()> {
     ] {
         until_named(|| async { stage.breaches.check() }, breach).await?;
     }
-    ensure!(runner.run(0, PATIENCE).await.is_err(), "a run passed in spite of the breaches");
-    Ok(())
+    until_named(|| runner.run(0, PATIENCE), "a write without the lease").await
 }
 
 async fn until_named<F: Future<Output = Result<()>>>(check: impl Fn() -> F, words: &str) -> Result<()> {

@@ -11,6 +11,7 @@ use crate::layout::Layout;
 capkv_lab::tests![
     every_kind_of_pause_holds_back_deletion,
     a_foreign_vm_is_named_and_left,
+    a_new_leader_waits_for_what_the_old_one_may_have_sent,
     another_namespace_is_refused,
 ];
 in_both_layouts![
@@ -183,5 +184,25 @@ async fn a_creation_that_arrives_late_is_undone(layout: Layout) -> Result<()> {
     infra.create(VM, "late", requests[1].take()).await?;
     infra.until_gone(VM, "late").await?;
     assert!(!is_deleting(&infra.get(VM, "anothers").await?));
+    Ok(())
+}
+
+async fn a_new_leader_waits_for_what_the_old_one_may_have_sent() -> Result<()> {
+    let plane = unattended().await?;
+    let api = plane.namespace(&unique("test")).await?;
+    let arguments = format!("--namespace={}", api.namespace);
+    let old = provider(plane, &arguments).await?;
+    ready_cluster(&api, json!({})).await?;
+    machine_with(&api, "m", json!({ "dataSecretName": "m" }), json!({})).await?;
+    api.until_reason(KV_MACHINE, "m", "WaitingForBootstrapData").await?;
+    drop(old);
+
+    api.delete(KV_MACHINE, "m").await?;
+    let _new = provider(plane, &arguments).await?;
+    assert_explains(&api.until_reason(KV_MACHINE, "m", "Deleting").await?, "on its way");
+    let labels = json!({ CLUSTER_NAME: "c", "capk.cluster.x-k8s.io/cluster-namespace": api.namespace });
+    api.create(SECRET, "m-userdata", json!({ "metadata": { "labels": labels } })).await?;
+    api.until_gone(KV_MACHINE, "m").await?;
+    assert_eq!(api.find(SECRET, "m-userdata").await?, None);
     Ok(())
 }
