@@ -2,23 +2,54 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::stage::{AT_ONCE, Stage, WORK, administrator, once_each, readiness};
+use super::stage::{AT_ONCE, Stage, WORK, once_each, readiness, unlimited};
 use crate::api::{Api, encode, ingress, is_ready, name, text};
 use crate::kinds::*;
 use crate::stand_in::Task;
 
 const SERVICE_NAME: &str = "tenant-service";
 
-pub fn provider(stage: &Stage) -> Result<Vec<Task>> {
-    let (api, nodes) = (administrator(&stage.management, WORK)?, administrator(&stage.tenant, "")?);
+pub async fn provider(stage: &Stage) -> Result<DropGuard> {
+    start(stage, make_machines).await
+}
+
+pub async fn ccm(stage: &Stage) -> Result<DropGuard> {
+    start(stage, make_mirrors).await
+}
+
+/// Like the programs, it has a thread of its own and a ServiceAccount whose requests are logged.
+async fn start(stage: &Stage, work: fn(Api, Api) -> Vec<Task>) -> Result<DropGuard> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (management, tenant) =
+        (unlimited(&stage.management, WORK).await?, unlimited(&stage.tenant, "default").await?);
+    let connect = |path: &str, namespace: &str| {
+        let config = kube::Config::try_from(kube::config::Kubeconfig::read_from(path)?)?;
+        anyhow::Ok(Api { client: config.try_into()?, namespace: namespace.into() })
+    };
+    let tasks = {
+        let _on_its_thread = runtime.enter();
+        work(connect(&management, WORK)?, connect(&tenant, "default")?)
+    };
+    let stop = CancellationToken::new();
+    let stopped = stop.clone().cancelled_owned();
+    std::thread::spawn(move || {
+        runtime.block_on(stopped);
+        drop(tasks);
+    });
+    Ok(stop.drop_guard())
+}
+
+fn make_machines(api: Api, tenant: Api) -> Vec<Task> {
+    let nodes = tenant.within("");
     let (creating, finishing) = (api.clone(), api.clone());
-    Ok(vec![
+    vec![
         once_each(&api, KV_MACHINE, |_| true, AT_ONCE, move |it| create_vm(creating.clone(), it)),
         once_each(&api, VMI, is_ready, AT_ONCE, move |it| {
             finish_machine(finishing.clone(), nodes.clone(), it)
         }),
-    ])
+    ]
 }
 
 async fn create_vm(api: Api, machine: Value) -> Result<()> {
@@ -43,11 +74,10 @@ async fn finish_machine(api: Api, nodes: Api, vmi: Value) -> Result<()> {
     nodes.patch(NODE, name, identity).await.map(drop)
 }
 
-pub fn ccm(stage: &Stage) -> Result<Vec<Task>> {
-    let clients = (administrator(&stage.tenant, "default")?, administrator(&stage.management, WORK)?);
-    let ((tenant, infra), publishing) = (clients.clone(), clients.0.clone());
+fn make_mirrors(infra: Api, tenant: Api) -> Vec<Task> {
+    let (clients, publishing) = ((tenant.clone(), infra.clone()), tenant.clone());
     let is_wanted = |it: &Value| it["spec"]["type"] == "LoadBalancer";
-    Ok(vec![
+    vec![
         once_each(&tenant, SERVICE, is_wanted, AT_ONCE, move |it| create_mirror(clients.clone(), it)),
         once_each(
             &infra,
@@ -56,7 +86,7 @@ pub fn ccm(stage: &Stage) -> Result<Vec<Task>> {
             AT_ONCE,
             move |it| publish(publishing.clone(), it),
         ),
-    ])
+    ]
 }
 
 async fn create_mirror((tenant, infra): (Api, Api), service: Value) -> Result<()> {

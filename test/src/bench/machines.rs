@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::report::Column;
 use super::stage::{Moments, Request, Stage, many, unlimited};
-use super::{Contender, bare};
+use super::{Contender, Tuning, bare};
 use crate::api::{Api, CLUSTER_NAME, owned_by};
 use crate::kinds::*;
 use crate::management::PROVIDER_NAMESPACE;
@@ -25,9 +25,9 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
     let stage = Stage::start().await?;
     let (provisioned, _watch) = Moments::watch(&stage.api, KV_MACHINE, is_provisioned);
     let (program, _bare) = match contender {
-        Contender::Capkv => (Some(capkv(&stage).await?), Vec::new()),
-        Contender::Bare => (None, bare::provider(&stage)?),
-        Contender::Go { program, is_tuned } => (Some(go(&stage, program, *is_tuned).await?), Vec::new()),
+        Contender::Capkv => (Some(capkv(&stage).await?), None),
+        Contender::Bare => (None, Some(bare::provider(&stage).await?)),
+        Contender::Go { program, tuning } => (Some(go(&stage, program, *tuning).await?), None),
     };
     stage.cluster("c", json!({})).await?;
     if program.is_some() {
@@ -87,16 +87,21 @@ pub async fn capkv(stage: &Stage) -> Result<Daemon> {
     )
 }
 
-async fn go(stage: &Stage, program: &std::path::Path, is_tuned: bool) -> Result<Daemon> {
+async fn go(stage: &Stage, program: &std::path::Path, tuning: Tuning) -> Result<Daemon> {
     let identity = pki::issue(["webhook"])?;
     sandbox::write("go/tls.crt", identity.certificate)?;
     sandbox::write("go/tls.key", identity.key)?;
     let arguments = format!(
-        "--kubeconfig={} --health-addr=0 --diagnostics-address=:{} --webhook-port={} --webhook-cert-dir={STATE}/go {}",
+        "--kubeconfig={} --health-addr=0 --diagnostics-address=:{} --webhook-port={} --webhook-cert-dir={STATE}/go {} {}",
         unlimited(&stage.management, PROVIDER_NAMESPACE).await?,
         next_port(),
         next_port(),
-        if is_tuned { "--concurrency=50 --kube-api-qps=5000 --kube-api-burst=5000" } else { "" },
+        if tuning == Tuning::None {
+            ""
+        } else {
+            "--concurrency=50 --kube-api-qps=5000 --kube-api-burst=5000"
+        },
+        if tuning == Tuning::Resyncing { "--sync-period=1s" } else { "" },
     );
     Daemon::start("go-provider", &mut command(program, &arguments))
 }

@@ -40,15 +40,23 @@ enum Contender {
     Bare,
     Go {
         program: PathBuf,
-        is_tuned: bool,
+        tuning: Tuning,
     },
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Tuning {
+    None,
+    Tuned,
+    /// The provider cannot be told to poll faster, but it can look at everything each second.
+    Resyncing,
+}
+
 impl Contender {
-    fn all(go: Option<&PathBuf>) -> Vec<Self> {
+    fn all(go: Option<&PathBuf>, tunings: &[Tuning]) -> Vec<Self> {
         let go = go
             .into_iter()
-            .flat_map(|it| [false, true].map(|is_tuned| Self::Go { program: it.clone(), is_tuned }));
+            .flat_map(|it| tunings.iter().map(|&tuning| Self::Go { program: it.clone(), tuning }));
         [Self::Capkv, Self::Bare].into_iter().chain(go).collect()
     }
 
@@ -56,8 +64,9 @@ impl Contender {
         match self {
             Self::Capkv => "capkv",
             Self::Bare => "Bare client",
-            Self::Go { is_tuned: false, .. } => "Go as shipped",
-            Self::Go { is_tuned: true, .. } => "Go tuned",
+            Self::Go { tuning: Tuning::None, .. } => "Go as shipped",
+            Self::Go { tuning: Tuning::Tuned, .. } => "Go tuned",
+            Self::Go { tuning: Tuning::Resyncing, .. } => "Go resyncing",
         }
     }
 
@@ -75,12 +84,15 @@ pub async fn run(options: Options) -> Result<()> {
         let mut table = Table::default();
         match part {
             Part::Machines => {
-                for contender in Contender::all(options.go_provider.as_ref()) {
+                for contender in Contender::all(
+                    options.go_provider.as_ref(),
+                    &[Tuning::None, Tuning::Tuned, Tuning::Resyncing],
+                ) {
                     machines::compare(&contender, &mut table.column(contender.title())).await?;
                 }
             }
             Part::Services => {
-                for contender in Contender::all(options.go_ccm.as_ref()) {
+                for contender in Contender::all(options.go_ccm.as_ref(), &[Tuning::None, Tuning::Tuned]) {
                     services::compare(&contender, &mut table.column(contender.title())).await?;
                 }
             }

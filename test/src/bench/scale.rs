@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::report::Column;
 use super::stage::{Moments, Request, Stage, many, readiness, until_started};
 use super::{machines, services};
-use crate::api::condition;
+use crate::api::{condition, text};
 use crate::kinds::*;
 use crate::management::PROVIDER_NAMESPACE;
 use crate::process::{Daemon, command};
@@ -41,7 +41,9 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
     let (provisioned, _watch) = Moments::watch(api, KV_MACHINE, is_provisioned);
     let is_down = |it: &Value| is_provisioned(it) && condition(it, "Ready")["status"] == "False";
     let (down, _other_watch) = Moments::watch(api, KV_MACHINE, is_down);
+    let (made, _third_watch) = Moments::watch(api, VM, |_| true);
     stage.cluster("c", json!({})).await?;
+    machines::add_owner(api, "last").await?;
     many(PROBES, async |index| machines::add_owner(api, &format!("probe-{index}")).await).await?;
     many(PROBES, async |index| machines::add_machine(api, &format!("probe-{index}")).await).await?;
     many(MACHINES, async |index| machines::add_owner(api, &format!("bulk-{index}")).await).await?;
@@ -59,13 +61,17 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
         }
         Ok(slowest)
     };
-    let (slowest, ()) = tokio::try_join!(
-        probes,
-        many(MACHINES, async |index| machines::add_machine(api, &format!("bulk-{index}")).await)
-    )?;
+    let bulk_and_one_more = async {
+        many(MACHINES, async |index| machines::add_machine(api, &format!("bulk-{index}")).await).await?;
+        machines::add_machine(api, "last").await?;
+        let added = Instant::now();
+        anyhow::Ok(made.of("last").await? - added)
+    };
+    let (slowest, wait) = tokio::try_join!(probes, bulk_and_one_more)?;
     let end = provisioned.of_all("bulk", MACHINES).await?;
     column.add(&format!("{MACHINES} machines at once"), (end - start).as_secs_f64(), "s");
     column.add("… the slowest change to another machine meanwhile", slowest.as_secs_f64() * 1000.0, "ms");
+    column.add("… one more machine, added behind them, until it has a VM", wait.as_secs_f64() * 1000.0, "ms");
     column.add(
         "… API requests per machine",
         machines::per_machine(&stage.take_requests_until_quiet().await?, MACHINES),
@@ -87,6 +93,10 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
     Ok(())
 }
 
+fn mirror(uid: &str) -> String {
+    format!("a{:.31}", uid.replace('-', ""))
+}
+
 async fn many_services(column: &mut Column<'_>) -> Result<()> {
     let stage = Stage::start().await?;
     let (served, _watch) = services::prepare(&stage, NODES).await?;
@@ -99,15 +109,28 @@ async fn many_services(column: &mut Column<'_>) -> Result<()> {
     column.add("… CCM peak memory", memory, "MiB");
     column.add("… CCM CPU", time, "s");
 
+    services::add_worker(&stage, NODES).await?;
+    stage.take_requests_until_quiet().await?;
+    column.add("… slices once there is one more node", stage.api.list(SLICE, "").await?.len() as f64, "");
     stage.tenant.api.patch_status(NODE, "worker-0", readiness(false)).await?;
-    let requests = stage.take_requests_until_quiet().await?;
-    column.add("… writes when one node fails, which one slice of each holds", writes(&requests), "");
+    column.add("… writes when one node then fails", writes(&stage.take_requests_until_quiet().await?), "");
+
+    let is_edited = |it: &Value| it["spec"]["ports"][0]["port"] == 81;
+    let (edited, _other_watch) = Moments::watch(&stage.api, SERVICE, is_edited);
+    let tenant = stage.tenant.api.within("default");
+    stage.take_requests_until_quiet().await?;
     stage.tenant.api.patch_status(NODE, "worker-0", readiness(true)).await?;
-    let mut slowest = Duration::ZERO;
+    let (mut slowest_new, mut slowest_edit) = (Duration::ZERO, Duration::ZERO);
     for index in 0..PROBES {
-        slowest = slowest.max(services::time_one(&stage, &served, &format!("probe-{index}")).await?);
+        slowest_new = slowest_new.max(services::time_one(&stage, &served, &format!("probe-{index}")).await?);
+        let old = format!("bulk-{}", SERVICES / 2 + index);
+        let service = tenant.patch(SERVICE, &old, json!({ "spec": { "ports": [{ "port": 81 }] } })).await?;
+        let changed = Instant::now();
+        slowest_edit =
+            slowest_edit.max(edited.of(&mirror(text(&service["metadata"]["uid"]))).await? - changed);
     }
-    column.add("… the slowest new Service while that node returns", slowest.as_secs_f64() * 1000.0, "ms");
+    column.add("… the slowest new Service while that node returns", slowest_new.as_secs_f64() * 1000.0, "ms");
+    column.add("… the slowest edit of a Service meanwhile", slowest_edit.as_secs_f64() * 1000.0, "ms");
     stage.take_requests_until_quiet().await?;
 
     drop(ccm);

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::report::Column;
 use super::stage::{Moments, Stage, WORK, many, readiness, running, unlimited};
-use super::{Contender, bare};
+use super::{Contender, Tuning, bare};
 use crate::api::{CLUSTER_NAME, ingress};
 use crate::kinds::*;
 use crate::network::next_port;
@@ -22,10 +22,10 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
     let stage = Stage::start().await?;
     let (served, _watch) = prepare(&stage, 3).await?;
     let (program, _bare) = match contender {
-        Contender::Capkv => (Some(capkv(&stage).await?), Vec::new()),
-        Contender::Bare => (None, bare::ccm(&stage)?),
-        Contender::Go { program, is_tuned } => {
-            let (config, arguments) = match is_tuned {
+        Contender::Capkv => (Some(capkv(&stage).await?), None),
+        Contender::Bare => (None, Some(bare::ccm(&stage).await?)),
+        Contender::Go { program, tuning } => {
+            let (config, arguments) = match *tuning != Tuning::None {
                 true => (
                     "loadBalancer: {creationPollInterval: 1}",
                     "--concurrent-service-syncs=50 --kube-api-qps=5000 --kube-api-burst=5000",
@@ -33,7 +33,7 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
                 false => ("", ""),
             };
             let infra = unlimited(&stage.management, WORK).await?;
-            (Some(start(&stage, program, &infra, config, arguments).await?), Vec::new())
+            (Some(start(&stage, program, &infra, config, arguments).await?), None)
         }
     };
     time_one(&stage, &served, "first").await?;
@@ -59,16 +59,17 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
 
 /// Makes running workers, and watches for Services to get their addresses.
 pub async fn prepare(stage: &Stage, workers: usize) -> Result<(Moments, Task)> {
-    many(workers, async |index| {
-        let name = format!("worker-{index}");
-        let labels = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
-        let vmi = json!({ "metadata": { "labels": labels }, "spec": { "domain": { "devices": {} } }, "status": running() });
-        stage.api.create(VMI, &name, vmi).await?;
-        let node = json!({ "spec": { "providerID": format!("kubevirt://{name}") }, "status": readiness(true) });
-        stage.tenant.api.create(NODE, &name, node).await
-    })
-    .await?;
+    many(workers, async |index| add_worker(stage, index).await).await?;
     Ok(Moments::watch(&stage.tenant.api.within("default"), SERVICE, |it| !ingress(it).is_empty()))
+}
+
+pub async fn add_worker(stage: &Stage, index: usize) -> Result<()> {
+    let name = format!("worker-{index}");
+    let labels = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
+    let vmi = json!({ "metadata": { "labels": labels }, "spec": { "domain": { "devices": {} } }, "status": running() });
+    stage.api.create(VMI, &name, vmi).await?;
+    let node = json!({ "spec": { "providerID": format!("kubevirt://{name}") }, "status": readiness(true) });
+    stage.tenant.api.create(NODE, &name, node).await.map(drop)
 }
 
 pub async fn capkv(stage: &Stage) -> Result<Daemon> {

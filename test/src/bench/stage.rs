@@ -19,7 +19,7 @@ use crate::api::{Api, ingress, name};
 use crate::kinds::*;
 use crate::management::{HOST, PROVIDER_NAMESPACE};
 use crate::network::{self, SERVICE_RANGE};
-use crate::plane::{ADMIN_TOKEN, Plane};
+use crate::plane::Plane;
 use crate::process::{Daemon, run};
 use crate::sandbox::{self, STATE};
 use crate::stand_in::Task;
@@ -184,12 +184,6 @@ pub async fn unlimited(plane: &Plane, namespace: &str) -> Result<String> {
         &format!("{}/{namespace}-{ACCOUNT}", plane.name),
         plane.kubeconfig_of(namespace, ACCOUNT).await?,
     )
-}
-
-/// A client with a connection pool of its own.
-pub fn administrator(plane: &Plane, namespace: &str) -> Result<Api> {
-    let file = kube::config::Kubeconfig::from_yaml(&plane.kubeconfig_text(ADMIN_TOKEN, namespace, None))?;
-    Ok(Api { client: kube::Config::try_from(file)?.try_into()?, namespace: namespace.into() })
 }
 
 async fn boot(api: Api, nodes: Api, booted: Moments, vm: Value) -> Result<()> {
