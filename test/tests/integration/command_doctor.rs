@@ -19,6 +19,7 @@ tests![
     before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing,
     it_says_what_narrow_credentials_hide,
     it_fails_where_cluster_api_or_kubevirt_is_missing,
+    an_invalid_infra_namespace_gets_into_no_remedy,
 ];
 
 async fn versions(api: &Api, vms: &Api, tenant: &Api) -> Result<Vec<String>> {
@@ -183,5 +184,19 @@ async fn it_fails_where_cluster_api_or_kubevirt_is_missing() -> Result<()> {
     assert_finds(&infra.json()?, "provider", "Warning", &["clusterctl init"]);
     assert_finds(&infra.json()?, "rights", "NotChecked", &[]);
     run(layout.infra_plane, &layout.infra, "status c").await?.assert(1, "not a management cluster");
+    Ok(())
+}
+
+async fn an_invalid_infra_namespace_gets_into_no_remedy() -> Result<()> {
+    let layout = Layout::apart().await?;
+    let namespace = json!({ "data": { "namespace": encode("vms; echo planted") } });
+    layout.api.patch(SECRET, "infra", namespace).await?;
+    let ran = run(management_of(&layout).await?, &layout.api, "doctor --infra-secret infra -o json").await?;
+    let report = ran.json()?;
+    assert_finds(&report, "credentials", "Failed", &["planted", "not a valid name"]);
+    assert!(
+        items(&report["findings"]).iter().all(|it| !it["remedy"].to_string().contains("planted")),
+        "{ran:?}"
+    );
     Ok(())
 }

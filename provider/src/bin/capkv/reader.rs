@@ -29,6 +29,8 @@ pub enum Obstacle {
     Missing(Key),
     /// The controllers would refuse it too.
     Unusable(String),
+    /// Others choose this text, so it must not get into a suggested command.
+    InvalidNamespace(String),
     /// This says nothing about what the controllers can see.
     Unreadable(String),
     Unreachable(String),
@@ -38,6 +40,7 @@ impl Obstacle {
     pub fn cause(&self) -> String {
         match self {
             Self::Missing(key) => format!("Secret {key} does not exist"),
+            Self::InvalidNamespace(name) => format!("The infra namespace {name:?} is not a valid name"),
             Self::Unusable(cause) | Self::Unreadable(cause) | Self::Unreachable(cause) => cause.clone(),
         }
     }
@@ -46,6 +49,9 @@ impl Obstacle {
         match self {
             Self::Missing(_) => "Make the Secret, or refer to another",
             Self::Unusable(_) => "Put a kubeconfig with HTTPS and inline credentials in the Secret",
+            Self::InvalidNamespace(_) => {
+                "Correct it in the infra Secret, template or annotation that gives it"
+            }
             Self::Unreadable(_) => "Run this as someone who may get that Secret",
             Self::Unreachable(_) => {
                 "Check that the cluster is up, that this computer has a route to it, and that the \

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use capkv_api::cluster::DomainSpec;
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, annotation, label};
+use capkv_api::names::{self, annotation, is_dns_label, label};
 use capkv_runtime::client::{Key, Kind};
 use capkv_runtime::infra::Grant;
 use futures::future::{join_all, try_join_all};
@@ -157,6 +157,10 @@ fn looked_up<T>(entry: Option<&Result<T, Obstacle>>) -> Result<&T, Obstacle> {
 impl Site {
     async fn read(reader: &Reader, place: &Place, machines: &[&str]) -> Result<Self, Obstacle> {
         let (namespace, server) = (place.namespace.as_str(), reader.client.server().to_owned());
+        let is_everywhere = namespace.is_empty() && place.secret.is_none();
+        if !is_everywhere && !is_dns_label(namespace) {
+            return Err(Obstacle::InvalidNamespace(namespace.into()));
+        }
         let identity = reader.cluster_uid().await?.or(place.secret.as_ref().map(|_| server.clone()));
         let ((vms, has_every_vm), (vmis, _), services, slices) = tokio::join!(
             list_or_get(reader, namespace, machines),

@@ -101,7 +101,8 @@ impl Facts {
             .map(async |(secret, reader)| (secret.clone(), Infra::read(&widest(reader)).await))
             .buffer_unordered(CLUSTERS_AT_ONCE);
         let wanted = rights::spell_out(&rights::infra_rules()?);
-        let places = survey.sites.keys().filter_map(|place| Some((place, readers.get(&place.secret)?)));
+        let places = survey.sites.iter().filter(|(_, site)| site.is_ok());
+        let places = places.filter_map(|(place, _)| Some((place, readers.get(&place.secret)?)));
         let namespaces = stream::iter(places).then(async |(place, reader)| {
             let (inspector, wanted) = (widest(reader), wanted.iter().filter(|it| needs(&survey, place, it)));
             let (lacking, secrets) = tokio::join!(

@@ -49,6 +49,7 @@ impl Line {
     pub fn behind(self, obstacle: &Obstacle) -> Self {
         let reason = match obstacle {
             Obstacle::Missing(_) | Obstacle::Unusable(_) => "InvalidCredentials",
+            Obstacle::InvalidNamespace(_) => "InvalidNamespace",
             Obstacle::Unreadable(_) => "Unreadable",
             Obstacle::Unreachable(_) => "Unreachable",
         };
