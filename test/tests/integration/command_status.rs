@@ -67,8 +67,9 @@ async fn a_silent_cluster_hides_only_its_own_part() -> Result<()> {
     api.create_secret("c-kubeconfig", "value", with_program.to_string()).await?;
     layout.ready_cluster(json!({})).await?;
     ready_machine(api, "near").await?;
-    let recorded = json!({ "capk.cluster.x-k8s.io/infra-secret": "silent", "capk.cluster.x-k8s.io/infra-namespace": "vms", "cluster.x-k8s.io/paused": "" });
-    machine(api, "far", json!({ "metadata": { "annotations": recorded } })).await?;
+    let recorded = json!({ "capk.cluster.x-k8s.io/infra-namespace": "vms", "cluster.x-k8s.io/paused": "" });
+    let spec = json!({ "infraClusterSecretRef": { "name": "silent" } });
+    machine(api, "far", json!({ "metadata": { "annotations": recorded }, "spec": spec })).await?;
 
     let tree = eventually(|| async {
         let tree = Ran::of(&mut capkv(plane, api, "status c --request-timeout 1s")).await?;

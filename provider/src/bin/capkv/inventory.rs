@@ -5,7 +5,7 @@ use std::fmt;
 
 use capkv_api::capi::{self, MachineDeployment};
 use capkv_api::cluster::DomainSpec;
-use capkv_api::meta::{Meta, ObjectReference};
+use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, finalizer, label};
 use capkv_runtime::client::Key;
 use capkv_runtime::infra;
@@ -119,22 +119,23 @@ impl Inventory {
         self.parent(machine)?.domain(reported.or_else(|| Some(&self.owner(machine)?.spec.failure_domain))?)
     }
 
-    /// What the machine has recorded or, failing that, what the provider would choose.
+    /// As the provider chooses it.
     pub fn machine_address(&self, machine: &KubevirtMachine) -> Address {
-        recorded(machine).unwrap_or_else(|| {
-            let parent = self.parent(machine);
-            // The Go provider ignored failure domains, and did not put a VM beside its cluster's Service.
-            let is_new = !machine.has_finalizer(finalizer::MACHINE);
-            let inherited =
-                (self.domain(machine).filter(|_| is_new).and_then(|it| it.infra_cluster_secret_ref.as_ref()))
-                    .or(parent.and_then(|it| it.spec.infra_cluster_secret_ref.as_ref()));
-            let references = [machine.spec.infra_cluster_secret_ref.as_ref(), inherited];
-            let beside_service = parent
-                .and_then(recorded)
-                .filter(|it| is_new && it.secret == infra::secret(machine, references))
-                .and_then(|it| it.namespace);
-            stated(machine, references, template_namespace(machine).or(beside_service.as_deref()))
-        })
+        let parent = self.parent(machine);
+        // The Go provider ignored failure domains, and did not put a VM beside its cluster's Service.
+        let is_new = !machine.has_finalizer(finalizer::MACHINE) && recorded_namespace(machine).is_none();
+        let of_domain =
+            self.domain(machine).filter(|_| is_new).and_then(|it| it.infra_cluster_secret_ref.as_ref());
+        let of_cluster = parent
+            .filter(|_| machine.annotation(annotation::DOMAIN_CREDENTIALS).is_none())
+            .and_then(|it| it.spec.infra_cluster_secret_ref.as_ref());
+        let secret = infra::secret(
+            machine,
+            [machine.spec.infra_cluster_secret_ref.as_ref(), of_domain.or(of_cluster)],
+        );
+        let beside_service =
+            parent.filter(|it| is_new && infra::recorded_secret(*it) == secret).and_then(recorded_namespace);
+        address(machine, secret, template_namespace(machine).or(beside_service))
     }
 
     /// Every address that is in use, or that a failure domain offers.
@@ -154,14 +155,15 @@ impl Inventory {
 pub fn cluster_address(cluster: &KubevirtCluster) -> Address {
     let spec = &cluster.spec;
     let namespace = spec.service_metadata().and_then(|it| it.namespace.as_deref());
-    recorded(cluster)
-        .unwrap_or_else(|| stated(cluster, [spec.infra_cluster_secret_ref.as_ref(), None], namespace))
+    address(cluster, infra::secret(cluster, [spec.infra_cluster_secret_ref.as_ref(), None]), namespace)
 }
 
 pub fn domain_address(cluster: &KubevirtCluster, domain: &DomainSpec) -> Address {
     let home = cluster_address(cluster);
-    let own = domain.infra_cluster_secret_ref.as_ref().map(|it| stated(cluster, [Some(it), None], None));
-    own.filter(|it| it.secret != home.secret).unwrap_or(home)
+    match infra::named_secret(cluster, domain.infra_cluster_secret_ref.as_ref()) {
+        secret @ Some(_) if secret != home.secret => Address { secret, namespace: None },
+        _ => home,
+    }
 }
 
 pub fn template_namespace(machine: &KubevirtMachine) -> Option<&str> {
@@ -172,14 +174,14 @@ pub fn find<'a, K: Meta>(objects: &'a [K], namespace: &str, name: &str) -> Optio
     objects.iter().find(|it| it.name() == name && it.ns() == namespace)
 }
 
-fn recorded(object: &impl Meta) -> Option<Address> {
-    let namespace = object.annotation(annotation::INFRA_NAMESPACE)?;
-    Some(Address { secret: infra::recorded_secret(object), namespace: Some(namespace.into()) })
+pub fn recorded_namespace(object: &impl Meta) -> Option<&str> {
+    object.annotation(annotation::INFRA_NAMESPACE)
 }
 
-fn stated(object: &impl Meta, references: [Option<&ObjectReference>; 2], namespace: Option<&str>) -> Address {
-    let secret = infra::secret(object, references);
-    let namespace = namespace.filter(|it| !it.is_empty()).or(secret.is_none().then_some(object.ns()));
+fn address(object: &impl Meta, secret: Option<Key>, stated: Option<&str>) -> Address {
+    let namespace = recorded_namespace(object)
+        .or(stated.filter(|it| !it.is_empty()))
+        .or(secret.is_none().then_some(object.ns()));
     Address { secret, namespace: namespace.map(Into::into) }
 }
 
@@ -191,7 +193,7 @@ mod tests {
     use crate::kinds::object;
 
     #[test]
-    fn a_machine_is_sought_where_it_says_and_else_where_it_would_be_made() {
+    fn a_machine_is_sought_where_the_provider_would_seek_it() {
         let recorded = |secret: Option<&str>, namespace| {
             let mut annotations = json!({ annotation::INFRA_NAMESPACE: namespace });
             secret.inspect(|it| annotations[annotation::INFRA_SECRET] = json!(it));
@@ -203,12 +205,22 @@ mod tests {
             "spec": { "infraClusterSecretRef": { "name": "home" }, "failureDomains": domains },
         });
         let reference = |kind, name| json!({ "kind": kind, "name": name });
+        let mut of_domain = recorded(Some("x/old"), "there");
+        of_domain["annotations"][annotation::DOMAIN_CREDENTIALS] = json!("");
+        let spec = json!({ "infraClusterSecretRef": { "name": "new" } });
+        let repointed = json!({ "metadata": recorded(Some("old"), "there"), "spec": spec });
+        assert_eq!(
+            cluster_address(&object("n/k", repointed.clone())),
+            Address { secret: Some(Key::new("n", "new")), namespace: Some("there".into()) }
+        );
         for (domain, machine, secret, namespace) in [
             ("", json!({}), Some("n/home"), Some("vms")),
             ("far", json!({ "metadata": { "finalizers": [finalizer::MACHINE] } }), Some("n/home"), None),
             ("far", json!({}), Some("n/far"), None),
-            ("far", json!({ "metadata": recorded(Some("x/old"), "there") }), Some("x/old"), Some("there")),
-            ("", json!({ "metadata": recorded(None, "here") }), None, Some("here")),
+            ("far", json!({ "metadata": of_domain }), Some("x/old"), Some("there")),
+            ("far", json!({ "metadata": recorded(Some("old"), "there") }), Some("n/home"), Some("there")),
+            ("", json!({ "metadata": recorded(None, "here") }), Some("n/home"), Some("here")),
+            ("", repointed.clone(), Some("n/new"), Some("there")),
         ] {
             let owner = json!({ "clusterName": "c", "failureDomain": domain, "infrastructureRef": reference("KubevirtMachine", "m") });
             let cluster = json!({ "infrastructureRef": reference("KubevirtCluster", "k") });
