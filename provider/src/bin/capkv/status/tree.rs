@@ -28,7 +28,11 @@ pub fn report(survey: &Survey, cluster: &Cluster) -> Report {
     let existing = survey.inventory.machines.len();
     let workers: usize =
         survey.inventory.pools.iter().flat_map(|pool| usize::try_from(pool.spec.replicas)).sum();
-    let wanted = workers + status.control_plane.desired_replicas.max(control_plane_size(survey));
+    let wanted = match control_plane_size(survey) {
+        // The replicas of a hosted control plane are Pods.
+        0 => workers,
+        size => workers + status.control_plane.desired_replicas.max(size),
+    };
 
     let line = Line::new("Cluster", Key::of(cluster));
     let mut line = match condition::find(&status.conditions, "Available") {
@@ -132,6 +136,10 @@ mod tests {
             Ok(vec![object("n/a1", json!({ "metadata": { "labels": labels }, "status": status }))]);
     }
 
+    fn want_three_replicas(survey: &mut Survey) {
+        survey.inventory.clusters[0].status.as_mut().unwrap().control_plane.desired_replicas = 3;
+    }
+
     fn addressed() -> Value {
         json!({ "loadBalancer": { "ingress": [{ "ip": "192.0.2.1" }] } })
     }
@@ -139,7 +147,17 @@ mod tests {
     #[test]
     fn each_obstacle_shows_where_it_is() {
         type Case = (fn(&mut Survey), bool, &'static str);
-        let cases: [Case; 15] = [
+        let cases: [Case; 17] = [
+            (want_three_replicas, true, "Cluster n/c  Ready"),
+            (
+                |it| {
+                    want_three_replicas(it);
+                    it.inventory.machines[0].metadata.labels =
+                        Some([(label::CONTROL_PLANE.into(), "".into())].into());
+                },
+                false,
+                "made 1 of 3 Machines",
+            ),
             (|_| {}, true, "Host h  Ready"),
             (
                 |it| it.inventory.kubevirt_machines[0].status = status(json!({ "ready": true })),
