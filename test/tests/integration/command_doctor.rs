@@ -1,5 +1,7 @@
 //! `capkv doctor`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
@@ -9,6 +11,8 @@ use capkv_lab::stand_in::cluster_api::machine_spec;
 use capkv_lab::stand_in::go_provider::GoProvider;
 use capkv_lab::tests;
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::time::timeout;
 
 use crate::ccm::{load_balancer, mirror_of};
 use crate::command::*;
@@ -20,6 +24,7 @@ tests![
     it_says_what_narrow_credentials_hide,
     it_fails_where_cluster_api_or_kubevirt_is_missing,
     an_invalid_infra_namespace_gets_into_no_remedy,
+    a_tenant_is_read_after_its_mirrors,
 ];
 
 async fn versions(api: &Api, vms: &Api, tenant: &Api) -> Result<Vec<String>> {
@@ -198,5 +203,27 @@ async fn an_invalid_infra_namespace_gets_into_no_remedy() -> Result<()> {
         items(&report["findings"]).iter().all(|it| !it["remedy"].to_string().contains("planted")),
         "{ran:?}"
     );
+    Ok(())
+}
+
+async fn a_tenant_is_read_after_its_mirrors() -> Result<()> {
+    let plane = unattended().await?;
+    let api = plane.namespace(&unique("test")).await?;
+    let (infra, tenant) = (TcpListener::bind("127.0.0.1:0").await?, TcpListener::bind("127.0.0.1:0").await?);
+    for (name, key, listener) in [("infra", "kubeconfig", &infra), ("c-kubeconfig", "value", &tenant)] {
+        let address = listener.local_addr()?.to_string();
+        api.create_secret(name, key, plane.kubeconfig_text("x", "vms", Some(&address))).await?;
+    }
+    // Other tests run providers on this plane.
+    let annotations =
+        json!({ "cluster.x-k8s.io/managed-by": "test", "capk.cluster.x-k8s.io/infra-namespace": "vms" });
+    let spec = json!({ "infraClusterSecretRef": { "name": "infra" } });
+    cluster(&api, json!({ "metadata": { "annotations": annotations }, "spec": spec })).await?;
+
+    let _doctor = capkv(plane, &api, "doctor").arg(PATIENT).stdout(std::process::Stdio::null()).spawn()?;
+    let unanswered = timeout(Duration::from_secs(60), infra.accept()).await??;
+    assert!(timeout(Duration::from_millis(500), tenant.accept()).await.is_err());
+    drop((infra, unanswered));
+    timeout(Duration::from_secs(60), tenant.accept()).await??;
     Ok(())
 }

@@ -1,5 +1,5 @@
-//! What the infra and tenant clusters hold for an inventory. All are asked at once, and one that does not
-//! answer leaves only its own part unknown.
+//! What the infra and tenant clusters hold for an inventory. One that does not answer leaves only its own
+//! part unknown.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -68,8 +68,10 @@ impl Survey {
             .buffer_unordered(CLUSTERS_AT_ONCE)
             .collect();
         let mut survey = Self { inventory, ..Self::default() };
-        let (tenants, readers) = tokio::join!(tenants, survey.visit(management, &addresses));
-        (Self { tenants, ..survey }, readers)
+        let readers = survey.visit(management, &addresses).await;
+        // Last, so that the Service of a new mirror is seen too.
+        survey.tenants = tenants.await;
+        (survey, readers)
     }
 
     async fn visit(&mut self, management: &Reader, addresses: &[Address]) -> Readers {
