@@ -19,6 +19,7 @@ use k8s_openapi::api::networking::v1::ServiceCIDR;
 use russh::keys::decode_secret_key;
 
 use super::findings::Findings;
+use super::flags::flag;
 use crate::arguments::Doctor;
 use crate::inventory::{Address, Inventory, Place, find};
 use crate::kinds::{Cluster, KubeVirt, KubevirtMachine, Status};
@@ -235,15 +236,6 @@ impl Provider {
         let lacking = review.await;
         Ok(Self { key, deployment, lacking })
     }
-}
-
-/// The value that a Deployment gives a flag, as `--flag=value` or `--flag value`. A switch has none.
-pub fn flag<'a>(deployment: &'a Deployment, name: &str) -> Option<&'a str> {
-    let containers = &deployment.spec.as_ref()?.template.spec.as_ref()?.containers;
-    let mut words = containers.iter().flat_map(|it| it.command.iter().chain(&it.args).flatten());
-    let found = words.find(|word| word.split('=').next() == Some(name))?;
-    let following = || words.next().map(String::as_str).filter(|word| !word.starts_with('-'));
-    Some(found.split_once('=').map(|(_, value)| value).or_else(following).unwrap_or_default())
 }
 
 impl Infra {

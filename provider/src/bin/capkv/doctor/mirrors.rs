@@ -8,8 +8,9 @@ use capkv_api::names::{annotation, label};
 use k8s_openapi::api::core::v1::Service;
 use serde_json::json;
 
-use super::facts::{Facts, flag};
+use super::facts::Facts;
 use super::findings::{Findings, named};
+use super::flags::flag;
 use crate::kinds::Cluster;
 use crate::survey::is_mirror;
 

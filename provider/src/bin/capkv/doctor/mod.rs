@@ -2,6 +2,7 @@
 
 mod facts;
 mod findings;
+mod flags;
 mod infra;
 mod installation;
 mod leftovers;

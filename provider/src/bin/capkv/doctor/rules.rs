@@ -6,8 +6,9 @@ use capkv_api::names::{annotation, label};
 use capkv_runtime::client::Kind;
 use capkv_runtime::infra::refusal;
 
-use super::facts::{Facts, flag};
+use super::facts::Facts;
 use super::findings::{Findings, named};
+use super::flags::is_on;
 use crate::inventory::{Place, domain_address, template_namespace};
 use crate::kinds::KubevirtMachine;
 use crate::reader::Obstacle;
@@ -75,11 +76,9 @@ fn placement(facts: &Facts, subject: &str, machine: &KubevirtMachine, findings: 
 }
 
 fn crossing(facts: &Facts, subject: &str, requester: &str, place: &Place, findings: &mut Findings) {
-    let lifted =
-        facts.provider.deployment.iter().flatten().find_map(|it| flag(it, "--allow-cross-namespace"));
     let grant = facts.survey.grant(place.secret.as_ref());
     let is_foreign = place.secret.as_ref().is_some_and(|secret| secret.namespace != requester);
-    if matches!(lifted, Some("" | "true")) {
+    if facts.provider.deployment.iter().flatten().any(|it| is_on(it, "--allow-cross-namespace")) {
         return;
     }
     if place.secret.is_some() && grant.is_none() {
@@ -87,7 +86,11 @@ fn crossing(facts: &Facts, subject: &str, requester: &str, place: &Place, findin
             let message = "Its infra Secret is in another namespace, and could not be used";
             findings.not_checked(subject, message, "See the check `credentials`");
         }
-    } else if let Some(remedy) = refusal(requester, &place.namespace, grant) {
+    } else if let Some(remedy) = refusal(requester, &place.namespace, grant)
+        && findings
+            .need(&facts.provider.deployment, "the provider's --allow-cross-namespace", subject)
+            .is_some()
+    {
         findings.fail(subject, format!("What it has is served, but nothing new is made in {place}"), remedy);
     }
 }

@@ -96,6 +96,10 @@ fn cross_namespaces(facts: &mut Facts) {
     facts.survey.inventory.kubevirt_clusters[0].metadata.annotations = Some(annotations.into());
 }
 
+fn outcomes(facts: &Facts, check: &str) -> Vec<Outcome> {
+    judge(facts).findings.iter().filter(|it| it.check == check).map(|it| it.outcome).collect()
+}
+
 fn assert_cases(cases: &[Case]) {
     for (change, check, outcome, words) in cases {
         let mut facts = sound();
@@ -264,4 +268,25 @@ fn what_could_not_be_seen_does_not_pass() {
             "tenant",
         ),
     ]);
+}
+
+#[test]
+fn crossing_namespaces_is_judged_by_the_flag_as_the_provider_reads_it() {
+    for (arguments, is_on) in [
+        ("--allow-cross-namespace=1", true),
+        ("--allow_cross_namespace=True", true),
+        ("--allow-cross-namespace=false --allow-cross-namespace", true),
+        ("--allow-cross-namespace --allow_cross_namespace=0", false),
+        ("--allow-cross-namespaces", false),
+    ] {
+        let mut facts = sound();
+        cross_namespaces(&mut facts);
+        facts.provider.deployment = Ok(Some(deployment("capkv:1", &Vec::from_iter(arguments.split(' ')))));
+        assert_eq!(outcomes(&facts, "rules").contains(&Failed), !is_on, "{arguments}");
+    }
+    let mut facts = sound();
+    facts.provider.deployment = unread();
+    assert_eq!(outcomes(&facts, "rules"), [Passed]);
+    cross_namespaces(&mut facts);
+    assert!(outcomes(&facts, "rules").iter().all(|it| *it == NotChecked));
 }
