@@ -6,9 +6,9 @@ use capkv_runtime::client::Kind;
 
 use super::facts::Facts;
 use super::findings::{Findings, named};
-use crate::inventory::Place;
+use crate::inventory::{Place, domain_address};
 use crate::kinds::KubevirtMachine;
-use crate::reader::Obstacle;
+use crate::reader::{Obstacle, known};
 use crate::rights::{self, Right};
 
 const OLDEST_KUBEVIRT_MAJOR: u32 = 1;
@@ -92,6 +92,9 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
         );
     }
     for (place, _, infra) in facts.sites(findings) {
+        if is_only_a_home(facts, place) {
+            continue;
+        }
         let (subject, runs_vms) = (place.cluster(), !survey.only_delivers(place));
         let kinds = [Some(&infra.has_vms), runs_vms.then_some(&infra.has_instances)];
         if kinds.into_iter().flatten().any(|it| findings.need(it, "its kinds", &subject) == Some(&false)) {
@@ -130,6 +133,22 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
             ),
         }
     }
+}
+
+/// Whether clusters have their home there, and all of them have their VMs elsewhere.
+fn is_only_a_home(facts: &Facts, place: &Place) -> bool {
+    let (survey, inventory) = (&facts.survey, &facts.survey.inventory);
+    let planned = known(&facts.planned).iter().map(|(_, machine)| machine);
+    let machines = inventory.kubevirt_machines.iter().chain(planned);
+    let mut uses: Vec<_> = machines.map(|it| (inventory.parent(it), survey.machine_place(it))).collect();
+    for cluster in &inventory.kubevirt_clusters {
+        let domains = cluster.spec.failure_domains().iter();
+        uses.extend(domains.map(|it| (Some(cluster), survey.place(&domain_address(cluster, it)))));
+    }
+    let mut residents = inventory.kubevirt_clusters.iter().filter(|it| survey.home(it) == *place).peekable();
+    residents.peek().is_some()
+        && uses.iter().all(|(_, used)| used != place)
+        && residents.all(|cluster| uses.iter().any(|(user, _)| *user == Some(cluster)))
 }
 
 fn has_data_volumes(machine: &KubevirtMachine) -> bool {

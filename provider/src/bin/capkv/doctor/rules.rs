@@ -9,7 +9,7 @@ use capkv_runtime::infra::refusal;
 use super::facts::Facts;
 use super::findings::{Findings, named};
 use super::flags::is_on;
-use crate::inventory::{Place, domain_address, template_namespace};
+use crate::inventory::{Place, domain_address, recorded_namespace, template_namespace};
 use crate::kinds::KubevirtMachine;
 use crate::reader::Obstacle;
 
@@ -103,6 +103,9 @@ fn apart_from_services(
     findings: &mut Findings,
 ) {
     let parent = facts.survey.inventory.parent(machine).filter(|it| it.spec.wants_service());
+    // The provider goes by the cluster's record, and writes none on a cluster that another manages.
+    let parent = parent
+        .filter(|it| it.annotation(annotation::MANAGED_BY).is_none() || recorded_namespace(*it).is_some());
     if let Some(home) = parent.map(|it| facts.survey.home(it)).filter(|home| home.secret == place.secret)
         && let Some(stated) = template_namespace(machine)
         && !home.namespace.is_empty()

@@ -96,6 +96,11 @@ fn cross_namespaces(facts: &mut Facts) {
     facts.survey.inventory.kubevirt_clusters[0].metadata.annotations = Some(annotations.into());
 }
 
+fn annotate_cluster(facts: &mut Facts, key: &str, value: &str) {
+    let annotations = &mut facts.survey.inventory.kubevirt_clusters[0].metadata.annotations;
+    annotations.get_or_insert_default().insert(key.into(), value.into());
+}
+
 fn outcomes(facts: &Facts, check: &str) -> Vec<Outcome> {
     judge(facts).findings.iter().filter(|it| it.check == check).map(|it| it.outcome).collect()
 }
@@ -289,4 +294,28 @@ fn crossing_namespaces_is_judged_by_the_flag_as_the_provider_reads_it() {
     assert_eq!(outcomes(&facts, "rules"), [Passed]);
     cross_namespaces(&mut facts);
     assert!(outcomes(&facts, "rules").iter().all(|it| *it == NotChecked));
+}
+
+#[test]
+fn a_managed_cluster_binds_its_machines_to_no_namespace() {
+    let mut facts = sound();
+    facts.provider.deployment = Ok(Some(deployment("capkv:1", &["--allow-cross-namespace"])));
+    set_template(&mut facts, json!({ "metadata": { "namespace": "other" } }));
+    annotate_cluster(&mut facts, annotation::MANAGED_BY, "");
+    assert!(!outcomes(&facts, "rules").contains(&Failed));
+    annotate_cluster(&mut facts, annotation::INFRA_NAMESPACE, "n");
+    assert!(outcomes(&facts, "rules").contains(&Failed));
+}
+
+#[test]
+fn a_home_whose_vms_are_all_elsewhere_needs_no_kubevirt() {
+    let mut facts = sound();
+    infra(&mut facts).has_vms = Ok(false);
+    let mut machine = facts.survey.inventory.kubevirt_machines.remove(0);
+    assert_eq!(outcomes(&facts, "kubevirt"), [Failed]);
+    machine.spec.infra_cluster_secret_ref = parsed(json!({ "name": "far" }));
+    facts.survey.inventory.kubevirt_machines.push(machine);
+    assert_eq!(outcomes(&facts, "kubevirt"), [Passed]);
+    facts.planned = Ok(vec![(Key::new("n", "t"), object("n/", json!({})))]);
+    assert_eq!(outcomes(&facts, "kubevirt"), [Failed]);
 }
