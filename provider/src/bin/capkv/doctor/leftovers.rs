@@ -5,13 +5,13 @@
 use capkv_api::capi;
 use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, annotation, label, role};
+use capkv_api::names::{self, annotation, finalizer, label, role};
 use capkv_runtime::client::{Key, Kind};
 use k8s_openapi::api::core::v1::{Secret, Service};
 
 use super::facts::Facts;
 use super::findings::{Findings, USE_OWN_RIGHTS, named};
-use crate::inventory::{Inventory, Place, cluster_address};
+use crate::inventory::{Address, Inventory, Place, cluster_address};
 use crate::kinds::KubevirtCluster;
 use crate::reader::known;
 use crate::survey::{Site, Tenant, is_mirror, owns};
@@ -37,7 +37,7 @@ struct Search<'a> {
     findings: &'a mut Findings,
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
     fn vms_and_secrets(&mut self, site: &Site) {
         let Some(vms) = self.findings.need(&site.vms, "VMs", self.place) else { return };
         if !site.has_every_vm {
@@ -81,20 +81,20 @@ impl Search<'_> {
 
     fn service(&mut self, service: &Service) {
         let Some(name) = service.label(label::CLUSTER_NAME) else { return };
-        let candidates = self.owners.kubevirt_clusters.iter();
-        let mut candidates =
-            candidates.filter(|it| cluster_address(it).namespace.is_none_or(|it| it == service.ns()));
+        let is_owner = |it: &KubevirtCluster| {
+            cluster_name(it) == name && cluster_address(it).namespace.is_none_or(|it| it == service.ns())
+        };
         let selector = service.spec.as_ref().and_then(|spec| spec.selector.as_ref()?.get(label::ROLE));
         if is_mirror(service) {
-            self.mirror(service, candidates.collect());
+            self.mirror(service);
         } else if selector.is_some_and(|it| it == role::CONTROL_PLANE)
-            && !candidates.any(|it| cluster_name(it) == name)
+            && !self.owners.kubevirt_clusters.iter().any(is_owner)
         {
             self.report(service, &format!("There is no KubevirtCluster in sight for cluster {name}"));
         }
     }
 
-    fn mirror(&mut self, mirror: &Service, mut candidates: Vec<&KubevirtCluster>) {
+    fn mirror(&mut self, mirror: &Service) {
         let tenants = &self.facts.survey.tenants;
         let serves =
             |tenant: &Tenant| known(&tenant.services).iter().any(|it| tenant.is_mirror_of(mirror, it));
@@ -104,7 +104,7 @@ impl Search<'_> {
         let tenant_of =
             |it: &KubevirtCluster| tenants.get(&Key::new(it.ns(), cluster_name(it)))?.as_ref().ok();
         let stamp = mirror.label(label::TENANT_UID);
-        candidates.retain(|cluster| {
+        let is_named = |cluster: &&KubevirtCluster| {
             let uid = tenant_of(cluster)
                 .and_then(|it| it.uid.as_deref())
                 .or(cluster.annotation(annotation::TENANT_UID));
@@ -112,7 +112,16 @@ impl Search<'_> {
                 Some((stamp, uid)) => stamp == uid,
                 None => mirror.label(label::CLUSTER_NAME) == Some(cluster_name(cluster)),
             }
-        });
+        };
+        let mut candidates: Vec<_> = self.owners.kubevirt_clusters.iter().filter(is_named).collect();
+        let is_in_sight = !candidates.is_empty();
+        let neighbours = self.clusters_in(mirror.ns());
+        if !is_in_sight {
+            // The Go CCM's label can be any name, and a recorded UID can be stale.
+            candidates = neighbours;
+        } else if candidates.iter().any(|it| neighbours.contains(it)) {
+            candidates.retain(|it| neighbours.contains(it));
+        }
         let is_unread =
             |it: &&&KubevirtCluster| tenant_of(it).is_none_or(|it| it.services.is_err() || it.uid.is_none());
         match candidates.iter().find(is_unread) {
@@ -121,9 +130,21 @@ impl Search<'_> {
                 "Its tenant was not read, so its mirrors were not compared with its Services",
                 "Run this for its namespace, on a computer that reaches the tenant",
             ),
-            None if candidates.is_empty() => self.report(mirror, "This mirror's cluster is not in sight"),
+            None if !is_in_sight => self.report(mirror, "This mirror's cluster is not in sight"),
             None => self.report(mirror, "The tenant no longer has the Service that this mirrors"),
         }
+    }
+
+    /// Those that may have their home or a VM in an infra namespace. Two Secrets can lead to one cluster.
+    fn clusters_in(&self, namespace: &str) -> Vec<&'a KubevirtCluster> {
+        let owners = self.owners;
+        let may_be_there = |address: Address| {
+            ["", namespace].contains(&self.facts.survey.place(&address).namespace.as_str())
+        };
+        let at_home = owners.kubevirt_clusters.iter().filter(|it| may_be_there(cluster_address(it)));
+        let placed = owners.kubevirt_machines.iter().filter(|it| it.has_finalizer(finalizer::MACHINE));
+        let there = placed.filter(|it| may_be_there(owners.machine_address(it)));
+        at_home.chain(there.filter_map(|it| owners.parent(it))).collect()
     }
 
     fn report(&mut self, object: &impl Kind, evidence: &str) {

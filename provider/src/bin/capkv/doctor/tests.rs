@@ -80,6 +80,11 @@ fn add_mirror(facts: &mut Facts, spec: Value) {
         Ok(vec![object("n/a1", json!({ "metadata": { "labels": labels }, "spec": spec }))]);
 }
 
+fn label_mirror(facts: &mut Facts, key: &str, value: &str) {
+    let labels = &mut facts.survey.only_site().services.as_mut().unwrap()[0].metadata.labels;
+    labels.get_or_insert_default().insert(key.into(), value.into());
+}
+
 fn set_template(facts: &mut Facts, template: Value) {
     facts.survey.inventory.kubevirt_machines[0].spec.virtual_machine_template = parsed(template);
 }
@@ -318,4 +323,37 @@ fn a_home_whose_vms_are_all_elsewhere_needs_no_kubevirt() {
     assert_eq!(outcomes(&facts, "kubevirt"), [Passed]);
     facts.planned = Ok(vec![(Key::new("n", "t"), object("n/", json!({})))]);
     assert_eq!(outcomes(&facts, "kubevirt"), [Failed]);
+}
+
+#[test]
+fn a_mirror_is_no_leftover_while_a_tenant_that_may_own_it_is_unread() {
+    let changes: [fn(&mut Facts); 4] = [
+        |it| annotate_cluster(it, annotation::INFRA_NAMESPACE, "other"),
+        |it| label_mirror(it, label::CLUSTER_NAME, "kubernetes"),
+        |it| {
+            cross_namespaces(it);
+            label_mirror(it, label::CLUSTER_NAME, "kubernetes");
+        },
+        |it| {
+            annotate_cluster(it, annotation::TENANT_UID, "stale");
+            label_mirror(it, label::TENANT_UID, "t");
+        },
+    ];
+    for (index, change) in changes.iter().enumerate() {
+        let mut facts = sound();
+        add_mirror(&mut facts, json!({}));
+        change(&mut facts);
+        facts.everyone = Ok(facts.survey.inventory.clone());
+        assert_eq!(outcomes(&facts, "leftovers"), [Warning], "{index}");
+        facts.survey.lose_tenant();
+        assert_eq!(outcomes(&facts, "leftovers"), [NotChecked], "{index}");
+    }
+}
+
+#[test]
+fn an_unread_namesake_elsewhere_hides_no_leftover_mirror() {
+    let mut facts = sound();
+    add_mirror(&mut facts, json!({}));
+    facts.everyone.as_mut().unwrap().kubevirt_clusters.push(object("other/c", json!({})));
+    assert_eq!(outcomes(&facts, "leftovers"), [Warning]);
 }
