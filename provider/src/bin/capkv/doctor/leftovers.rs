@@ -16,6 +16,8 @@ use crate::kinds::KubevirtCluster;
 use crate::reader::known;
 use crate::survey::{Site, Tenant, is_mirror, owns};
 
+const STILL_RUNNING: &str = ", yet the VM is running (was its cluster moved?)";
+
 pub fn check(facts: &Facts, findings: &mut Findings) {
     let owners = facts.everyone.as_ref().unwrap_or(&facts.survey.inventory);
     for (place, site, infra) in facts.sites(findings) {
@@ -44,26 +46,35 @@ impl<'a> Search<'a> {
             let remedy = "Let its credentials list virtualmachines";
             return self.findings.not_checked(self.place, "VMs may not be listed there", remedy);
         }
-        vms.iter().for_each(|vm| self.of_machine(vm));
+        for vm in vms {
+            let is_running =
+                vm.status.as_ref().is_some_and(|it| it.ready || it.printable_status == "Running");
+            self.of_machine(vm, if is_running { STILL_RUNNING } else { "" });
+        }
         let Some(namespace) = self.facts.namespaces.get(self.place) else {
             return self.findings.not_checked(self.place, "Secrets were not read", USE_OWN_RIGHTS);
         };
         self.findings.need(&namespace.secrets, "the list of Secrets", self.place);
         for secret in known(&namespace.secrets) {
             match secret.label(label::MACHINE_NAME) {
-                Some(_) => self.of_machine(secret),
+                Some(_) => self.of_machine(secret, ""),
                 None if self.is_needed(secret, vms) => {}
-                None => self.report(secret, "No VM or machine uses this user data"),
+                None => self.report(
+                    secret,
+                    secret.label(label::CLUSTER_NAMESPACE),
+                    "No VM or machine uses this user data",
+                ),
             }
         }
     }
 
-    fn of_machine(&mut self, object: &impl Kind) {
+    fn of_machine(&mut self, object: &impl Kind, remark: &str) {
         if let (Some(namespace), Some(name)) =
             (object.label(label::MACHINE_NAMESPACE), object.label(label::MACHINE_NAME))
             && !self.owners.kubevirt_machines.iter().any(|machine| owns(machine, object))
         {
-            self.report(object, &format!("There is no KubevirtMachine {namespace}/{name} in sight"));
+            let evidence = format!("There is no KubevirtMachine {namespace}/{name} in sight{remark}");
+            self.report(object, Some(namespace), &evidence);
         }
     }
 
@@ -90,7 +101,8 @@ impl<'a> Search<'a> {
         } else if selector.is_some_and(|it| it == role::CONTROL_PLANE)
             && !self.owners.kubevirt_clusters.iter().any(is_owner)
         {
-            self.report(service, &format!("There is no KubevirtCluster in sight for cluster {name}"));
+            let evidence = format!("There is no KubevirtCluster in sight for cluster {name}");
+            self.report(service, service.label(label::CLUSTER_NAMESPACE), &evidence);
         }
     }
 
@@ -130,8 +142,12 @@ impl<'a> Search<'a> {
                 "Its tenant was not read, so its mirrors were not compared with its Services",
                 "Run this for its namespace, on a computer that reaches the tenant",
             ),
-            None if !is_in_sight => self.report(mirror, "This mirror's cluster is not in sight"),
-            None => self.report(mirror, "The tenant no longer has the Service that this mirrors"),
+            None if !is_in_sight => self.report(mirror, None, "This mirror's cluster is not in sight"),
+            None => {
+                // Without a stamp, it could be a namesake's.
+                let home = stamp.and(candidates.first()).map(|it| it.ns());
+                self.report(mirror, home, "The tenant no longer has the Service that this mirrors");
+            }
         }
     }
 
@@ -147,15 +163,15 @@ impl<'a> Search<'a> {
         at_home.chain(there.filter_map(|it| owners.parent(it))).collect()
     }
 
-    fn report(&mut self, object: &impl Kind, evidence: &str) {
-        let doubt = match self.facts.everyone {
-            Ok(_) => "another management cluster",
-            Err(_) => "another management cluster, or to a namespace that could not be read",
-        };
-        if !object.is_deleting() {
+    /// `home` is the namespace that its owner would be in, if that is known.
+    fn report(&mut self, object: &impl Kind, home: Option<&str>, evidence: &str) {
+        let Facts { scope, everyone, .. } = self.facts;
+        let was_read = scope.is_empty() || home == Some(scope.as_str());
+        let owners = "other namespaces, which may own objects there";
+        if !object.is_deleting() && (was_read || self.findings.need(everyone, owners, self.place).is_some()) {
             self.findings.warn(
                 format!("{} in {}", named(object), self.place.cluster()),
-                format!("{evidence}. It is left over, unless it belongs to {doubt}"),
+                format!("{evidence}. It is left over, unless it belongs to another management cluster"),
                 "Delete it once you have ruled that out",
             );
         }

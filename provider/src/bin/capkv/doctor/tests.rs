@@ -166,6 +166,7 @@ fn each_fault_is_found_and_has_a_remedy() {
             "10.3.0.0/24",
         ),
         (|it| add_vm(it, "n"), "leftovers", Warning, "another management cluster"),
+        (|it| it.everyone.as_mut().unwrap().kubevirt_machines.clear(), "leftovers", Warning, "running"),
         (|it| add_mirror(it, json!({})), "leftovers", Warning, "another management cluster"),
     ]);
 }
@@ -356,4 +357,41 @@ fn an_unread_namesake_elsewhere_hides_no_leftover_mirror() {
     add_mirror(&mut facts, json!({}));
     facts.everyone.as_mut().unwrap().kubevirt_clusters.push(object("other/c", json!({})));
     assert_eq!(outcomes(&facts, "leftovers"), [Warning]);
+}
+
+#[test]
+fn nothing_is_a_leftover_whose_owner_may_be_in_an_unread_namespace() {
+    fn add_user_data(facts: &mut Facts, labels: Value) {
+        let secret = object("n/old-userdata", json!({ "metadata": { "labels": labels } }));
+        facts.namespaces.get_mut(&here()).unwrap().secrets = Ok(vec![secret]);
+    }
+    type Case = (fn(&mut Facts), Outcome);
+    let cases: [Case; 7] = [
+        (|it| add_vm(it, "n"), Warning),
+        (|it| add_vm(it, "other"), NotChecked),
+        (|it| add_user_data(it, json!({ label::CLUSTER_NAMESPACE: "n" })), Warning),
+        (|it| add_user_data(it, json!({})), NotChecked),
+        (|it| add_mirror(it, json!({})), NotChecked),
+        (
+            |it| {
+                add_mirror(it, json!({}));
+                label_mirror(it, label::TENANT_UID, "t");
+            },
+            Warning,
+        ),
+        (
+            |it| {
+                let spec = json!({ "selector": { label::ROLE: "control-plane" } });
+                let service = json!({ "metadata": { "labels": { label::CLUSTER_NAME: "d" } }, "spec": spec });
+                it.survey.only_site().services = Ok(vec![object("n/d-lb", service)]);
+            },
+            NotChecked,
+        ),
+    ];
+    for (index, (change, outcome)) in cases.into_iter().enumerate() {
+        let mut facts = sound();
+        facts.everyone = unread();
+        change(&mut facts);
+        assert_eq!(outcomes(&facts, "leftovers"), [outcome], "{index}");
+    }
 }
