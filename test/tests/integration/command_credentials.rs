@@ -36,7 +36,8 @@ async fn new_credentials_are_enough_for_a_cluster_and_no_more() -> Result<()> {
     let own = sandbox::write(&unique("kubeconfig"), own.to_string())?;
     let file = sandbox::write(&unique("kubeconfig"), "older and longer ".repeat(1000))?;
     fs::set_permissions(&file, fs::Permissions::from_mode(0o644))?;
-    let ran = Ran::of(&mut bare(&format!("get kubeconfig --kubeconfig {own} -o {file}"))).await?;
+    let arguments = format!("get kubeconfig -n {} --kubeconfig {own} -o {file}", vms.namespace);
+    let ran = Ran::of(&mut bare(&arguments)).await?;
     assert_eq!((ran.code, ran.out.as_str(), ran.err.as_str()), (Some(0), "", ""));
     assert_eq!(fs::metadata(&file)?.permissions().mode() & 0o777, 0o600);
     let text = fs::read_to_string(&file)?;

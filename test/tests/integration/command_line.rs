@@ -37,6 +37,7 @@ async fn the_cluster_and_namespace_are_found_as_kubectl_finds_them() -> Result<(
         ("status c --kubeconfig /missing".into(), 1, "kubeconfig /missing".into()),
         (format!("doctor --kubeconfig {broken}"), 1, "not a valid kubeconfig".into()),
         (format!("doctor --kubeconfig {dead}"), 1, "cannot reach the API server".into()),
+        ("apply credentials --context team".into(), 2, "-n is required".into()),
         ("status".into(), 2, "<CLUSTER>".into()),
     ] {
         let ran = Ran::of(&mut with(&arguments)).await?;

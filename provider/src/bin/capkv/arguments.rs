@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use capkv_api::names::{is_dns_label, is_object_name};
 use capkv_runtime::flags::duration;
+use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::output::Format;
 
 const PLUGIN: &str = "kubectl-capkv";
+const NEEDS_NAMESPACE: &str = "-n is required here, since the token can read every Secret in that namespace";
 
 /// Shows the state of Kubernetes clusters on KubeVirt, checks their setup, and makes infra credentials.
 #[derive(Debug, Parser)]
@@ -96,13 +98,14 @@ pub struct Doctor {
 #[derive(Debug, Subcommand)]
 pub enum Credentials {
     /// The namespace, and a ServiceAccount with a token and the rights that capkv needs there
-    #[command(visible_aliases = ["cred", "creds"])]
+    #[command(visible_aliases = ["cred", "creds"], after_help = NEEDS_NAMESPACE)]
     Credentials,
 }
 
 #[derive(Debug, Subcommand)]
 pub enum Get {
     /// A kubeconfig for the namespace's ServiceAccount
+    #[command(after_help = NEEDS_NAMESPACE)]
     Kubeconfig {
         /// Write it to this file, with mode 0600 [default: standard output]
         #[arg(short, long, value_name = "FILE", value_parser = file)]
@@ -114,7 +117,18 @@ impl Arguments {
     /// Exits if they are wrong, or ask for help.
     pub fn of_this_process() -> Self {
         let command = Self::command().bin_name(if is_plugin() { "kubectl capkv" } else { "capkv" });
-        Self::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+        let parsed = Self::from_arg_matches(&command.get_matches());
+        parsed.and_then(Self::complete).unwrap_or_else(|error| error.exit())
+    }
+
+    /// Clap cannot require a global option for some subcommands only.
+    fn complete(self) -> Result<Self, clap::Error> {
+        match (&self.command, &self.target.namespace) {
+            (Command::Create(_) | Command::Apply(_) | Command::Get(_), None) => {
+                Err(clap::Error::raw(ErrorKind::MissingRequiredArgument, format!("{NEEDS_NAMESPACE}\n")))
+            }
+            _ => Ok(self),
+        }
     }
 }
 
@@ -156,14 +170,18 @@ mod tests {
             ("create cred --namespace a", true),
             ("--kubeconfig f apply creds -n a", true),
             ("get kubeconfig -n a --output-kubeconfig f", true),
-            ("get kubeconfig -o ./yaml", true),
-            ("get kubeconfig -o yaml", false),
+            ("get kubeconfig -n a -o ./yaml", true),
+            ("get kubeconfig -n a -o yaml", false),
+            ("create credentials", false),
+            ("apply credentials", false),
+            ("get kubeconfig", false),
             ("status c --timeout 5m", false),
             ("status ../c", false),
             ("status c -n A", false),
             ("status c -o wide", false),
         ] {
             let parsed = Arguments::try_parse_from(["capkv"].into_iter().chain(line.split(' ')));
+            let parsed = parsed.and_then(Arguments::complete);
             assert_eq!(parsed.is_ok(), is_valid, "{line}: {parsed:?}");
         }
     }

@@ -30,7 +30,7 @@ pub async fn run(session: &Session, existing: Existing) -> Result<()> {
     let (_, is_new) = ensure::<Namespace>(client, &Key::new("", namespace), json!({})).await?;
     ensure!(
         is_new || existing == Existing::Update,
-        "namespace {namespace} already exists; name a new one with -n, or use `capkv apply credentials`"
+        "namespace {namespace} already exists; name a new one with -n, or use `capkv apply credentials -n {namespace}`"
     );
     ensure::<ServiceAccount>(client, &key(ACCOUNT), json!({})).await?;
 
