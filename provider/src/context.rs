@@ -7,12 +7,13 @@ use capkv_api::cluster::KubevirtCluster;
 use capkv_api::ipam::IPAddressClaim;
 use capkv_api::machine::{KubevirtMachine, KubevirtMachineTemplate};
 use capkv_api::meta::{Meta, keep_annotations, keep_labels};
-use capkv_api::names::{self, annotation, is_dns_label, label};
+use capkv_api::names::{self, annotation, finalizer, is_dns_label, label};
 use capkv_api::node::Node;
 use capkv_api::remediation::KubevirtRemediation;
 use capkv_api::workload::Deployment;
 use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{Client, Error, Key, Kind};
+use capkv_runtime::doubts::Doubts;
 use capkv_runtime::events::Events;
 use capkv_runtime::infra::{self, recorded_secret};
 use capkv_runtime::pass::{Pass, Shared};
@@ -48,6 +49,7 @@ pub struct Context<'a> {
     /// Watches on the namespaces in which a machine waits for an address.
     pub address_claims: Shared<String, Cache<IPAddressClaim>>,
     pub memory: Memory,
+    pub doubts: Doubts,
     polling_warnings: Shared<String, ()>,
     local: Arc<Connection>,
     remotes: Remotes,
@@ -107,6 +109,7 @@ impl<'a> Context<'a> {
             extra_deployments: Shared::default(),
             address_claims: Shared::default(),
             memory: Memory::default(),
+            doubts: Doubts::default(),
             polling_warnings: Shared::default(),
             local: Connection::new(client.clone()),
             remotes: Remotes::default(),
@@ -119,8 +122,24 @@ impl<'a> Context<'a> {
         context.machines.synced().await;
         context.kubevirt_clusters.synced().await;
         context.kubevirt_machines.synced().await;
-        context.memory.take_over(&context.kubevirt_machines.all(&Pass::unwatched()));
+        context.doubt_the_unfinished();
         context
+    }
+
+    /// A former leader may have been in the middle of making a VM or a Service.
+    fn doubt_the_unfinished(&self) {
+        for machine in self.kubevirt_machines.all(&Pass::unwatched()) {
+            if machine.has_finalizer(finalizer::MACHINE) && !machine.is_provisioned() {
+                self.doubts.raise(machine.as_ref());
+            }
+        }
+        for cluster in self.kubevirt_clusters.all(&Pass::unwatched()) {
+            if cluster.has_finalizer(finalizer::CLUSTER)
+                && !cluster.status.as_ref().is_some_and(|it| it.ready)
+            {
+                self.doubts.raise(cluster.as_ref());
+            }
+        }
     }
 
     pub fn passes_filter(&self, object: &impl Meta) -> bool {

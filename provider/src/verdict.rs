@@ -42,6 +42,10 @@ impl Verdict {
         Self { tone: Tone::Unknown, reason, message: message.into() }
     }
 
+    pub fn postponed() -> Self {
+        Self::waiting("Deleting", "Waiting a few seconds for any creation that is still on its way")
+    }
+
     pub fn is_good(&self) -> bool {
         self.tone == Tone::Good
     }

@@ -33,7 +33,10 @@ impl<B> Policy<Request<Body>, Response<B>, BoxError> for Patience {
         request: &mut Request<Body>,
         answer: &mut Result<Response<B>, BoxError>,
     ) -> Option<Self::Future> {
-        if is_eviction(request) { None } else { self.0.retry(request, answer) }
+        // After any other answer a creation may still land, and its caller has to know.
+        let is_in_doubt = request.method() == Method::POST
+            && !answer.as_ref().is_ok_and(|it| it.status() == StatusCode::TOO_MANY_REQUESTS);
+        if is_in_doubt || is_eviction(request) { None } else { self.0.retry(request, answer) }
     }
 
     fn clone_request(&mut self, request: &Request<Body>) -> Option<Request<Body>> {
@@ -100,6 +103,15 @@ mod tests {
         for (path, expected) in [("/api/v1/nodes", Some(3)), (EVICTION, None)] {
             let wait = Patience::default().retry(&mut post(path), &mut busy(3));
             assert_eq!(wait.map(|it| (it.deadline() - Instant::now()).as_secs()), expected);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_creation_that_timed_out_is_not_repeated() {
+        for (method, is_repeated) in [(Method::POST, false), (Method::PATCH, true)] {
+            let mut request = Request::builder().method(method).body(Body::empty()).unwrap();
+            let mut answer = Ok(Response::builder().status(504).body(()).unwrap());
+            assert_eq!(Patience::default().retry(&mut request, &mut answer).is_some(), is_repeated);
         }
     }
 

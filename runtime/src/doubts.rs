@@ -7,18 +7,19 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use capkv_api::meta::Meta;
 use kube::Resource;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::client::{Key, Result};
+use crate::client::Result;
 use crate::pass::Pass;
 
 const GRACE: Duration = Duration::from_secs(10);
 
-/// With the time at which each ends.
+/// By UID, with the time at which each ends.
 #[derive(Default)]
-pub struct Doubts(Mutex<HashMap<Key, Instant>>);
+pub struct Doubts(Mutex<HashMap<String, Instant>>);
 
 impl Doubts {
     /// For an object that a new leader finds half done.
@@ -27,7 +28,7 @@ impl Doubts {
         if all.len() == all.capacity() {
             all.retain(|_, end| *end > now);
         }
-        all.insert(Key::of(object), now + GRACE);
+        all.insert(object.unique_id().into(), now + GRACE);
     }
 
     /// Makes a `creation` on behalf of `object`.
@@ -45,7 +46,7 @@ impl Doubts {
 
     /// Whether the object's clean-up has to wait. If so, the pass is woken when it may go on.
     pub fn postpone(&self, pass: &Pass, object: &impl Resource) -> bool {
-        let end = self.0.lock().get(&Key::of(object)).copied();
+        let end = self.0.lock().get(object.unique_id()).copied();
         let left = end.map(|end| end - Instant::now()).filter(|left| !left.is_zero());
         left.inspect(|left| pass.wake_after(*left)).is_some()
     }

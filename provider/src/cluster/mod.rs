@@ -92,6 +92,11 @@ impl Actor<'_> {
             }
             Step::CreateService(placement) => self.create_service(placement).await,
             Step::Serve(service) => self.serve(service).await,
+            Step::DeleteService(_) | Step::Release(Some(_))
+                if self.context.doubts.postpone(self.pass, self.object) =>
+            {
+                self.report(Some(&Verdict::postponed()), &[]).await
+            }
             Step::DeleteService(service) => {
                 // Where we may no longer create, only the Service shows that the cluster's things are there.
                 if let Some(placement) =
@@ -140,7 +145,8 @@ impl Actor<'_> {
         let Some(cluster) = self.seen.cluster.as_deref() else { return Ok(Next::OnChange) };
         let service =
             service::build(self.object, cluster.name(), cluster.spec.cluster_network.api_server_port);
-        match self.services()?.create(self.pass, &placement.namespace, &service).await {
+        let creation = self.services()?.create(self.pass, &placement.namespace, &service);
+        match self.context.doubts.attempt(self.object, creation).await {
             Ok(created) => {
                 self.context.events.normal(
                     self.object,

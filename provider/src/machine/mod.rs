@@ -25,7 +25,6 @@ use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer};
 use capkv_runtime::client::{Client, Error, Key, Result, finalizers};
-use capkv_runtime::doubts::Doubts;
 use capkv_runtime::pass::{Pass, Shared};
 use capkv_runtime::queue::Next;
 use jiff::Timestamp;
@@ -51,16 +50,6 @@ pub struct Memory {
     machines: Shared<String, Remembered>,
     checks: ssh::Checks,
     departures: straggler::Departures,
-    doubts: Doubts,
-}
-
-impl Memory {
-    /// A former leader may have been in the middle of making a machine's VM.
-    pub fn take_over(&self, machines: &[Arc<KubevirtMachine>]) {
-        let unfinished =
-            machines.iter().filter(|it| it.has_finalizer(finalizer::MACHINE) && !it.is_provisioned());
-        unfinished.for_each(|machine| self.doubts.raise(machine.as_ref()));
-    }
 }
 
 #[derive(Default)]
@@ -129,11 +118,8 @@ impl Actor<'_> {
                 );
                 Ok(next)
             }
-            Step::DeleteVm(_) | Step::Release(_)
-                if self.context.memory.doubts.postpone(self.pass, self.machine) =>
-            {
-                let message = "Waiting a few seconds for any creation that is still on its way";
-                Err(Halt::Watched(Verdict::waiting("Deleting", message)))
+            Step::DeleteVm(_) | Step::Release(_) if self.context.doubts.postpone(self.pass, self.machine) => {
+                Err(Halt::Watched(Verdict::postponed()))
             }
             Step::DeleteVm(vm) => self.deleted(self.infra()?.delete(vm, DeleteParams::background()).await),
             Step::DeleteVmi(vmi) => self.deleted(self.infra()?.delete(vmi, DeleteParams::background()).await),
@@ -230,7 +216,7 @@ impl Actor<'_> {
     }
 
     async fn attempt<T>(&self, creation: impl Future<Output = Result<T>>) -> Result<T> {
-        self.context.memory.doubts.attempt(self.machine, creation).await
+        self.context.doubts.attempt(self.machine, creation).await
     }
 
     fn access(&self) -> Result<&Access> {

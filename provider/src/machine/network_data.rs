@@ -50,7 +50,7 @@ pub async fn gather(
     let mut leases = Vec::new();
     for (index, request) in machine.spec.static_addresses().iter().enumerate() {
         let key = Key::new(machine.ns(), &format!("{}-{index}", machine.name()));
-        leases.push(lease(&claims, pass, &key, machine, owner, request).await);
+        leases.push(lease(&claims, &context.doubts, pass, &key, machine, owner, request).await);
     }
     let leases: Vec<_> = leases.into_iter().collect::<Result<_, _>>()?;
     Ok(network_config::render(vm.cloud_init, &vm.interfaces, &leases).into_bytes())
@@ -74,6 +74,7 @@ async fn read_source(context: &Context<'_>, pass: &Pass, key: &Key) -> Result<Ve
 /// The machine owns its claims, so they move with it, and are collected once it and its VM have gone.
 async fn lease<'a>(
     claims: &Cache<IPAddressClaim>,
+    doubts: &Doubts,
     pass: &Pass,
     key: &Key,
     machine: &KubevirtMachine,
@@ -97,7 +98,7 @@ async fn lease<'a>(
             "metadata": { "name": key.name, "labels": labels, "ownerReferences": [reference], "finalizers": [finalizer::MACHINE] },
             "spec": { "clusterName": owner.spec.cluster_name, "poolRef": request.pool_ref },
         });
-        let created = claims.create(pass, &key.namespace, &claim).await;
+        let created = doubts.attempt(machine, claims.create(pass, &key.namespace, &claim)).await;
         return Err(created.map_or_else(
             |error| claim_failed(&format!("Cannot create IPAddressClaim {key}: {error}")),
             |_| waiting(),

@@ -10,6 +10,7 @@ use crate::fixtures::*;
 use crate::layout::Layout;
 
 capkv_lab::tests![
+    a_new_leader_waits_for_a_service_that_may_be_on_its_way,
     every_order_of_deletion_leaves_nothing,
     a_cluster_that_is_no_longer_invited_still_loses_its_mirrors,
     lost_credentials_hold_deletion_until_the_vms_are_abandoned,
@@ -193,4 +194,29 @@ async fn a_cluster_that_is_no_longer_invited_still_loses_its_mirrors() -> Result
     .await?;
     api.delete(KV_CLUSTER, "c").await?;
     infra.until_none(&[SERVICE], "").await
+}
+
+async fn a_new_leader_waits_for_a_service_that_may_be_on_its_way() -> Result<()> {
+    let plane = unattended().await?;
+    let api = plane.namespace(&unique("test")).await?;
+    let arguments = format!("--namespace={}", api.namespace);
+    let old = provider(plane, &arguments).await?;
+    let unbuildable = json!({ "metadata": { "labels": { "a": "not a label value" } } });
+    cluster(&api, json!({ "spec": { "controlPlaneServiceTemplate": unbuildable } })).await?;
+    api.until_reason(KV_CLUSTER, "c", "LoadBalancerProvisioningFailed").await?;
+    drop(old);
+
+    api.delete(KV_CLUSTER, "c").await?;
+    let _new = provider(plane, &arguments).await?;
+    assert_explains(&api.until_reason(KV_CLUSTER, "c", "Deleting").await?, "on its way");
+    let labels = json!({ CLUSTER_NAME: "c", "capk.cluster.x-k8s.io/cluster-namespace": api.namespace });
+    api.create(
+        SERVICE,
+        "c-lb",
+        json!({ "metadata": { "labels": labels }, "spec": { "ports": [{ "port": 6443 }] } }),
+    )
+    .await?;
+    api.until_gone(KV_CLUSTER, "c").await?;
+    assert_eq!(api.find(SERVICE, "c-lb").await?, None);
+    Ok(())
 }
