@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 use secrecy::ExposeSecret;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tower::layer::layer_fn;
 use tracing::Instrument;
@@ -32,7 +33,8 @@ const DEADLINE: Duration = Duration::from_secs(15);
 /// Once decoded, by estimate.
 const MAX_UNTRUSTED_ANSWER_BYTES: usize = 64 * 1024 * 1024;
 pub(crate) const PAGE_SIZE: u32 = 250;
-const MAX_PAGES: usize = 200;
+/// So that endless empty pages end too.
+const LEAST_PAGE_BYTES: usize = 64 * 1024;
 const FIELD_MANAGER: &str = "capkv";
 
 /// A kind that can be read and cached.
@@ -139,6 +141,8 @@ fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
 pub struct Client {
     inner: kube::Client,
     server: String,
+    /// Also for the text of a whole list.
+    answer_bytes: usize,
     standing: Arc<Mutex<Standing>>,
 }
 
@@ -172,7 +176,7 @@ impl Client {
             inner: Metered { inner, limit: answer_bytes },
             standing: standing.clone(),
         });
-        Ok(Self { inner: builder.with_layer(&layers).build(), server, standing })
+        Ok(Self { inner: builder.with_layer(&layers).build(), server, answer_bytes, standing })
     }
 
     /// For the metrics, of this client and its clones.
@@ -230,17 +234,21 @@ impl Client {
     /// Reads in pages, which get smaller if one is too large.
     pub async fn list<K: Kind>(&self, namespace: &str, labels: &str) -> Result<Vec<K>> {
         let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(PAGE_SIZE));
-        for _ in 0..MAX_PAGES {
+        let mut length = 0;
+        while length <= self.answer_bytes {
             let request = collection_request::<K>(namespace)?.list(&params).map(|mut request| {
                 request.extensions_mut().insert("list");
                 request
             });
-            match self.send::<ObjectList<K>>(request).await {
+            match self.send::<Box<RawValue>>(request).await {
                 Err(error) if error.is_too_large() && params.limit > Some(1) => {
                     params.limit = params.limit.map(|size| size.div_ceil(4));
                 }
                 page => {
-                    let ObjectList { metadata, items, .. } = page?;
+                    let page = page?;
+                    length += page.get().len().max(LEAST_PAGE_BYTES);
+                    let ObjectList::<K> { metadata, items, .. } =
+                        serde_json::from_str(page.get()).map_err(kube::Error::SerdeError)?;
                     all.extend(items);
                     params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
                     if params.continue_token.is_none() {

@@ -35,7 +35,8 @@ where
         let (limit, is_watch) =
             (self.limit, request.uri().query().is_some_and(|query| query.contains("watch=true")));
         let meter = move |answer: Response<_>| {
-            let meter = Meter { limit, used: 0, is_by_line: is_watch && answer.status().is_success() };
+            let meter =
+                Meter { limit, is_by_line: is_watch && answer.status().is_success(), ..Meter::default() };
             answer.map(|inner| MeteredBody { inner, meter })
         };
         self.inner.call(request).map(move |answer| answer.map(meter)).boxed()
@@ -64,10 +65,13 @@ impl HttpBody for MeteredBody {
     }
 }
 
+#[derive(Default)]
 struct Meter {
     limit: usize,
     used: usize,
     is_by_line: bool,
+    is_in_string: bool,
+    is_escaped: bool,
 }
 
 impl Meter {
@@ -77,10 +81,13 @@ impl Meter {
             || data.iter().all(|byte| {
                 self.used = match byte {
                     b'\n' if self.is_by_line => 0,
+                    _ if self.is_in_string => self.used + 4,
                     b'{' => self.used + 512,
                     b',' | b'[' => self.used + 32,
                     _ => self.used + 4,
                 };
+                self.is_in_string ^= *byte == b'"' && !self.is_escaped;
+                self.is_escaped = *byte == b'\\' && !self.is_escaped;
                 self.used <= self.limit
             })
     }
@@ -98,8 +105,10 @@ mod tests {
             ("{}\n", false, false),
             ("{}\n", true, true),
             ("{},", true, false),
+            (r#""{\"{""#, false, true),
+            (r#""\\"{"#, false, false),
         ] {
-            let mut meter = Meter { limit: 2000, used: 0, is_by_line };
+            let mut meter = Meter { limit: 4000, is_by_line, ..Meter::default() };
             assert_eq!((0..100).all(|_| meter.admits(text.as_bytes())), admitted, "{text} {is_by_line}");
         }
     }

@@ -9,12 +9,13 @@ use futures::StreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::{Error, PAGE_SIZE};
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(30);
+const RELIST_DELAY: Duration = Duration::from_secs(30);
 const MAX_DELAY: Duration = Duration::from_secs(10);
 
 type Handler<K> = Box<dyn FnMut(Result<Event<K>, Error>) -> Then + Send>;
@@ -22,7 +23,7 @@ type Handler<K> = Box<dyn FnMut(Result<Event<K>, Error>) -> Then + Send>;
 #[derive(PartialEq)]
 pub(crate) enum Then {
     GoOn,
-    Relist,
+    RelistSoon,
 }
 
 pub(crate) fn start<K>(api: Api<K>, selectors: watcher::Config, handle: Handler<K>) -> AbortOnDropHandle<()>
@@ -49,19 +50,23 @@ async fn follow<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>
     let (mut last_failure, mut warned_of_polling) = (None, false);
     loop {
         let mut events = pin!(watcher::watcher(api.clone(), config.clone()));
-        let mut listed_at = None;
+        let (mut listed_at, mut relist_at) = (None, None);
         let failure = loop {
-            let next = match listed_at {
-                None => timeout(PAGE_DEADLINE, events.next()).await.ok().flatten(),
-                Some(_) => events.next().await,
+            let next = match (listed_at, relist_at) {
+                (None, _) => timeout(PAGE_DEADLINE, events.next()).await.ok().flatten(),
+                (Some(_), None) => events.next().await,
+                (Some(_), Some(at)) => match timeout_at(at, events.next()).await {
+                    Ok(next) => next,
+                    Err(_) => break None,
+                },
             };
             match next {
                 Some(Ok(event)) => {
                     if matches!(event, Event::InitDone) {
                         listed_at = Some(Instant::now());
                     }
-                    if handle(Ok(event)) == Then::Relist {
-                        break None;
+                    if handle(Ok(event)) == Then::RelistSoon && listed_at.is_some() {
+                        relist_at.get_or_insert_with(|| Instant::now() + RELIST_DELAY);
                     }
                 }
                 Some(Err(watcher::Error::InitialListFailed(error))) => break Some(Error::from(error)),

@@ -16,7 +16,7 @@ use super::policy::Routing;
 use super::slices::{self, Write};
 use super::{LoadBalancers, backends, mirror};
 
-/// Enough for the 150,000 Pods that Kubernetes supports.
+/// Enough for about 100,000 endpoints.
 const PLACEMENTS_BUDGET: usize = 32 * 1024 * 1024;
 
 impl LoadBalancers<'_> {

@@ -75,7 +75,7 @@ impl<K> Watch<K> {
     }
 
     /// Holds at most about this many bytes, if any limit is given. What would exceed them is not taken in,
-    /// until something has gone or shrunk. See [`Cache::require_whole`].
+    /// until a later list finds room for it. See [`Cache::require_whole`].
     pub fn within_budget(self, bytes: Option<usize>) -> Self
     where
         K: Debug,
@@ -129,9 +129,10 @@ impl<K: Kind + PartialEq> Cache<K> {
         let writer = store.clone();
         let handle = Box::new(move |event: Result<_>| {
             let mut store = writer.lock();
-            let is_change = matches!(event, Ok(watcher::Event::Apply(_) | watcher::Event::Delete(_)));
+
             store.handle(event.map(raw::decode));
-            if is_change && store.may_fit_more() { Then::Relist } else { Then::GoOn }
+            // Only a new list can bring back what was kept out.
+            if store.is_partial() { Then::RelistSoon } else { Then::GoOn }
         });
         let watch = crate::watch::start(client.collection(&K::url_path(&(), namespace)), selectors, handle);
         Self { client: client.clone(), store, _watch: watch }

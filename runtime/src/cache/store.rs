@@ -30,14 +30,12 @@ pub(super) struct Store<K> {
     /// How many lists have completed.
     pub lists: u64,
     listing: BTreeMap<Key, Arc<K>>,
-    /// The weights of `objects` and of `listing`.
+    /// The weight of `objects`, and that of `listing` with what it has yet to repeat of them.
     held: usize,
     listed: usize,
     /// Whether the budget has kept anything out of `objects`, and out of `listing`.
     is_partial: bool,
     is_listing_partial: bool,
-    /// Whether anything has gone or shrunk since the last list began.
-    has_shrunk: bool,
     newest_watched: u64,
     watch: Watch<K>,
 }
@@ -55,7 +53,7 @@ impl<K: Kind + PartialEq> Store<K> {
             listed: 0,
             is_partial: false,
             is_listing_partial: false,
-            has_shrunk: false,
+
             newest_watched: 0,
             watch,
         }
@@ -64,7 +62,7 @@ impl<K: Kind + PartialEq> Store<K> {
     pub fn handle(&mut self, event: Result<Event<DeserializeGuard<K>>, Error>) {
         match event {
             Ok(Event::Init) => {
-                (self.listing, self.listed, self.is_listing_partial, self.has_shrunk) = Default::default()
+                (self.listing, self.listed, self.is_listing_partial) = (BTreeMap::new(), self.held, false)
             }
             Ok(Event::InitApply(listed)) => {
                 if let Some(object) = self.decoded(listed) {
@@ -78,7 +76,6 @@ impl<K: Kind + PartialEq> Store<K> {
                 self.watched(key, version, object);
             }
             Ok(Event::Delete(deleted)) => {
-                self.has_shrunk = true;
                 self.watched(Key::of(&deleted), version(&deleted), None);
             }
             Err(error) => self.set_health(Health::Failing(error)),
@@ -108,14 +105,12 @@ impl<K: Kind + PartialEq> Store<K> {
             .then(|| Error::other(format!("The cluster's {kind}s exceed the limit of {limit} MiB")))
     }
 
-    /// Only a new list can bring back what was kept out.
-    pub fn may_fit_more(&self) -> bool {
-        self.is_partial && self.has_shrunk
+    pub fn is_partial(&self) -> bool {
+        self.is_partial
     }
 
     fn set_partial(&mut self, is_partial: bool) {
         if std::mem::replace(&mut self.is_partial, is_partial) != is_partial {
-            self.has_shrunk = false;
             self.subscribers.wake(Topic::Health, None);
             if let Some(error) = self.excess() {
                 tracing::warn!(error = error.to_string(), "ignoring the excess");
@@ -123,16 +118,26 @@ impl<K: Kind + PartialEq> Store<K> {
         }
     }
 
+    /// What is held keeps its place, whatever comes before it in the list.
     fn list(&mut self, object: K) {
-        let (key, total) = (Key::of(&object), self.listed + (self.watch.weigh)(&object));
-        if total > self.watch.budget {
-            self.is_listing_partial = true;
-            return;
-        }
+        let key = Key::of(&object);
+        let total = self.weight_with(self.listed, &key, Some(&object));
+        let held = self.objects.get(&key).cloned();
+        self.is_listing_partial |= total.is_none();
+        self.listed = total.unwrap_or(self.listed);
         // Sharing what has not changed keeps a new list from doubling the memory.
-        let same = self.objects.get(&key).filter(|held| ***held == object).cloned();
-        self.listed = total;
-        self.listing.insert(key, same.unwrap_or_else(|| Arc::new(object)));
+        let is_news = total.is_some() && held.as_deref() != Some(&object);
+        self.listing.extend(if is_news { Some(Arc::new(object)) } else { held }.map(|it| (key, it)));
+    }
+
+    /// What `weight` becomes if `new` replaces the held object, unless that is too much.
+    fn weight_with(&self, weight: usize, key: &Key, new: Option<&K>) -> Option<usize> {
+        let Watch { weigh, budget, .. } = self.watch;
+        let held = self.objects.get(key).map(Arc::as_ref);
+        let total = weight.saturating_sub(held.map_or(0, weigh)) + new.map_or(0, weigh);
+        // What is held may grow a little further, or its deletion could go unseen.
+        let slack = held.map_or(0, |_| budget / 4);
+        (new.is_none() || total.saturating_sub(slack) <= budget).then_some(total)
     }
 
     fn holds_newer(&self, key: &Key, than: u64) -> bool {
@@ -151,7 +156,7 @@ impl<K: Kind + PartialEq> Store<K> {
                 self.replace(key, Some(Arc::unwrap_or_clone(object)), None);
             }
         }
-        self.held = self.listed;
+        self.held = self.objects.values().map(|object| (self.watch.weigh)(object)).sum();
         self.set_partial(self.is_listing_partial);
         self.set_health(Health::Synced);
         self.subscribers.wake(Topic::List, None);
@@ -197,15 +202,9 @@ impl<K: Kind + PartialEq> Store<K> {
     }
 
     fn put(&mut self, key: Key, new: Option<K>, author: Option<&Pass>) {
-        let weigh = |object: Option<&K>| object.map_or(0, self.watch.weigh);
-        let total =
-            self.held.saturating_sub(weigh(self.objects.get(&key).map(Arc::as_ref))) + weigh(new.as_ref());
-        // What is held may grow a little further, or its deletion could go unseen.
-        let slack = if self.objects.contains_key(&key) { self.watch.budget / 4 } else { 0 };
-        if new.is_some() && total.saturating_sub(slack) > self.watch.budget {
+        let Some(total) = self.weight_with(self.held, &key, new.as_ref()) else {
             return self.set_partial(true);
-        }
-        self.has_shrunk |= total < self.held;
+        };
         self.held = total;
         self.replace(key, new, author);
     }
@@ -345,15 +344,35 @@ mod tests {
             store.handle(Ok(Event::Apply(object(version, "x".repeat(length)))));
             assert_eq!(held(&store).map(str::len), Some(expected));
         }
-        assert!(store.excess().is_some() && store.may_fit_more());
-        for (version, length, is_held) in [(5, 20_000, false), (6, 1, true), (6, 1, true)] {
+        assert!(store.excess().is_some());
+        for (version, length, expected, is_whole) in
+            [(5, 30_000, 501, false), (6, 1, 1, true), (6, 1, 1, true)]
+        {
             store.handle(Ok(Event::Init));
             store.handle(Ok(Event::InitApply(object(version, "x".repeat(length)))));
-            assert_eq!(store.listing.len(), usize::from(is_held));
             store.handle(Ok(Event::InitDone));
-            assert_eq!([held(&store).is_some(), store.held > 0, store.excess().is_none()], [is_held; 3]);
-            assert!(!store.may_fit_more());
+            assert_eq!((held(&store).map(str::len), store.excess().is_none()), (Some(expected), is_whole));
         }
+        store.handle(Ok(Event::Init));
+        store.handle(Ok(Event::InitDone));
+        assert_eq!(store.held, 0);
+    }
+
+    #[test]
+    fn a_new_list_does_not_crowd_out_what_is_held() {
+        let mut store = Store::new(Watch::all().within_budget(Some(20_000)));
+        let (old, mut new) = (|| object(1, "x".repeat(12_000)), object(2, "y".repeat(12_000)));
+        new.meta_mut().name = Some("0".into());
+        for event in [
+            Event::Apply(old()),
+            Event::Init,
+            Event::InitApply(new),
+            Event::InitApply(old()),
+            Event::InitDone,
+        ] {
+            store.handle(Ok(event));
+        }
+        assert_eq!((store.objects.len(), &held(&store).unwrap()[..1], store.is_partial), (1, "x", true));
     }
 
     #[test]
