@@ -1,14 +1,13 @@
 //! Kills each program after every write in the life of one machine and one Service.
 
-use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::inject::{Fault, WRITES};
-use super::proxy::Effect;
-use super::replicas::Program;
-use super::{Runner, convergence};
+use super::convergence;
+use super::stage::Stage;
+use super::workload::Workload;
+use crate::wait::eventually;
 
 /// Each write costs a lease's duration.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -30,35 +29,24 @@ const STEPS: [(&str, &str); 14] = [
     ("DELETE", "/nodes/m-1 "),
 ];
 
-impl Runner<'_> {
-    pub(super) async fn run_gauntlet(&self) -> Result<()> {
-        let last_writes = RefCell::new(Vec::new());
-        let kill = async |program| {
-            loop {
-                if let Some(call) = self.stage.proxy.trap(program, WRITES, Effect::KillAuthor, PATIENCE).await
-                {
-                    self.count(Fault::KillBetweenWrites, &call.to_string());
-                    last_writes.borrow_mut().push(call.to_string());
-                }
-            }
-        };
-        let life = async {
-            self.workload.add_machine_and_service().await?;
-            convergence::wait(self.stage, PATIENCE).await?;
-            tokio::try_join!(self.workload.delete_machine("m-1"), self.workload.delete_service("s-1"))?;
-            convergence::wait(self.stage, PATIENCE).await
-        };
-        tokio::select! {
-            biased;
-            _ = async { tokio::join!(kill(Program::Provider), kill(Program::Ccm)) } => {}
-            outcome = life => outcome?,
-        }
-        let last_writes = last_writes.take();
+pub async fn run(stage: &Stage, workload: &Workload<'_>) -> Result<()> {
+    *stage.proxy.last_writes.lock() = Some(Vec::new());
+    workload.add_machine_and_service().await?;
+    convergence::wait(stage, PATIENCE).await?;
+    tokio::try_join!(workload.delete_machine("m-1"), workload.delete_service("s-1"))?;
+    convergence::wait(stage, PATIENCE).await?;
+    eventually(async || {
+        let last_writes = stage.proxy.last_writes.lock().clone().unwrap_or_default();
         for (method, path) in STEPS {
             let was_last = last_writes.iter().any(|it| it.starts_with(method) && it.contains(path));
             ensure!(was_last, "no process died after {method} {path}, only after {last_writes:#?}");
         }
-        println!("Killed after each of {} writes", last_writes.len());
         Ok(())
-    }
+    })
+    .await?;
+    println!(
+        "Killed after each of {} writes",
+        stage.proxy.last_writes.lock().take().map_or(0, |all| all.len())
+    );
+    Ok(())
 }

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::credentials::Credential;
 use super::proxy::Effect;
-use super::referee::{Call, Purpose};
+use super::referee::{Call, Purpose, WRITES};
 use super::replicas::Program;
 use super::stage::{Side, Stage};
 use super::wire::Flow;
@@ -17,7 +17,6 @@ use super::workload::Workload;
 use crate::process::Signal;
 use crate::wait::{eventually, within};
 
-pub const WRITES: &[Purpose] = &[Purpose::Create, Purpose::Change];
 /// How long a light fault, and a heavy one, wait for something to hit.
 const GLANCE: Duration = Duration::from_millis(400);
 const AMBUSH: Duration = Duration::from_secs(3);
@@ -28,7 +27,7 @@ pub enum Fault {
     Kill,
     KillBetweenWrites,
     Freeze,
-    FreezeCreating,
+    FreezeCreating(&'static str),
     Restart,
     BlackHole,
     Rotate,
@@ -44,11 +43,13 @@ pub enum Fault {
 
 impl Fault {
     /// These come one at a time.
-    pub const HEAVY: [Self; 8] = [
+    pub const HEAVY: [Self; 10] = [
         Self::Kill,
         Self::KillBetweenWrites,
         Self::Freeze,
-        Self::FreezeCreating,
+        Self::FreezeCreating("secrets"),
+        Self::FreezeCreating("services"),
+        Self::FreezeCreating("virtualmachines"),
         Self::Restart,
         Self::BlackHole,
         Self::Rotate,
@@ -84,7 +85,7 @@ impl Fault {
             _ => (WRITES, WRITES),
         };
         let trap = async |purposes, effect, patience| {
-            stage.proxy.trap(program, purposes, effect, patience).await.map(|call| call.to_string())
+            stage.proxy.trap(program, (purposes, ""), effect, patience).await.map(|call| call.to_string())
         };
         let credential = Credential::ALL[random.usize(..Credential::ALL.len())];
         Ok(match self {
@@ -93,11 +94,8 @@ impl Fault {
                 leader.filter(|it| stage.replicas.signal(*it, Signal::KILL)).map(|it| it.to_string())
             }
             Self::KillBetweenWrites => trap(WRITES, Effect::KillAuthor, AMBUSH).await,
-            Self::Freeze => freeze(stage, program, &[Purpose::Change], async |_| Ok(())).await?,
-            Self::FreezeCreating => {
-                freeze(stage, program, &[Purpose::Create], async |call| workload.withdraw(&call.body).await)
-                    .await?
-            }
+            Self::Freeze => freeze(stage, program, (&[Purpose::Change], ""), async |_| Ok(())).await?,
+            Self::FreezeCreating(resource) => freeze_creating(stage, workload, resource).await?,
             Self::Restart => Some(restart(stage, &mut random).await?),
             Self::Rotate => rotate(stage, credential).await?,
             Self::Revoke => revoke(stage, credential).await?,
@@ -126,12 +124,12 @@ impl Fault {
 async fn freeze(
     stage: &Stage,
     program: Program,
-    purposes: &'static [Purpose],
+    write: (&'static [Purpose], &'static str),
     meanwhile: impl AsyncFn(&Call) -> Result<()>,
 ) -> Result<Option<String>> {
     let release = CancellationToken::new();
     let held = release.clone().drop_guard();
-    let call = stage.proxy.trap(program, purposes, Effect::Hold(release), AMBUSH).await;
+    let call = stage.proxy.trap(program, write, Effect::Hold(release), AMBUSH).await;
     let Some((leader, call)) = call.and_then(|call| Some((call.wire.author?, call))) else { return Ok(None) };
     // It first sends all that it has begun, so that any write after the thaw is a new one.
     let wires: Vec<_> = stage.proxy.open_wires().into_iter().filter(|it| it.author == Some(leader)).collect();
@@ -157,6 +155,19 @@ async fn freeze(
         Ok(Some(call.to_string()))
     })
     .await
+}
+
+/// The object's machine or Service is deleted before the creation lands.
+async fn freeze_creating(
+    stage: &Stage,
+    workload: &Workload<'_>,
+    resource: &'static str,
+) -> Result<Option<String>> {
+    let program = if resource == "services" { Program::Ccm } else { Program::Provider };
+    let frozen = freeze(stage, program, (&[Purpose::Create], resource), async |call| {
+        workload.withdraw(&call.body).await
+    });
+    Ok(tokio::try_join!(frozen, workload.add_machine_and_service())?.0)
 }
 
 /// Takes the API servers in turn, from a random first.

@@ -79,7 +79,7 @@ impl<'a> Runner<'a> {
         let rounds = async {
             self.workload.add_machine_and_service().await?;
             convergence::wait(self.stage, crate::wait::PATIENCE).await?;
-            self.run_gauntlet().await?;
+            gauntlet::run(self.stage, &self.workload).await?;
             while self.total() < count || !self.has_every_kind() {
                 let goal = count.min(self.total() + ROUND);
                 self.storm(|| self.total() >= goal && (goal < count || self.has_every_kind())).await?;
@@ -157,14 +157,10 @@ impl<'a> Runner<'a> {
 
     async fn inject(&self, fault: Fault, random: &mut Rng) -> Result<()> {
         if let Some(target) = fault.inject(self.stage, &self.workload, random.fork()).await? {
-            self.count(fault, &target);
+            crate::sandbox::log(format!("fault {fault:?}: {target}"));
+            *self.hits.borrow_mut().entry(fault).or_default() += 1;
         }
         Ok(())
-    }
-
-    fn count(&self, fault: Fault, target: &str) {
-        crate::sandbox::log(format!("fault {fault:?}: {target}"));
-        *self.hits.borrow_mut().entry(fault).or_default() += 1;
     }
 
     fn total(&self) -> usize {

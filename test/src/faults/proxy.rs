@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::referee::{Call, Purpose, RETRY_AFTER_SECONDS, Referee};
+use super::referee::{Call, Purpose, RETRY_AFTER_SECONDS, Referee, WRITES};
 use super::replicas::{Program, Replicas};
 use super::stage::Side;
 use super::wire::{Flow, Wire};
@@ -44,6 +44,7 @@ pub enum Effect {
 struct Trap {
     program: Program,
     purposes: &'static [Purpose],
+    path_end: &'static str,
     effect: Effect,
     sprung: oneshot::Sender<Call>,
 }
@@ -65,6 +66,8 @@ pub struct Proxy {
     pub revoked: Mutex<HashSet<String>>,
     /// The tokens that requests have carried since someone last removed them.
     pub presented: Mutex<HashSet<String>>,
+    /// While this is some list, every write that succeeds joins it, and kills its author.
+    pub last_writes: Mutex<Option<Vec<String>>>,
     ports: [u16; 3],
 }
 
@@ -79,6 +82,7 @@ impl Proxy {
             traps: Mutex::default(),
             revoked: Mutex::default(),
             presented: Mutex::default(),
+            last_writes: Mutex::default(),
             ports: Side::ALL.map(|_| network::next_port()),
         }))
     }
@@ -131,16 +135,16 @@ impl Proxy {
         expire.send(()).ok().map(|()| path)
     }
 
-    /// Waits for a fitting request of this program.
+    /// Waits for a request of this program that has one of these purposes, and a path that ends so.
     pub async fn trap(
         &self,
         program: Program,
-        purposes: &'static [Purpose],
+        (purposes, path_end): (&'static [Purpose], &'static str),
         effect: Effect,
         patience: Duration,
     ) -> Option<Call> {
         let (sprung, mut hit) = oneshot::channel();
-        self.traps.lock().push(Trap { program, purposes, effect, sprung });
+        self.traps.lock().push(Trap { program, purposes, path_end, effect, sprung });
         if let Ok(hit) = tokio::time::timeout(patience, &mut hit).await {
             return hit.ok();
         }
@@ -219,6 +223,14 @@ impl Proxy {
             return Ok(reply);
         }
         self.referee.succeeded(&call);
+        if let (Some(last_writes), Some(author)) = (self.last_writes.lock().as_mut(), call.wire.author)
+            && WRITES.contains(&call.purpose())
+        {
+            self.replicas.signal(author, Signal::KILL);
+            crate::sandbox::log(format!("killed after {call}"));
+            last_writes.push(call.to_string());
+            bail!("the reply is lost");
+        }
         if let Some((effect, author, report)) = after_success
             && report()
         {
@@ -235,7 +247,9 @@ impl Proxy {
         let (program, purpose) = (call.wire.author?.program, call.purpose());
         let mut traps = self.traps.lock();
         traps.retain(|trap| !trap.sprung.is_closed());
-        let index = traps.iter().position(|it| it.program == program && it.purposes.contains(&purpose))?;
+        let index = traps.iter().position(|it| {
+            it.program == program && it.purposes.contains(&purpose) && call.path().ends_with(it.path_end)
+        })?;
         Some(traps.remove(index))
     }
 

@@ -16,6 +16,7 @@ use super::replicas::{Life, Program};
 use super::wire::Wire;
 
 pub const RETRY_AFTER_SECONDS: u64 = 1;
+pub const WRITES: &[Purpose] = &[Purpose::Create, Purpose::Change];
 
 #[derive(Clone)]
 pub struct Call {
@@ -49,7 +50,7 @@ impl Call {
         }
     }
 
-    fn path(&self) -> &str {
+    pub fn path(&self) -> &str {
         self.target.split('?').next().unwrap_or_default()
     }
 
@@ -127,7 +128,7 @@ impl Referee {
 
     /// Two passes may well make the same read, so only a write can be known for a repetition.
     pub fn refused(&self, call: &Call, code: u16) {
-        if code == 429 && matches!(call.purpose(), Purpose::Create | Purpose::Change) {
+        if code == 429 && WRITES.contains(&call.purpose()) {
             self.throttled.lock().push((call.clone(), Instant::now()));
         }
     }

@@ -54,7 +54,7 @@ pub struct Workload<'a> {
     machines_made: Cell<usize>,
     services_made: Cell<usize>,
     changes: Cell<usize>,
-    /// Held during a change, which could otherwise wish back what was withdrawn.
+    /// Held during a change, which could otherwise bring back what another has deleted.
     machine_turn: Mutex<()>,
     service_turn: Mutex<()>,
 }
@@ -76,6 +76,7 @@ impl<'a> Workload<'a> {
     }
 
     pub async fn add_machine_and_service(&self) -> Result<()> {
+        let _turns = (self.machine_turn.lock().await, self.service_turn.lock().await);
         tokio::try_join!(self.add_machine(), self.add_service()).map(drop)
     }
 

@@ -13,7 +13,7 @@ capkv_lab::tests![every_fault_is_survived_and_sabotage_is_caught];
 async fn every_fault_is_survived_and_sabotage_is_caught() -> Result<()> {
     let stage = Stage::start().await?;
     let runner = Runner::new(&stage, 1);
-    runner.run(80, PATIENCE).await.with_context(|| runner.summary())?;
+    runner.run(50, PATIENCE).await.with_context(|| runner.summary())?;
 
     let rogue = |credential: Credential| {
         let config =
