@@ -169,7 +169,7 @@ fn is(weak: &Weak<Inner>, pass: &Pass) -> bool {
     std::ptr::eq(weak.as_ptr(), Arc::as_ptr(&pass.0))
 }
 
-fn hash(topic: impl Hash) -> u64 {
+pub(crate) fn hash(topic: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     topic.hash(&mut hasher);
     hasher.finish()

@@ -4,6 +4,7 @@
 //! takes in the answers to our own writes, so that no pass acts on a state older than its last write.
 
 mod raw;
+mod sorted;
 mod store;
 
 use std::fmt::Debug;
@@ -195,24 +196,23 @@ impl<K: Kind + PartialEq> Cache<K> {
     pub fn group(&self, pass: &Pass, group: &Key) -> Vec<Arc<K>> {
         let mut store = self.store.lock();
         store.subscribers.add(Topic::Group(group), pass);
-        let members = store.groups.get(group).into_iter().flatten();
-        members.filter_map(|key| store.objects.get(key).cloned()).collect()
+        store.group(group)
     }
 
     /// Looks without following.
     pub fn any(&self, fits: impl Fn(&K) -> bool) -> bool {
-        self.store.lock().objects.values().any(|object| fits(object))
+        self.store.lock().objects.all().iter().any(|object| fits(object))
     }
 
     pub fn count(&self) -> usize {
-        self.store.lock().objects.len()
+        self.store.lock().objects.all().len()
     }
 
     /// Every object, ordered by key.
     pub fn all(&self, pass: &Pass) -> Vec<Arc<K>> {
         let mut store = self.store.lock();
         store.subscribers.add(Topic::Any, pass);
-        store.objects.values().cloned().collect()
+        store.objects.all().to_vec()
     }
 
     /// The object must match the watch's labels, or the cache would never hear of its end.

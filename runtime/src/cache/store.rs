@@ -1,15 +1,16 @@
 //! The contents of a cache, and the order in which news from the watch and from our writes counts.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Event;
 use kube::{Resource, ResourceExt};
 
+use super::sorted::Sorted;
 use super::{Health, Watch};
 use crate::client::{Error, Key, Kind};
-use crate::pass::{Pass, Subscribers};
+use crate::pass::{Pass, Subscribers, hash};
 
 #[derive(Hash)]
 pub(super) enum Topic<'a> {
@@ -22,14 +23,14 @@ pub(super) enum Topic<'a> {
 }
 
 pub(super) struct Store<K> {
-    pub objects: BTreeMap<Key, Arc<K>>,
-    /// Sorted. Most have one member, for which a set would take ten times the memory.
-    pub groups: HashMap<Key, Vec<Key>>,
+    pub objects: Sorted<K>,
+    /// By the hash of their key.
+    groups: HashMap<u64, Sorted<K>>,
     pub subscribers: Subscribers,
     pub health: Health,
     /// How many lists have completed.
     pub lists: u64,
-    listing: BTreeMap<Key, Arc<K>>,
+    listing: Sorted<K>,
     /// The weight of `objects`, and that of `listing` with what it has yet to repeat of them.
     held: usize,
     listed: usize,
@@ -43,12 +44,12 @@ pub(super) struct Store<K> {
 impl<K: Kind + PartialEq> Store<K> {
     pub fn new(watch: Watch<K>) -> Self {
         Self {
-            objects: BTreeMap::new(),
+            objects: Sorted::default(),
             groups: HashMap::new(),
             subscribers: Subscribers::default(),
             health: Health::Loading,
             lists: 0,
-            listing: BTreeMap::new(),
+            listing: Sorted::default(),
             held: 0,
             listed: 0,
             is_partial: false,
@@ -62,7 +63,7 @@ impl<K: Kind + PartialEq> Store<K> {
     pub fn handle(&mut self, event: Result<Event<DeserializeGuard<K>>, Error>) {
         match event {
             Ok(Event::Init) => {
-                (self.listing, self.listed, self.is_listing_partial) = (BTreeMap::new(), self.held, false)
+                (self.listing, self.listed, self.is_listing_partial) = (Sorted::default(), self.held, false)
             }
             Ok(Event::InitApply(listed)) => {
                 if let Some(object) = self.decoded(listed) {
@@ -127,7 +128,7 @@ impl<K: Kind + PartialEq> Store<K> {
         self.listed = total.unwrap_or(self.listed);
         // Sharing what has not changed keeps a new list from doubling the memory.
         let is_news = total.is_some() && held.as_deref() != Some(&object);
-        self.listing.extend(if is_news { Some(Arc::new(object)) } else { held }.map(|it| (key, it)));
+        self.listing.set(&key, if is_news { Some(Arc::new(object)) } else { held });
     }
 
     /// What `weight` becomes if `new` replaces the held object, unless that is too much.
@@ -147,19 +148,20 @@ impl<K: Kind + PartialEq> Store<K> {
     fn finish_list(&mut self) {
         let listed = std::mem::take(&mut self.listing);
         self.lists += 1;
-        self.newest_watched =
-            listed.values().map(|object| version(object.as_ref())).max().unwrap_or_default();
-        let gone: Vec<Key> = self.objects.keys().filter(|key| !listed.contains_key(key)).cloned().collect();
+        self.newest_watched = listed.all().iter().map(|it| version(it.as_ref())).max().unwrap_or_default();
+        let keys = self.objects.all().iter().rev().map(|it| Key::of(it.as_ref()));
+        let gone: Vec<Key> = keys.filter(|key| listed.get(key).is_none()).collect();
         gone.into_iter().for_each(|key| self.replace(key, None, None));
-        for (key, object) in listed {
-            if !self.objects.get(&key).is_some_and(|held| Arc::ptr_eq(held, &object)) {
-                self.replace(key, Some(Arc::unwrap_or_clone(object)), None);
-            }
-        }
-        self.held = self.objects.values().map(|object| (self.watch.weigh)(object)).sum();
+        listed.all().iter().for_each(|it| self.replace(Key::of(it.as_ref()), Some(it.clone()), None));
+        self.held = listed.all().iter().map(|it| (self.watch.weigh)(it)).sum();
         self.set_partial(self.is_listing_partial);
         self.set_health(Health::Synced);
         self.subscribers.wake(Topic::List, None);
+    }
+
+    pub fn group(&self, group: &Key) -> Vec<Arc<K>> {
+        let candidates = self.groups.get(&hash(group)).into_iter().flat_map(Sorted::all);
+        candidates.filter(|it| (self.watch.group)(it).as_ref() == Some(group)).cloned().collect()
     }
 
     /// What a live read finds may come and go while the watch is down, and so never be a change here.
@@ -206,39 +208,30 @@ impl<K: Kind + PartialEq> Store<K> {
             return self.set_partial(true);
         };
         self.held = total;
-        self.replace(key, new, author);
+        self.replace(key, new.map(Arc::new), author);
     }
 
-    fn replace(&mut self, key: Key, mut new: Option<K>, author: Option<&Pass>) {
-        let old = self.objects.remove(&key);
-        let changed = match (&old, &mut new) {
-            (Some(old), Some(new)) => differs(old, new),
-            (None, None) => false,
-            _ => true,
-        };
-        let (old_group, new_group) =
-            (old.as_deref().and_then(self.watch.group), new.as_ref().and_then(self.watch.group));
-        self.objects.extend(new.map(|object| (key.clone(), Arc::new(object))));
-        if !changed {
-            return;
-        }
-        if let Some(group) = old_group {
-            self.subscribers.wake(Topic::Group(&group), author);
-            let members = self.groups.entry(group.clone()).or_default();
-            if let Ok(index) = members.binary_search(&key) {
-                members.remove(index);
-            }
-            if members.is_empty() {
+    fn replace(&mut self, key: Key, new: Option<Arc<K>>, author: Option<&Pass>) {
+        let old = self.objects.get(&key).cloned();
+        let groups = [&old, &new].map(|it| it.as_deref().and_then(self.watch.group));
+        for (group, member) in groups.iter().zip([None, new.clone()]) {
+            let Some(group) = group.as_ref().map(hash) else { continue };
+            let members = self.groups.entry(group).or_default();
+            members.set(&key, member);
+            if members.all().is_empty() {
                 self.groups.remove(&group);
             }
         }
-        if let Some(group) = new_group {
-            self.subscribers.wake(Topic::Group(&group), author);
-            let members = self.groups.entry(group).or_insert_with(|| Vec::with_capacity(1));
-            if let Err(index) = members.binary_search(&key) {
-                members.insert(index, key.clone());
-            }
+        let changed = match (&old, &new) {
+            (Some(old), Some(new)) => !Arc::ptr_eq(old, new) && differs(old.as_ref(), new),
+            (None, None) => false,
+            _ => true,
+        };
+        self.objects.set(&key, new);
+        if !changed {
+            return;
         }
+        groups.iter().flatten().for_each(|group| self.subscribers.wake(Topic::Group(group), author));
         self.subscribers.wake(Topic::Object(&key), author);
         self.subscribers.wake(Topic::Any, author);
         if let (Some(trigger), None) = (&self.watch.trigger, author) {
@@ -248,11 +241,10 @@ impl<K: Kind + PartialEq> Store<K> {
 }
 
 /// Compares everything but the resource version.
-fn differs<K: Resource + PartialEq>(old: &Arc<K>, new: &mut K) -> bool {
-    let version = std::mem::replace(&mut new.meta_mut().resource_version, old.resource_version());
-    let differs = **old != *new;
-    new.meta_mut().resource_version = version;
-    differs
+fn differs<K: Kind + PartialEq>(old: &K, new: &K) -> bool {
+    let mut new = new.clone();
+    new.meta_mut().resource_version = old.resource_version();
+    *old != new
 }
 
 /// Versions of one kind rise with time. Were they not numbers, all would tie at zero, and the cache
@@ -281,7 +273,7 @@ mod tests {
     }
 
     fn held(store: &Store<ConfigMap>) -> Option<&str> {
-        Some(&store.objects.values().next()?.data.as_ref()?["k"])
+        Some(&store.objects.all().first()?.data.as_ref()?["k"])
     }
 
     #[test]
@@ -313,6 +305,23 @@ mod tests {
         assert_eq!(wakes(), 0);
         store.handle(Ok(Event::Apply(object(3, "y"))));
         assert_eq!(wakes(), 1);
+    }
+
+    #[test]
+    fn a_group_has_the_latest_of_its_members_in_order() {
+        let by_data = |it: &ConfigMap| Some(Key::new("", &it.data.as_ref()?["k"]));
+        let mut store = Store::new(Watch::all().group_by(by_data));
+        for (version, name, group) in
+            [(1, "b", "x"), (2, "a", "x"), (3, "c", "x"), (4, "b", "x"), (5, "c", "y")]
+        {
+            let mut member = object(version, group);
+            member.meta_mut().name = Some(name.into());
+            store.handle(Ok(Event::Apply(member)));
+        }
+        let versions = |group| {
+            store.group(&Key::new("", group)).iter().map(|it| version(it.as_ref())).collect::<Vec<_>>()
+        };
+        assert_eq!((versions("x"), versions("y")), (vec![2, 4], vec![5]));
     }
 
     #[test]
@@ -372,7 +381,10 @@ mod tests {
         ] {
             store.handle(Ok(event));
         }
-        assert_eq!((store.objects.len(), &held(&store).unwrap()[..1], store.is_partial), (1, "x", true));
+        assert_eq!(
+            (store.objects.all().len(), &held(&store).unwrap()[..1], store.is_partial),
+            (1, "x", true)
+        );
     }
 
     #[test]

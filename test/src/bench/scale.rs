@@ -35,6 +35,12 @@ fn writes(requests: &[Request]) -> f64 {
     requests.iter().filter(|it| it.is_write()).count() as f64
 }
 
+/// Also names them, since there should be none.
+fn needless_writes(requests: &[Request]) -> f64 {
+    requests.iter().filter(|it| it.is_write()).take(10).for_each(|it| println!("{} {}", it.verb, it.path));
+    writes(requests)
+}
+
 async fn many_machines(column: &mut Column<'_>) -> Result<()> {
     let stage = Stage::start().await?;
     let (api, provider) = (&stage.api, machines::capkv(&stage).await?);
@@ -86,7 +92,7 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
     until_started(&provider).await?;
     column.add(
         "… writes after a restart of the provider",
-        writes(&stage.take_requests_until_quiet().await?),
+        needless_writes(&stage.take_requests_until_quiet().await?),
         "",
     );
     column.add("… its peak memory then", provider.usage()?.0, "MiB");
@@ -136,7 +142,11 @@ async fn many_services(column: &mut Column<'_>) -> Result<()> {
     drop(ccm);
     let ccm = services::capkv(&stage).await?;
     until_started(&ccm).await?;
-    column.add("… writes after a restart of the CCM", writes(&stage.take_requests_until_quiet().await?), "");
+    column.add(
+        "… writes after a restart of the CCM",
+        needless_writes(&stage.take_requests_until_quiet().await?),
+        "",
+    );
     Ok(())
 }
 

@@ -45,6 +45,7 @@ pub struct Stage {
 pub struct Request {
     pub verb: String,
     pub resource: String,
+    pub path: String,
 }
 
 impl Request {
@@ -132,6 +133,7 @@ impl Stage {
                 requests.push(Request {
                     verb: text(&entry["verb"]),
                     resource: text(&entry["objectRef"]["resource"]),
+                    path: text(&entry["requestURI"]),
                 });
             }
         }
