@@ -212,7 +212,7 @@ impl<'a> Context<'a> {
             .map_err(|error| Halt::Unwatched(unreachable(format!("Cannot read Secret {key}: {error}"))))?
             .map_err(|cause| Halt::Watched(unreachable(cause)))?;
         let nodes = remote.connection.nodes(pass);
-        match nodes.require_whole(pass).map_or_else(Health::Failing, |()| nodes.health(pass)) {
+        match nodes.health_as_whole(pass) {
             Health::Synced => Ok((remote.connection, nodes)),
             Health::Loading => Err(Halt::Loading),
             Health::Failing(error) => Err(Halt::Watched(unreachable(format!("Cannot watch Nodes: {error}")))),
@@ -249,7 +249,7 @@ impl Site {
 
 /// A cache that may not list is as good, because reads from it then poll.
 pub fn require_synced<K: Kind + PartialEq>(cache: &Cache<K>, pass: &Pass) -> Result<(), Halt> {
-    let cause = match cache.health(pass) {
+    let cause = match cache.health_as_whole(pass) {
         Health::Synced => return Ok(()),
         Health::Loading => return Err(Halt::Loading),
         Health::Failing(error) if error.is_forbidden() => return Ok(()),

@@ -179,6 +179,10 @@ impl Client {
         Ok(Self { inner: builder.with_layer(&layers).build(), server, answer_bytes, standing })
     }
 
+    pub(crate) fn is_untrusted(&self) -> bool {
+        self.answer_bytes < usize::MAX
+    }
+
     /// For the metrics, of this client and its clones.
     pub fn in_role(self, role: Role) -> Self {
         self.standing.lock().role = role;

@@ -114,7 +114,7 @@ async fn observe_space(
     let (vms, bindings) = (site.connection.vms(pass, site.scope()), site.connection.bindings(pass));
     require_synced(&vms, pass)?;
     let vm = vms.read(pass, &Key::new(&site.namespace, machine.name()), live).await.map_err(unreachable)?;
-    let destinations = match (bindings.health(pass), &vm) {
+    let destinations = match (bindings.health_as_whole(pass), &vm) {
         (Health::Loading, _) => return Err(Halt::Loading),
         (Health::Synced, Some(vm)) => {
             Some(kubestellar::destinations(vm, bindings.all(pass).iter().map(Arc::as_ref)))

@@ -25,6 +25,8 @@ use crate::watch::Then;
 use store::{Store, Topic};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// For a watch that has no budget of its own. It holds about 20,000 VMs.
+const UNTRUSTED_BUDGET: usize = 64 * 1024 * 1024;
 
 /// What to watch and what to keep of it.
 pub struct Watch<K> {
@@ -125,6 +127,10 @@ impl<K: Kind<Scope = ClusterResourceScope> + PartialEq> Cache<K> {
 
 impl<K: Kind + PartialEq> Cache<K> {
     fn start(client: &Client, namespace: Option<&str>, watch: Watch<K>) -> Self {
+        let watch = match watch.budget == usize::MAX && client.is_untrusted() {
+            true => watch.within_budget(Some(UNTRUSTED_BUDGET)),
+            false => watch,
+        };
         let selectors = watcher::Config::default().labels(&watch.labels).fields(&watch.fields);
         let store = Arc::new(Mutex::new(Store::new(watch)));
         let writer = store.clone();
@@ -154,6 +160,11 @@ impl<K: Kind + PartialEq> Cache<K> {
         let mut store = self.store.lock();
         store.subscribers.add(Topic::Health, pass);
         store.excess().map_or(Ok(()), Err)
+    }
+
+    /// As [`Self::health`], for a reader that has no use for a part of the objects.
+    pub fn health_as_whole(&self, pass: &Pass) -> Health {
+        self.require_whole(pass).map_or_else(Health::Failing, |()| self.health(pass))
     }
 
     /// Waits until the cache is full.

@@ -244,9 +244,7 @@ impl Actor<'_> {
         }
         let is_empty = self.machine.annotation(annotation::DRAIN_DEADLINE).is_some() && {
             let pods = tenant.connection.pods_to_drain(self.pass, node.name());
-            pods.health(self.pass) == Health::Synced
-                && pods.require_whole(self.pass).is_ok()
-                && pods.all(self.pass).is_empty()
+            pods.health_as_whole(self.pass) == Health::Synced && pods.all(self.pass).is_empty()
         };
         NodeState::Cordoned { is_empty }
     }
