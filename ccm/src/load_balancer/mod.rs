@@ -24,6 +24,7 @@ use capkv_runtime::metrics::{Census, Counted};
 use capkv_runtime::pass::{Derived, Pass, Shared};
 use capkv_runtime::queue::{Next, Trigger};
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Service};
+use k8s_openapi::jiff::Timestamp;
 use kube::api::DeleteParams;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -57,6 +58,7 @@ pub struct LoadBalancers<'a> {
     /// Each creation that is under way holds a reference, and so counts towards the limit.
     creating: Arc<()>,
     doubts: Doubts,
+    started: Timestamp,
     /// Our own creation of a mirror does not queue it.
     orphan_check: Trigger,
     /// For each Service, the digest of its mirror's last patch, and when that was applied.
@@ -282,7 +284,15 @@ impl LoadBalancers<'_> {
                 .map(|it| it.0)
                 .or(repeated.or(event.event_time.as_ref()).map(|it| it.0))
         };
-        if let Some(latest) = warnings.max_by_key(|event| (time(event), event.name().to_owned())) {
+        // An earlier process has told of those before our start, and the load balancer has got over them.
+        let is_past = |event: &Event| {
+            time(event).is_some_and(|at| at.as_second() < self.started.as_second())
+                && !decide::ingress(mirror).is_empty()
+        };
+        if let Some(latest) = warnings
+            .filter(|event| !is_past(event))
+            .max_by_key(|event| (time(event), event.name().to_owned()))
+        {
             let [reason, message] =
                 [&latest.reason, &latest.message].map(|it| it.as_deref().unwrap_or_default());
             self.tell_once(service, "InfraWarning", &format!("{reason}: {message}"));

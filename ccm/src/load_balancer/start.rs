@@ -9,6 +9,7 @@ use capkv_runtime::client::{Key, Result};
 use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::{Next, Queue};
 use k8s_openapi::api::core::v1::{Event, Service};
+use k8s_openapi::jiff::Timestamp;
 
 use super::backends::{self, Remote, Roster};
 use super::policy::{Policy, Routing};
@@ -73,6 +74,7 @@ impl<'a> LoadBalancers<'a> {
             remote: Default::default(),
             creating: Default::default(),
             doubts: Default::default(),
+            started: Timestamp::now(),
             counted: Default::default(),
             told: Default::default(),
             last_patches: Default::default(),

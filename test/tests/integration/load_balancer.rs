@@ -243,11 +243,14 @@ async fn the_tenant_hears_of_refusals_and_warnings() -> Result<()> {
     let (_, mirror) = expose(&tenant, "web", json!({})).await?;
     assert!(api.until_event("web", "SyncLoadBalancerFailed").await?.contains("quota"));
     infra.delete(QUOTA, "none").await?;
-    let made = infra.until_exists(SERVICE, &mirror).await?;
+    let made = infra.until(SERVICE, &mirror, |it| !ingress(it).is_empty()).await?;
+    api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?;
     api.until_event("web", "UnAvailableLoadBalancer").await?;
 
     let about = json!({ "kind": "Service", "namespace": infra.namespace, "name": mirror, "uid": uid(&made) });
     let warning = json!({ "involvedObject": about, "type": "Warning", "reason": "AllocationFailed", "message": "no available IPs" });
+    let before_the_start = json!({ "message": "long past", "lastTimestamp": "2020-01-01T00:00:00Z" });
+    infra.create(EVENT, "past", merged(warning.clone(), before_the_start)).await?;
     infra.create(EVENT, "warning", warning).await?;
     assert_eq!(api.until_event("web", "InfraWarning").await?, "AllocationFailed: no available IPs");
     Ok(())
