@@ -191,8 +191,14 @@ async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
         let endpoints = slices.iter().flat_map(|slice| items(&slice["endpoints"]));
         anyhow::Ok(endpoints.map(|it| text(&it["addresses"][0]).to_owned()).collect::<Vec<_>>())
     };
-    let until_backend =
-        async |address: &str| eventually(async || Ok(ensure!(backends().await? == [address]))).await;
+    let until_backend = async |address: &str| {
+        eventually(async || {
+            let found = backends().await?;
+            ensure!(found == [address], "the backends are {found:?}");
+            Ok(())
+        })
+        .await
+    };
     let mut ccm = capped_ccm(&tenant, "")?;
     until_backend(&first).await?;
 
@@ -209,7 +215,8 @@ async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
             let refusals = events
                 .iter()
                 .filter(|it| text(&it["message"]).contains("EndpointSlices exceed the limit of 32 MiB"));
-            Ok(ensure!(refusals.count() >= times))
+            ensure!(refusals.count() >= times);
+            Ok(())
         })
         .await
     };
