@@ -16,6 +16,7 @@ mod status;
 mod straggler;
 mod tend;
 mod user_data;
+mod vanished;
 mod vm;
 
 use std::sync::Arc;
@@ -50,6 +51,7 @@ pub struct Memory {
     machines: Shared<String, Remembered>,
     checks: ssh::Checks,
     departures: straggler::Departures,
+    newborns: vanished::Newborns,
 }
 
 #[derive(Default)]
@@ -61,8 +63,12 @@ struct Remembered {
 
 pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
     let Some(machine) = context.kubevirt_machines.get(&pass, &key) else {
-        return context.memory.departures.keep_vigil(&pass, &key).await;
+        return match vanished::clean_up(context, &pass, &key).await? {
+            Some(next) => Ok(next),
+            None => context.memory.departures.keep_vigil(&pass, &key).await,
+        };
     };
+    context.memory.newborns.review(&machine);
     context.memory.departures.forget_predecessor(&machine);
     if !context.passes_filter(machine.as_ref()) {
         return Ok(Next::Forget);
@@ -104,6 +110,7 @@ impl Actor<'_> {
             }
             Step::Claim { placement, user_data } => return self.claim(placement, user_data).await,
             Step::CreateVm { placement, owner, bootstrap_secret } => {
+                self.context.memory.newborns.note(&self.seen.machine);
                 self.create_vm(placement, owner, bootstrap_secret).await
             }
             Step::SetProviderId => {
@@ -198,13 +205,18 @@ impl Actor<'_> {
         }
     }
 
-    async fn release(&self) -> Result<Next> {
+    async fn release_claims(&self) -> Result<()> {
         // A name that is no label value never got as far as a claim.
         if self.machine.annotation(annotation::NETWORK_DATA_SECRET).is_some()
             && names::is_label_value(self.machine.name())
         {
             network_data::release_claims(self.context.client, self.machine).await?;
         }
+        Ok(())
+    }
+
+    async fn release(&self) -> Result<Next> {
+        self.release_claims().await?;
         let remaining = finalizers(self.machine, finalizer::MACHINE, false);
         self.patch(json!({ "metadata": { "finalizers": remaining } })).await?;
         tracing::info!("removed the finalizer");

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::process::Signal;
 use serde_json::json;
 
 use crate::fixtures::*;
@@ -11,6 +12,7 @@ use crate::layout::Layout;
 capkv_lab::tests![
     every_kind_of_pause_holds_back_deletion,
     a_foreign_vm_is_named_and_left,
+    only_a_new_machine_that_vanishes_takes_its_vm_along,
     a_new_leader_waits_for_what_the_old_one_may_have_sent,
     another_namespace_is_refused,
 ];
@@ -205,4 +207,26 @@ async fn a_new_leader_waits_for_what_the_old_one_may_have_sent() -> Result<()> {
     api.until_gone(KV_MACHINE, "m").await?;
     assert_eq!(api.find(SECRET, "m-userdata").await?, None);
     Ok(())
+}
+
+/// As when a deletion that had already begun overtakes the finalizer.
+async fn only_a_new_machine_that_vanishes_takes_its_vm_along() -> Result<()> {
+    let plane = unattended().await?;
+    let api = plane.namespace(&unique("test")).await?;
+    let provider = provider(plane, &format!("--namespace={}", api.namespace)).await?;
+    ready_cluster(&api, json!({})).await?;
+    ready_machine(&api, "grown").await?;
+    machine(&api, "new", with_vm(json!({ "runStrategy": "Halted" }))).await?;
+    api.until_exists(VM, "new").await?;
+
+    provider.signal(Signal::STOP)?;
+    for name in ["grown", "new"] {
+        api.patch(KV_MACHINE, name, json!({ "metadata": { "finalizers": null } })).await?;
+        api.delete(KV_MACHINE, name).await?;
+    }
+    provider.signal(Signal::CONT)?;
+    api.until_gone(VM, "new").await?;
+    api.until_gone(SECRET, "new-userdata").await?;
+    assert!(!is_deleting(&api.get(VM, "grown").await?));
+    api.get(SECRET, "grown-userdata").await.map(drop)
 }

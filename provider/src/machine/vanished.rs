@@ -1,0 +1,92 @@
+//! Cleans up after a machine that went in spite of its finalizer.
+//!
+//! An API server that has begun to delete an object finishes even if a finalizer is added meanwhile, and by
+//! then its Secrets and VM may have been made. Only a machine that was never provisioned, paused or seen to be
+//! deleting, and whose VM we were making a moment ago, is taken for such a one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use capkv_api::capi::is_paused;
+use capkv_api::machine::KubevirtMachine;
+use capkv_api::meta::Meta;
+use capkv_api::names::annotation;
+use capkv_runtime::client::{Key, Result};
+use capkv_runtime::pass::Pass;
+use capkv_runtime::queue::Next;
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::DeleteParams;
+use parking_lot::Mutex;
+
+use super::decide::{Step, decide};
+use super::{Actor, observe};
+use crate::context::Context;
+
+/// No API server spends longer on one request.
+const INFANCY: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// Each machine as it was when we last tried to make its VM, and the time until which that matters.
+#[derive(Default)]
+pub struct Newborns(Mutex<HashMap<Key, (Arc<KubevirtMachine>, Instant)>>);
+
+impl Newborns {
+    pub fn note(&self, machine: &Arc<KubevirtMachine>) {
+        let (mut all, now) = (self.0.lock(), Instant::now());
+        if all.len() == all.capacity() {
+            all.retain(|_, (_, end)| *end > now);
+        }
+        all.insert(Key::of(machine.as_ref()), (machine.clone(), now + INFANCY));
+    }
+
+    pub fn review(&self, machine: &KubevirtMachine) {
+        let (mut all, key) = (self.0.lock(), Key::of(machine));
+        let is_successor = all.get(&key).is_some_and(|(noted, _)| noted.unique_id() != machine.unique_id());
+        if is_successor || machine.is_provisioned() || machine.is_deleting() || is_paused(machine, None) {
+            all.remove(&key);
+        }
+    }
+
+    /// The machine as it would be if its finalizer had held.
+    fn ghost(&self, key: &Key) -> Option<Arc<KubevirtMachine>> {
+        let (mut all, now) = (self.0.lock(), Instant::now());
+        let (mut machine, mut end) = all.remove(key).filter(|(_, end)| *end > now)?;
+        if !machine.is_deleting() {
+            Arc::make_mut(&mut machine).metadata.deletion_timestamp = Some(Time(Timestamp::now()));
+            end = now + PATIENCE;
+        }
+        all.insert(key.clone(), (machine.clone(), end));
+        Some(machine)
+    }
+}
+
+/// Returns `None` once there is nothing to do.
+pub async fn clean_up(context: &Context<'_>, pass: &Pass, key: &Key) -> Result<Option<Next>> {
+    let Some(machine) = context.memory.newborns.ghost(key) else { return Ok(None) };
+    if context.kubevirt_machines.get_live(pass, key).await?.is_none() {
+        if context.doubts.postpone(pass, machine.as_ref()) {
+            return Ok(Some(Next::OnChange));
+        }
+        let (seen, access) = observe(context, pass, &machine, true).await?;
+        let actor =
+            Actor { context, pass, seen: &seen, machine: &machine, access, remembered: Arc::default() };
+        match decide(&seen) {
+            Step::DeleteVm(vm) if vm.annotation(annotation::MADE_FOR) == Some(machine.unique_id()) => {
+                actor.infra()?.delete(vm, DeleteParams::background()).await?;
+                return Ok(Some(Next::Retry));
+            }
+            Step::DeleteVmi(_) | Step::Report(_) | Step::Halt(_) => return Ok(Some(Next::Retry)),
+            Step::Release(placement) => {
+                actor.delete_secrets(placement).await?;
+                actor.release_claims().await?;
+                context.memory.departures.note(&machine, &placement.namespace, actor.access()?.vms.clone());
+                tracing::warn!("cleaned up after a machine that went in spite of its finalizer");
+            }
+            _ => {}
+        }
+    }
+    context.memory.newborns.0.lock().remove(key);
+    Ok(None)
+}
