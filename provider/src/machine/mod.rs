@@ -110,7 +110,7 @@ impl Actor<'_> {
             }
             Step::Claim { placement, user_data } => return self.claim(placement, user_data).await,
             Step::CreateVm { placement, owner, bootstrap_secret } => {
-                self.context.memory.newborns.note(&self.seen.machine);
+                self.context.memory.newborns.note(self.machine);
                 self.create_vm(placement, owner, bootstrap_secret).await
             }
             Step::SetProviderId => {

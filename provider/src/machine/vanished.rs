@@ -19,6 +19,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::DeleteParams;
 use parking_lot::Mutex;
+use serde_json::json;
 
 use super::decide::{Step, decide};
 use super::{Actor, observe};
@@ -28,22 +29,34 @@ use crate::context::Context;
 const INFANCY: Duration = Duration::from_secs(60);
 const PATIENCE: Duration = Duration::from_secs(600);
 
-/// Each machine as it was when we last tried to make its VM, and the time until which that matters.
 #[derive(Default)]
-pub struct Newborns(Mutex<HashMap<Key, (Arc<KubevirtMachine>, Instant)>>);
+pub struct Newborns(Mutex<HashMap<Key, Newborn>>);
+
+struct Newborn {
+    uid: String,
+    /// The machine when we last tried to make its VM. Text takes a quarter of the memory.
+    json: Box<str>,
+    matters_until: Instant,
+    has_vanished: bool,
+}
 
 impl Newborns {
-    pub fn note(&self, machine: &Arc<KubevirtMachine>) {
+    pub fn note(&self, machine: &KubevirtMachine) {
         let (mut all, now) = (self.0.lock(), Instant::now());
         if all.len() == all.capacity() {
-            all.retain(|_, (_, end)| *end > now);
+            all.retain(|_, it| it.matters_until > now);
         }
-        all.insert(Key::of(machine.as_ref()), (machine.clone(), now + INFANCY));
+        let json = json!({ "metadata": machine.metadata, "spec": machine.spec }).to_string().as_str().into();
+        let uid = machine.unique_id().into();
+        all.insert(
+            Key::of(machine),
+            Newborn { uid, json, matters_until: now + INFANCY, has_vanished: false },
+        );
     }
 
     pub fn review(&self, machine: &KubevirtMachine) {
         let (mut all, key) = (self.0.lock(), Key::of(machine));
-        let is_successor = all.get(&key).is_some_and(|(noted, _)| noted.unique_id() != machine.unique_id());
+        let is_successor = all.get(&key).is_some_and(|noted| noted.uid != machine.unique_id());
         if is_successor || machine.is_provisioned() || machine.is_deleting() || is_paused(machine, None) {
             all.remove(&key);
         }
@@ -52,13 +65,13 @@ impl Newborns {
     /// The machine as it would be if its finalizer had held.
     fn ghost(&self, key: &Key) -> Option<Arc<KubevirtMachine>> {
         let (mut all, now) = (self.0.lock(), Instant::now());
-        let (mut machine, mut end) = all.remove(key).filter(|(_, end)| *end > now)?;
-        if !machine.is_deleting() {
-            Arc::make_mut(&mut machine).metadata.deletion_timestamp = Some(Time(Timestamp::now()));
-            end = now + PATIENCE;
+        let noted = all.get_mut(key).filter(|it| it.matters_until > now)?;
+        if !std::mem::replace(&mut noted.has_vanished, true) {
+            noted.matters_until = now + PATIENCE;
         }
-        all.insert(key.clone(), (machine.clone(), end));
-        Some(machine)
+        let mut machine: KubevirtMachine = serde_json::from_str(&noted.json).ok()?;
+        machine.metadata.deletion_timestamp = Some(Time(Timestamp::now()));
+        Some(Arc::new(machine))
     }
 }
 
