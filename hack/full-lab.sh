@@ -1,17 +1,24 @@
 #!/usr/bin/env bash
-# Gets what the full lab needs beyond the light one, into .tools: Cluster API and etcd as the Go module
-# tools that hack/cluster-api pins (unless CAPI_BIN names ready ones), and the packages of a node.
+# Gets what the full lab needs beyond the light one, into .tools: Cluster API, etcd and MetalLB as the Go
+# module tools that hack/go-tools pins (unless CAPI_BIN and METALLB_BIN name ready ones), and a node's packages.
 # With --check it only tells whether this machine can run that lab, and can get the Go modules.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=hack/lib.sh
 source hack/lib.sh
+# shellcheck source=test/node/cgroups.sh
+source test/node/cgroups.sh
 
 module=sigs.k8s.io/cluster-api
-node_packages=(busybox-static cloud-init containerd containernetworking-plugins iproute2 nftables openssh-server runc)
+node_packages=(busybox-static cloud-init containerd containernetworking-plugins iproute2 jq nftables openssh-server runc)
 
 pinned_go() {
-  go -C hack/cluster-api "$@"
+  go -C hack/go-tools "$@"
+}
+
+build_tool() {
+  local program=$1 package=$2
+  CGO_ENABLED=0 pinned_go build -gcflags=all=-dwarf=false -ldflags='-s -w' -o "$program" "$package"
 }
 
 # The files are named as in a Cluster API release, and the controllers as their images.
@@ -19,7 +26,7 @@ build_cluster_api() {
   local folder=$1 source name package
   echo "Building Cluster API and etcd into .tools; this takes some minutes" >&2
   while read -r name package; do
-    CGO_ENABLED=0 pinned_go build -gcflags=all=-dwarf=false -ldflags='-s -w' -o "$folder/$name" "$package"
+    build_tool "$folder/$name" "$package"
   done <<END
 clusterctl $module/cmd/clusterctl
 cluster-api-controller $module
@@ -34,6 +41,15 @@ END
   cat "$source/metadata.yaml" >"$folder/metadata.yaml"
 }
 
+# The files are named as in MetalLB's images and its repository.
+build_metallb() {
+  local folder=$1 metallb=go.universe.tf/metallb
+  echo "Building MetalLB into .tools" >&2
+  build_tool "$folder/controller" "$metallb/controller"
+  build_tool "$folder/speaker" "$metallb/speaker"
+  cat "$(pinned_go list -m -f '{{.Dir}}' "$metallb")/config/manifests/metallb-native.yaml" >"$folder/metallb-native.yaml"
+}
+
 unpack_node() {
   local folder=$1 name
   debian_unpack "$folder" "${node_packages[@]}"
@@ -43,22 +59,14 @@ unpack_node() {
   done
 }
 
-# Runs a function that fills a folder, unless the folder was completed from the same inputs.
-fill() {
-  local folder=$TOOLS/$1 function=$2 inputs=$3
-  if [[ ! -f $folder/inputs || $(<"$folder/inputs") != "$inputs" ]]; then
-    rm -rf "$folder"
-    "$function" "$folder"
-    echo "$inputs" >"$folder/inputs"
-  fi
-}
-
 ((EUID == 0)) || fail "The full lab needs root."
-[[ -d /sys/fs/cgroup/memory && ! -f /sys/fs/cgroup/cgroup.controllers ]] || fail "The full lab needs cgroup v1."
-if [[ -z ${CAPI_BIN:-} ]]; then
-  type -P go >/dev/null || fail "Install Go, or set CAPI_BIN as docs/lab.md describes."
+parent_cgroups >/dev/null
+if [[ -z ${CAPI_BIN:-} || -z ${METALLB_BIN:-} ]]; then
+  type -P go >/dev/null || fail "Install Go, or set CAPI_BIN and METALLB_BIN as docs/lab.md describes."
   pinned_go mod download
 fi
 [[ ${1:-} != --check ]] || exit 0
-[[ -n ${CAPI_BIN:-} ]] || fill cluster-api build_cluster_api "$(cksum <hack/cluster-api/go.mod)"
-fill node unpack_node "${node_packages[*]}"
+pins=$(cksum <hack/go-tools/go.mod)
+[[ -n ${CAPI_BIN:-} ]] || fill cluster-api "$pins" build_cluster_api
+[[ -n ${METALLB_BIN:-} ]] || fill metallb "$pins" build_metallb
+fill node "${node_packages[*]}" unpack_node

@@ -39,3 +39,15 @@ debian_unpack() {
   done
   rm -rf "$apt"
 }
+
+# Usage: fill NAME INPUTS COMMAND...
+# Runs a command with the folder .tools/NAME as its last argument, unless that was completed from the same inputs.
+fill() {
+  local folder=$TOOLS/$1 inputs=$2
+  shift 2
+  if [[ ! -f $folder/inputs || $(<"$folder/inputs") != "$inputs" ]]; then
+    rm -rf "$folder"
+    "$@" "$folder"
+    echo "$inputs" >"$folder/inputs"
+  fi
+}

@@ -1,34 +1,30 @@
 #!/usr/bin/env bash
-# Usage: power-on.sh IMAGE CONFIG-DRIVE CGROUP POD-SUBNET-NUMBER [DISK], in the node's network namespace.
-# Gives a node its other namespaces and its root, and runs its init. Killing this process switches it off.
+# Usage: power-on.sh IMAGE SEED CGROUP POD-SUBNET [DISK], in the node's network namespace.
+# Gives a node its other namespaces and its root, and runs its init. The files of the folder SEED are added to a
+# new root. Killing this process switches the node off.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-image=$1 drive=$2 cgroup=$3 subnet=$4 disk=${5:-}
+image=$1 seed=$2 cgroup=$3 subnet=$4 disk=${5:-}
 # shellcheck source=test/node/cgroups.sh
 source "$here/cgroups.sh"
 
+# This script runs three times. Only the node's own process 1 may enter its cgroup, or under v2 the kubelet
+# would get no controllers.
 if (($$ != 1)); then
-  while read -r parent; do
-    mkdir -p "$parent/$cgroup"
-    for file in cpuset.cpus cpuset.mems; do
-      if [[ -f $parent/tasks && -f $parent/$file ]]; then
-        tee "$parent/${cgroup%/*}/$file" <"$parent/$file" >/dev/null
-        tee "$parent/$cgroup/$file" <"$parent/$file" >/dev/null
-      fi
-    done
-    echo 0 >"$parent/$cgroup/cgroup.procs"
-  done < <(own_cgroups)
-  exec unshare --mount --uts --ipc --cgroup --pid --fork --kill-child "$0" "$@"
+  exec unshare --mount --uts --ipc --pid --fork --kill-child "$0" "$@"
+elif [[ -z ${IN_CGROUP:-} ]]; then
+  enter_cgroup "$cgroup"
+  IN_CGROUP=1 exec unshare --cgroup "$0" "$@"
 fi
 
-root=$drive.root
+root=$seed.root
 mkdir -p "$root" ${disk:+"$disk"}
 if [[ $disk ]]; then mount --bind "$disk" "$root"; else mount -t tmpfs disk "$root"; fi
 cd "$root"
 if [[ ! -d etc ]]; then
-  mkdir -p dev proc root run sys tmp usr var/{lib/cloud/seed,log,tmp} .usr/{changes,work} .host
+  mkdir -p dev proc root run sys tmp usr var/{lib,log,tmp} .usr/{changes,work} .host
   cp -r "$image/etc" .
-  cp -r "$drive" var/lib/cloud/seed/config_drive
+  cp -rT "$seed" .
   ln -s usr/bin usr/lib usr/lib64 usr/sbin .
   ln -s ../run var/run
 fi
@@ -56,12 +52,7 @@ for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/p
 done
 
 mount -t sysfs -o ro sysfs sys
-mount -t tmpfs cgroup sys/fs/cgroup
-for controller in $(controllers); do
-  mkdir "sys/fs/cgroup/$controller"
-  mount -t cgroup -o "$controller" cgroup "sys/fs/cgroup/$controller"
-  [[ $controller != *,* ]] || for name in ${controller//,/ }; do ln -s "$controller" "sys/fs/cgroup/$name"; done
-done
+mount_cgroups sys/fs/cgroup
 
 pivot_root . .host
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin

@@ -11,4 +11,4 @@ while read -r parent; do
     find "$parent/$1" -name cgroup.procs -exec cat {} + | grep -vx 0 | xargs -r kill -KILL
     find "$parent/$1" -depth -type d -delete || sleep 0.1
   done 2>/dev/null
-done < <(own_cgroups)
+done < <(parent_cgroups)

@@ -10,12 +10,13 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use crate::api::{Api, CLUSTER_NAME, condition, is_deleting, name};
-use crate::kinds::{CERT_MANAGER, CLUSTER, DEPLOYMENT, Kind, MACHINE};
+use crate::kinds::{CERT_MANAGER, CLUSTER, DEPLOYMENT, KUBEVIRT, Kind, MACHINE};
 use crate::management::Management;
+use crate::metallb;
 use crate::plane::Plane;
 use crate::process::{command, run};
 use crate::sandbox::{self, STATE};
-use crate::stand_in::full_guest::{FullGuests, kubernetes_version};
+use crate::stand_in::full_guest::kubernetes_version;
 use crate::stand_in::kubevirt::Hypervisor;
 use crate::tenant::Tenant;
 use crate::wait::within;
@@ -27,8 +28,7 @@ pub const LONG_PATIENCE: Duration = Duration::from_secs(480);
 
 /// A file of `CAPI_BIN`, or of what `hack/full-lab.sh` builds in its place.
 pub fn program(name: &str) -> PathBuf {
-    let folder = std::env::var_os("CAPI_BIN").filter(|path| !path.is_empty());
-    sandbox::repository().join(folder.unwrap_or(".tools/cluster-api".into())).join(name)
+    sandbox::folder("CAPI_BIN", ".tools/cluster-api").join(name)
 }
 
 pub async fn clusterctl(plane: &Plane, arguments: &str) -> Result<Command> {
@@ -76,10 +76,12 @@ pub async fn cluster(name: &str, kinds: &[Kind]) -> Result<Management> {
     Management::run_pods(Management::plane(name, &[kinds, &CERT_MANAGER]).await?)
 }
 
-/// Has a cluster boot its VMs as real nodes.
-pub async fn run_nodes(management: &mut Management) -> Result<()> {
-    management.run_vms(Some(Arc::new(FullGuests::prepare().await?) as Arc<dyn Hypervisor>));
-    management.route()
+/// A cluster that runs VMs with this hypervisor, and gets load-balancer addresses from MetalLB.
+pub async fn infra_cluster(name: &str, hypervisor: Option<Arc<dyn Hypervisor>>) -> Result<Management> {
+    let mut management = cluster(name, &KUBEVIRT).await?;
+    management.run_only_vms(hypervisor);
+    metallb::install(&management.plane).await?;
+    Ok(management)
 }
 
 /// Runs `clusterctl init`, and returns a table of what it installed.

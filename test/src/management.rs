@@ -51,10 +51,15 @@ impl Management {
         Ok(Self { stand_ins: vec![pods::start(&plane), certificates::start(&plane.api)], plane, proxy: None })
     }
 
+    /// Runs VMs, and leaves load balancers to another program.
+    pub fn run_only_vms(&mut self, hypervisor: Option<Arc<dyn Hypervisor>>) {
+        self.stand_ins.push(kubevirt::start(&self.plane.api, hypervisor));
+    }
+
     /// Makes this an infra cluster: it runs VMs and gives out load-balancer addresses.
     pub fn run_vms(&mut self, hypervisor: Option<Arc<dyn Hypervisor>>) {
-        self.stand_ins
-            .extend([kubevirt::start(&self.plane.api, hypervisor), addresses::start(&self.plane.api)]);
+        self.run_only_vms(hypervisor);
+        self.stand_ins.push(addresses::start(&self.plane.api));
     }
 
     /// Makes this cluster's Services answer throughout the lab. Only one cluster's can.

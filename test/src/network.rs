@@ -15,6 +15,8 @@ use crate::wait::eventually;
 /// From 198.18.0.0/15, which is set aside for tests.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const SERVICE_RANGE: &str = "198.19.128.0/17";
+/// The address of the Service `kubernetes`.
+pub const API_SERVICE: Ipv4Addr = Ipv4Addr::new(198, 19, 128, 1);
 const LOAD_BALANCERS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -36,6 +38,12 @@ pub fn next_address() -> Ipv4Addr {
 pub fn next_load_balancer_address() -> Ipv4Addr {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     (LOAD_BALANCERS.to_bits() + TAKEN.fetch_add(1, Ordering::Relaxed)).into()
+}
+
+/// A range for one cluster's load balancers.
+pub fn next_load_balancer_range() -> String {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    format!("198.19.{}.1-198.19.{0}.254", TAKEN.fetch_add(1, Ordering::Relaxed))
 }
 
 /// The sandbox has its ports to itself, so counting is enough.
@@ -88,6 +96,10 @@ impl Drop for Host {
 /// Pulls the cable of the host with this address.
 pub async fn disconnect(address: Ipv4Addr) -> Result<()> {
     run(&mut command("ip", &format!("link set {} down", bridge_port(address)))).await.map(drop)
+}
+
+pub async fn reconnect(address: Ipv4Addr) -> Result<()> {
+    run(&mut command("ip", &format!("link set {} up", bridge_port(address)))).await.map(drop)
 }
 
 fn bridge_port(address: Ipv4Addr) -> String {

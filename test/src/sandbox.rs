@@ -25,10 +25,15 @@ const INSIDE: &str = "CAPKV_LAB_INSIDE";
 const KEPT: &str = "\u{0}kept";
 
 static IS_KEPT: AtomicBool = AtomicBool::new(false);
-static CLEAN_UP: Mutex<Option<fn()>> = Mutex::new(None);
+static CLEAN_UP: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is in the repository")
+}
+
+/// The folder that an environment variable names, or else a default. Both may be relative to the repository.
+pub fn folder(variable: &str, default: &str) -> PathBuf {
+    repository().join(env::var_os(variable).filter(|path| !path.is_empty()).unwrap_or(default.into()))
 }
 
 /// A binary of this workspace, from the same build as the running program.
@@ -66,9 +71,15 @@ pub fn exit(success: bool) -> ! {
     end(i32::from(!success))
 }
 
-/// Registers the removal of something that does not end with the namespaces.
+/// Registers the removal of something that does not end with the namespaces. They run in this order.
 pub fn on_exit(clean_up: fn()) {
-    *CLEAN_UP.lock() = Some(clean_up);
+    CLEAN_UP.lock().push(clean_up);
+}
+
+/// The number of the lab's PID namespace, which no other running lab has.
+pub fn id() -> Option<String> {
+    let namespace = fs::read_link("/proc/self/ns/pid").ok()?;
+    Some(namespace.to_string_lossy().replace(|letter: char| !letter.is_ascii_digit(), ""))
 }
 
 /// Lets the outer process return, and returns when the lab is told to end.
@@ -83,8 +94,8 @@ pub async fn keep() {
 }
 
 fn end(code: i32) -> ! {
-    let clean_up = CLEAN_UP.lock();
-    clean_up.inspect(|clean_up| clean_up());
+    let clean_ups = CLEAN_UP.lock();
+    clean_ups.iter().for_each(|clean_up| clean_up());
     std::process::exit(code)
 }
 

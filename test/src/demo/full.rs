@@ -1,6 +1,7 @@
 //! The demo in the full lab: the commands of docs/install.md, with real Cluster API and real nodes.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -8,41 +9,50 @@ use anyhow::{Result, ensure};
 use super::{expose, finish, step};
 use crate::api::Api;
 use crate::clusterctl::{self, clusterctl};
-use crate::kinds::KUBEVIRT;
 use crate::management::Management;
 use crate::plane::Plane;
 use crate::process::run as output;
+use crate::stand_in::full_guest::FullGuests;
 use crate::tenant::Tenant;
 use crate::wait::eventually;
 
 pub async fn run(manifest: Option<PathBuf>, keep: bool) -> Result<()> {
-    println!("Real: Kubernetes, clusterctl, Cluster API, cloud-init, kubeadm, containerd and capkv.");
     println!(
-        "Stand-ins: KubeVirt, the management cluster's kubelet, cert-manager and the address allocator.\n"
+        "Real: Kubernetes, clusterctl, Cluster API, cloud-init, kubeadm, containerd, MetalLB and capkv."
     );
+    println!("Stand-ins: KubeVirt, the management cluster's kubelet and cert-manager.\n");
     let start = Instant::now();
     let management = install().await?;
     let (plane, api) = (&management.plane, management.plane.namespace("demo").await?);
-    let template = manifest.map_or("--flavor lb-kccm".into(), |file| format!("--from {}", file.display()));
-    let tenant = create(plane, &api, "demo", &template, 2, &[]).await?;
+    let tenant = create(plane, &api, "demo", &template(manifest), 2, &[]).await?;
     let address = expose(&tenant, &api).await?;
     finish(plane, &api, &tenant, &address, start, keep).await
+}
+
+/// The arguments by which clusterctl chooses the demo's template.
+pub(super) fn template(manifest: Option<PathBuf>) -> String {
+    manifest.map_or("--flavor lb-kccm".into(), |file| format!("--from {}", file.display()))
 }
 
 /// A management cluster that is its own infra cluster.
 pub async fn install() -> Result<Management> {
     let management = step("Start a management cluster ", async {
-        let mut management = clusterctl::cluster("management", &KUBEVIRT).await?;
-        clusterctl::run_nodes(&mut management).await?;
+        let guests = Arc::new(FullGuests::prepare().await?);
+        let mut management = clusterctl::infra_cluster("management", Some(guests)).await?;
+        management.route()?;
         Ok((management, String::new()))
     })
     .await?;
-    step("clusterctl init --infrastructure kubevirt ", async {
-        let installed = clusterctl::init(&management.plane, "kubevirt").await?;
-        Ok((clusterctl::until_serving(&management.plane, "").await?, installed))
-    })
-    .await?;
+    init(&management.plane).await?;
     Ok(management)
+}
+
+pub async fn init(plane: &Plane) -> Result<()> {
+    step("clusterctl init --infrastructure kubevirt ", async {
+        let installed = clusterctl::init(plane, "kubevirt").await?;
+        Ok((clusterctl::until_serving(plane, "").await?, installed))
+    })
+    .await
 }
 
 /// Makes a cluster with one control-plane node, and waits until it is healthy.

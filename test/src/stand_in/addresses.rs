@@ -1,4 +1,4 @@
-//! In place of MetalLB: gives each LoadBalancer Service an address, the one it asks for if it does.
+//! In place of MetalLB, in the light lab: gives each LoadBalancer Service an address, the one it asks for if it does.
 
 use anyhow::Result;
 use serde_json::json;

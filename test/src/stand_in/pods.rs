@@ -14,15 +14,16 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::kubevirt::LAUNCHER_LABEL;
 use super::{Task, control, itself};
 use crate::api::{Api, decode, is_deleting, is_ready, items, name, text};
-use crate::clusterctl;
 use crate::kinds::{CONFIG_MAP, NODE, POD, SECRET};
 use crate::network::{self, GATEWAY, Host};
 use crate::plane::Plane;
 use crate::process::Daemon;
 use crate::sandbox::{self, STATE};
 use crate::wait::eventually;
+use crate::{clusterctl, metallb};
 
 pub const WEB_IMAGE: &str = "localhost/lab/web:1";
+const VOLUME_PERIOD: Duration = Duration::from_secs(1);
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 
 pub fn start(plane: &Plane) -> Task {
@@ -75,6 +76,7 @@ fn program(container: &Value) -> Result<(PathBuf, &'static [&'static str])> {
             &[],
         ),
         "" if image == WEB_IMAGE => (sandbox::built("capkv-lab"), &["/web", "serve", "8080"]),
+        "" if image.contains("metallb/controller") => (metallb::file("controller"), &["/controller"]),
         _ => bail!("the lab has no program for the image {image}"),
     })
 }
@@ -101,9 +103,10 @@ impl Runner {
         let container = &self.pod["spec"]["containers"][0];
         let (program, default_command) = program(container)?;
         let root = format!("pods/{}", text(&self.pod["metadata"]["uid"]));
+        let mut empty_mounts = Vec::new();
         for mount in items(&container["volumeMounts"]) {
-            for (file, contents) in self.files(&mount["name"]).await? {
-                sandbox::write(&format!("{root}{}/{file}", text(&mount["mountPath"])), contents)?;
+            if !self.fill(&root, mount).await? {
+                empty_mounts.push(mount);
             }
         }
         let host = Host::attach(network::next_address()).await?;
@@ -137,14 +140,33 @@ impl Runner {
             self.report(&host, "True").await?;
             std::future::pending().await
         };
+        // MetalLB stores its certificate in a Secret, and waits for that to show in its own volume.
+        let fill_empty_mounts = async {
+            for mount in empty_mounts {
+                while !self.fill(&root, mount).await.unwrap_or_default() {
+                    tokio::time::sleep(VOLUME_PERIOD).await;
+                }
+            }
+            std::future::pending().await
+        };
         tokio::select! {
             failure = report_readiness => failure,
+            failure = fill_empty_mounts => failure,
             status = process.ended() => {
                 self.report(&host, "False").await?;
                 bail!("the container ended: {}", status?)
             }
             () = stop.cancelled() => process.terminate().await.map(drop),
         }
+    }
+
+    /// Writes a volume's files, and returns whether it has any.
+    async fn fill(&self, root: &str, mount: &Value) -> Result<bool> {
+        let files = self.files(&mount["name"]).await?;
+        for (file, contents) in &files {
+            sandbox::write(&format!("{root}{}/{file}", text(&mount["mountPath"])), contents)?;
+        }
+        Ok(!files.is_empty())
     }
 
     async fn report(&self, host: &Host, ready: &str) -> Result<()> {

@@ -54,8 +54,7 @@ async fn a_cluster_serves_and_leaves_nothing() -> Result<()> {
 }
 
 async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
-    let mut management = clusterctl::cluster("flavors", &KUBEVIRT).await?;
-    management.run_vms(None);
+    let management = clusterctl::infra_cluster("flavors", None).await?;
     let plane = &management.plane;
     clusterctl::init(plane, "kubevirt").await?;
     clusterctl::until_serving(plane, "").await?;

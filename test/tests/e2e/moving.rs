@@ -93,8 +93,7 @@ async fn expose_again(tenant: &Tenant) -> Result<()> {
 }
 
 async fn local_vms_survive_a_move() -> Result<()> {
-    let (source, mut target) = (home().await?, clusterctl::cluster("other-infra", &KUBEVIRT).await?);
-    target.run_vms(None);
+    let (source, target) = (home().await?, clusterctl::infra_cluster("other-infra", None).await?);
     let target = &target.plane;
     clusterctl::init(target, "kubevirt").await?;
     clusterctl::until_serving(target, "").await?;

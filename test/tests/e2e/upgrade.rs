@@ -56,8 +56,7 @@ fn publish_go_release() -> Result<()> {
 }
 
 async fn clusterctl_replaces_the_go_provider() -> Result<()> {
-    let mut management = clusterctl::cluster("upgrading", &KUBEVIRT).await?;
-    management.run_vms(None);
+    let management = clusterctl::infra_cluster("upgrading", None).await?;
     let plane = &management.plane;
     publish_go_release()?;
     assert!(clusterctl::init(plane, "kubevirt:v0.11.2").await?.contains("v0.11.2"));

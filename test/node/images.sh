@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Usage: images.sh FOLDER [GOGC]. Gives the machine image in FOLDER the container images that kubeadm and the demo
+# ask for, and the settings that containerd needs for them.
+set -euo pipefail
+folder=$1 go_gc=${2:-100}
+packages=$(dirname "$0")/../../.tools/node
+web=localhost/lab/web:1
+
+# Containers see the node's /usr, so an image needs only a command. That saves each node half a gigabyte.
+# A sandbox does not see it, and gets a static busybox.
+mkdir "$folder/images"
+layer=$(mktemp -d -p "$folder")
+cp "$packages/usr/bin/busybox" "$layer"
+ln -s usr/bin usr/lib usr/lib64 usr/sbin "$layer"
+tar -C "$layer" -cf "$folder/images/layer.tar" .
+rm -r "$layer"
+digest=$(sha256sum <"$folder/images/layer.tar")
+
+manifest=()
+for image in $(kubeadm config images list --kubernetes-version "$(kubeadm version -o short)") "$web"; do
+  case $image in
+  */pause:*)
+    command='["/busybox", "sleep", "2147483647"]'
+    sed -i "s|PAUSE_IMAGE|$image|" "$folder/etc/containerd/config.toml"
+    ;;
+  */coredns:*) command='["/bin/sh", "-c", "exec serve 8080 8181"]' ;;
+  "$web") command='["serve", "8080"]' ;;
+  *) command='[]' ;;
+  esac
+  config=${#manifest[@]}.json
+  cat >"$folder/images/$config" <<END
+{"os": "linux", "architecture": "$(dpkg --print-architecture)", "author": "$image",
+ "config": {"Entrypoint": $command, "Env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin", "GOGC=$go_gc"]},
+ "rootfs": {"type": "layers", "diff_ids": ["sha256:${digest%% *}"]}}
+END
+  manifest+=("{\"Config\": \"$config\", \"RepoTags\": [\"$image\"], \"Layers\": [\"layer.tar\"]}")
+done
+(IFS=,; echo "[${manifest[*]}]") >"$folder/images/manifest.json"
+(cd "$folder/images" && tar -cf ../etc/containerd/images.tar -- *)
+rm -r "$folder/images"
+
+"$packages/usr/bin/ctr" oci spec | python3 -c '
+import json, sys
+spec = json.load(sys.stdin)
+spec["mounts"].append({"destination": "/usr", "source": "/usr", "type": "bind", "options": ["rbind", "ro"]})
+del spec["process"]["rlimits"]
+json.dump(spec, sys.stdout)' >"$folder/etc/containerd/container.json"
