@@ -4,7 +4,7 @@ LAB ?= light
 LAB_TOOLS := etcd kube-apiserver kube-controller-manager kube-proxy kubectl ip nft nsenter prlimit unshare
 CAPKV_LAB := $(or $(CARGO_TARGET_DIR),target)/debug/capkv-lab
 
-.PHONY: bench build demo e2e faults full-lab fuzz generate image light-lab lint release test
+.PHONY: bench build demo e2e faults full-lab fuzz generate image kubevirt-lab light-lab lint release test
 
 build: ## Build everything, for development
 	cargo build --locked --workspace
@@ -13,8 +13,8 @@ test: light-lab ## Run the unit tests, then the real binaries against real API s
 	@hack/tools.sh ssh-keygen sshd
 	cargo test --locked --workspace
 
-e2e: full-lab ## Test with real Cluster API and real nodes, as root [ONLY=part of a test's name]
-	cargo test --locked --workspace --test e2e -- $(ONLY)
+e2e: $(if $(filter kubevirt,$(LAB)),kubevirt,full)-lab ## Test with real Cluster API and real nodes, as root [LAB=kubevirt] [ONLY=part of a test's name]
+	cargo test --locked --workspace --test $(if $(filter kubevirt,$(LAB)),kubevirt,e2e) -- $(ONLY)
 
 bench: ## Measure release builds [ONLY=machines,services,scale] [GO_PROVIDER=file] [GO_CCM=file]
 	@hack/tools.sh $(LAB_TOOLS)
@@ -22,7 +22,7 @@ bench: ## Measure release builds [ONLY=machines,services,scale] [GO_PROVIDER=fil
 	@$(subst /debug/,/release/,$(CAPKV_LAB)) bench $(if $(ONLY),--only "$(ONLY)") \
 		$(if $(GO_PROVIDER),--go-provider "$(GO_PROVIDER)") $(if $(GO_CCM),--go-ccm "$(GO_CCM)")
 
-demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full] [MANIFEST=file] [KEEP=1]
+demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full|kubevirt] [MANIFEST=file] [KEEP=1]
 	@$(CAPKV_LAB) demo --lab $(LAB) $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)
 
 faults: light-lab ## Inject faults and check the invariants [SEED=number] [COUNT=faults]
@@ -36,7 +36,7 @@ lint: ## Check formatting, lints, dependencies and generated files
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo deny --locked --log-level error check bans licenses sources
-	shellcheck -x .ci/run $$(find hack test -name '*.sh') test/node/root/usr/local/*/*
+	shellcheck -x .ci/run $$(find hack test -name '*.sh') $$(grep -rlE '^#!.*sh$$' test/node test/kubevirt)
 	hack/generate.sh --check
 
 generate: ## Write the CRDs, the references and the flavors
@@ -49,6 +49,11 @@ image: ## Build the container image [IMAGE=name] [ENGINE=docker|podman|buildah]
 release: ## Write a clusterctl repository under dist/ [IMAGE=name]
 	@hack/tools.sh kubectl
 	@hack/release.sh
+
+kubevirt-lab:
+	@hack/kubevirt-lab.sh --check
+	@$(MAKE) --no-print-directory full-lab
+	@hack/kubevirt-lab.sh
 
 full-lab: light-lab
 	@hack/tools.sh kube-scheduler kubeadm kubelet kustomize

@@ -25,6 +25,7 @@ kinds! {
     "discovery.k8s.io/v1": SLICE = "EndpointSlice";
     "rbac.authorization.k8s.io/v1": ROLE = "Role", ROLE_BINDING = "RoleBinding";
     "policy/v1": BUDGET = "PodDisruptionBudget";
+    "storage.k8s.io/v1": STORAGE_CLASS = "StorageClass";
     "cdi.kubevirt.io/v1beta1": DATA_VOLUME = "DataVolume";
     "ipam.cluster.x-k8s.io/v1beta2": IP_ADDRESS = "IPAddress", IP_CLAIM = "IPAddressClaim";
     "instancetype.kubevirt.io/v1beta1": INSTANCETYPE = "VirtualMachineInstancetype",
@@ -63,7 +64,7 @@ impl Kind {
     pub fn plural(self) -> String {
         let ending = match self {
             ENDPOINTS => "",
-            IP_ADDRESS => "es",
+            IP_ADDRESS | STORAGE_CLASS => "es",
             BINDING_POLICY => return "bindingpolicies".into(),
             _ => "s",
         };

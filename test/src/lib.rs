@@ -7,6 +7,7 @@ pub mod clusterctl;
 pub mod demo;
 pub mod faults;
 pub mod kinds;
+pub mod kubevirt;
 pub mod management;
 pub mod manifest;
 pub mod manual;

@@ -24,8 +24,8 @@ enum Command {
         /// Leave the cluster and the lab running
         #[arg(long)]
         keep: bool,
-        /// The full lab has real Cluster API and real nodes, and needs root
-        #[arg(long, default_value = "light", value_parser = ["light", "full"])]
+        /// The full lab has real Cluster API and real nodes, and the KubeVirt lab real VMs too. Both need root
+        #[arg(long, default_value = "light", value_parser = ["light", "full", "kubevirt"])]
         lab: String,
     },
     /// Measure the programs that were built beside this one
@@ -42,10 +42,11 @@ fn main() -> Result<()> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match Command::parse() {
         Command::Faults(options) => sandbox::run(false, capkv_lab::faults::run(options)),
-        Command::Demo { manifest, keep, lab } if lab == "full" => {
-            sandbox::run(keep, demo::full::run(manifest, keep))
-        }
-        Command::Demo { manifest, keep, .. } => sandbox::run(keep, demo::light::run(manifest, keep)),
+        Command::Demo { manifest, keep, lab } => match lab.as_str() {
+            "full" => sandbox::run(keep, demo::full::run(manifest, keep)),
+            "kubevirt" => sandbox::run(keep, demo::kubevirt::run(manifest, keep)),
+            _ => sandbox::run(keep, demo::light::run(manifest, keep)),
+        },
         Command::Bench(options) => sandbox::run(false, bench::run(options)),
         Command::Serve { ports } => runtime()?.block_on(serve(ports)),
         Command::Forward { port, to } => runtime()?.block_on(forward(port, to)),

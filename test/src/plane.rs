@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use crate::api::{Api, condition, encode};
 use crate::kinds::{CLUSTER_API, CRD, KUBEVIRT, Kind, NAMESPACE};
-use crate::network::{self, GATEWAY, SERVICE_RANGE};
+use crate::network::{self, API_SERVICE, GATEWAY, SERVICE_RANGE};
 use crate::pki;
 use crate::process::{Daemon, command, feed, run};
 use crate::sandbox::{self, STATE};
@@ -56,7 +56,7 @@ impl Plane {
         let etcd = async || Daemon::start("etcd", &mut command("etcd", &format!("--data-dir={STATE}/etcd")));
         ETCD.get_or_try_init(etcd).await?;
 
-        let identity = pki::issue([GATEWAY.to_string(), "kubernetes".into()])?;
+        let identity = pki::issue([GATEWAY.to_string(), API_SERVICE.to_string(), "kubernetes".into()])?;
         let file = |file: &str, contents: &str| sandbox::write(&format!("{name}/{file}"), contents);
         let (certificate, key) = (file("tls.crt", &identity.certificate)?, file("tls.key", &identity.key)?);
         let public_key = file("tls.pub", &identity.public_key)?;
@@ -103,9 +103,13 @@ impl Plane {
 
     /// The garbage collector is slow to notice new kinds, so install CRDs first.
     pub fn start_controllers(&mut self) -> Result<()> {
+        self.start_these_controllers(CONTROLLERS)
+    }
+
+    pub fn start_these_controllers(&mut self, controllers: &str) -> Result<()> {
         let (name, kubeconfig) = (&self.name, &self.kubeconfig);
         let arguments = format!(
-            "--kubeconfig={kubeconfig} --controllers={CONTROLLERS} --root-ca-file={STATE}/{name}/ca.crt \
+            "--kubeconfig={kubeconfig} --controllers={controllers} --root-ca-file={STATE}/{name}/ca.crt \
              --service-account-private-key-file={STATE}/{name}/tls.key \
              --leader-elect=false --secure-port=0 --kube-api-qps=200 --kube-api-burst=400 \
              --flex-volume-plugin-dir={STATE}/{name}/plugins"

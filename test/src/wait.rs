@@ -1,5 +1,6 @@
 //! Waiting for conditions.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -7,6 +8,13 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 /// Far more than anything should take, so that a busy machine does not fail a test.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+static SLOWNESS: AtomicU32 = AtomicU32::new(1);
+
+/// Multiplies the patience of every later wait, for a lab whose guests are emulated.
+pub fn allow_for_slowness(factor: u32) {
+    SLOWNESS.store(factor, Ordering::Relaxed);
+}
 
 /// Tries until `attempt` succeeds. A time-out reports its last error.
 pub async fn eventually<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
@@ -17,6 +25,7 @@ pub async fn within<T, F: Future<Output = Result<T>>>(
     patience: Duration,
     attempt: impl Fn() -> F,
 ) -> Result<T> {
+    let patience = patience * SLOWNESS.load(Ordering::Relaxed);
     let start = Instant::now();
     let mut last = anyhow!("no answer");
     while let Ok(outcome) = timeout_at(start + patience, attempt()).await {

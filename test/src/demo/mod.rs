@@ -1,6 +1,7 @@
-//! The main job, step by step. These steps are the same in both labs.
+//! The main job, step by step. These steps are the same in every lab.
 
 pub mod full;
+pub mod kubevirt;
 pub mod light;
 
 use std::io::Write;

@@ -1,0 +1,200 @@
+//! A cluster whose Machines the tests make one by one, from the VM templates of the shipped flavors.
+//! Its control plane is a plain process, since a guest that runs one needs both cores of a small machine.
+
+use anyhow::{Context, Result};
+use capkv_lab::api::*;
+use capkv_lab::clusterctl;
+use capkv_lab::kinds::*;
+use capkv_lab::kubevirt::{HOSTS, IDLE_IMAGE};
+use capkv_lab::plane::{ADMIN_TOKEN, Plane};
+use capkv_lab::process::{command, feed, run};
+use capkv_lab::sandbox;
+use capkv_lab::stand_in::cluster_api::{machine_spec, reference};
+use capkv_lab::stand_in::volumes::{VOLUME, VOLUME_CLAIM};
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+/// The name that `config/ccm` expects.
+pub const NAME: &str = "tenant";
+/// Holds no Pod of KubeVirt's or Cluster API's controllers, so tests may drain it and cut it off.
+pub const SPARE_HOST: &str = HOSTS[1];
+pub const IDLE: [(&str, &str); 2] = [("NODE_VM_IMAGE_TEMPLATE", IDLE_IMAGE), ("NODE_MEMORY", "64Mi")];
+pub const EVACUATED: &str = "HostEvacuated";
+
+pub struct Cluster {
+    pub plane: &'static Plane,
+    pub api: Api,
+    pub tenant: &'static Plane,
+}
+
+/// Runs a test on a new cluster. However that ends, it deletes the cluster and checks that nothing is left.
+pub async fn with_cluster(test: impl AsyncFnOnce(&Cluster) -> Result<()>) -> Result<()> {
+    let cluster = Cluster::create().await?;
+    let outcome = test(&cluster).await;
+    let deleted = cluster.delete().await;
+    outcome.and(deleted)
+}
+
+impl Cluster {
+    async fn create() -> Result<Self> {
+        static TENANT: OnceCell<Plane> = OnceCell::const_new();
+        let plane = &crate::lab().await?.plane;
+        let tenant = TENANT.get_or_try_init(async || Plane::start(&unique("tenant")).await).await?;
+        let api = plane.namespace(&unique("test")).await?;
+        let kubeconfig = json!({
+            "metadata": { "labels": { CLUSTER_NAME: NAME } },
+            "data": { "value": encode(tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)) },
+        });
+        api.create(SECRET, &format!("{NAME}-kubeconfig"), kubeconfig).await?;
+        api.create(KV_CLUSTER, NAME, json!({ "spec": {} })).await?;
+        let spec = json!({ "infrastructureRef": reference(KV_CLUSTER, NAME) });
+        api.create(CLUSTER, NAME, json!({ "spec": spec })).await?;
+        Ok(Self { plane, api, tenant })
+    }
+
+    async fn delete(&self) -> Result<()> {
+        run(&mut self.plane.kubectl(&format!("uncordon {}", HOSTS.join(" ")))).await?;
+        self.api.delete(CLUSTER, NAME).await?;
+        self.api
+            .until_none(&[CLUSTER, KV_MACHINE, VM, VMI, MIGRATION, DATA_VOLUME, VOLUME_CLAIM], "")
+            .await?;
+        self.api.until_none(&[POD], "kubevirt.io=virt-launcher").await?;
+        self.api.until_none(&[SERVICE], "").await?;
+        self.plane.api.until_none(&[VOLUME], "").await?;
+        self.plane.api.delete(NAMESPACE, &self.api.namespace).await
+    }
+
+    /// The spec that a flavor gives its workers, with one processor.
+    pub async fn worker_of(&self, flavor: &str, variables: &[(&str, &str)]) -> Result<Value> {
+        let variables = [variables, &[("NODE_CPU_CORES", "1")]].concat();
+        let arguments = format!("{NAME} --flavor {flavor}");
+        let manifest = clusterctl::generate(self.plane, &self.api, &arguments, &variables).await?;
+        let objects: Vec<Value> = serde_saphyr::from_multiple(&manifest)?;
+        let template =
+            objects.iter().find(|it| it["kind"] == KV_MACHINE_TEMPLATE.name && name(it).ends_with("md-0"));
+        Ok(template.context("the flavor has no workers")?["spec"]["template"]["spec"].clone())
+    }
+
+    pub async fn add_machine(&self, name: &str, spec: &Value, user_data: &str) -> Result<()> {
+        self.api.create_secret(name, "value", format!("#cloud-config\n{user_data}")).await?;
+        self.api.create(KV_MACHINE, name, json!({ "spec": spec })).await?;
+        let spec = machine_spec(NAME, name, json!({ "dataSecretName": name }));
+        self.api.create(MACHINE, name, json!({ "spec": spec })).await.map(drop)
+    }
+
+    /// Adds machines whose VMs start on the spare host, and returns their VMIs once they are ready.
+    pub async fn add_on_spare_host(
+        &self,
+        names: &[&str],
+        spec: &Value,
+        user_data: &str,
+    ) -> Result<Vec<Value>> {
+        run(&mut self.plane.kubectl(&format!("cordon {}", HOSTS[0]))).await?;
+        for name in names {
+            self.add_machine(name, spec, user_data).await?;
+        }
+        let mut instances = Vec::new();
+        for name in names {
+            instances.push(self.until_ready(name).await?);
+        }
+        run(&mut self.plane.kubectl(&format!("uncordon {}", HOSTS[0]))).await?;
+        Ok(instances)
+    }
+
+    /// Returns the machine's VMI.
+    pub async fn until_ready(&self, machine: &str) -> Result<Value> {
+        self.api.until_reason(KV_MACHINE, machine, "Ready").await?;
+        self.api.until(VMI, machine, is_ready).await
+    }
+
+    /// Waits until the machine is not ready, for this reason and with these words in the message.
+    pub async fn until_told(&self, machine: &str, reason: &str, words: &str) -> Result<Value> {
+        let tells = |machine: &Value| {
+            let ready = condition(machine, "Ready");
+            ready["reason"] == reason && text(&ready["message"]).contains(words)
+        };
+        self.api
+            .until(KV_MACHINE, machine, tells)
+            .await
+            .with_context(|| format!("expected {reason}: {words}"))
+    }
+
+    /// Registers a ready Node for a machine, as its kubelet would.
+    pub async fn register(&self, machine: &str) -> Result<()> {
+        let status = json!({ "conditions": [{ "type": "Ready", "status": "True" }] });
+        self.tenant.api.create(NODE, machine, json!({ "status": status })).await?;
+        self.api.until_condition(KV_MACHINE, machine, "NodeProviderIDSet", "ProviderIDSet").await.map(drop)
+    }
+
+    pub async fn limit_evacuations(&self, limits: Value) -> Result<()> {
+        self.api.patch(KV_CLUSTER, NAME, json!({ "spec": { "evacuation": limits } })).await.map(drop)
+    }
+
+    /// Returns when the spare host is empty.
+    pub async fn drain(&self) -> Result<()> {
+        let arguments =
+            format!("drain {SPARE_HOST} --ignore-daemonsets --delete-emptydir-data --timeout=10m");
+        run(&mut self.plane.kubectl(&arguments)).await.map(drop)
+    }
+
+    /// What `virtctl` does for `stop`, `start`, `pause` and `unpause`.
+    pub async fn virtctl(&self, verb: &str, kind: Kind, name: &str) -> Result<()> {
+        let (namespace, plural) = (&self.api.namespace, kind.plural());
+        let path = format!("/apis/subresources.kubevirt.io/v1/namespaces/{namespace}/{plural}/{name}/{verb}");
+        feed(&mut self.plane.kubectl(&format!("replace --raw {path} -f -")), "{}").await.map(drop)
+    }
+
+    /// Runs a shell script beside the VMI's QEMU.
+    pub async fn in_launcher(&self, vmi: &Value, script: &str) -> Result<String> {
+        let arguments = format!("exec {} --container=compute -- sh -c", self.launcher(vmi).await?);
+        run(self.plane.kubectl(&arguments).arg(script)).await
+    }
+
+    pub async fn console(&self, vmi: &Value) -> Result<String> {
+        let arguments = format!("logs {} --container=guest-console-log", self.launcher(vmi).await?);
+        run(&mut self.plane.kubectl(&arguments)).await
+    }
+
+    /// kubectl's arguments for the VMI's running Pod.
+    async fn launcher(&self, vmi: &Value) -> Result<String> {
+        let pods = self.api.list(POD, &format!("kubevirt.io/created-by={}", uid(vmi))).await?;
+        let pod = pods.iter().find(|pod| pod["status"]["phase"] == "Running").context("no running Pod")?;
+        Ok(format!("--namespace={} {}", self.api.namespace, name(pod)))
+    }
+
+    /// What the `capkv` command prints, whether or not it finds a problem.
+    pub async fn capkv(&self, arguments: &str) -> Result<String> {
+        let arguments =
+            format!("{arguments} --namespace {} --kubeconfig {}", self.api.namespace, self.plane.kubeconfig);
+        let output = command(sandbox::built("capkv"), &arguments).output().await?;
+        Ok(String::from_utf8([output.stdout, output.stderr].concat())?)
+    }
+
+    pub async fn is_marked_for_replacement(&self, machine: &str) -> Result<bool> {
+        let annotations = &self.api.get(MACHINE, machine).await?["metadata"]["annotations"];
+        Ok(annotations.get("cluster.x-k8s.io/remediate-machine").is_some())
+    }
+}
+
+fn unique(prefix: &str) -> String {
+    format!("{prefix}-{}", fastrand::u16(..))
+}
+
+/// The VMI's spec in a machine's spec.
+pub fn instance(spec: &mut Value) -> &mut Value {
+    &mut spec["virtualMachineTemplate"]["spec"]["template"]["spec"]
+}
+
+/// Sets the binding of the pod network, and removes any other network.
+pub fn bind(spec: &mut Value, binding: &str) {
+    instance(spec)["networks"] = json!([{ "name": "default", "pod": {} }]);
+    instance(spec)["domain"]["devices"]["interfaces"] = json!([{ "name": "default", binding: {} }]);
+}
+
+pub fn uid(object: &Value) -> &str {
+    text(&object["metadata"]["uid"])
+}
+
+pub fn address(vmi: &Value) -> &str {
+    text(&vmi["status"]["interfaces"][0]["ipAddress"])
+}

@@ -1,0 +1,21 @@
+//! The product on the real KubeVirt. Needs root and `KUBEVIRT_BIN`.
+
+mod causes;
+mod fixtures;
+mod guests;
+mod lifecycle;
+
+use anyhow::Result;
+use capkv_lab::kubevirt::Lab;
+use capkv_lab::suite;
+use tokio::sync::OnceCell;
+
+fn main() {
+    suite::run(Some(1), [lifecycle::tests(), guests::tests(), causes::tests()])
+}
+
+/// All tests share one lab. If it does not start, each fails with the cause.
+async fn lab() -> Result<&'static Lab> {
+    static SHARED: OnceCell<Result<Lab>> = OnceCell::const_new();
+    SHARED.get_or_init(Lab::start).await.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))
+}
