@@ -6,7 +6,7 @@ use kube::core::ObjectMeta;
 use serde::Deserialize;
 
 use crate::addresses::PROVIDED_NODE_IP;
-use crate::kubevirt::{Condition, Interface, VirtualMachine, VirtualMachineInstance, VmiStatus};
+use crate::kubevirt::{Condition, Interface, VirtualMachine, VirtualMachineInstance, VmiSpec, VmiStatus};
 use crate::meta::Meta;
 use crate::node::Node;
 
@@ -67,7 +67,9 @@ pub fn presumed_instance(
     node: Option<&Node>,
     network: Option<&str>,
 ) -> Option<VirtualMachineInstance> {
-    vm.status.as_ref().filter(|status| status.ready && !vm.is_deleting())?;
+    if !vm.is_ready() {
+        return None;
+    }
     let provided =
         node.and_then(|node| node.annotation(PROVIDED_NODE_IP)).into_iter().flat_map(|it| it.split(','));
     let ips = provided.chain(node.into_iter().flat_map(Node::internal_ips));
@@ -80,6 +82,7 @@ pub fn presumed_instance(
     let ObjectMeta { name, namespace, uid, labels, .. } = vm.metadata.clone();
     Some(VirtualMachineInstance {
         metadata: ObjectMeta { name, namespace, uid, labels, ..ObjectMeta::default() },
+        spec: VmiSpec { hostname: vm.spec.template.spec.hostname.clone(), ..VmiSpec::default() },
         status: Some(VmiStatus {
             phase: "Running".into(),
             conditions: vec![Condition {
@@ -90,6 +93,5 @@ pub fn presumed_instance(
             interfaces: vec![interface],
             ..VmiStatus::default()
         }),
-        ..VirtualMachineInstance::default()
     })
 }

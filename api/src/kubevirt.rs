@@ -14,6 +14,8 @@ resource! {
 #[serde(default, rename_all = "camelCase")]
 pub struct VmSpec {
     pub run_strategy: String,
+    /// The deprecated way to say `Always` or `Halted`.
+    pub running: Option<bool>,
     pub data_volume_templates: Vec<DataVolumeTemplate>,
     pub template: VmiTemplate,
 }
@@ -33,6 +35,7 @@ pub struct VmiTemplate {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct VmiTemplateSpec {
+    pub hostname: Option<String>,
     pub domain: Domain,
     pub volumes: Vec<Volume>,
 }
@@ -47,6 +50,14 @@ pub struct Domain {
 #[serde(default, rename_all = "camelCase")]
 pub struct Devices {
     pub disks: Vec<Disk>,
+    pub interfaces: Vec<InterfaceBinding>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct InterfaceBinding {
+    pub passt_binding: Option<Present>,
+    pub ports: Vec<Present>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -101,6 +112,15 @@ pub struct VmStatus {
     pub printable_status: String,
     pub ready: bool,
     pub conditions: Vec<Condition>,
+    pub start_failure: Option<Box<StartFailure>>,
+}
+
+/// Present from when an instance ends without having run, until one runs.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct StartFailure {
+    #[serde(rename = "lastFailedVMIUID")]
+    pub last_failed_vmi_uid: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -119,7 +139,51 @@ impl Condition {
     }
 }
 
+/// Whether only the launcher Pod's readiness gate keeps a guest that is not paused from being ready.
+/// The gate means "not paused", and KubeVirt sets it on a migration's new Pod just after the handover.
+fn waits_for_gate(conditions: &[Condition]) -> bool {
+    conditions.iter().any(|it| it.kind == "Ready" && it.reason == "ReadinessGatesNotReady")
+        && !conditions.iter().any(|it| it.kind == "Paused" && it.is_true())
+}
+
+/// The hostname that is stated, else the name up to its first dot.
+fn guest_hostname<'a>(stated: Option<&'a str>, name: &'a str) -> &'a str {
+    let label = name.split('.').next().unwrap_or_default();
+    stated.filter(|it| !it.is_empty()).unwrap_or(&label[..label.floor_char_boundary(63)])
+}
+
 impl VirtualMachine {
+    /// The hostname that KubeVirt gives the guest of its next instance.
+    pub fn hostname(&self) -> &str {
+        guest_hostname(self.spec.template.spec.hostname.as_deref(), self.name())
+    }
+
+    /// KubeVirt's word for its state, such as `Starting`. Empty until KubeVirt has reported.
+    pub fn state(&self) -> &str {
+        self.status.as_ref().map_or("", |status| &status.printable_status)
+    }
+
+    /// A migration's handover does not interrupt this.
+    pub fn is_ready(&self) -> bool {
+        let runs = matches!(self.state(), "Running" | "Migrating");
+        !self.is_deleting()
+            && self.status.as_ref().is_some_and(|it| it.ready || (runs && waits_for_gate(&it.conditions)))
+    }
+
+    /// Whichever of the two fields gives it.
+    pub fn run_strategy(&self) -> &str {
+        match (self.spec.run_strategy.as_str(), self.spec.running) {
+            ("", Some(false)) => "Halted",
+            ("", _) => "Always",
+            (stated, _) => stated,
+        }
+    }
+
+    /// Whether it is off, and KubeVirt would accept `virtctl start` for it.
+    pub fn waits_to_be_started(&self) -> bool {
+        self.state() == "Stopped" && matches!(self.run_strategy(), "Halted" | "Manual" | "RerunOnFailure")
+    }
+
     /// The Secret that the guest's user data comes from. KubeVirt uses the first cloud-init volume only.
     pub fn user_data_secret(&self) -> Option<&str> {
         let cloud_init = self.spec.template.spec.volumes.iter().find_map(|volume| {
@@ -130,12 +194,12 @@ impl VirtualMachine {
 
     /// Whether KubeVirt makes a new instance when the present one is deleted.
     pub fn starts_by_itself(&self) -> bool {
-        !["Manual", "RerunOnFailure"].contains(&self.spec.run_strategy.as_str())
+        matches!(self.run_strategy(), "Always" | "Once")
     }
 
     /// Whether a restart would lose what was written to the disk that the guest boots from.
     pub fn forgets_on_restart(&self) -> bool {
-        let VmiTemplateSpec { domain, volumes } = &self.spec.template.spec;
+        let VmiTemplateSpec { domain, volumes, .. } = &self.spec.template.spec;
         let mut disks: Vec<&Disk> = domain.devices.disks.iter().collect();
         disks.sort_by_key(|disk| disk.boot_order.unwrap_or(u32::MAX));
         let with_disk =
@@ -195,6 +259,15 @@ pub struct VmiStatus {
     pub evacuation_node_name: String,
     pub conditions: Vec<Condition>,
     pub interfaces: Vec<Interface>,
+    /// The latest migration's. It stays when that is over.
+    pub migration_state: Option<Box<MigrationState>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MigrationState {
+    pub failed: bool,
+    pub failure_reason: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -217,8 +290,12 @@ impl VirtualMachineInstance {
         !self.is_deleting() && self.status.as_ref().is_some_and(|status| status.phase == "Running")
     }
 
+    /// A migration's handover does not interrupt this.
     pub fn is_ready(&self) -> bool {
-        self.is_running() && self.condition("Ready").is_some_and(Condition::is_true)
+        let is_at_handover = self.status.as_ref().is_some_and(|status| {
+            status.migration_state.as_ref().is_some_and(|it| !it.failed) && waits_for_gate(&status.conditions)
+        });
+        self.is_running() && (is_at_handover || self.condition("Ready").is_some_and(Condition::is_true))
     }
 
     pub fn host(&self) -> Option<&str> {
@@ -239,11 +316,7 @@ impl VirtualMachineInstance {
 
     /// The hostname that KubeVirt gives the guest, which a kubelet registers under.
     pub fn hostname(&self) -> &str {
-        let from_name = || {
-            let label = self.name().split('.').next().unwrap_or_default();
-            &label[..label.floor_char_boundary(63)]
-        };
-        self.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty()).unwrap_or_else(from_name)
+        guest_hostname(self.spec.hostname.as_deref(), self.name())
     }
 }
 
@@ -260,6 +333,7 @@ resource! {
 #[serde(default, rename_all = "camelCase")]
 pub struct MigrationStatus {
     pub phase: String,
+    pub conditions: Vec<Condition>,
 }
 
 resource! {
@@ -298,6 +372,50 @@ mod tests {
             let vm: VirtualMachine =
                 serde_json::from_value(json!({ "spec": { "template": { "spec": spec } } })).unwrap();
             assert_eq!(vm.forgets_on_restart(), forgets, "{disks}");
+        }
+    }
+
+    #[test]
+    fn each_run_strategy_says_who_starts_the_vm() {
+        for (spec, by_itself, on_request) in [
+            (json!({ "runStrategy": "Always" }), true, false),
+            (json!({ "running": true }), true, false),
+            (json!({ "runStrategy": "Once" }), true, false),
+            (json!({ "runStrategy": "RerunOnFailure" }), false, true),
+            (json!({ "runStrategy": "Manual" }), false, true),
+            (json!({ "runStrategy": "Halted" }), false, true),
+            (json!({ "running": false }), false, true),
+            (json!({ "runStrategy": "WaitAsReceiver" }), false, false),
+        ] {
+            let vm = json!({ "spec": spec, "status": { "printableStatus": "Stopped" } });
+            let vm: VirtualMachine = serde_json::from_value(vm).unwrap();
+            assert_eq!((vm.starts_by_itself(), vm.waits_to_be_started()), (by_itself, on_request), "{spec}");
+        }
+    }
+
+    #[test]
+    fn a_handover_does_not_interrupt_readiness() {
+        const GATE: &str = "ReadinessGatesNotReady";
+        for (reason, paused, migration, instance_is_ready, vm_is_ready) in [
+            (GATE, "False", json!({}), true, true),
+            (GATE, "False", json!({ "completed": true }), true, true),
+            (GATE, "True", json!({ "completed": true }), false, false),
+            (GATE, "False", json!({ "completed": true, "failed": true }), false, true),
+            (GATE, "False", json!(null), false, true),
+            ("PodTerminating", "False", json!({}), false, false),
+            ("ContainersNotReady", "False", json!({ "completed": true }), false, false),
+            ("", "False", json!({ "completed": true }), false, false),
+        ] {
+            let conditions = json!([
+                { "type": "Ready", "status": "False", "reason": reason },
+                { "type": "Paused", "status": paused },
+            ]);
+            let object = json!({ "status": {
+                "phase": "Running", "printableStatus": "Running", "conditions": conditions, "migrationState": migration,
+            } });
+            let vmi: VirtualMachineInstance = serde_json::from_value(object.clone()).unwrap();
+            let vm: VirtualMachine = serde_json::from_value(object.clone()).unwrap();
+            assert_eq!((vmi.is_ready(), vm.is_ready()), (instance_is_ready, vm_is_ready), "{object}");
         }
     }
 }

@@ -57,7 +57,12 @@ pub mod annotation {
     /// On a VM: the UID that its machine had when it was made. A move changes that, so it is no proof of ownership.
     pub const MADE_FOR: &str = "capk.cluster.x-k8s.io/made-for";
     pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
+    /// For a migration to be made and to leave KubeVirt's queue. The migration's name derives from it.
     pub const MIGRATION_DEADLINE: &str = "capk.cluster.x-k8s.io/migration-deadline";
+    /// For a quota that refuses a migration to make room.
+    pub const MIGRATION_QUOTA_DEADLINE: &str = "capk.cluster.x-k8s.io/migration-quota-deadline";
+    /// For a migration that has left the queue to finish.
+    pub const MIGRATION_RUN_DEADLINE: &str = "capk.cluster.x-k8s.io/migration-run-deadline";
     pub const NETWORK_DATA_SECRET: &str = "capk.cluster.x-k8s.io/network-data-secret";
     pub const NODE_CORDONED: &str = "capk.cluster.x-k8s.io/node-cordoned";
     pub const NOTHING_MADE: &str = "capk.cluster.x-k8s.io/nothing-made";
@@ -90,6 +95,9 @@ pub mod role {
     pub const CONTROL_PLANE: &str = "control-plane";
     pub const WORKER: &str = "worker";
 }
+
+/// The taint that tells Kubernetes that a Node is off, so that it lets go of its Pods and volumes.
+pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute";
 
 const PROVIDER_ID_SCHEME: &str = "kubevirt://";
 

@@ -58,8 +58,11 @@ impl<'a> Site<'a> {
         let (selector, scope) =
             (format!("{}={cluster}", label::CLUSTER_NAME), Some(place.namespace.as_str()));
         let instances = if place.domain.as_ref().is_some_and(|domain| domain.is_space) {
-            let watch = Watch::<VirtualMachine>::labelled(&selector)
-                .trim(|vm| (vm.spec, vm.metadata.annotations) = Default::default());
+            let watch = Watch::<VirtualMachine>::labelled(&selector).trim(|vm| {
+                let hostname = vm.spec.template.spec.hostname.take();
+                (vm.spec, vm.metadata.annotations) = Default::default();
+                vm.spec.template.spec.hostname = hostname;
+            });
             Instances::Presumed(Cache::namespaced(&place.client, scope, watch.within_budget(budget)))
         } else {
             Instances::Watched(Cache::namespaced(
@@ -156,8 +159,8 @@ impl Context<'_> {
     }
 
     fn presume(&self, pass: &Pass, vm: &VirtualMachine) -> Option<Arc<VirtualMachineInstance>> {
-        let mut names = std::iter::once(vm.name()).chain(vm.name().split('.').next());
-        let node: Option<Arc<Node>> = names.find_map(|name| self.nodes.get(pass, &Key::new("", name)));
+        let node: Option<Arc<Node>> =
+            [vm.name(), vm.hostname()].into_iter().find_map(|name| self.nodes.get(pass, &Key::new("", name)));
         presumed_instance(vm, node.as_deref(), self.config.load_balancer.network.as_deref()).map(Arc::new)
     }
 }

@@ -45,7 +45,7 @@ rules:
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices/restricted]
   verbs: [create]
-# To pass on warnings about mirrors, and to take over those that have a selector.
+# To pass on warnings about VMs and mirrors, and to take over mirrors that have a selector.
 - apiGroups: [""]
   resources: [events]
   verbs: [list, watch]

@@ -67,6 +67,10 @@ rules:
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
+# Optional: KubeVirt gives some causes of a failed start only in an Event.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list, watch]
 # To tell who may read the metrics.
 - apiGroups: [authentication.k8s.io]
   resources: [tokenreviews]

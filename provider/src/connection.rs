@@ -16,13 +16,15 @@ use capkv_api::workload::Pod;
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{self, Client, Key};
 use capkv_runtime::pass::{Pass, Shared};
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{Event, Service};
 use tokio::sync::OnceCell;
 
 pub const SLICE_MANAGER: &str = "capkv-provider";
 const STATIC_POD: &str = "kubernetes.io/config.mirror";
 /// For each cache of a tenant's objects: twice what the 5,000 Nodes that Kubernetes supports take.
 const TENANT_BUDGET: Option<usize> = Some(16 * 1024 * 1024);
+/// Events only explain a wait, so it is no great loss if some do not fit.
+const EVENT_BUDGET: Option<usize> = Some(4 * 1024 * 1024);
 
 /// A namespace, or all of them.
 type Scope = Option<String>;
@@ -44,6 +46,7 @@ struct Watches {
     vmis: Shared<Scope, Cache<VirtualMachineInstance>>,
     migrations: Shared<String, Cache<VirtualMachineInstanceMigration>>,
     data_volumes: Shared<String, Cache<DataVolume>>,
+    sync_failures: Shared<String, Cache<Event>>,
     services: Shared<Scope, Cache<Service>>,
     nodes: Shared<(), Cache<Node>>,
     pods: Shared<String, Cache<Pod>>,
@@ -88,6 +91,16 @@ impl Connection {
         self.watches.data_volumes.get_or_start(pass, namespace.into(), || {
             let watch = Watch::labelled(label::CREATED_BY).trim(|volume| keep_annotations(volume, &[]));
             Cache::namespaced(&self.client, Some(namespace), watch)
+        })
+    }
+
+    /// The Events in which a host says why it cannot run an instance, grouped by the instance's UID.
+    pub fn sync_failures(&self, pass: &Pass, namespace: &str) -> Arc<Cache<Event>> {
+        self.watches.sync_failures.get_or_start(pass, namespace.into(), || {
+            let watch = Watch::<Event>::all()
+                .with_fields("involvedObject.kind=VirtualMachineInstance,reason=SyncFailed".into())
+                .group_by(|event| Some(Key::new("", event.involved_object.uid.as_deref()?)));
+            Cache::namespaced(&self.client, Some(namespace), watch.within_budget(EVENT_BUDGET))
         })
     }
 

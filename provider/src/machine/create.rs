@@ -10,7 +10,7 @@ use capkv_runtime::pass::Pass;
 use capkv_runtime::queue::Next;
 use tokio::sync::RwLock;
 
-use super::{Actor, decide, network_data, vm};
+use super::{Actor, decide, hostname, network_data, vm};
 use crate::context::{Context, unreachable};
 use crate::placement::Placement;
 use crate::verdict::{Halt, Verdict};
@@ -26,9 +26,17 @@ impl Actor<'_> {
         let vms = &self.access().map_err(unreachable)?.vms;
         let key = Key::new(&placement.namespace, machine.name());
         let user_data = Key::new(&placement.namespace, &names::user_data_secret(bootstrap_secret));
-        let vm = vm::build(machine, owner, self.seen.domain(), &user_data.name).map_err(|cause| {
-            Halt::Watched(Verdict::problem("InvalidVMTemplate", format!("Cannot make a VM: {cause}")))
-        })?;
+        // Of two machines that state one hostname, at least the later one finds the other in the cache.
+        let is_contested = hostname::stated(machine).is_some_and(|stated| {
+            context
+                .kubevirt_machines
+                .any(|it| hostname::is_rival(it, machine, &owner.spec.cluster_name, &stated))
+        });
+        let vm = vm::build(machine, owner, self.seen.domain(), &user_data.name, is_contested).map_err(
+            |cause| {
+                Halt::Watched(Verdict::problem("InvalidVMTemplate", format!("Cannot make a VM: {cause}")))
+            },
+        )?;
         refuse_namesake(context, vms, placement, owner)?;
         if machine.spec.has_network_data() {
             let data = network_data::gather(context, pass, machine, owner, &vm).await?;

@@ -27,6 +27,8 @@ pub struct Observed {
     pub infra: Result<Infra, Halt>,
     /// What the ssh check has found, while one runs.
     pub check: Option<Verdict>,
+    /// KubeVirt's latest complaint since the VM last ran, which it may no longer show.
+    pub last_error: Option<String>,
     /// The Cluster, VM and VMI were read from their API servers rather than from caches.
     pub live: bool,
 }
@@ -59,6 +61,11 @@ impl Observed {
 
     pub fn our_vmi(&self) -> Option<&VirtualMachineInstance> {
         self.infra.as_ref().ok()?.vmi.as_deref().filter(|vmi| owns(&self.machine, *vmi))
+    }
+
+    /// The guest's, or the one that it will have.
+    pub fn hostname(&self) -> Option<&str> {
+        self.our_vmi().map(VirtualMachineInstance::hostname).or(self.our_vm().map(VirtualMachine::hostname))
     }
 }
 
@@ -138,7 +145,11 @@ fn delete<'a>(seen: &'a Observed, placement: &'a Placement) -> Step<'a> {
         (Some(vm), _) if !vm.is_deleting() => Step::DeleteVm(vm),
         (None, Some(vmi)) if !vmi.is_deleting() => Step::DeleteVmi(vmi),
         (None, None) => Step::Release(placement),
-        _ => return Step::Report(Verdict::waiting("Deleting", "Waiting for the VM to stop and go")),
+        (_, vmi) => {
+            let message = vmi.and_then(readiness::waiting_for_stop);
+            let message = message.unwrap_or_else(|| "Waiting for the VM to stop and go".into());
+            return Step::Report(Verdict::waiting("Deleting", message));
+        }
     };
     if seen.live { step } else { Step::Confirm }
 }
@@ -219,14 +230,15 @@ fn follow<'a>(seen: &Observed, infra: &Infra, vm: &VirtualMachine) -> Step<'a> {
     if let Some(terminal) = readiness::terminal(vm, seen.our_vmi()) {
         return Step::Report(terminal);
     }
+    let last_error = seen.last_error.as_deref();
     if seen.is_delivered() {
-        return match delivery::verdict(vm, infra.destinations.as_ref()) {
+        return match delivery::verdict(vm, infra.destinations.as_ref(), last_error) {
             verdict if verdict.is_good() && !seen.machine.is_provisioned() => Step::SetProviderId,
             verdict => Step::Report(verdict),
         };
     }
     let Some(vmi) = seen.our_vmi().filter(|vmi| vmi.is_ready() && !vm.is_deleting()) else {
-        return Step::Report(readiness::why_not_ready(vm, &infra.data_volumes));
+        return Step::Report(readiness::why_not_ready(vm, seen.our_vmi(), &infra.data_volumes, last_error));
     };
     if !seen.machine.is_provisioned() {
         if addresses::node_addresses(vmi, None).is_empty() {

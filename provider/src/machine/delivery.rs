@@ -10,9 +10,12 @@ use super::readiness;
 use crate::verdict::Verdict;
 
 /// `clusters` is `None` if the Bindings cannot be read.
-pub fn verdict(vm: &VirtualMachine, clusters: Option<&BTreeSet<String>>) -> Verdict {
+pub fn verdict(
+    vm: &VirtualMachine,
+    clusters: Option<&BTreeSet<String>>,
+    last_error: Option<&str>,
+) -> Verdict {
     let selector = format!("{}={}", label::DESTINATION, vm.label(label::DESTINATION).unwrap_or_default());
-    let status = vm.status.clone().unwrap_or_default();
     match clusters.map(Vec::from_iter).as_deref() {
         Some([]) => Verdict::waiting(
             "NotDelivered",
@@ -26,8 +29,8 @@ pub fn verdict(vm: &VirtualMachine, clusters: Option<&BTreeSet<String>>) -> Verd
                 "KubeStellar runs a copy of the VM in each of {several:?}. Send {selector} to exactly one"
             ),
         ),
-        _ if status.ready && !vm.is_deleting() => Verdict::good("VMProvisioned", ""),
-        _ if !status.printable_status.is_empty() => readiness::why_not_ready(vm, &[]),
+        _ if vm.is_ready() => Verdict::good("VMProvisioned", ""),
+        _ if !vm.state().is_empty() => readiness::why_not_ready(vm, None, &[], last_error),
         None => Verdict::waiting(
             "NotDelivered",
             "No status has come back: the VM may be sent to no cluster or to several. \

@@ -1,10 +1,13 @@
 //! KubevirtMachine: one VM, made once, followed by watch and deleted before the finalizer goes.
 
+mod boot_disk;
 mod create;
 mod decide;
 mod delivery;
 mod domain;
 mod evacuation;
+mod hostname;
+mod last_error;
 mod metrics;
 mod network_config;
 mod network_data;
@@ -56,6 +59,7 @@ pub struct Memory {
 
 #[derive(Default)]
 struct Remembered {
+    last_error: Mutex<Option<String>>,
     last_sync: user_data::LastSync,
     last_report: Mutex<Option<Instant>>,
     tally: metrics::Tally,
@@ -81,6 +85,8 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
     }
     if let Some(access) = &access {
         seen.check = ssh::check(context, &pass, &seen, &access.connection.client).await;
+        seen.last_error =
+            last_error::follow(context, &pass, &seen, &access.connection, &remembered.last_error);
     }
     Actor { context, pass: &pass, seen: &seen, machine: &machine, access, remembered }
         .perform(decide(&seen))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_api::capi::{self, Machine};
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::kubestellar;
-use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
+use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer, label};
@@ -61,7 +61,19 @@ pub async fn observe(
         Ok((infra, access)) => (Ok(infra), Some(access)),
         Err(halt) => (Err(halt), None),
     };
-    Ok((Observed { machine: machine.clone(), owner, cluster, parent, infra, check: None, live }, access))
+    Ok((
+        Observed {
+            machine: machine.clone(),
+            owner,
+            cluster,
+            parent,
+            infra,
+            check: None,
+            last_error: None,
+            live,
+        },
+        access,
+    ))
 }
 
 async fn observe_infra(
@@ -135,7 +147,7 @@ pub struct Tenant {
 
 pub async fn tenant(context: &Context<'_>, pass: &Pass, seen: &Observed) -> Result<Tenant, Halt> {
     let (connection, nodes) = context.tenant(pass, seen.cluster.as_deref().ok_or(Halt::Loading)?).await?;
-    Ok(Tenant { node: node(pass, &nodes, &seen.machine, seen.our_vmi()), connection, nodes })
+    Ok(Tenant { node: node(pass, &nodes, &seen.machine, seen.hostname()), connection, nodes })
 }
 
 /// The machine's Node: the one with its provider ID, else one named as its kubelet would be.
@@ -143,9 +155,9 @@ pub fn node(
     pass: &Pass,
     nodes: &Cache<Node>,
     machine: &KubevirtMachine,
-    vmi: Option<&VirtualMachineInstance>,
+    hostname: Option<&str>,
 ) -> Option<Arc<Node>> {
     let with_id = nodes.group(pass, &Key::new("", &names::provider_id(machine.name()))).pop();
-    let mut names = std::iter::once(machine.name()).chain(vmi.map(VirtualMachineInstance::hostname));
+    let mut names = std::iter::once(machine.name()).chain(hostname);
     with_id.or_else(|| names.find_map(|name| nodes.get(pass, &Key::new("", name))))
 }

@@ -112,6 +112,13 @@ pub fn node_verdict(machine: &KubevirtMachine, node: Option<&Node>) -> Verdict {
             Verdict::waiting("SettingProviderID", format!("Node {name} has no provider ID yet"))
         }
         Some((_, Some(id))) if id == names::provider_id(machine.name()) => Verdict::good("ProviderIDSet", ""),
+        Some((name, Some(id))) if name != machine.name() && names::vm_of_provider_id(id).is_some() => {
+            let message = format!(
+                "Node {name} has provider ID {id}, so another VM has this one's hostname. Delete the Machine \
+                 to replace it"
+            );
+            Verdict::problem("ForeignProviderID", message)
+        }
         Some((name, Some(id))) => Verdict::problem(
             "ForeignProviderID",
             format!(
@@ -138,10 +145,11 @@ fn reported_addresses(
     });
     let entry = |kind: &str, address: String| MachineAddress { kind: kind.into(), address };
     let ips = addresses::node_addresses(vmi, node.or(remembered.as_ref()));
+    let hostname = vmi.spec.hostname.as_deref().filter(|it| !it.is_empty()).unwrap_or(machine.name());
     (!ips.is_empty()).then(|| {
-        std::iter::once(entry("Hostname", machine.name().into()))
+        std::iter::once(entry("Hostname", hostname.into()))
             .chain(ips.iter().map(|(kind, ip)| entry(kind.as_str(), ip.to_string())))
-            .chain([entry("InternalDNS", machine.name().into())])
+            .chain([entry("InternalDNS", hostname.into())])
             .collect()
     })
 }

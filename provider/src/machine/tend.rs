@@ -115,7 +115,7 @@ impl Actor<'_> {
             "NodeUpdated",
             &format!("Set the provider ID of Node {}", node.name()),
         );
-        tenant.node = observe::node(self.pass, &tenant.nodes, self.machine, self.seen.our_vmi());
+        tenant.node = observe::node(self.pass, &tenant.nodes, self.machine, self.seen.hostname());
         Ok(())
     }
 

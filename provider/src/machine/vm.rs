@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::decide::is_control_plane;
 use super::network_config::{self, Interface};
+use super::{boot_disk, hostname};
 
 type Object = Map<String, Value>;
 
@@ -24,12 +25,13 @@ pub struct Built {
     pub interfaces: Vec<Interface>,
 }
 
-/// The error says what is wrong with the template.
+/// The error says what is wrong with the template. See [`hostname::replacement`] for the last argument.
 pub fn build(
     machine: &KubevirtMachine,
     owner: &Machine,
     domain: Option<&DomainSpec>,
     user_data_secret: &str,
+    hostname_is_contested: bool,
 ) -> Result<Built, String> {
     let name = machine.name();
     if !is_label_value(name) {
@@ -58,6 +60,10 @@ pub fn build(
         place(instance_spec, domain)?;
     }
     follow_renames(list_at(instance_spec, "volumes")?, &renamed);
+    if let Some(hostname) = hostname::replacement(machine, hostname_is_contested) {
+        instance_spec.insert("hostname".into(), json!(hostname));
+    }
+    choose_boot_disk(instance_spec)?;
     let cloud_init = attach_cloud_init(instance_spec, machine, user_data_secret)?;
     let interfaces = pin_interfaces(instance_spec, machine)?;
     if let Some(rules) = address_rules(machine, instance_spec)? {
@@ -131,6 +137,14 @@ fn follow_renames(volumes: &mut [Value], renamed: &BTreeMap<String, String>) {
             }
         }
     }
+}
+
+fn choose_boot_disk(instance_spec: &mut Object) -> Result<(), String> {
+    let volumes = list_at(instance_spec, "volumes")?.clone();
+    let devices = object_at(object_at(instance_spec, "domain")?, "devices")?;
+    let stated = Value::Object(devices.clone());
+    boot_disk::choose(list_at(devices, "disks")?, &volumes, &stated);
+    Ok(())
 }
 
 fn attach_cloud_init(
@@ -248,7 +262,7 @@ mod tests {
             "spec": { "virtualMachineTemplate": template },
         });
         let owner = serde_json::from_value(json!({ "spec": { "clusterName": "c" } })).unwrap();
-        build(&serde_json::from_value(machine).unwrap(), &owner, None, "boot-userdata")
+        build(&serde_json::from_value(machine).unwrap(), &owner, None, "boot-userdata", false)
             .map(|built| built.object)
     }
 
@@ -291,6 +305,63 @@ mod tests {
             vm["spec"]["template"]["spec"]["volumes"],
             json!([{ "name": "seed", "cloudInitNoCloud": source }])
         );
+    }
+
+    #[test]
+    fn the_root_volume_boots() {
+        let root = json!({ "name": "root", "containerDisk": { "image": "x" } });
+        let data = json!({ "name": "data", "persistentVolumeClaim": { "claimName": "x" } });
+        let seed = json!({ "name": "seed", "cloudInitNoCloud": {} });
+        let scratch = json!({ "name": "scratch", "emptyDisk": {} });
+        let ours = json!({ "name": CLOUD_INIT_VOLUME, "disk": { "bus": "virtio" } });
+        let disk = |name: &str| json!({ "name": name });
+        let ordered = |name: &str, order: u32| json!({ "name": name, "bootOrder": order });
+        let cdrom = json!({ "name": "data", "cdrom": {} });
+        for (volumes, devices, disks) in [
+            (json!([root]), json!({}), json!([disk("root"), ours])),
+            (json!([root, data]), json!({}), json!([disk("root"), ours])),
+            (json!([scratch, root]), json!({}), json!([disk("root"), ours])),
+            (json!([data, root]), json!({ "filesystems": [disk("data")] }), json!([disk("root"), ours])),
+            (json!([data, root]), json!({ "disks": [disk("root")] }), json!([disk("root"), ours])),
+            (json!([data, root]), json!({ "disks": [cdrom] }), json!([cdrom, disk("root"), ours])),
+            (json!([seed, root]), json!({}), json!([disk("root")])),
+            (
+                json!([seed, root]),
+                json!({ "disks": [disk("seed")] }),
+                json!([disk("seed"), ordered("root", 1)]),
+            ),
+            (
+                json!([root, seed]),
+                json!({ "disks": [ordered("seed", 1), disk("root")] }),
+                json!([disk("seed"), ordered("root", 1)]),
+            ),
+            (
+                json!([root, scratch]),
+                json!({ "disks": [disk("scratch")] }),
+                json!([disk("scratch"), ordered("root", 1), ours]),
+            ),
+            (
+                json!([data, root]),
+                json!({ "disks": [disk("data"), ordered("root", 3)] }),
+                json!([disk("data"), ordered("root", 3), ours]),
+            ),
+            (json!([root]), json!({ "interfaces": [ordered("pxe", 1)] }), json!([ours])),
+            (json!([7]), json!({ "disks": [7] }), json!([7, ours])),
+        ] {
+            let spec = json!({ "volumes": volumes, "domain": { "devices": devices } });
+            let vm = built("m", json!({ "template": { "spec": spec } })).unwrap();
+            assert_eq!(vm["spec"]["template"]["spec"]["domain"]["devices"]["disks"], disks, "{spec}");
+        }
+    }
+
+    #[test]
+    fn only_a_name_with_a_dot_needs_a_hostname() {
+        let hostname = |name| {
+            let mut vm = built(name, json!({ "template": { "spec": {} } })).unwrap();
+            vm["spec"]["template"]["spec"]["hostname"].take()
+        };
+        assert_eq!(hostname("prod-md-0-aaaaa"), Value::Null);
+        assert!(hostname("prod.eu-md-0-aaaaa").as_str().unwrap().starts_with("prod-eu-md-0-aaaaa-"));
     }
 
     #[test]

@@ -42,11 +42,13 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
         return report(context, &pass, &remediation, status, None).await.map(|()| Next::OnChange);
     }
     let now = Timestamp::now();
-    let restarting = |count: Option<u32>| {
-        Verdict::waiting(
-            "Restarting",
-            format!("Restart {} of the VM; waiting for the Machine to be healthy", count.unwrap_or(0)),
-        )
+    let restarting = |status: &KubevirtRemediationStatus| {
+        let count = status.retry_count.unwrap_or(0);
+        let message = match status.restarted_instance_uid {
+            Some(_) => format!("Restart {count} of the VM; waiting for the Machine to be healthy"),
+            None => format!("Try {count} found the VM off; waiting for KubeVirt to start it"),
+        };
+        Verdict::waiting("Restarting", message)
     };
     let (verdict, next) = match (decide(&remediation, &seen, now), access) {
         (Step::Halt(Halt::Loading), _) | (Step::Restart(_), None) => return Ok(Next::OnChange),
@@ -56,7 +58,7 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
             status.retry_count = Some(status.retry_count.unwrap_or(0).saturating_add(1));
             status.last_remediated = Some(Time(now));
             status.restarted_instance_uid = seen.our_vmi().map(|vmi| vmi.unique_id().into());
-            (restarting(status.retry_count), Next::Now)
+            (restarting(&status), Next::Now)
         }
         (Step::Restart(vmi), Some(access)) => {
             match access.connection.client.delete(vmi, DeleteParams::background()).await {
@@ -66,7 +68,7 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
                         "VMRestarted",
                         "Asked KubeVirt to restart the unhealthy VM",
                     );
-                    (restarting(status.retry_count), Next::Now)
+                    (restarting(&status), Next::Now)
                 }
                 Err(error) => (
                     Verdict::problem("RestartFailed", format!("Cannot restart the VM: {error}")),
@@ -76,7 +78,7 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
         }
         (Step::WaitUntil(deadline), _) => {
             pass.wake_after(now.duration_until(deadline).unsigned_abs());
-            (restarting(status.retry_count), Next::OnChange)
+            (restarting(&status), Next::OnChange)
         }
         (Step::HandBack(cause), _) => {
             hand_back(context, &Key::of(owner.as_ref()), cause).await?;

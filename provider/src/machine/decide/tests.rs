@@ -98,6 +98,7 @@ impl World {
         }));
         let vmi_status = json!({
             "phase": "Running",
+            "nodeName": "rack-1",
             "conditions": [{ "type": "Ready", "status": "True" }],
             "interfaces": [{ "name": "default", "ipAddress": if self.address { "192.0.2.1" } else { "" } }],
         });
@@ -115,6 +116,7 @@ impl World {
             cluster: Some(cluster),
             parent: None,
             check: None,
+            last_error: None,
             infra: self.reachable.then_some(infra).ok_or(Halt::Watched(Verdict::unknown("Down", ""))),
             live: self.live,
         }
@@ -158,6 +160,15 @@ fn each_state_has_its_step() {
         (World { deleting: true, recorded: Some("there"), ..GONE }, "InfraClusterChanged"),
     ] {
         assert_eq!(world.outcome(), expected, "{world:?}");
+    }
+}
+
+#[test]
+fn a_deletion_names_the_host_and_the_way_out_if_it_is_lost() {
+    for vm in [Thing::OursTerminating, Thing::Absent] {
+        let seen = World { deleting: true, vm, vmi: Thing::OursTerminating, ..RUNNING }.observed();
+        let Step::Report(Verdict { message, .. }) = decide(&seen) else { panic!("{seen:?}") };
+        assert!(message.contains("host rack-1") && message.contains("out-of-service"), "{message}");
     }
 }
 

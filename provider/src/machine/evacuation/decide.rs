@@ -4,19 +4,25 @@
 //! restart, a move and a change of provider.
 
 use capkv_api::cluster::Evacuation;
-use capkv_api::kubevirt::{Condition, VirtualMachineInstance};
+use capkv_api::kubevirt::{Condition, VirtualMachineInstance, VirtualMachineInstanceMigration};
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::annotation::{
-    ALLOW_DATA_LOSS, DRAIN_DEADLINE, EVACUATION, MIGRATION_DEADLINE, NODE_CORDONED,
+    ALLOW_DATA_LOSS, DRAIN_DEADLINE, EVACUATION, MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE,
+    MIGRATION_RUN_DEADLINE, NODE_CORDONED,
 };
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
+use crate::machine::readiness::{shortened, waiting_for_stop};
 use crate::verdict::Verdict;
 
 const MIGRATION_TIMEOUT_SECONDS: u32 = 900;
 const DRAIN_TIMEOUT_SECONDS: u32 = 600;
+const MIGRATION_DEADLINES: [&str; 3] = [MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE, MIGRATION_RUN_DEADLINE];
+/// The annotations that belong to one evacuation.
+pub const PROGRESS: [&str; 5] =
+    [EVACUATION, MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE, MIGRATION_RUN_DEADLINE, DRAIN_DEADLINE];
 
 #[derive(Clone, Debug)]
 pub struct Facts<'a> {
@@ -37,8 +43,26 @@ pub struct Facts<'a> {
 pub enum Migration {
     Unseen,
     Absent,
+    /// KubeVirt runs only a few at once.
+    Queued,
+    /// A quota refuses the Pod that the VM would move to.
+    OverQuota,
     UnderWay,
     Failed,
+}
+
+impl Migration {
+    pub fn of(migration: &VirtualMachineInstanceMigration) -> Self {
+        let status = migration.status.clone().unwrap_or_default();
+        let is_refusal = |it: &Condition| it.kind == "migrationRejectedByResourceQuota" && it.is_true();
+        match status.phase.as_str() {
+            _ if migration.is_deleting() => Self::Failed,
+            "Failed" => Self::Failed,
+            "" | "Pending" if status.conditions.iter().any(is_refusal) => Self::OverQuota,
+            "" | "Pending" => Self::Queued,
+            _ => Self::UnderWay,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -98,14 +122,21 @@ pub fn decide(facts: &Facts) -> Plan {
     let host = vmi.host().unwrap_or_default();
     match facts.machine.annotation(EVACUATION) {
         _ if vmi.is_deleting() => {
-            let verdict = Verdict::waiting("Restarting", format!("Restarting the VM to leave host {host}"));
+            let stop = waiting_for_stop(vmi).unwrap_or_default();
+            let verdict = match facts.starts_by_itself {
+                true => {
+                    Verdict::waiting("Restarting", format!("Restarting the VM to leave host {host}. {stop}"))
+                }
+                false => Verdict::waiting("Stopping", stop),
+            };
             Plan { verdict: Some(verdict), ..Step::Rest.into() }
         }
         // A drain deadline that is already there is the Go provider's, and stands.
         None => Step::Record(json!({ EVACUATION: identity })).into(),
         Some(other) if other != identity => {
-            Step::Record(json!({ EVACUATION: identity, MIGRATION_DEADLINE: null, DRAIN_DEADLINE: null }))
-                .into()
+            let mut annotations = no_progress();
+            annotations[EVACUATION] = json!(identity);
+            Step::Record(annotations).into()
         }
         Some(_) => migrate(facts, vmi, host).unwrap_or_else(|| drain(facts, host)),
     }
@@ -117,19 +148,56 @@ fn migrate(facts: &Facts, vmi: &VirtualMachineInstance, host: &str) -> Option<Pl
     if deadline(facts, DRAIN_DEADLINE).is_some() {
         return None;
     }
-    let Some(deadline) = deadline(facts, MIGRATION_DEADLINE) else {
+    let Some(queue_deadline) = deadline(facts, MIGRATION_DEADLINE) else {
         let can_migrate = timeout > 0 && vmi.condition("LiveMigratable").is_some_and(Condition::is_true);
         return can_migrate.then(|| set_deadline(facts, MIGRATION_DEADLINE, timeout));
     };
-    let step = match (facts.migration, facts.now < deadline) {
-        (Migration::Absent, true) => Step::Migrate,
-        (Migration::UnderWay | Migration::Unseen, true) => Step::Rest,
-        (Migration::UnderWay, false) => Step::AbortMigration,
-        (Migration::Failed, _) | (_, false) => return None,
+    let plan = |step, verdict, deadline| {
+        Some(Plan { step, verdict: Some(verdict), deadline, wants_replacement: false })
     };
-    let verdict =
-        Verdict::waiting("Migrating", format!("Migrating off host {host}, until {deadline} at the latest"));
-    Some(Plan { step, verdict: Some(verdict), deadline: Some(deadline), wants_replacement: false })
+    let queued = || {
+        Verdict::waiting("Migrating", format!("Waiting for KubeVirt to start the migration off host {host}"))
+    };
+    // The time limit starts anew at each stage, so that none spends another's.
+    let stage = match facts.migration {
+        Migration::Failed => return None,
+        Migration::Unseen => {
+            return plan(
+                Step::Rest,
+                Verdict::waiting("Migrating", format!("Migrating off host {host}")),
+                None,
+            );
+        }
+        Migration::Absent => {
+            let earliest = MIGRATION_DEADLINES.into_iter().filter_map(|key| deadline(facts, key)).min();
+            return plan(Step::Migrate, queued(), Some(earliest.filter(|it| facts.now < *it)?));
+        }
+        Migration::Queued if facts.now < queue_deadline => {
+            return plan(Step::Rest, queued(), Some(queue_deadline));
+        }
+        // Nothing is wrong with this VM, so giving up would only cost its Node.
+        Migration::Queued => {
+            let message = format!(
+                "The migration off host {host} has been in KubeVirt's queue for over {timeout} seconds. See what is \
+                 ahead of it with `kubectl get vmim -A`, and that virt-controller runs. To drain the Node instead, \
+                 delete the VM's VirtualMachineInstanceMigration"
+            );
+            return plan(Step::Rest, Verdict::problem("MigrationNotStarted", message), None);
+        }
+        Migration::OverQuota => MIGRATION_QUOTA_DEADLINE,
+        Migration::UnderWay => MIGRATION_RUN_DEADLINE,
+    };
+    let Some(deadline) = deadline(facts, stage) else { return Some(set_deadline(facts, stage, timeout)) };
+    let verdict = if facts.migration == Migration::OverQuota {
+        let message = format!(
+            "A ResourceQuota refuses the second Pod that the migration off host {host} needs \
+             (migrationRejectedByResourceQuota). Make room by {deadline}, or the Node is drained instead"
+        );
+        Verdict::problem("MigrationOverQuota", message)
+    } else {
+        Verdict::waiting("Migrating", format!("Migrating off host {host}, until {deadline} at the latest"))
+    };
+    plan(if facts.now < deadline { Step::Rest } else { Step::AbortMigration }, verdict, Some(deadline))
 }
 
 fn drain(facts: &Facts, host: &str) -> Plan {
@@ -186,7 +254,14 @@ fn drain(facts: &Facts, host: &str) -> Plan {
         ),
         false => ("Draining", "Draining the Node"),
     };
-    let message = format!("{doing}. The VM is restarted off host {host} by {deadline}");
+    let mut message = match facts.starts_by_itself {
+        true => format!("{doing}. The VM is restarted off host {host} by {deadline}"),
+        false => format!("{doing}. By {deadline} the VM will need `virtctl restart` to leave host {host}"),
+    };
+    let migration = facts.vmi.and_then(|vmi| vmi.status.as_ref()?.migration_state.as_ref());
+    if let Some(failed) = migration.filter(|it| it.failed && !it.failure_reason.is_empty()) {
+        message += &format!(". Its last migration failed: {}", shortened(&failed.failure_reason));
+    }
     Plan {
         step,
         verdict: Some(Verdict::waiting(reason, message)),
@@ -198,8 +273,8 @@ fn drain(facts: &Facts, host: &str) -> Plan {
 /// After an evacuation, or a cancelled one.
 fn settle(facts: &Facts) -> Step {
     let has = |key| facts.machine.annotation(key).is_some();
-    if has(EVACUATION) || has(MIGRATION_DEADLINE) || has(DRAIN_DEADLINE) {
-        return Step::Record(json!({ EVACUATION: null, MIGRATION_DEADLINE: null, DRAIN_DEADLINE: null }));
+    if PROGRESS.into_iter().any(has) {
+        return Step::Record(no_progress());
     }
     let is_back = facts.vmi.is_some_and(VirtualMachineInstance::is_ready);
     match facts.node {
@@ -208,6 +283,10 @@ fn settle(facts: &Facts) -> Step {
         NodeState::Cordoned { .. } => Step::Uncordon,
         NodeState::Schedulable | NodeState::Absent => Step::Record(json!({ NODE_CORDONED: null })),
     }
+}
+
+fn no_progress() -> Value {
+    PROGRESS.into_iter().map(|key| (key, Value::Null)).collect()
 }
 
 /// One that cannot be read counts as not set, and is replaced.

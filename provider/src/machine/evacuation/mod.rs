@@ -40,14 +40,9 @@ pub enum Progress {
 }
 
 pub fn concerns(seen: &Observed) -> bool {
-    let marks = [
-        annotation::EVACUATION,
-        annotation::MIGRATION_DEADLINE,
-        annotation::DRAIN_DEADLINE,
-        annotation::NODE_CORDONED,
-    ];
+    let mut marks = decide::PROGRESS.into_iter().chain([annotation::NODE_CORDONED]);
     seen.our_vmi().is_some_and(|vmi| vmi.host_to_leave().is_some())
-        || marks.iter().any(|key| seen.machine.annotation(key).is_some())
+        || marks.any(|key| seen.machine.annotation(key).is_some())
 }
 
 impl Actor<'_> {
@@ -58,10 +53,7 @@ impl Actor<'_> {
         };
         let migration = match self.migration().await {
             Ok(None) => Migration::Absent,
-            Ok(Some(it)) if it.is_deleting() || it.status.as_ref().is_some_and(|it| it.phase == "Failed") => {
-                Migration::Failed
-            }
-            Ok(Some(_)) => Migration::UnderWay,
+            Ok(Some(migration)) => Migration::of(&migration),
             Err(_) => Migration::Unseen,
         };
         decide::decide(&Facts {
@@ -148,8 +140,10 @@ impl Actor<'_> {
             return Ok(None);
         };
         let migrations = self.access()?.connection.migrations(self.pass, &key.namespace);
-        if migrations.health(self.pass) == Health::Loading {
-            return Err(Error::other("the watch is starting"));
+        match migrations.health(self.pass) {
+            Health::Loading => return Err(Error::other("the watch is starting")),
+            Health::Failing(error) if !error.is_forbidden() && !error.is_not_found() => return Err(error),
+            Health::Synced | Health::Failing(_) => {}
         }
         match migrations.read(self.pass, &key, false).await {
             Err(error) if error.is_forbidden() => Ok(None),

@@ -1,5 +1,6 @@
 //! One login to a guest. Nothing that the guest says is repeated in a verdict.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use russh::client::{self, Config, Handler};
 use russh::keys::{PrivateKeyWithHashAlg, PublicKeyOrCertificate};
 use russh::{ChannelMsg, Disconnect};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
 
 use super::account::NAME;
 use super::keys::KeyPair;
@@ -20,15 +22,43 @@ const MAX_OUTPUT_BYTES: usize = 4096;
 
 pub async fn attempt(address: IpAddr, keys: &KeyPair, token: Option<&str>) -> Verdict {
     let address = SocketAddr::new(address, 22);
-    let failure = match tokio::time::timeout(DEADLINE, ask(address, keys)).await {
+    let deadline = Instant::now() + DEADLINE;
+    let socket = match timeout_at(deadline, TcpStream::connect(address)).await {
+        Ok(Ok(socket)) => socket,
+        Ok(Err(error)) => return not_connected(address, error.kind()),
+        Err(_) => return not_connected(address, ErrorKind::TimedOut),
+    };
+    let failure = match timeout_at(deadline, ask(socket, keys)).await {
         Ok(Ok(Some(output))) => return judge(address, &output, token),
         Ok(Ok(None)) => "the key is not accepted yet".into(),
         Ok(Err(russh::Error::IO(error))) => error.kind().to_string(),
         Ok(Err(_)) => "the SSH exchange failed".into(),
         Err(_) => format!("no answer within {DEADLINE:?}"),
     };
-    let remedy = "If the provider has no route to VMs, set checkStrategy to none";
-    Verdict::waiting("Bootstrapping", format!("Cannot log in to {address}: {failure}. {remedy}"))
+    still_booting(address, &failure)
+}
+
+/// A refusal proves that there is a route. Silence does not disprove it: a guest is silent until its network is up.
+fn not_connected(address: SocketAddr, error: ErrorKind) -> Verdict {
+    if matches!(error, ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset) {
+        return still_booting(address, &error.to_string());
+    }
+    let failure = match error {
+        ErrorKind::TimedOut => format!("no answer within {DEADLINE:?}"),
+        other => other.to_string(),
+    };
+    let message = format!(
+        "Cannot reach {address}: {failure}. The guest may still be booting. If that lasts because the provider has \
+         no route to VMs, set checkStrategy to none"
+    );
+    Verdict::waiting("Bootstrapping", message)
+}
+
+fn still_booting(address: SocketAddr, failure: &str) -> Verdict {
+    let message = format!(
+        "The guest is still booting. Cannot log in to {address}: {failure}. If that lasts, see the VM's console"
+    );
+    Verdict::waiting("Bootstrapping", message)
 }
 
 fn judge(address: SocketAddr, output: &str, token: Option<&str>) -> Verdict {
@@ -48,8 +78,8 @@ fn judge(address: SocketAddr, output: &str, token: Option<&str>) -> Verdict {
 }
 
 /// `None` if the key is refused.
-async fn ask(address: SocketAddr, keys: &KeyPair) -> Result<Option<String>, russh::Error> {
-    let socket = TcpStream::connect(address).await?.into_std()?;
+async fn ask(socket: TcpStream, keys: &KeyPair) -> Result<Option<String>, russh::Error> {
+    let socket = socket.into_std()?;
     let _hang_up = HangUp(socket.try_clone()?);
     let mut session =
         client::connect_stream(Arc::new(Config::default()), TcpStream::from_std(socket)?, AnyHost).await?;
@@ -92,5 +122,27 @@ impl Handler for AnyHost {
 
     async fn check_server_key(&mut self, _: &PublicKeyOrCertificate) -> Result<bool, Self::Error> {
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_silence_casts_doubt_on_the_route() {
+        for (error, doubts_route) in [
+            (ErrorKind::ConnectionRefused, false),
+            (ErrorKind::ConnectionReset, false),
+            (ErrorKind::HostUnreachable, true),
+            (ErrorKind::NetworkUnreachable, true),
+            (ErrorKind::TimedOut, true),
+        ] {
+            let message = not_connected("192.0.2.1:22".parse().unwrap(), error).message;
+            assert!(
+                message.contains("booting") && message.contains("checkStrategy") == doubts_route,
+                "{message}"
+            );
+        }
     }
 }
