@@ -105,6 +105,11 @@ impl Error {
         self.code == Some(404)
     }
 
+    /// For an aggregated API, the server behind it does not answer.
+    pub fn is_unavailable(&self) -> bool {
+        self.code == Some(503)
+    }
+
     /// The object changed since it was read, or its name is taken.
     pub fn is_conflict(&self) -> bool {
         self.code == Some(409)

@@ -78,6 +78,12 @@ resource! {
 #[serde(default, rename_all = "camelCase")]
 pub struct KubeVirtStatus {
     pub observed_kube_virt_version: String,
+    pub conditions: Vec<capkv_api::kubevirt::Condition>,
+}
+
+resource! {
+    /// Stands for the API group that virt-api serves itself.
+    VirtApi(Present) in "subresources.kubevirt.io", "v1", "expand-vm-spec"
 }
 
 #[cfg(test)]

@@ -16,10 +16,11 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use crate::inventory::{Address, Inventory, Place, cluster_address, domain_address};
 use crate::kinds::{Cluster, KubevirtCluster, KubevirtMachine};
-use crate::reader::{Obstacle, Reader, Seen};
+use crate::reader::{Obstacle, Reader, Seen, known};
 
 /// Each takes several connections, and a process may have few files open.
 pub const CLUSTERS_AT_ONCE: usize = 24;
+const HOSTS_AT_ONCE: usize = 8;
 /// A tenant can make any number of them.
 const MAX_EVENT_NAMESPACES: usize = 10;
 
@@ -44,6 +45,8 @@ pub struct Site {
     /// False if the credentials may not list VMs, so that only the machines' own were read.
     pub has_every_vm: bool,
     pub vmis: Seen<Vec<VirtualMachineInstance>>,
+    /// By name, those that the machines' instances are on.
+    pub hosts: BTreeMap<String, Seen<Option<Node>>>,
     pub services: Seen<Vec<Service>>,
     pub slices: Seen<Vec<EndpointSlice>>,
 }
@@ -166,11 +169,17 @@ impl Site {
         let identity = reader.cluster_uid().await?.or(place.secret.as_ref().map(|_| server.clone()));
         let ((vms, has_every_vm), (vmis, _), services, slices) = tokio::join!(
             list_or_get(reader, namespace, machines),
-            list_or_get(reader, namespace, machines),
+            list_or_get::<VirtualMachineInstance>(reader, namespace, machines),
             reader.list(namespace, ""),
             reader.list(namespace, label::SLICE_SERVICE),
         );
-        Ok(Self { identity, server, vms, has_every_vm, vmis, services, slices })
+        let ours = known(&vmis).iter().filter(|vmi| machines.contains(&vmi.name()));
+        let hosts = stream::iter(ours.filter_map(|vmi| vmi.host()).collect::<BTreeSet<_>>())
+            .map(async |host| (host.to_owned(), reader.get(&Key::new("", host)).await))
+            .buffer_unordered(HOSTS_AT_ONCE)
+            .collect()
+            .await;
+        Ok(Self { identity, server, vms, has_every_vm, vmis, hosts, services, slices })
     }
 
     /// The infra cluster that an object was made in, if it is not this one.
@@ -287,6 +296,7 @@ pub mod tests {
             vms: Ok(vec![object("n/m", vm)]),
             has_every_vm: true,
             vmis: Ok(vec![object("n/m", vmi)]),
+            hosts: [("h".into(), Ok(Some(object("h", ready.clone()))))].into(),
             services: Ok(vec![]),
             slices: Ok(vec![]),
         };

@@ -13,7 +13,7 @@ use capkv_api::names::label;
 use capkv_runtime::client::Key;
 use capkv_runtime::{kubeconfig, secrets};
 use futures::{StreamExt, stream};
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::{Node, Secret, Service, ServiceAccount};
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 use russh::keys::decode_secret_key;
@@ -22,7 +22,7 @@ use super::findings::Findings;
 use super::flags::flag;
 use crate::arguments::Doctor;
 use crate::inventory::{Address, Inventory, Place, find};
-use crate::kinds::{Cluster, KubeVirt, KubevirtMachine, Status};
+use crate::kinds::{Cluster, KubeVirt, KubevirtMachine, Status, VirtApi};
 use crate::output;
 use crate::reader::{Reader, Seen, known};
 use crate::rights::{self, Right};
@@ -62,10 +62,20 @@ pub struct Infra {
     pub has_instances: Seen<bool>,
     pub has_cdi: Seen<bool>,
     pub installations: Seen<Vec<KubeVirt>>,
+    /// An error if virt-api does not answer. Any credentials may ask.
+    pub has_virt_api: Seen<bool>,
+    /// Empty if no installation was seen.
+    pub components: Seen<Vec<Component>>,
     pub nodes: Seen<Vec<Node>>,
     pub service_ranges: Seen<Vec<ServiceCIDR>>,
     /// Of all namespaces.
     pub services: Seen<Vec<Service>>,
+}
+
+/// A program without which KubeVirt runs no new VM.
+pub struct Component {
+    pub key: Key,
+    pub is_available: bool,
 }
 
 pub struct Namespace {
@@ -249,8 +259,41 @@ impl Infra {
             reader.list_if_served(""),
             reader.list("", ""),
         );
-        Self { has_vms, has_instances, has_cdi, installations, nodes, service_ranges, services }
+        let (has_virt_api, components) =
+            tokio::join!(reader.serves::<VirtApi>(), components(reader, known(&installations)));
+        Self {
+            has_vms,
+            has_instances,
+            has_cdi,
+            installations,
+            has_virt_api,
+            components,
+            nodes,
+            service_ranges,
+            services,
+        }
     }
+}
+
+/// The KubeVirt object's own conditions are not enough: they stay as they are when its operator is down too.
+async fn components(reader: &Reader, installations: &[KubeVirt]) -> Seen<Vec<Component>> {
+    let Some(installation) = active(installations) else { return Ok(Vec::new()) };
+    let [api, controller, handler] =
+        ["virt-api", "virt-controller", "virt-handler"].map(|name| Key::new(installation.ns(), name));
+    let replicas = async |key| {
+        reader.get::<Deployment>(key).await.map(|found| found.and_then(|it| it.status?.available_replicas))
+    };
+    let (apis, controllers, handlers) =
+        tokio::try_join!(replicas(&api), replicas(&controller), reader.get::<DaemonSet>(&handler))?;
+    let handlers = handlers.and_then(|it| it.status?.number_available);
+    let counts = [(&api, apis), (&controller, controllers), (&handler, handlers)];
+    Ok(counts.map(|(key, count)| Component { key: key.clone(), is_available: count > Some(0) }).into())
+}
+
+/// KubeVirt's operator acts on one object only, and gives no other a version.
+pub fn active(installations: &[KubeVirt]) -> Option<&KubeVirt> {
+    let has_version = |it: &&KubeVirt| it.status.iter().any(|it| !it.observed_kube_virt_version.is_empty());
+    installations.iter().find(has_version).or(installations.first())
 }
 
 async fn guest_secrets(reader: &Reader, namespace: &str) -> Seen<Vec<Secret>> {

@@ -4,7 +4,7 @@ use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
 use capkv_runtime::client::Kind;
 
-use super::facts::Facts;
+use super::facts::{Facts, Infra, active};
 use super::findings::{Findings, named};
 use crate::inventory::{Place, domain_address};
 use crate::kinds::KubevirtMachine;
@@ -106,6 +106,7 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
         if !runs_vms {
             continue;
         }
+        kubevirt_runs(infra, &subject, findings);
         let mut machines = survey.inventory.kubevirt_machines.iter();
         if let Some(machine) = machines.find(|it| survey.machine_place(it) == *place && has_data_volumes(it))
             && findings.need(&infra.has_cdi, "its kinds", &subject) == Some(&false)
@@ -118,7 +119,7 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
             continue;
         };
         let version =
-            installations.iter().find_map(|it| it.status.as_ref()).map(|it| &it.observed_kube_virt_version);
+            active(installations).and_then(|it| it.status.as_ref()).map(|it| &it.observed_kube_virt_version);
         match version
             .and_then(|it| Some((it, it.trim_start_matches('v').split('.').next()?.parse::<u32>().ok()?)))
         {
@@ -131,6 +132,33 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
                 "KubeVirt's kinds are served, but no KubeVirt object gives a version",
                 "Run `kubectl get kubevirts -A` there, and see that one is Deployed",
             ),
+        }
+    }
+}
+
+fn kubevirt_runs(infra: &Infra, subject: &str, findings: &mut Findings) {
+    const REMEDY: &str =
+        "Find out why KubeVirt's Pods are not ready, starting with `kubectl get pods -A -l kubevirt.io`";
+    match &infra.has_virt_api {
+        Err(error) if error.is_unavailable() => {
+            findings.fail(subject, "virt-api does not answer, so no VM can be made or deleted", REMEDY);
+        }
+        answer => _ = findings.need(answer, "virt-api's kinds", subject),
+    }
+    let components = findings.need(&infra.components, "KubeVirt's Deployments and DaemonSet", subject);
+    for dead in components.into_iter().flatten().filter(|it| !it.is_available) {
+        findings.fail(subject, format!("{} has no available Pod", dead.key), REMEDY);
+    }
+    let conditions = active(known(&infra.installations)).into_iter().flat_map(|it| &it.status);
+    if let Some(cause) =
+        conditions.flat_map(|it| &it.conditions).find(|it| it.kind == "Available" && !it.is_true())
+    {
+        let message =
+            format!("KubeVirt reports that it is not available: {}: {}", cause.reason, cause.message);
+        // It also says so when it merely lacks one Pod of several.
+        match components.is_some_and(|all| all.iter().all(|it| it.is_available)) {
+            true => findings.warn(subject, message, REMEDY),
+            false => findings.fail(subject, message, REMEDY),
         }
     }
 }

@@ -57,7 +57,11 @@ pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
     let lacking = findings.need(&facts.provider.lacking, "the provider's rights", "");
     if let Some(lacking) = lacking.and_then(Option::as_ref).filter(|it| !it.is_empty()) {
         let message = format!("The provider may not {}", rights::describe(lacking));
-        findings.fail("", message, "Apply the roles in this release's infrastructure-components.yaml");
+        let remedy = "Apply the roles in this release's infrastructure-components.yaml";
+        match lacking.iter().all(|it| it.resource == "events" && it.verb != "create") {
+            true => findings.warn("", format!("{message}, so it may miss why a VM does not start"), remedy),
+            false => findings.fail("", message, remedy),
+        }
     }
 }
 

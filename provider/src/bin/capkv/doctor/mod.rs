@@ -34,7 +34,7 @@ const CHECKS: [(&str, Check, &str); 12] = [
         infra::credentials,
         "Each infra cluster answers, and each infra Secret has the rights needed",
     ),
-    ("kubevirt", infra::kubevirt, "KubeVirt is 1.0 or later, with CDI where disks need it"),
+    ("kubevirt", infra::kubevirt, "KubeVirt runs and is 1.0 or later, with CDI where disks need it"),
     ("load-balancer", network::load_balancer, "LoadBalancer Services get addresses"),
     ("ranges", network::ranges, "No tenant's ranges overlap its infra cluster's"),
     ("migration", migration::check, "No VM is tied to its host by a disk or a device"),

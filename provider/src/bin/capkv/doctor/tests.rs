@@ -3,7 +3,7 @@ use capkv_runtime::client::{Error, Key};
 use k8s_openapi::api::apps::v1::Deployment;
 use serde_json::{Value, json};
 
-use super::facts::{Infra, Namespace, Provider};
+use super::facts::{Component, Infra, Namespace, Provider};
 use super::findings::Outcome::{Failed, NotChecked, Passed, Warning};
 use super::*;
 use crate::kinds::object;
@@ -40,6 +40,8 @@ fn sound() -> Facts {
         has_instances: Ok(true),
         has_cdi: Ok(false),
         installations: Ok(vec![object("k/k", json!({ "status": { "observedKubeVirtVersion": "v1.6.0" } }))]),
+        has_virt_api: Ok(true),
+        components: Ok(vec![Component { key: Key::new("k", "virt-controller"), is_available: true }]),
         nodes: Ok(vec![object("h", json!({ "spec": { "podCIDRs": ["10.3.0.0/24"] } }))]),
         service_ranges: Ok(vec![object("kubernetes", json!({ "spec": { "cidrs": ["10.4.0.0/16"] } }))]),
         services: Ok(vec![object("x/x", json!({ "spec": { "type": "LoadBalancer" }, "status": addressed }))]),
@@ -127,6 +129,54 @@ fn assert_cases(cases: &[Case]) {
 fn a_sound_setup_passes_every_check() {
     let report = judge(&sound());
     assert_eq!((report.count(Passed), report.findings.len()), (CHECKS.len(), CHECKS.len()), "{report:#?}");
+}
+
+#[test]
+fn a_kubevirt_that_does_not_run_is_found() {
+    fn report_unavailable(facts: &mut Facts) {
+        let status = infra(facts).installations.as_mut().unwrap()[0].status.as_mut().unwrap();
+        status.conditions =
+            parsed(conditions("Available", "False", "DeploymentInProgress")["conditions"].take());
+    }
+    assert_cases(&[
+        (
+            |it| infra(it).components.as_mut().unwrap()[0].is_available = false,
+            "kubevirt",
+            Failed,
+            "k/virt-controller has no available Pod",
+        ),
+        (
+            |it| infra(it).has_virt_api = Err(kube::Error::Api(parsed(json!({ "code": 503 }))).into()),
+            "kubevirt",
+            Failed,
+            "virt-api does not answer",
+        ),
+        (|it| infra(it).has_virt_api = unread(), "kubevirt", NotChecked, "virt-api"),
+        (|it| infra(it).components = unread(), "kubevirt", NotChecked, "Deployments"),
+        (report_unavailable, "kubevirt", Warning, "DeploymentInProgress"),
+        (
+            |it| {
+                report_unavailable(it);
+                infra(it).components = unread();
+            },
+            "kubevirt",
+            Failed,
+            "DeploymentInProgress",
+        ),
+    ]);
+}
+
+#[test]
+fn the_right_to_read_events_is_optional() {
+    fn lack_for_events(facts: &mut Facts, verb: &str) {
+        let mut all = rights::spell_out(&rights::provider_rules().unwrap());
+        all.retain(|it| it.resource == "events" && it.verb == verb);
+        facts.provider.lacking = Ok(Some(all));
+    }
+    assert_cases(&[
+        (|it| lack_for_events(it, "list"), "rights", Warning, "list events"),
+        (|it| lack_for_events(it, "create"), "rights", Failed, "create events"),
+    ]);
 }
 
 #[test]

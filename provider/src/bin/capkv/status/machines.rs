@@ -1,10 +1,10 @@
 //! The branches from Machine to VM, host and Node. No I/O.
 
 use capkv_api::addresses::node_addresses;
-use capkv_api::condition;
+use capkv_api::condition::{self, READY};
 use capkv_api::kubevirt::{Condition, VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, label};
+use capkv_api::names::{self, OUT_OF_SERVICE_TAINT, label};
 use capkv_runtime::client::Key;
 use k8s_openapi::api::core::v1::Node;
 
@@ -16,6 +16,7 @@ use crate::reader::known;
 use crate::survey::{Site, Survey, owns};
 
 pub const VM: &str = "VirtualMachine";
+pub const HOST: &str = "Host";
 const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
 /// The control plane comes first.
@@ -28,7 +29,7 @@ pub fn lines(survey: &Survey, cluster: &Cluster) -> Vec<Line> {
         let line = Line::new("Machine", owner.name()).showing([role]);
         let reference = &owner.spec.infrastructure_ref;
         let line = match find(&inventory.kubevirt_machines, owner.ns(), &reference.name) {
-            _ if reference.kind != "KubevirtMachine" => line
+            _ if reference.kind != "KubevirtMachine" => reported_machine(owner, line)
                 .showing([format!("a {}", reference.kind)])
                 .above([reported_node(Some(owner), owner.name(), "")]),
             Some(machine) => branch(survey, cluster, machine, line),
@@ -60,6 +61,9 @@ fn branch(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, line: L
     let site = survey.site(&place);
     let vmi = site.iter().find_map(|it| find(known(&it.vmis), &place.namespace, machine.name()));
     let vmi = vmi.filter(|vmi| owns(machine, *vmi));
+    let stored = site.iter().find_map(|it| find(known(&it.vms), &place.namespace, machine.name()));
+    let hostname =
+        vmi.map(|it| it.hostname()).or(stored.filter(|vm| owns(machine, *vm)).map(|it| it.hostname()));
 
     let vm = Line::new(VM, Key::new(&place.namespace, machine.name()));
     let vm = match &site {
@@ -71,13 +75,33 @@ fn branch(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, line: L
     if vm.reason == "NotFound" && !has_come_up {
         return line;
     }
+    let host = site.iter().find_map(|site| host_line(site, vmi?));
     let server = site.ok().filter(|_| place.secret.is_some()).map(|site| format!("in {}", site.server));
-    let host = vmi.and_then(|vmi| {
-        let line = Line::new("Host", vmi.host()?);
-        Some(line.showing(vmi.host_to_leave().map(|_| "being drained")))
-    });
-    let node = (has_come_up || vm.state == State::Ready).then(|| node_line(survey, cluster, machine, vmi));
+    let node =
+        (has_come_up || vm.state == State::Ready).then(|| node_line(survey, cluster, machine, hostname));
     line.above([vm.showing(server).above(host).above(node)])
+}
+
+fn host_line(site: &Site, vmi: &VirtualMachineInstance) -> Option<Line> {
+    let name = vmi.host()?;
+    let line = Line::new(HOST, name).showing(vmi.host_to_leave().map(|_| "being drained"));
+    let node = match site.hosts.get(name) {
+        Some(Ok(Some(node))) => node,
+        Some(Ok(None)) => {
+            return Some(line.not_ready("NotFound", "The infra cluster has no Node of this name"));
+        }
+        Some(Err(error)) if !error.is_forbidden() => return Some(line.unreadable(error)),
+        Some(Err(_)) | None => return Some(line.unknown("NotRead", "")),
+    };
+    let ready = node.status.iter().flat_map(|it| &it.conditions).flatten().find(|it| it.type_ == READY);
+    let ready = ready.cloned().unwrap_or_default();
+    if ready.status == "True" {
+        return Some(line);
+    }
+    Some(line.not_ready(&ready.reason.unwrap_or_default(), ready.message.unwrap_or_default()).next(format!(
+        "Bring it back. If it is lost, make sure that it is off, then delete its Node or give it the taint \
+         {OUT_OF_SERVICE_TAINT}"
+    )))
 }
 
 fn vm_line(
@@ -113,12 +137,11 @@ fn vm_line(
 }
 
 fn vm_state(line: Line, vm: &VirtualMachine) -> Line {
-    let state = vm.status.as_ref().map(|it| it.printable_status.as_str()).unwrap_or_default();
-    let is_ready = vm.status.as_ref().is_some_and(|it| it.ready)
-        || vm.condition("Ready").is_some_and(Condition::is_true);
+    let state = vm.state();
+    let is_ready = vm.is_ready() || vm.condition(READY).is_some_and(Condition::is_true);
     match is_ready && !vm.is_deleting() {
         true => line.showing([state]),
-        false if state == "Stopped" => line.not_ready(state, "").next(format!(
+        false if vm.waits_to_be_started() => line.not_ready(state, "").next(format!(
             "Run `virtctl start -n {} {}` in its cluster",
             vm.ns(),
             vm.name()
@@ -127,24 +150,20 @@ fn vm_state(line: Line, vm: &VirtualMachine) -> Line {
     }
 }
 
-fn node_line(
-    survey: &Survey,
-    cluster: &Cluster,
-    machine: &KubevirtMachine,
-    vmi: Option<&VirtualMachineInstance>,
-) -> Line {
+fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, hostname: Option<&str>) -> Line {
+    let expected = hostname.unwrap_or(machine.name());
     let Some(nodes) = survey.tenant(cluster).ok().and_then(|tenant| tenant.nodes.as_ref().ok()) else {
         return reported_node(
             survey.inventory.owner(machine),
-            machine.name(),
+            expected,
             "The tenant cannot be read; see below",
         );
     };
     let id = names::provider_id(machine.name());
     let by_id = nodes.iter().find(|node| provider_id(node) == Some(&id));
     let by_name = |name| find(nodes, "", name);
-    let Some(node) = by_id.or_else(|| by_name(machine.name())).or_else(|| by_name(vmi?.hostname())) else {
-        return Line::new("Node", machine.name()).not_ready("NotRegistered", "Its kubelet has not joined").next(
+    let Some(node) = by_id.or_else(|| by_name(machine.name())).or_else(|| by_name(expected)) else {
+        return Line::new("Node", expected).not_ready("NotRegistered", "Its kubelet has not joined").next(
             "If that lasts, read the guest's cloud-init and kubelet logs, and check its route to the endpoint",
         );
     };
@@ -156,7 +175,11 @@ fn node_line(
     let message = ready.message.unwrap_or_default();
     if let Some(other) = provider_id(node).filter(|other| *other != id) {
         let cause = format!("Its provider ID is {other}, not {id}");
-        line.not_ready("ForeignProviderID", cause).next("Remove --provider-id from the kubelet's flags")
+        let step = match node.name() != machine.name() && names::vm_of_provider_id(other).is_some() {
+            true => "Another VM has this one's hostname. Delete the Machine to replace it",
+            false => "Remove --provider-id from the kubelet's flags",
+        };
+        line.not_ready("ForeignProviderID", cause).next(step)
     } else if ready.status != "True" {
         let step = match message.contains("NetworkPluginNotReady") {
             true => "Install a network plugin in the tenant",
@@ -168,6 +191,14 @@ fn node_line(
             .next("Check that this cluster's CCM runs")
     } else {
         line
+    }
+}
+
+/// Another provider's machine, of which only Cluster API's verdict can be read.
+fn reported_machine(owner: &Machine, line: Line) -> Line {
+    match owner.status.iter().find_map(|it| condition::find(&it.conditions, READY)) {
+        Some(ready) => line.judged_by(ready),
+        None => line.unknown("NotReported", "Cluster API has not said whether it is ready"),
     }
 }
 

@@ -64,9 +64,11 @@ fn control_plane_size(survey: &Survey) -> usize {
     survey.inventory.machines.iter().filter(|it| it.label(label::CONTROL_PLANE).is_some()).count()
 }
 
-/// A VM that cannot be seen from this computer does not, since the provider vouches for it.
+/// A VM that cannot be seen from this computer does not, since the provider vouches for it. Nor does a
+/// host, which counts through its VMs.
 fn holds_up(line: &Line) -> bool {
-    let is_excused = line.kind == machines::VM && line.state == State::Unknown;
+    let is_excused =
+        line.kind == machines::HOST || (line.kind == machines::VM && line.state == State::Unknown);
     (line.state != State::Ready && !is_excused) || line.children.iter().any(holds_up)
 }
 
@@ -114,7 +116,7 @@ mod tests {
 
     use super::*;
     use crate::kinds::object;
-    use crate::reader::Obstacle;
+    use crate::reader::{Obstacle, Seen};
     use crate::survey::tests::{conditions, healthy, here, vm_labels};
 
     fn status(value: Value) -> Option<Status> {
@@ -144,10 +146,20 @@ mod tests {
         json!({ "loadBalancer": { "ingress": [{ "ip": "192.0.2.1" }] } })
     }
 
+    fn set_host(survey: &mut Survey, host: Seen<Option<Value>>) {
+        survey.only_site().hosts.insert("h".into(), host.map(|it| it.map(|host| object("h", host))));
+    }
+
+    fn stop_vm(survey: &mut Survey, run_strategy: &str) {
+        let vm = &mut survey.only_site().vms.as_mut().unwrap()[0];
+        vm.spec.run_strategy = run_strategy.into();
+        vm.status = serde_json::from_value(json!({ "printableStatus": "Stopped" })).unwrap();
+    }
+
     #[test]
     fn each_obstacle_shows_where_it_is() {
         type Case = (fn(&mut Survey), bool, &'static str);
-        let cases: [Case; 17] = [
+        let cases: [Case; 25] = [
             (want_three_replicas, true, "Cluster n/c  Ready"),
             (
                 |it| {
@@ -159,6 +171,30 @@ mod tests {
                 "made 1 of 3 Machines",
             ),
             (|_| {}, true, "Host h  Ready"),
+            (
+                |it| set_host(it, Ok(Some(json!({ "status": conditions("Ready", "Unknown", "Silent") })))),
+                true,
+                "Host h  Not ready: Silent",
+            ),
+            (|it| set_host(it, Ok(Some(json!({})))), true, "out-of-service"),
+            (|it| set_host(it, Ok(None)), true, "Host h  Not ready: NotFound"),
+            (|it| it.only_site().hosts.clear(), true, "Host h  Unknown: NotRead"),
+            (
+                |it| it.inventory.machines[0].spec.infrastructure_ref.kind = "Other".into(),
+                false,
+                "Machine m  Unknown: NotReported",
+            ),
+            (|it| stop_vm(it, "Halted"), false, "virtctl start -n n m"),
+            (|it| stop_vm(it, "Always"), false, "Not ready: Stopped\n│     ├─ Host"),
+            (
+                |it| {
+                    it.only_site().vmis = Ok(vec![]);
+                    it.only_site().vms.as_mut().unwrap()[0].spec.template.spec.hostname = Some("own".into());
+                    it.only_tenant().nodes.as_mut().unwrap()[0].metadata.name = Some("own".into());
+                },
+                true,
+                "Node own  Ready",
+            ),
             (
                 |it| it.inventory.kubevirt_machines[0].status = status(json!({ "ready": true })),
                 true,
