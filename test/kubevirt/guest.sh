@@ -23,15 +23,15 @@ install -D "$(type -P kubeadm)" "$root/usr/local/libexec/kubeadm"
 "$here/../node/images.sh" "$root" 400
 
 # Only kubeadm starts containerd, so a guest that is no node boots sooner.
-in_guest systemctl --quiet disable containerd
-in_guest systemctl --quiet enable systemd-networkd kubelet
-in_guest systemctl --quiet mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer e2scrub_reap \
+in_guest systemctl --quiet --no-warn disable containerd
+in_guest systemctl --quiet --no-warn enable systemd-networkd kubelet
+in_guest systemctl --quiet --no-warn mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer e2scrub_reap \
   getty{.target,-static} ldconfig sshd-keygen systemd-{logind,hwdb-update,journal-catalog-update}
 rm -f "$root"/etc/ssh/ssh_host_* "$root/etc/hostname" "$root/var/lib/dbus/machine-id"
 truncate --size 0 "$root"/etc/{machine-id,resolv.conf}
 
 kernel=$(ls "$root/usr/lib/modules")
-in_guest mktirfs --output /boot/initrd --include-modules=virtio_pci,virtio_blk --microcode=no --modules=no "$kernel"
+in_guest mktirfs -o /boot/initrd --include-modules=virtio_blk --microcode=no --auto-modules=no "$kernel"
 uuid=00000000-0000-4000-8000-000000000001
 # Under emulation, guarding against the processor's flaws is slow and of no use.
 cat >"$root/boot/syslinux.cfg" <<END
