@@ -72,8 +72,8 @@ pub struct KubeStellar {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Evacuation {
-    /// After this long a live migration is given up, and the Node is drained. Defaults to 900; with 0,
-    /// no migration is tried.
+    /// After this long a live migration is given up, and the Node is drained. Time in KubeVirt's queue
+    /// does not count. Defaults to 900; with 0, no migration is tried.
     #[schemars(range(max = i32::MAX))]
     pub migration_timeout_seconds: Option<u32>,
     /// After this long the VM is restarted, whether or not its Node is drained. Defaults to 600.

@@ -165,8 +165,8 @@ spec:
                     type: integer
                   migrationTimeoutSeconds:
                     description: >-
-                      After this long a live migration is given up, and the Node is drained. Defaults
-                      to 900; with 0, no migration is tried.
+                      After this long a live migration is given up, and the Node is drained. Time in
+                      KubeVirt's queue does not count. Defaults to 900; with 0, no migration is tried.
                     format: uint32
                     maximum: 2147483647
                     minimum: 0
@@ -570,8 +570,8 @@ spec:
                             type: integer
                           migrationTimeoutSeconds:
                             description: >-
-                              After this long a live migration is given up, and the Node is drained. Defaults
-                              to 900; with 0, no migration is tried.
+                              After this long a live migration is given up, and the Node is drained. Time in
+                              KubeVirt's queue does not count. Defaults to 900; with 0, no migration is tried.
                             format: uint32
                             maximum: 2147483647
                             minimum: 0
