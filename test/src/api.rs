@@ -39,10 +39,13 @@ impl Api {
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
-    pub async fn create(&self, kind: Kind, name: &str, mut object: Value) -> Result<Value> {
-        (object["apiVersion"], object["kind"]) = (json!(kind.api_version), json!(kind.name));
-        object["metadata"]["name"] = json!(name);
-        Ok(self.send(Method::POST, kind, "", Some(object)).await?)
+    pub async fn create(&self, kind: Kind, name: &str, object: Value) -> Result<Value> {
+        Ok(self.send(Method::POST, kind, "", Some(named(kind, name, object))).await?)
+    }
+
+    /// Returns what [`Self::create`] would store, and stores nothing.
+    pub async fn dry_run(&self, kind: Kind, name: &str, object: Value) -> Result<Value> {
+        Ok(self.send(Method::POST, kind, "?dryRun=All", Some(named(kind, name, object))).await?)
     }
 
     /// Returns the object of this name, creating it if need be.
@@ -223,6 +226,18 @@ impl Api {
     }
 }
 
+fn named(kind: Kind, name: &str, mut object: Value) -> Value {
+    (object["apiVersion"], object["kind"]) = (json!(kind.api_version), json!(kind.name));
+    object["metadata"]["name"] = json!(name);
+    object
+}
+
+/// Applies a JSON merge patch.
+pub fn merged(mut base: Value, patch: Value) -> Value {
+    json_patch::merge(&mut base, &patch);
+    base
+}
+
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
@@ -233,6 +248,10 @@ pub fn items(value: &Value) -> &[Value] {
 
 pub fn name(object: &Value) -> &str {
     text(&object["metadata"]["name"])
+}
+
+pub fn uid(object: &Value) -> &str {
+    text(&object["metadata"]["uid"])
 }
 
 pub fn is_deleting(object: &Value) -> bool {
@@ -256,6 +275,12 @@ pub fn ingress(service: &Value) -> &str {
 pub fn owned_by(owner: &Value) -> Value {
     let metadata = &owner["metadata"];
     json!([{ "apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": metadata["name"], "uid": metadata["uid"] }])
+}
+
+pub fn controlled_by(owner: &Value) -> Value {
+    let mut references = owned_by(owner);
+    references[0]["controller"] = json!(true);
+    references
 }
 
 pub fn encode(bytes: impl AsRef<[u8]>) -> String {

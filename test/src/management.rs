@@ -1,4 +1,4 @@
-//! A management cluster: a control plane, one host, and the stand-ins for what a real one has installed.
+//! A management cluster: a control plane, two hosts, and the stand-ins for what a real one has installed.
 
 use std::sync::Arc;
 
@@ -13,6 +13,8 @@ use crate::stand_in::kubevirt::Hypervisor;
 use crate::stand_in::{Task, addresses, certificates, kubevirt, pods};
 
 pub const HOST: &str = "host";
+/// Takes the VMs that leave [`HOST`].
+pub const SPARE_HOST: &str = "spare-host";
 pub const PROVIDER_NAMESPACE: &str = "capk-system";
 
 pub struct Management {
@@ -41,7 +43,12 @@ impl Management {
         });
         let labels =
             json!({ "topology.kubernetes.io/zone": "lab-a", "topology.kubernetes.io/region": "lab" });
-        plane.api.create(NODE, HOST, json!({ "metadata": { "labels": labels }, "status": status })).await?;
+        for host in [HOST, SPARE_HOST] {
+            plane
+                .api
+                .create(NODE, host, json!({ "metadata": { "labels": labels }, "status": status }))
+                .await?;
+        }
         Ok(plane)
     }
 

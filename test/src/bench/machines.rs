@@ -16,6 +16,7 @@ use crate::pki;
 use crate::process::{Daemon, command};
 use crate::sandbox::{self, STATE};
 use crate::stand_in::cluster_api::{is_provisioned, machine_spec};
+use crate::vm_specs;
 
 const COUNT: usize = 200;
 /// The Go provider looks at everything once in this time.
@@ -124,14 +125,9 @@ pub async fn add_owner(api: &Api, name: &str) -> Result<()> {
 }
 
 pub async fn add_machine(api: &Api, name: &str) -> Result<()> {
-    let instance = json!({
-        "evictionStrategy": "External",
-        "domain": { "cpu": { "cores": 2 }, "memory": { "guest": "4Gi" }, "devices": { "disks": [{ "name": "root", "disk": { "bus": "virtio" } }] } },
-        "volumes": [{ "name": "root", "containerDisk": { "image": "localhost/lab/node" } }],
-    });
     let spec = json!({
         "virtualMachineBootstrapCheck": { "checkStrategy": "none" },
-        "virtualMachineTemplate": { "spec": { "runStrategy": "Always", "template": { "spec": instance } } },
+        "virtualMachineTemplate": { "spec": vm_specs::with([vm_specs::node()]) },
     });
     let metadata = json!({ "labels": { CLUSTER_NAME: "c" }, "ownerReferences": owned_by(&api.get(MACHINE, name).await?) });
     api.create(KV_MACHINE, name, json!({ "metadata": metadata, "spec": spec })).await.map(drop)

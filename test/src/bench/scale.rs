@@ -14,6 +14,7 @@ use crate::management::PROVIDER_NAMESPACE;
 use crate::process::{Daemon, command};
 use crate::sandbox;
 use crate::stand_in::cluster_api::is_provisioned;
+use crate::vm_specs;
 use crate::wait::until;
 
 const MACHINES: usize = 2000;
@@ -195,7 +196,7 @@ async fn unrelated_objects(column: &mut Column<'_>) -> Result<()> {
     let other = stage.management.namespace("other").await?;
     other.create(SERVICE_ACCOUNT, "default", json!({})).await?;
     let pod = json!({ "spec": { "containers": [{ "name": "a", "image": "a" }] } });
-    let vm = json!({ "spec": { "runStrategy": "Halted", "template": { "spec": { "domain": { "devices": {} } } } } });
+    let vm = json!({ "spec": vm_specs::with([json!({ "runStrategy": "Halted" })]) });
     for (kind, object) in
         [(SECRET, json!({ "stringData": { "value": machines::user_data() } })), (POD, pod), (VM, vm)]
     {

@@ -15,6 +15,7 @@ use crate::network::next_port;
 use crate::process::{Daemon, command};
 use crate::sandbox;
 use crate::stand_in::Task;
+use crate::vm_specs;
 
 const COUNT: usize = 40;
 
@@ -66,7 +67,8 @@ pub async fn prepare(stage: &Stage, workers: usize) -> Result<(Moments, Task)> {
 pub async fn add_worker(stage: &Stage, index: usize) -> Result<()> {
     let name = format!("worker-{index}");
     let labels = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
-    let vmi = json!({ "metadata": { "labels": labels }, "spec": { "domain": { "devices": {} } }, "status": running() });
+    let spec = vm_specs::plain()["template"]["spec"].take();
+    let vmi = json!({ "metadata": { "labels": labels }, "spec": spec, "status": running() });
     stage.api.create(VMI, &name, vmi).await?;
     let node = json!({ "spec": { "providerID": format!("kubevirt://{name}") }, "status": readiness(true) });
     stage.tenant.api.create(NODE, &name, node).await.map(drop)

@@ -16,6 +16,7 @@ use crate::api::{self, encode, is_deleting, is_ready, name, text};
 use crate::kinds::{KV_MACHINE, MACHINE, NODE, SECRET, SERVICE, VM, VMI};
 use crate::sandbox;
 use crate::stand_in::cluster_api::{machine_spec, part_of};
+use crate::vm_specs;
 use crate::wait::eventually;
 
 pub const EDITED: &str = "lab.test/edition";
@@ -128,7 +129,7 @@ impl<'a> Workload<'a> {
         let (api, name) = (self.stage.api(Side::Management), next_name("m", &self.machines_made));
         let wish = MachineWish::default();
         self.stage.wishes.lock().machines.insert(name.clone(), wish.clone());
-        let vm = json!({ "runStrategy": "Always", "template": { "spec": { "domain": { "devices": {} } } } });
+        let vm = vm_specs::plain();
         let spec = json!({ "virtualMachineBootstrapCheck": { "checkStrategy": "none" }, "virtualMachineTemplate": { "spec": vm } });
         eventually(|| async {
             api.ensure(SECRET, &name, json!({ "data": { "value": wish.user_data() } })).await?;

@@ -4,8 +4,10 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::cluster_api::{machine_spec, part_of, reference};
+use super::volumes::VOLUME_CLAIM;
 use crate::api::{Api, CLUSTER_NAME, encode, is_ready};
 use crate::kinds::*;
+use crate::vm_specs;
 
 pub const BOOTSTRAP_DATA: &str = "## template: jinja\n#cloud-config\nruncmd: [kubeadm join]\n";
 const INJECTED_USER: &str =
@@ -56,11 +58,12 @@ impl GoProvider<'_> {
             "capk.cluster.x-k8s.io/kubevirt-machine-name": name,
             "capk.cluster.x-k8s.io/kubevirt-machine-namespace": self.api.namespace,
         });
-        let template = json!({ "runStrategy": "Always", "template": { "spec": {
-            "domain": { "devices": {} },
-            "evictionStrategy": "External",
-            "volumes": [{ "name": "root", "persistentVolumeClaim": { "claimName": "root" } }],
-        } } });
+        let claim = json!({ "spec": vm_specs::claim_spec("ReadWriteOnce") });
+        self.infra.ensure(VOLUME_CLAIM, "root", claim).await?;
+        // The controller that would drop this finalizer does not run in the lab.
+        self.infra.patch(VOLUME_CLAIM, "root", json!({ "metadata": { "finalizers": null } })).await?;
+        let strategy = vm_specs::instance(json!({ "evictionStrategy": "External" }));
+        let template = vm_specs::with([vm_specs::claim("root"), strategy]);
         let mut vm = json!({ "metadata": { "labels": labels }, "spec": template });
         let vmi = &mut vm["spec"]["template"];
         let source = json!({ "secretRef": { "name": format!("{name}-userdata") } });

@@ -59,6 +59,10 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
     clusterctl::init(plane, "kubevirt").await?;
     clusterctl::until_serving(plane, "").await?;
 
+    // One of those that KubeVirt installs, and some flavors name.
+    let size = json!({ "spec": { "cpu": { "guest": 2 }, "memory": { "guest": "8Gi" } } });
+    plane.api.create(CLUSTER_INSTANCETYPE, "u1.large", size).await?;
+
     let flavors = std::fs::read_to_string(sandbox::repository().join("templates/src/flavors"))?;
     let flavors =
         flavors.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split(' ').next());

@@ -8,7 +8,7 @@ use capkv_lab::api::*;
 use capkv_lab::clusterctl::{LONG_PATIENCE, until_machines};
 use capkv_lab::demo::{self, full, step};
 use capkv_lab::kinds::*;
-use capkv_lab::management::HOST;
+use capkv_lab::launcher;
 use capkv_lab::network;
 use capkv_lab::tenant::Tenant;
 use capkv_lab::wait::{eventually, within};
@@ -50,7 +50,7 @@ async fn scaling_and_rolling_lose_no_request() -> Result<()> {
         change("Roll the workers ", MACHINE_DEPLOYMENT, "c-md-0", next, 3, &old).await?;
         step("Drain the host of a worker with a container disk ", async {
             let leaving = api.list(MACHINE, WORKERS).await?;
-            api.patch(VMI, name(&leaving[0]), json!({ "status": { "evacuationNodeName": HOST } })).await?;
+            launcher::drain(plane, &api.get(VMI, name(&leaving[0])).await?).await?;
             Ok((until_machines(&api, "c", 3, &leaving[..1]).await?, String::new()))
         })
         .await

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::stand_in::kubevirt::steer;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -84,9 +85,7 @@ async fn rules_type_the_addresses_and_silence_changes_nothing(layout: Layout) ->
     let rules = json!([{ "type": "InternalIP", "network": "pod" }, { "type": "ExternalIP", "cidr": "203.0.113.0/24" }]);
     machine(api, "m", merged(with_networks(), json!({ "spec": { "addressRules": rules } }))).await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
-    let report = async |interfaces: Value| {
-        infra.patch(VMI, "m", json!({ "status": { "interfaces": interfaces } })).await
-    };
+    let report = |interfaces: Value| steer::report(infra, "m", json!({ "interfaces": interfaces }));
     report(json!([
         { "name": "lan", "ipAddresses": ["172.16.0.2", "fe80::2", "203.0.113.2"] },
         { "name": "pod", "ipAddress": "10.0.0.2" },
@@ -101,7 +100,7 @@ async fn rules_type_the_addresses_and_silence_changes_nothing(layout: Layout) ->
     // The second change shows when the first has been seen.
     report(json!([])).await?;
     let conditions = json!([{ "type": "Ready", "status": "True" }, { "type": "LiveMigratable", "status": "False", "reason": "Seen" }]);
-    infra.patch(VMI, "m", json!({ "status": { "conditions": conditions } })).await?;
+    steer::report(infra, "m", json!({ "conditions": conditions })).await?;
     api.until_condition(KV_MACHINE, "m", "VMLiveMigratable", "Seen").await?;
     let quiet = api.get(KV_MACHINE, "m").await?;
     assert!(is_ready(&quiet) && quiet["status"]["addresses"] == expected);

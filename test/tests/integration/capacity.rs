@@ -15,6 +15,11 @@ pub fn machine_template(vm: Value) -> Value {
     json!({ "spec": { "template": merged(json!({ "spec": kubevirt_machine_spec() }), with_vm(vm)) } })
 }
 
+/// A patch for a VM's spec. KubeVirt refuses memory beside an instancetype.
+fn sized_by(instancetype: Value) -> Value {
+    json!({ "instancetype": instancetype, "template": { "spec": { "domain": { "memory": null } } } })
+}
+
 fn large() -> Value {
     let gpus = json!([{ "name": "a", "deviceName": "nvidia.com/GA102GL_A10" }]);
     json!({ "spec": { "cpu": { "guest": 8 }, "memory": { "guest": "32Gi" }, "gpus": gpus } })
@@ -23,7 +28,8 @@ fn large() -> Value {
 async fn a_cluster_instancetype_gives_cpus_memory_and_gpus() -> Result<()> {
     let (api, size) = (namespace().await?, unique("large"));
     api.within("").create(CLUSTER_INSTANCETYPE, &size, large()).await?;
-    let vm = json!({ "instancetype": { "name": size }, "template": { "spec": { "architecture": "arm64" } } });
+    let vm = json!({ "template": { "spec": { "architecture": "arm64" } } });
+    let vm = merged(sized_by(json!({ "name": size })), vm);
     api.create(KV_MACHINE_TEMPLATE, "t", machine_template(vm)).await?;
     let template = api.until(KV_MACHINE_TEMPLATE, "t", |it| it["status"]["observedGeneration"] == 1).await?;
     assert_eq!(
@@ -40,7 +46,7 @@ async fn a_cluster_instancetype_gives_cpus_memory_and_gpus() -> Result<()> {
 async fn capacity_follows_an_instancetype_and_outlasts_it(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
     let owner = json!({ "metadata": part_of(&layout.cluster(json!({})).await?) });
-    let vm = json!({ "instancetype": { "kind": "virtualmachineinstancetypes", "name": "large" } });
+    let vm = sized_by(json!({ "kind": "virtualmachineinstancetypes", "name": "large" }));
     api.create(KV_MACHINE_TEMPLATE, "t", merged(machine_template(vm), owner)).await?;
     let known = async |reason| api.until_condition(KV_MACHINE_TEMPLATE, "t", "CapacityKnown", reason).await;
     known("InstancetypeUnknown").await?;

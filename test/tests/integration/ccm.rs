@@ -5,8 +5,8 @@ use capkv_lab::api::*;
 use capkv_lab::kinds::*;
 use capkv_lab::plane::Plane;
 use capkv_lab::process::{Daemon, command};
-use capkv_lab::sandbox;
 use capkv_lab::wait::eventually;
+use capkv_lab::{sandbox, vm_specs};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -99,9 +99,14 @@ impl Tenant {
 
     /// Runs a worker VM, and returns its address.
     pub async fn vm(&self, name: &str, metadata: Value) -> Result<String> {
-        let metadata =
-            merged(json!({ "labels": { CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" } }), metadata);
-        let spec = merged(vm_spec(), json!({ "template": { "metadata": metadata } }));
+        self.vm_with(name, [json!({ "template": { "metadata": metadata } })]).await
+    }
+
+    /// Like [`Self::vm`], with these patches for the VM's spec.
+    pub async fn vm_with(&self, name: &str, patches: impl IntoIterator<Item = Value>) -> Result<String> {
+        let labels = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
+        let worker = json!({ "template": { "metadata": { "labels": labels } } });
+        let spec = vm_specs::with([worker].into_iter().chain(patches));
         self.infra.create(VM, name, json!({ "spec": spec })).await?;
         self.address_of(name, "").await
     }

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::vm_specs;
 use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
 
@@ -117,8 +118,7 @@ async fn the_go_ccms_mirrors_go_if_the_tenant_vouched_for_them(layout: Layout) -
 }
 
 async fn csi_volume(infra: &Api, name: &str, cluster: &str) -> Result<Value> {
-    let volume =
-        json!({ "metadata": { "labels": { CLUSTER_NAME: cluster } }, "spec": { "source": { "blank": {} } } });
+    let volume = json!({ "metadata": { "labels": { CLUSTER_NAME: cluster } }, "spec": vm_specs::blank_volume("ReadWriteOnce") });
     infra.create(DATA_VOLUME, name, volume).await
 }
 

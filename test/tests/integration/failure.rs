@@ -3,6 +3,8 @@
 use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::stand_in::kubevirt::steer::{self, Ending};
+use capkv_lab::vm_specs;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -47,7 +49,7 @@ async fn a_vm_that_ran_once_and_ended_is_dead(layout: Layout) -> Result<()> {
     layout.ready_cluster(json!({})).await?;
     machine(api, "m", with_vm(json!({ "runStrategy": "Once" }))).await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
-    infra.patch(VMI, "m", json!({ "status": { "phase": "Failed" } })).await?;
+    steer::end_guest(infra, "m", Ending::Crash).await?;
     api.until_reason(KV_MACHINE, "m", "VMTerminal").await?;
     api.until(MACHINE, "m", |it| remediation_request(it).is_string()).await.map(drop)
 }
@@ -55,7 +57,7 @@ async fn a_vm_that_ran_once_and_ended_is_dead(layout: Layout) -> Result<()> {
 async fn an_import_shows_its_progress_and_is_waited_for(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
     layout.ready_cluster(json!({})).await?;
-    let volume = json!({ "metadata": { "labels": { "kubevirt.io/created-by": "1" } }, "spec": { "source": { "blank": {} } } });
+    let volume = json!({ "metadata": { "labels": { "kubevirt.io/created-by": "1" } }, "spec": vm_specs::blank_volume("ReadWriteOnce") });
     infra.create(DATA_VOLUME, "m-root", volume).await?;
     machine(api, "m", with_disk(Some("ReadWriteOnce"))).await?;
     let stuck = |reason| json!([{ "type": "Running", "status": "False", "reason": reason, "message": "no such image" }]);

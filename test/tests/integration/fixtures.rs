@@ -4,14 +4,16 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Result, ensure};
 use capkv_lab::api::{Api, CLUSTER_NAME, condition, is_ready, name, text};
+pub use capkv_lab::api::{merged, uid};
 use capkv_lab::kinds::*;
 use capkv_lab::management::{Management, PROVIDER_NAMESPACE};
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::process::{Daemon, command};
 use capkv_lab::stand_in::cluster_api::{machine_spec, part_of, reference};
+use capkv_lab::stand_in::kubevirt::steer::{self, Migration};
 use capkv_lab::stand_in::{addresses, kubevirt};
 use capkv_lab::wait::eventually;
-use capkv_lab::{manifest, sandbox};
+use capkv_lab::{manifest, sandbox, vm_specs};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -114,11 +116,6 @@ pub async fn namespace() -> Result<Api> {
     management().await?.namespace(&unique("test")).await
 }
 
-pub fn merged(mut base: Value, patch: Value) -> Value {
-    json_patch::merge(&mut base, &patch);
-    base
-}
-
 /// Makes the Cluster `c` and its KubevirtCluster, to which `patch` is applied first.
 pub async fn cluster(api: &Api, patch: Value) -> Result<Value> {
     let cluster = api
@@ -140,7 +137,7 @@ pub async fn reach(api: &Api, milestone: &str) -> Result<()> {
 }
 
 pub fn vm_spec() -> Value {
-    json!({ "runStrategy": "Always", "template": { "spec": { "domain": { "devices": {} } } } })
+    vm_specs::plain()
 }
 
 pub fn kubevirt_machine_spec() -> Value {
@@ -201,15 +198,9 @@ pub fn remediation_request(machine: &Value) -> &Value {
 
 /// A patch for [`machine`] that boots it from a container disk or, with access modes, a DataVolume.
 pub fn with_disk(access_mode: Option<&str>) -> Value {
-    let volume = match access_mode {
-        Some(_) => json!({ "name": "root", "dataVolume": { "name": "root" } }),
-        None => json!({ "name": "root", "containerDisk": { "image": "localhost/lab/node" } }),
-    };
-    let disk = |mode| json!([{ "metadata": { "name": "root" }, "spec": { "source": { "blank": {} }, "storage": { "accessModes": [mode] } } }]);
-    with_vm(json!({
-        "dataVolumeTemplates": access_mode.map(disk),
-        "template": { "spec": { "evictionStrategy": "External", "volumes": [volume] } },
-    }))
+    let disk =
+        access_mode.map_or_else(|| vm_specs::container_disk(vm_specs::NODE_IMAGE), vm_specs::data_volume);
+    with_vm(merged(disk, vm_specs::instance(json!({ "evictionStrategy": "External" }))))
 }
 
 /// Waits for the VM's next instance to be ready.
@@ -217,8 +208,21 @@ pub async fn until_restarted(infra: &Api, old: &Value) -> Result<Value> {
     infra.until(VMI, name(old), |it| uid(it) != uid(old) && is_ready(it)).await
 }
 
-pub fn uid(object: &Value) -> &str {
-    text(&object["metadata"]["uid"])
+/// Starts a migration, holds it before the handover, and returns its target Pod.
+pub async fn hold_migration(infra: &Api, vmi: &str) -> Result<Value> {
+    let migration = unique("migration");
+    steer::migrations(infra, vmi, Migration::Hold).await?;
+    infra.create(MIGRATION, &migration, json!({ "spec": { "vmiName": vmi } })).await?;
+    infra.until(MIGRATION, &migration, |it| it["status"]["phase"] == "Running").await?;
+    infra.get(POD, text(&infra.get(VMI, vmi).await?["status"]["migrationState"]["targetPod"])).await
+}
+
+/// Lets a held migration go on, and waits until the VMI is ready at its new address.
+pub async fn finish_migration(infra: &Api, vmi: &str) -> Result<Value> {
+    let address = |it: &Value| it["status"]["interfaces"][0]["ipAddress"].clone();
+    let old = address(&infra.get(VMI, vmi).await?);
+    steer::migrations(infra, vmi, Migration::Succeed).await?;
+    infra.until(VMI, vmi, |it| is_ready(it) && address(it) != old).await
 }
 
 /// Deletion raises the generation, so this also shows that the provider has seen a deletion.

@@ -1,10 +1,13 @@
-//! VMs leaving a host. The tests play KubeVirt's part in a migration.
+//! VMs leaving a host.
 
 use anyhow::{Context, Result};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
-use capkv_lab::management::HOST;
+use capkv_lab::management::SPARE_HOST;
+use capkv_lab::plane::Plane;
+use capkv_lab::stand_in::kubevirt::steer::{self, Command, Migration};
 use capkv_lab::wait::eventually;
+use capkv_lab::{launcher, vm_specs};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -35,6 +38,7 @@ const RWX: Option<&str> = Some("ReadWriteMany");
 struct Drill<'a> {
     api: &'a Api,
     infra: &'a Api,
+    infra_plane: &'a Plane,
     nodes: Api,
     pods: Api,
 }
@@ -49,15 +53,19 @@ impl<'a> Drill<'a> {
         let tenant = join_tenant(&layout.api).await?;
         let pods = tenant.namespace(&unique("pods")).await?;
         pods.create(SERVICE_ACCOUNT, "default", json!({})).await?;
-        Ok(Self { api: &layout.api, infra: &layout.infra, nodes: tenant.api.clone(), pods })
+        let Layout { api, infra, infra_plane, .. } = layout;
+        Ok(Self { api, infra, infra_plane, nodes: tenant.api.clone(), pods })
     }
 
     /// Its network lets it migrate; its disk may not. Returns its VMI.
     async fn machine(&self, disk: Value) -> Result<Value> {
+        self.bridged_machine(merged(with_vm(vm_specs::masquerade()), disk)).await
+    }
+
+    /// With the default binding it cannot migrate, whatever its disk.
+    async fn bridged_machine(&self, patch: Value) -> Result<Value> {
         let name = unique("m");
-        let devices = json!({ "interfaces": [{ "name": "default", "masquerade": {} }] });
-        let network = with_vm(json!({ "template": { "spec": { "domain": { "devices": devices } } } }));
-        machine(self.api, &name, merged(network, disk)).await?;
+        machine(self.api, &name, patch).await?;
         self.register(&name).await
     }
 
@@ -70,11 +78,11 @@ impl<'a> Drill<'a> {
             )
             .await?;
         self.api.until_condition(KV_MACHINE, name, "NodeProviderIDSet", "ProviderIDSet").await?;
-        self.infra.get(VMI, name).await
+        self.infra.until(VMI, name, is_ready).await
     }
 
     async fn control_plane_machine(&self) -> Result<Value> {
-        let vmi = self.machine(with_disk(None)).await?;
+        let vmi = self.bridged_machine(with_disk(None)).await?;
         let role = json!({ "metadata": { "labels": { "cluster.x-k8s.io/control-plane": "" } } });
         self.api.patch(MACHINE, name(&vmi), role).await?;
         Ok(vmi)
@@ -90,8 +98,8 @@ impl<'a> Drill<'a> {
             .map(drop)
     }
 
-    async fn mark(&self, vmi: &Value, host: Option<&str>) -> Result<()> {
-        self.infra.patch(VMI, name(vmi), json!({ "status": { "evacuationNodeName": host } })).await.map(drop)
+    async fn evict(&self, vmi: &Value) -> Result<()> {
+        launcher::drain(self.infra_plane, vmi).await
     }
 
     async fn pod(&self, pod: &str, node: &str, metadata: Value) -> Result<()> {
@@ -145,26 +153,16 @@ impl<'a> Drill<'a> {
     }
 }
 
-/// A container disk is no obstacle to migration, so this takes the network's help.
-fn unmigratable(vmi: &Value) -> Value {
-    let mut conditions = vmi["status"]["conditions"].clone();
-    conditions[1]["status"] = json!("False");
-    json!({ "status": { "conditions": conditions, "evacuationNodeName": HOST } })
-}
-
 async fn a_vm_that_can_migrate_does_so_once(layout: Layout) -> Result<()> {
     let drill = Drill::start(&layout).await?;
     let vmi = drill.machine(with_disk(RWX)).await?;
-    drill.mark(&vmi, Some(HOST)).await?;
+    steer::migrations(drill.infra, name(&vmi), Migration::Hold).await?;
+    drill.evict(&vmi).await?;
     let migration = drill.until_migration().await?;
     assert_eq!(migration["spec"]["vmiName"], name(&vmi));
     drill.until(&vmi, "Migrating").await?;
     drill.assert_running(&vmi).await?;
-    drill.infra.patch_status(MIGRATION, name(&migration), json!({ "phase": "Succeeded" })).await?;
-    drill
-        .infra
-        .patch(VMI, name(&vmi), json!({ "status": { "nodeName": "other", "evacuationNodeName": null } }))
-        .await?;
+    assert_eq!(finish_migration(drill.infra, name(&vmi)).await?["status"]["nodeName"], SPARE_HOST);
     drill.until_settled(&vmi).await?;
     drill.assert_running(&vmi).await?;
     assert_eq!(drill.infra.list(MIGRATION, "").await?.len(), 1);
@@ -175,15 +173,17 @@ async fn a_vm_that_can_migrate_does_so_once(layout: Layout) -> Result<()> {
 async fn a_failed_or_idle_migration_gives_way_to_a_drain(layout: Layout) -> Result<()> {
     let drill = Drill::start(&layout).await?;
     let vmi = drill.machine(with_disk(RWX)).await?;
-    drill.mark(&vmi, Some(HOST)).await?;
-    let migration = drill.until_migration().await?;
-    drill.infra.patch_status(MIGRATION, name(&migration), json!({ "phase": "Failed" })).await?;
+    steer::migrations(drill.infra, name(&vmi), Migration::Hold).await?;
+    drill.evict(&vmi).await?;
+    drill.until_migration().await?;
+    steer::migrations(drill.infra, name(&vmi), Migration::Fail).await?;
     let vmi = until_restarted(drill.infra, &vmi).await?;
     drill.until_settled(&vmi).await?;
 
     drill.limit(json!({ "migrationTimeoutSeconds": 10 })).await?;
     drill.guarded_pod(name(&vmi)).await?;
-    drill.mark(&vmi, Some(HOST)).await?;
+    steer::migrations(drill.infra, name(&vmi), Migration::Hold).await?;
+    drill.evict(&vmi).await?;
     drill.api.until_event(name(&vmi), "MigrationTimedOut").await?;
     drill.until(&vmi, "Draining").await?;
     drill.infra.until_none(&[MIGRATION], "").await?;
@@ -200,7 +200,7 @@ async fn a_drain_honours_budgets_and_lifts_its_cordon(layout: Layout) -> Result<
     drill.pod("plain", name(&vmi), json!({})).await?;
     drill.guarded_pod(name(&vmi)).await?;
 
-    drill.mark(&vmi, Some(HOST)).await?;
+    drill.evict(&vmi).await?;
     drill.pods.until_gone(POD, "plain").await?;
     drill
         .api
@@ -228,10 +228,9 @@ async fn an_unready_vm_leaves_by_the_deadline_and_anothers_cordon_stays(layout: 
     let vmi = drill.machine(with_disk(RWO)).await?;
     drill.guarded_pod(name(&vmi)).await?;
     drill.nodes.patch(NODE, name(&vmi), json!({ "spec": { "unschedulable": true } })).await?;
-    drill
-        .infra
-        .patch(VMI, name(&vmi), json!({ "status": { "conditions": [], "evacuationNodeName": HOST } }))
-        .await?;
+    steer::fail_probe(drill.infra, name(&vmi), true).await?;
+    drill.infra.until(VMI, name(&vmi), |it| !is_ready(it)).await?;
+    drill.evict(&vmi).await?;
     until_restarted(drill.infra, &vmi).await?;
     drill.until_settled(&vmi).await?;
     assert!(drill.is_cordoned(&vmi).await?);
@@ -243,29 +242,30 @@ async fn a_vm_leaves_by_the_deadline_though_its_tenant_is_down(layout: Layout) -
     layout.ready_cluster(json!({ "spec": { "evacuation": { "drainTimeoutSeconds": 2 } } })).await?;
     machine(api, "m", with_disk(RWO)).await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
-    let vmi = infra.patch(VMI, "m", json!({ "status": { "evacuationNodeName": HOST } })).await?;
+    let vmi = infra.get(VMI, "m").await?;
+    launcher::drain(layout.infra_plane, &vmi).await?;
     until_restarted(infra, &vmi).await.map(drop)
 }
 
 async fn a_container_disk_is_replaced_or_at_last_restarted(layout: Layout) -> Result<()> {
     let drill = Drill::start(&layout).await?;
-    let vmi = drill.machine(with_disk(None)).await?;
+    let vmi = drill.bridged_machine(with_disk(None)).await?;
     let until_asked = |asked: bool| {
         drill.api.until(MACHINE, name(&vmi), move |it| remediation_request(it).is_string() == asked)
     };
-    drill.infra.patch(VMI, name(&vmi), unmigratable(&vmi)).await?;
+    drill.evict(&vmi).await?;
     drill.until(&vmi, "WaitingForReplacement").await?;
     until_asked(true).await?;
     drill.nodes.until(NODE, name(&vmi), |it| it["spec"]["unschedulable"] == true).await?;
     drill.assert_running(&vmi).await?;
 
-    drill.mark(&vmi, None).await?;
+    steer::virtctl(drill.infra, name(&vmi), Command::CancelEvacuation).await?;
     until_asked(false).await?;
     drill.until_settled(&vmi).await?;
     assert!(!drill.is_cordoned(&vmi).await?);
 
     drill.limit(json!({ "drainTimeoutSeconds": 2 })).await?;
-    drill.mark(&vmi, Some(HOST)).await?;
+    drill.evict(&vmi).await?;
     until_restarted(drill.infra, &vmi).await?;
     drill.until_settled(&vmi).await?;
     until_asked(true).await.map(drop)
@@ -276,7 +276,7 @@ async fn the_only_etcd_is_not_wiped_unless_the_operator_says_so(layout: Layout) 
     let drill = Drill::start(&layout).await?;
     drill.limit(json!({ "drainTimeoutSeconds": 0 })).await?;
     let vmi = drill.control_plane_machine().await?;
-    drill.infra.patch(VMI, name(&vmi), unmigratable(&vmi)).await?;
+    drill.evict(&vmi).await?;
     assert!(drill.until(&vmi, "EvacuationBlocked").await?.contains(OVERRIDE));
     drill.assert_running(&vmi).await?;
     assert!(
@@ -295,11 +295,11 @@ async fn a_control_plane_keeps_its_quorum(layout: Layout) -> Result<()> {
         drill.control_plane_machine().await?,
         drill.control_plane_machine().await?,
     );
-    drill.infra.patch(VMI, name(&first), unmigratable(&first)).await?;
+    drill.evict(&first).await?;
     until_restarted(drill.infra, &first).await?;
     drill.until_settled(&first).await?;
     // The first looks ready again, but has lost its etcd member.
-    drill.infra.patch(VMI, name(&second), unmigratable(&second)).await?;
+    drill.evict(&second).await?;
     drill.until(&second, "EvacuationBlocked").await?;
     drill.assert_running(&second).await
 }
@@ -315,7 +315,7 @@ async fn the_go_providers_drain_is_finished(layout: Layout) -> Result<()> {
     drill.nodes.create(NODE, &vm, json!({ "spec": { "unschedulable": true } })).await?;
     drill.guarded_pod(&vm).await?;
     let vmi = drill.infra.get(VMI, &vm).await?;
-    drill.mark(&vmi, Some(HOST)).await?;
+    drill.evict(&vmi).await?;
     let deadline = "2999-01-01T00:00:00Z";
     drill
         .api
@@ -341,7 +341,7 @@ async fn a_deadline_survives_a_restart_and_a_budget_holds_no_worker() -> Result<
     let drill = Drill::start(&layout).await?;
     let vmi = drill.machine(with_disk(RWO)).await?;
     drill.guarded_pod(name(&vmi)).await?;
-    drill.mark(&vmi, Some(HOST)).await?;
+    drill.evict(&vmi).await?;
     drill.until(&vmi, "Draining").await?;
     let before = drill.api.get(KV_MACHINE, name(&vmi)).await?;
     first.terminate().await?;
@@ -367,7 +367,7 @@ async fn the_founding_member_is_replaced_and_never_restarted() -> Result<()> {
     );
     drill.api.patch(SECRET, name(&founder), json!({ "stringData": { "value": "kubeadm init" } })).await?;
     drill.api.until_event(name(&founder), "UserDataUpdated").await?;
-    drill.infra.patch(VMI, name(&founder), unmigratable(&founder)).await?;
+    drill.evict(&founder).await?;
     assert!(drill.until(&founder, "EvacuationBlocked").await?.contains("second, empty"));
     drill.api.until(MACHINE, name(&founder), |it| remediation_request(it).is_string()).await?;
     drill.assert_running(&founder).await
@@ -380,16 +380,15 @@ async fn only_a_vm_that_comes_back_is_restarted() -> Result<()> {
         drill.machine(merged(with_disk(RWO), with_vm(json!({ "runStrategy": strategy })))).await
     };
     let vmi = running("RerunOnFailure").await?;
-    drill.mark(&vmi, Some(HOST)).await?;
+    drill.evict(&vmi).await?;
     assert!(drill.until(&vmi, "EvacuationBlocked").await?.contains("virtctl restart"));
     drill.assert_running(&vmi).await?;
 
     // An instance ends before it goes, and that is not the VM's death.
     let vmi = running("Once").await?;
     hold(drill.infra, VMI, name(&vmi), true).await?;
-    drill.mark(&vmi, Some(HOST)).await?;
-    drill.infra.until(VMI, name(&vmi), is_deleting).await?;
-    drill.infra.patch(VMI, name(&vmi), json!({ "status": { "phase": "Succeeded" } })).await?;
+    drill.evict(&vmi).await?;
+    drill.infra.until(VMI, name(&vmi), |it| is_deleting(it) && it["status"]["phase"] == "Succeeded").await?;
     drill.api.until(KV_MACHINE, name(&vmi), |it| mark(it, "evacuation").is_null()).await?;
     poke(drill.api, name(&vmi)).await?;
     assert!(remediation_request(&drill.api.get(MACHINE, name(&vmi)).await?).is_null());

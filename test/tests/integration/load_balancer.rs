@@ -4,6 +4,7 @@ use capkv_lab::kinds::*;
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::sandbox;
 use capkv_lab::stand_in::addresses::MANUAL;
+use capkv_lab::stand_in::kubevirt::steer;
 use serde_json::json;
 
 use crate::ccm::*;
@@ -327,7 +328,7 @@ async fn a_chosen_network_gives_the_backends_or_a_third_party_does() -> Result<(
         tenant.worker(vm).await?;
         let mut interfaces = items(&tenant.infra.get(VMI, vm).await?["status"]["interfaces"]).to_vec();
         interfaces.push(json!({ "name": "lan", "ipAddresses": ["2001:db8::7", address], "infoSource": "domain, guest-agent" }));
-        tenant.infra.patch(VMI, vm, json!({ "status": { "interfaces": interfaces } })).await?;
+        steer::report(&tenant.infra, vm, json!({ "interfaces": interfaces })).await?;
     }
     let (service, mirror) = expose(&tenant, "web", json!({})).await?;
     until_backends(&tenant, &mirror, &["192.0.2.7"], node_port(&service)).await?;
@@ -473,7 +474,7 @@ async fn the_control_plane_serves_until_a_worker_can() -> Result<()> {
     until_backends(&tenant, &mirror, &[&worker], node_port(&service)).await?;
 
     // Neither a quiet guest agent nor an edit that cannot be mirrored costs it its backends.
-    tenant.infra.patch(VMI, "w", json!({ "status": { "interfaces": [] } })).await?;
+    steer::report(&tenant.infra, "w", json!({ "interfaces": [] })).await?;
     let ports = json!([service["spec"]["ports"][0], { "name": "new", "port": 81 }]);
     tenant
         .api

@@ -1,8 +1,10 @@
 use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::management::HOST;
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::stand_in::cluster_api::{is_provisioned, reference};
+use capkv_lab::vm_specs;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -44,7 +46,8 @@ async fn it_waits_in_order_and_then_makes_a_vm(layout: Layout) -> Result<()> {
         "capk.cluster.x-k8s.io/kubevirt-machine-name": "m",
         "capk.cluster.x-k8s.io/kubevirt-machine-namespace": api.namespace,
     });
-    assert_eq!((&vm["metadata"]["labels"], &vmi["metadata"]["labels"]), (&labels, &labels));
+    assert_eq!(vm["metadata"]["labels"], labels);
+    assert_eq!(vmi["metadata"]["labels"], merged(labels, json!({ "kubevirt.io/nodeName": HOST })));
     let volume = json!({ "name": "cloudinitvolume", "cloudInitConfigDrive": { "secretRef": { "name": "boot-userdata" } } });
     assert_eq!(vmi["spec"]["volumes"], json!([volume]));
     api.until_event("m", "VMCreated").await.map(drop)
@@ -80,10 +83,7 @@ async fn any_bytes_reach_the_vm_and_nothing_else() -> Result<()> {
 async fn disks_are_named_after_their_machine(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
     layout.ready_cluster(json!({})).await?;
-    let spec = json!({
-        "dataVolumeTemplates": [{ "metadata": { "name": "root" }, "spec": { "source": { "blank": {} } } }],
-        "template": { "spec": { "volumes": [{ "name": "disk", "dataVolume": { "name": "root" } }] } },
-    });
+    let spec = vm_specs::data_volume("ReadWriteOnce");
     for name in ["a", "b"] {
         machine(api, name, with_vm(spec.clone())).await?;
         let spec = infra.until_exists(VM, name).await?["spec"].take();
@@ -127,7 +127,11 @@ async fn an_unschedulable_vm_says_why(layout: Layout) -> Result<()> {
     layout.ready_cluster(json!({})).await?;
     machine(api, "m", with_vm(json!({ "template": { "spec": { "nodeSelector": { "gpu": "yes" } } } })))
         .await?;
-    assert_explains(&api.until_reason(KV_MACHINE, "m", "Unschedulable").await?, "0/1 nodes are available");
+    let machine = api.until_reason(KV_MACHINE, "m", "Unschedulable").await?;
+    let cause = layout.infra.get(VMI, "m").await?;
+    let cause = text(&condition(&cause, "PodScheduled")["message"]);
+    assert!(cause.contains("nodes are available"), "{cause}");
+    assert_explains(&machine, cause);
     Ok(())
 }
 

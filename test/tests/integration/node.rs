@@ -1,7 +1,8 @@
 use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
-use capkv_lab::management::HOST;
+use capkv_lab::stand_in::kubevirt::steer;
+use capkv_lab::vm_specs;
 use serde_json::{Value, json};
 
 use crate::ccm::{Tenant, readiness};
@@ -64,8 +65,12 @@ async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
     let tenant = Tenant::start().await?;
     let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("", "")?);
     let uuid = "5d307ca9-b3ef-428c-8861-06e72d69f223";
+    let only_lan = json!({
+        "networks": [{ "name": "lan", "multus": { "networkName": "lan" } }],
+        "domain": { "devices": { "interfaces": [{ "name": "lan", "bridge": {} }] } },
+    });
     for (vm, spec) in [
-        ("w1", json!({ "networks": [{ "name": "lan", "multus": { "networkName": "lan" } }] })),
+        ("w1", only_lan),
         ("labelled", json!({})),
         ("by.uuid", json!({ "domain": { "firmware": { "uuid": uuid } } })),
         ("twin-a", json!({ "hostname": "twin" })),
@@ -74,8 +79,10 @@ async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
         let template =
             json!({ "template": { "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": spec } });
         tenant.infra.create(VM, vm, json!({ "spec": merged(vm_spec(), template) })).await?;
-        tenant.address_of(vm, "").await?;
+        tenant.infra.until(VMI, vm, is_ready).await?;
     }
+    let lan = json!({ "name": "lan", "ipAddress": "192.0.2.7", "infoSource": "domain, multus-status" });
+    steer::report(&tenant.infra, "w1", json!({ "interfaces": [lan] })).await?;
     for (node, patch, vm) in [
         ("w1.example.test", json!({}), "w1"),
         (
@@ -112,8 +119,12 @@ async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
 async fn zones_follow_a_migration_or_come_from_the_selector() -> Result<()> {
     let tenant = Tenant::start().await?;
     let (nodes, infra, _ccm) = (&tenant.plane.api, &tenant.infra, tenant.ccm("", "")?);
-    tenant.vm("w", json!({})).await?;
-    infra.patch(VMI, "w", json!({ "spec": { "nodeSelector": { ZONE: "selected" } } })).await?;
+    let (plane, selector) = (management().await?, json!({ ZONE: "selected" }));
+    for _ in 0..2 {
+        add_host(plane, selector.clone(), Value::Null).await?;
+    }
+    let placed = vm_specs::instance(json!({ "nodeSelector": selector }));
+    tenant.vm_with("w", [vm_specs::masquerade(), placed]).await?;
     // The second change shows when the first has been seen.
     nodes
         .create(
@@ -129,7 +140,7 @@ async fn zones_follow_a_migration_or_come_from_the_selector() -> Result<()> {
         |zone: &'static str| nodes.until(NODE, "w", move |it| it["metadata"]["labels"][ZONE] == zone);
     until_zone("selected").await?;
 
-    let (plane, role) = (management().await?, unique("nodes"));
+    let role = unique("nodes");
     let account = format!("--serviceaccount={}:ccm", infra.namespace);
     for arguments in [
         format!("clusterrole {role} --verb=get --resource=nodes"),
@@ -137,9 +148,11 @@ async fn zones_follow_a_migration_or_come_from_the_selector() -> Result<()> {
     ] {
         capkv_lab::process::run(&mut plane.kubectl(&format!("create {arguments}"))).await?;
     }
-    plane.api.create(NODE, &role, json!({ "metadata": { "labels": { ZONE: "lab-b" } } })).await?;
-    for (host, zone) in [(role.as_str(), "lab-b"), (HOST, "lab-a")] {
-        infra.patch(VMI, "w", json!({ "status": { "nodeName": host } })).await?;
+    for zone in ["lab-b", "lab-c"] {
+        // A target host must match the selector, so it changes its zone only once it has been chosen.
+        let target = hold_migration(infra, "w").await?["spec"]["nodeName"].take();
+        plane.api.patch(NODE, text(&target), json!({ "metadata": { "labels": { ZONE: zone } } })).await?;
+        finish_migration(infra, "w").await?;
         assert_eq!(
             until_zone(zone).await?["metadata"]["labels"]["failure-domain.beta.kubernetes.io/zone"],
             zone
@@ -217,7 +230,8 @@ async fn a_node_shows_the_addresses_that_its_machine_does() -> Result<()> {
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     tenant.plane.api.create(NODE, "m", uninitialised()).await?;
     let interfaces = [("storage", "172.16.0.2"), ("public", "203.0.113.2"), ("default", "10.0.0.2")];
-    api.patch(VMI, "m", json!({ "status": { "interfaces": interfaces.map(|(name, ip)| json!({ "name": name, "ipAddress": ip })) } })).await?;
+    let interfaces = interfaces.map(|(name, ip)| json!({ "name": name, "ipAddress": ip }));
+    steer::report(api, "m", json!({ "interfaces": interfaces })).await?;
     let shows_them = |it: &Value| {
         let ips = items(&it["status"]["addresses"]).iter().filter(|it| text(&it["type"]).ends_with("IP"));
         ips.map(|it| (text(&it["type"]), text(&it["address"])))

@@ -3,9 +3,11 @@
 use anyhow::{Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::launcher;
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::process::feed;
 use capkv_lab::stand_in::cluster_api;
+use capkv_lab::stand_in::kubevirt::steer::{self, Migration};
 use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
 
@@ -57,7 +59,8 @@ async fn the_example_runs_on_metal_behind_hostnames() -> Result<()> {
         (management().await?, namespace().await?, Plane::start(&unique("tenant")).await?);
     restrict_endpoints(plane, &api.namespace).await?;
     let taints = json!([{ "key": "dedicated", "value": "metal", "effect": "NoSchedule" }]);
-    let metal = add_host(plane, json!({ "node-role.kubernetes.io/metal": "" }), taints).await?;
+    let add_metal = || add_host(plane, json!({ "node-role.kubernetes.io/metal": "" }), taints.clone());
+    let metal = [add_metal().await?, add_metal().await?];
     let _cluster_api = cluster_api::start(&api, shared_tenant().await?);
     let kubeconfig = tenant.kubeconfig_text(ADMIN_TOKEN, "default", None);
     for (cluster, access_mode) in [("shared", "ReadWriteMany"), ("single", "ReadWriteOnce")] {
@@ -68,16 +71,14 @@ async fn the_example_runs_on_metal_behind_hostnames() -> Result<()> {
         tenant.api.create(NODE, &worker, json!({ "status": readiness("True") })).await?;
         api.until_condition(KV_MACHINE, &worker, "NodeProviderIDSet", "ProviderIDSet").await?;
         let vmi = api.get(VMI, &worker).await?;
-        assert_eq!(vmi["status"]["nodeName"], metal);
+        assert!(metal.iter().any(|host| vmi["status"]["nodeName"] == *host));
         assert!(
             text(&api.get(CLUSTER, cluster).await?["spec"]["controlPlaneEndpoint"]["host"])
                 .ends_with(".elb.test")
         );
 
-        let drain_host =
-            async || api.patch(VMI, &worker, json!({ "status": { "evacuationNodeName": metal } })).await;
         if access_mode == "ReadWriteOnce" {
-            drain_host().await?;
+            launcher::drain(plane, &vmi).await?;
             until_restarted(&api, &vmi).await?;
             assert_eq!(api.list(MIGRATION, "").await?.len(), 1, "only the other VM migrates");
             continue;
@@ -89,7 +90,8 @@ async fn the_example_runs_on_metal_behind_hostnames() -> Result<()> {
         assert_eq!(ingress(&services.until(SERVICE, "web", has_hostname).await?), "");
         let address = text(&vmi["status"]["interfaces"][0]["ipAddress"]);
         until_endpoints(&api, &mirror_of(&web), &[address], node_port(&web)).await?;
-        drain_host().await?;
+        steer::migrations(&api, &worker, Migration::Hold).await?;
+        launcher::drain(plane, &vmi).await?;
         api.until_condition(KV_MACHINE, &worker, "HostEvacuated", "Migrating").await?;
     }
     for cluster in ["shared", "single"] {

@@ -10,6 +10,7 @@ use capkv_lab::management::Management;
 use capkv_lab::network::{self, GATEWAY, Host};
 use capkv_lab::process::{Daemon, command, feed, run};
 use capkv_lab::sandbox;
+use capkv_lab::vm_specs;
 use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
@@ -63,7 +64,7 @@ struct Worker {
 impl Worker {
     async fn add(tenant: &Tenant, name: &str) -> Result<Self> {
         let guest = Host::attach(network::next_address()).await?;
-        let launcher = Self::launch(&tenant.vm(name, json!({})).await?, &guest).await?;
+        let launcher = Self::launch(&tenant.vm_with(name, [vm_specs::masquerade()]).await?, &guest).await?;
         Ok(Self { _proxy: boot(tenant, name, &guest).await?, launcher, guest })
     }
 
@@ -152,12 +153,9 @@ async fn adding_draining_and_migrating_lose_no_request() -> Result<()> {
         caller.until_routed(&first.launcher, false).await?;
         drop(first);
 
-        let target = Worker::launch(&network::next_address().to_string(), &second.guest).await?;
-        let interfaces = json!([{ "name": "default", "ipAddress": target.address, "infoSource": "domain" }]);
-        tenant
-            .infra
-            .patch(VMI, "second", json!({ "status": { "nodeName": "other", "interfaces": interfaces } }))
-            .await?;
+        let pod = hold_migration(&tenant.infra, "second").await?;
+        let target = Worker::launch(text(&pod["status"]["podIP"]), &second.guest).await?;
+        finish_migration(&tenant.infra, "second").await?;
         caller.until_routed(&second.launcher, false).await?;
         second.launcher = target;
         Ok(second)

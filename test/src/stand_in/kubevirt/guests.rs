@@ -1,0 +1,97 @@
+//! Switches guests on and off, if there is a [`Hypervisor`] to run them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::objects::Objects;
+use super::{devices, storage};
+use crate::api::{decode, items, text};
+use crate::kinds::SECRET;
+use crate::network::Host;
+use crate::sandbox;
+use crate::stand_in::Task;
+
+pub struct Guest {
+    pub hostname: String,
+    pub user_data: Vec<u8>,
+    /// Names the root disk, if that outlives the VMI.
+    pub persistent_disk: Option<String>,
+    pub host: Host,
+}
+
+pub trait Hypervisor: Send + Sync {
+    /// Runs the guest. Dropping the future switches it off.
+    fn run(self: Arc<Self>, guest: Guest) -> BoxFuture<'static, Result<()>>;
+
+    /// How long a guest goes on after it is asked to stop.
+    fn shutdown_time(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
+pub struct Guests {
+    hypervisor: Option<Arc<dyn Hypervisor>>,
+    /// By namespace and name.
+    running: Mutex<HashMap<(String, String), Task>>,
+}
+
+impl Guests {
+    pub fn new(hypervisor: Option<Arc<dyn Hypervisor>>) -> Self {
+        Self { hypervisor, running: Mutex::default() }
+    }
+
+    pub fn really_run(&self) -> bool {
+        self.hypervisor.is_some()
+    }
+
+    /// Does nothing if the guest is on already.
+    pub async fn switch_on(&self, objects: &Objects, vmi: &Value, address: &str) -> Result<()> {
+        let Some(hypervisor) = self.hypervisor.clone() else { return Ok(()) };
+        let (hostname, boot_volume) = (devices::hostname(vmi), devices::boot_volume(vmi));
+        if self.running.lock().contains_key(&key(objects)) {
+            return Ok(());
+        }
+        // KubeVirt calls such a VMI Running and Ready all the same.
+        if boot_volume.is_null() || devices::cloud_init(boot_volume).is_some() {
+            sandbox::log(format!("guest {hostname} has nothing to boot on its first disk"));
+            return Ok(());
+        }
+        let source = items(&vmi["spec"]["volumes"]).iter().find_map(devices::cloud_init);
+        let user_data = match source.and_then(|it| it["secretRef"]["name"].as_str()) {
+            Some(secret) => decode(&objects.api.get(SECRET, secret).await?["data"]["userdata"])?,
+            None => Vec::new(),
+        };
+        let vm_uid = text(&vmi["metadata"]["ownerReferences"][0]["uid"]);
+        let guest = hypervisor.run(Guest {
+            hostname: hostname.clone(),
+            user_data,
+            persistent_disk: storage::claim_of(boot_volume).map(|_| vm_uid.into()),
+            host: Host::attach(address.parse()?).await?,
+        });
+        let task =
+            tokio::spawn(async move { sandbox::log(format!("guest {hostname} ended: {:?}", guest.await)) });
+        self.running.lock().insert(key(objects), Task::new(task));
+        Ok(())
+    }
+
+    pub async fn shut_down(&self, objects: &Objects) {
+        let guest = self.running.lock().remove(&key(objects));
+        if let (Some(_running), Some(hypervisor)) = (guest, &self.hypervisor) {
+            tokio::time::sleep(hypervisor.shutdown_time()).await;
+        }
+    }
+
+    pub fn switch_off(&self, objects: &Objects) {
+        self.running.lock().remove(&key(objects));
+    }
+}
+
+fn key(objects: &Objects) -> (String, String) {
+    (objects.api.namespace.clone(), objects.name.clone())
+}
