@@ -4,6 +4,7 @@
 pub mod api;
 pub mod bench;
 pub mod clusterctl;
+pub mod contract;
 pub mod demo;
 pub mod faults;
 pub mod kinds;

@@ -14,6 +14,7 @@ mod command_credentials;
 mod command_doctor;
 mod command_line;
 mod command_status;
+mod contract;
 mod crds;
 mod deletion;
 mod demo;
@@ -35,6 +36,7 @@ mod manual;
 mod node;
 mod openshift;
 mod process;
+mod steering;
 mod takeover;
 mod telemetry;
 mod traffic;
@@ -58,6 +60,7 @@ fn main() {
             command_line::tests(),
             command_status::tests(),
             command_status::in_both_layouts(),
+            contract::tests(),
             crds::tests(),
             deletion::tests(),
             deletion::in_both_layouts(),
@@ -84,6 +87,7 @@ fn main() {
             node::tests(),
             openshift::tests(),
             process::tests(),
+            steering::tests(),
             takeover::tests(),
             takeover::in_both_layouts(),
             telemetry::tests(),

@@ -1,6 +1,7 @@
 //! The product on the real KubeVirt. Needs root and `KUBEVIRT_BIN`.
 
 mod causes;
+mod contract;
 mod fixtures;
 mod guests;
 mod lifecycle;
@@ -11,7 +12,7 @@ use capkv_lab::suite;
 use tokio::sync::OnceCell;
 
 fn main() {
-    suite::run(Some(1), [lifecycle::tests(), guests::tests(), causes::tests()])
+    suite::run(Some(1), [lifecycle::tests(), guests::tests(), causes::tests(), contract::tests()])
 }
 
 /// All tests share one lab. If it does not start, each fails with the cause.

@@ -1,0 +1,109 @@
+//! Live migrations: their second Pod, the handover, their queue and their abort.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::Subject;
+use super::case::{
+    Case, address, assert_refused, course, eviction_strategy, has_ended, phase, state, verdict,
+};
+use crate::api::{is_deleting, is_ready, name, text, uid};
+use crate::kinds::{MIGRATION, POD, VM, VMI};
+use crate::wait::eventually;
+use crate::{launcher, vm_specs};
+
+pub async fn an_evacuation_hands_over_to_a_second_pod(case: &Case<impl Subject>) -> Result<()> {
+    let before = case.boot("a", [vm_specs::masquerade(), eviction_strategy("LiveMigrateIfPossible")]).await?;
+    assert_eq!(verdict(&before, "LiveMigratable"), ("True", ""));
+    let source = launcher::pod(&case.api, &before).await?;
+    launcher::drain(case.plane, &before).await?;
+    let after =
+        case.api.until(VMI, "a", |it| is_ready(it) && ![address(&before), ""].contains(&address(it))).await?;
+    let target = launcher::pod(&case.api, &after).await?;
+    assert_eq!((uid(&after), address(&after)), (uid(&before), text(&target["status"]["podIP"])));
+    case.api.until(POD, name(&source), |it| phase(it) == "Succeeded").await?;
+
+    let migration = case.api.list(MIGRATION, "").await?.pop().context("no migration")?;
+    assert_eq!(target["metadata"]["labels"]["kubevirt.io/migrationJobUID"], uid(&migration));
+    assert_eq!(
+        course(&case.history(&migration, has_ended).await?, phase),
+        ["Pending", "Scheduling", "Scheduled", "PreparingTarget", "TargetReady", "Running", "Succeeded"]
+    );
+    case.history(&case.api.get(VM, "a").await?, |it| state(it) == "Migrating").await?;
+    assert_handover(&case.history(&before, |it| address(it) == address(&after)).await?, &before)?;
+    a_quota_holds_back_the_second_pod(case).await
+}
+
+/// `history` ends with the change of address.
+fn assert_handover(history: &[Value], before: &Value) -> Result<()> {
+    let has_moved =
+        |it: &Value| phase(it) == "Running" && it["status"]["nodeName"] != before["status"]["nodeName"];
+    let (earlier, later) = history.split_at(history.iter().position(has_moved).context("it never moved")?);
+    let is_marked = |it: &Value| !text(&it["status"]["evacuationNodeName"]).is_empty();
+    assert!(
+        earlier.last().is_some_and(is_marked) && !is_marked(&later[0]),
+        "the mark goes as the host changes"
+    );
+    assert_eq!(address(&later[0]), address(before), "the address changes after the host");
+    assert_eq!(course(later, phase), ["Running"]);
+    assert!(later.iter().any(|it| verdict(it, "Ready") == ("False", "ReadinessGatesNotReady")), "{later:?}");
+    let is_completed = |it: &Value| it["status"]["migrationState"]["completed"] == true;
+    assert!(!is_completed(&later[0]) && later.last().is_some_and(is_completed), "{later:?}");
+    Ok(())
+}
+
+async fn a_quota_holds_back_the_second_pod(case: &Case<impl Subject>) -> Result<()> {
+    case.forbid_pods().await?;
+    case.api.create(MIGRATION, "back", json!({ "spec": { "vmiName": "a" } })).await?;
+    let is_rejected = |it: &Value| verdict(it, "migrationRejectedByResourceQuota").0 == "True";
+    assert_eq!(phase(&case.api.until(MIGRATION, "back", is_rejected).await?), "Pending");
+    Ok(())
+}
+
+pub async fn a_third_migration_from_a_host_waits_its_turn<S: Subject>(case: &Case<S>) -> Result<()> {
+    let host = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [S::HOST] }] });
+    let preference =
+        json!({ "preferredDuringSchedulingIgnoredDuringExecution": [{ "weight": 100, "preference": host }] });
+    let placed = vm_specs::instance(json!({ "affinity": { "nodeAffinity": preference } }));
+    let boot = |name| case.boot(name, [vm_specs::masquerade(), placed.clone()]);
+    let (a, b, c) = tokio::try_join!(boot("a"), boot("b"), boot("c"))?;
+    assert_eq!([&a, &b, &c].map(|it| text(&it["status"]["nodeName"])), [S::HOST; 3]);
+
+    // A target Pod that no host takes keeps its migration's place.
+    for stuck in ["a", "b"] {
+        let spec = json!({ "vmiName": stuck, "addedNodeSelector": { "no": "host" } });
+        case.api.create(MIGRATION, stuck, json!({ "spec": spec })).await?;
+        case.api.until(MIGRATION, stuck, |it| phase(it) == "Scheduling").await?;
+    }
+    let again = case.api.create(MIGRATION, "again", json!({ "spec": { "vmiName": "a" } })).await;
+    assert_refused(again, "in-flight migration");
+    case.api.create(MIGRATION, "c", json!({ "spec": { "vmiName": "c" } })).await?;
+    case.api.until(MIGRATION, "c", |it| phase(it) == "Pending").await?;
+    case.settle().await?;
+    assert_eq!(phase(&case.api.get(MIGRATION, "c").await?), "Pending");
+    assert_eq!(
+        (launcher::pods(&case.api, &a).await?.len(), launcher::pods(&case.api, &c).await?.len()),
+        (2, 1)
+    );
+
+    an_abort_leaves_the_vmi_where_it_is(case, &a).await?;
+    assert_eq!(phase(&case.api.until(MIGRATION, "c", has_ended).await?), "Succeeded");
+    Ok(())
+}
+
+async fn an_abort_leaves_the_vmi_where_it_is(case: &Case<impl Subject>, vmi: &Value) -> Result<()> {
+    let migration = case.api.get(MIGRATION, name(vmi)).await?;
+    assert_eq!(migration["metadata"]["finalizers"], json!(["kubevirt.io/migrationJobFinalize"]));
+    case.api.delete(MIGRATION, name(&migration)).await?;
+    let ended = case.history(&migration, has_ended).await?.pop().unwrap_or_default();
+    assert_eq!((phase(&ended), verdict(&ended, "migrationAbortRequested").0), ("Failed", "True"));
+    case.api.until_gone(MIGRATION, name(&migration)).await?;
+    eventually(|| async {
+        ensure!(launcher::pods(&case.api, vmi).await?.len() == 1, "the target Pod remains");
+        Ok(())
+    })
+    .await?;
+    let now = case.api.get(VMI, name(vmi)).await?;
+    assert!(is_ready(&now) && !is_deleting(&now) && now["status"]["nodeName"] == vmi["status"]["nodeName"]);
+    Ok(())
+}
