@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Gets what the full lab needs beyond the light one, into .tools: Cluster API, etcd and MetalLB as the Go
-# module tools that hack/go-tools pins (unless CAPI_BIN and METALLB_BIN name ready ones), and a node's packages.
+# module tools that hack/cluster-api and hack/metallb pin (unless CAPI_BIN and METALLB_BIN name ready ones),
+# and the packages of a node.
 # With --check it only tells whether this machine can run that lab, and can get the Go modules.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -12,13 +13,14 @@ source test/node/cgroups.sh
 module=sigs.k8s.io/cluster-api
 node_packages=(busybox-static cloud-init containerd containernetworking-plugins iproute2 jq nftables openssh-server runc)
 
-pinned_go() {
-  go -C hack/go-tools "$@"
+# Usage: build_tool PINS PROGRAM PACKAGE, where hack/PINS is a Go module.
+build_tool() {
+  CGO_ENABLED=0 go -C "hack/$1" build -gcflags=all=-dwarf=false -ldflags='-s -w' -o "$2" "$3"
 }
 
-build_tool() {
-  local program=$1 package=$2
-  CGO_ENABLED=0 pinned_go build -gcflags=all=-dwarf=false -ldflags='-s -w' -o "$program" "$package"
+# Usage: source_of PINS MODULE
+source_of() {
+  go -C "hack/$1" list -m -f '{{.Dir}}' "$2"
 }
 
 # The files are named as in a Cluster API release, and the controllers as their images.
@@ -26,7 +28,7 @@ build_cluster_api() {
   local folder=$1 source name package
   echo "Building Cluster API and etcd into .tools; this takes some minutes" >&2
   while read -r name package; do
-    build_tool "$folder/$name" "$package"
+    build_tool cluster-api "$folder/$name" "$package"
   done <<END
 clusterctl $module/cmd/clusterctl
 cluster-api-controller $module
@@ -34,7 +36,7 @@ kubeadm-bootstrap-controller $module/bootstrap/kubeadm
 kubeadm-control-plane-controller $module/controlplane/kubeadm
 etcd go.etcd.io/etcd/server/v3
 END
-  source=$(pinned_go list -m -f '{{.Dir}}' "$module")
+  source=$(source_of cluster-api "$module")
   kustomize build "$source/config/default" >"$folder/core-components.yaml"
   kustomize build "$source/bootstrap/kubeadm/config/default" >"$folder/bootstrap-components.yaml"
   kustomize build "$source/controlplane/kubeadm/config/default" >"$folder/control-plane-components.yaml"
@@ -45,9 +47,9 @@ END
 build_metallb() {
   local folder=$1 metallb=go.universe.tf/metallb
   echo "Building MetalLB into .tools" >&2
-  build_tool "$folder/controller" "$metallb/controller"
-  build_tool "$folder/speaker" "$metallb/speaker"
-  cat "$(pinned_go list -m -f '{{.Dir}}' "$metallb")/config/manifests/metallb-native.yaml" >"$folder/metallb-native.yaml"
+  build_tool metallb "$folder/controller" "$metallb/controller"
+  build_tool metallb "$folder/speaker" "$metallb/speaker"
+  cat "$(source_of metallb "$metallb")/config/manifests/metallb-native.yaml" >"$folder/metallb-native.yaml"
 }
 
 unpack_node() {
@@ -63,10 +65,10 @@ unpack_node() {
 parent_cgroups >/dev/null
 if [[ -z ${CAPI_BIN:-} || -z ${METALLB_BIN:-} ]]; then
   type -P go >/dev/null || fail "Install Go, or set CAPI_BIN and METALLB_BIN as docs/lab.md describes."
-  pinned_go mod download
 fi
+[[ -n ${CAPI_BIN:-} ]] || go -C hack/cluster-api mod download
+[[ -n ${METALLB_BIN:-} ]] || go -C hack/metallb mod download
 [[ ${1:-} != --check ]] || exit 0
-pins=$(cksum <hack/go-tools/go.mod)
-[[ -n ${CAPI_BIN:-} ]] || fill cluster-api "$pins" build_cluster_api
-[[ -n ${METALLB_BIN:-} ]] || fill metallb "$pins" build_metallb
+[[ -n ${CAPI_BIN:-} ]] || fill cluster-api "$(cksum <hack/cluster-api/go.mod)" build_cluster_api
+[[ -n ${METALLB_BIN:-} ]] || fill metallb "$(cksum <hack/metallb/go.mod)" build_metallb
 fill node "${node_packages[*]}" unpack_node

@@ -7,6 +7,7 @@ use capkv_lab::kubevirt::REGISTRY;
 use capkv_lab::network;
 use capkv_lab::process::run;
 use capkv_lab::wait::eventually;
+use rustix::process::{Resource, getrlimit};
 use serde_json::json;
 
 use crate::fixtures::*;
@@ -14,6 +15,7 @@ use crate::fixtures::*;
 capkv_lab::tests![
     each_obstacle_is_named,
     a_full_quota_is_named_and_the_vm_starts_once_it_is_lifted,
+    passt_starts_or_its_need_for_files_is_named,
     a_lost_host_is_named_while_it_holds_up_a_deletion,
     the_doctor_notices_that_kubevirt_is_down,
 ];
@@ -73,6 +75,19 @@ async fn a_full_quota_is_named_and_the_vm_starts_once_it_is_lifted() -> Result<(
         cluster.until_told("m", "VMNotReady", "exceeded quota: tight").await?;
         cluster.api.delete(QUOTA, "tight").await?;
         cluster.until_ready("m").await.map(drop)
+    })
+    .await
+}
+
+async fn passt_starts_or_its_need_for_files_is_named() -> Result<()> {
+    with_cluster(async |cluster| {
+        cluster.add_machine("m", &cluster.worker_of("passt-kccm", &IDLE).await?, "").await?;
+        // The hosts' containers inherit this limit. passt needs a file for each TCP and UDP port.
+        if getrlimit(Resource::Nofile).maximum.is_some_and(|files| files < 2 * 65_536) {
+            cluster.until_told("m", "VMNotReady", "limit of open files").await.map(drop)
+        } else {
+            cluster.until_ready("m").await.map(drop)
+        }
     })
     .await
 }

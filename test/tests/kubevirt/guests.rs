@@ -125,7 +125,9 @@ async fn a_masqueraded_guest_reads_nocloud_and_migrates_under_traffic() -> Resul
 
 async fn a_guest_behind_passt_has_its_pods_address_and_migrates() -> Result<()> {
     with_cluster(async |cluster| {
-        let spec = cluster.worker_of("passt-kccm", &LINUX).await?;
+        let mut spec = cluster.worker_of("passt-kccm", &LINUX).await?;
+        // As the manual advises for hosts that allow few open files.
+        instance(&mut spec)["domain"]["devices"]["interfaces"][0]["ports"] = json!([{ "port": NODE_PORT }]);
         let vmi = cluster.add_on_spare_host(&["passt"], &spec, USER_DATA).await?.remove(0);
         let report = until_report(address(&vmi)).await?;
         ensure_contains(&report, &[&format!("inet {}/", address(&vmi))])?;
