@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: guest.sh DISK. Makes the node image: Debian 13 with systemd, cloud-init and Kubernetes, on a disk that a BIOS boots.
-# It mounts nothing, and runs the guest's own tools to write the disk.
+# It mounts no disk, and runs the guest's own tools to write the disk.
 set -euo pipefail
 disk=$1
 # shellcheck source=test/kubevirt/debian.sh
@@ -11,7 +11,7 @@ trap 'rm -rf "$work"' EXIT
 root=$work/root
 cp -a "$tools/guest-packages/root" "$root"
 in_guest() {
-  chroot "$root" env -i PATH=/usr/sbin:/usr/bin "$@"
+  unshare --root="$root" --pid --fork --mount-proc env -i PATH=/usr/sbin:/usr/bin "$@"
 }
 
 cp -rT "$here/guest" "$root"
@@ -23,9 +23,9 @@ install -D "$(type -P kubeadm)" "$root/usr/local/libexec/kubeadm"
 "$here/../node/images.sh" "$root" 400
 
 # Only kubeadm starts containerd, so a guest that is no node boots sooner.
-in_guest systemctl --quiet --no-warn disable containerd
-in_guest systemctl --quiet --no-warn enable systemd-networkd kubelet
-in_guest systemctl --quiet --no-warn mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer e2scrub_reap \
+in_guest systemctl --quiet disable containerd
+in_guest systemctl --quiet enable systemd-networkd kubelet
+in_guest systemctl --quiet mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer e2scrub_reap \
   getty{.target,-static} ldconfig sshd-keygen systemd-{logind,hwdb-update,journal-catalog-update}
 rm -f "$root"/etc/ssh/ssh_host_* "$root/etc/hostname" "$root/var/lib/dbus/machine-id"
 truncate --size 0 "$root"/etc/{machine-id,resolv.conf}
@@ -38,17 +38,19 @@ cat >"$root/boot/syslinux.cfg" <<END
 default linux
 label linux
 kernel vmlinuz
-append initrd=initrd root=UUID=$uuid rw console=ttyS0 quiet mitigations=off nokaslr init_on_alloc=0 audit=0 apparmor=0 cryptomgr.notests nowatchdog module_blacklist=kvm
+append initrd=initrd root=UUID=$uuid rw console=ttyS0 quiet mitigations=off nokaslr init_on_alloc=0 audit=0 apparmor=0 selinux=0 systemd.ssh_auto=no cryptomgr.notests nowatchdog module_blacklist=kvm
 END
 
 # The first 64 MiB hold the partition table and a FAT partition with the kernel. The root follows.
 truncate --size 4G "$root/disk"
-printf '1MiB,63MiB,c,*\n64MiB,,83\n' | in_guest sfdisk --quiet /disk
+printf '1MiB,63MiB,e,*\n64MiB,,83\n' | in_guest sfdisk --quiet /disk
 in_guest dd if=/usr/lib/syslinux/mbr/mbr.bin of=/disk conv=notrunc status=none
-in_guest mkfs.vfat --offset 2048 /disk $((63 * 1024)) >/dev/null 2>&1
-in_guest mcopy -i /disk@@1M "/boot/vmlinuz-$kernel" ::vmlinuz
-in_guest mcopy -i /disk@@1M /boot/{initrd,syslinux.cfg} ::
-in_guest syslinux --offset $((1024 * 1024)) /disk
+in_guest mkfs.vfat -C -h 2048 /fat $((63 * 1024)) >/dev/null
+in_guest mcopy -i /fat "/boot/vmlinuz-$kernel" ::vmlinuz
+in_guest mcopy -i /fat /boot/{initrd,syslinux.cfg} ::
+in_guest syslinux /fat
+in_guest dd if=/fat of=/disk bs=1M seek=1 conv=notrunc status=none
+rm "$root/fat"
 mv "$root/disk" "$work/disk"
 image_tool mke2fs -q -t ext4 -U $uuid -E offset=$((64 * 1024 * 1024)),lazy_itable_init=0 -d "$root" "$work/disk" 4032M
 image_tool qemu-img convert -f raw -O qcow2 "$work/disk" "$disk"
