@@ -22,23 +22,31 @@ done
 install -D "$(type -P kubeadm)" "$root/usr/local/libexec/kubeadm"
 "$here/../node/images.sh" "$root" 400
 
-# Only kubeadm starts containerd, so a guest that is no node boots sooner.
+# Under emulation each process takes a second or more to start, so a guest runs only what a node needs.
+# containerd waits for kubeadm.
 in_guest systemctl --quiet disable containerd
 in_guest systemctl --quiet enable systemd-networkd kubelet
-in_guest systemctl --quiet mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer e2scrub_reap \
-  getty{.target,-static} ldconfig sshd-keygen systemd-{logind,hwdb-update,journal-catalog-update}
+in_guest systemctl --quiet mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim,systemd-tmpfiles-clean}.timer \
+  e2scrub_reap getty{.target,-static} kmod-static-nodes ldconfig modprobe@ sshd-keygen \
+  {dev-hugepages,dev-mqueue,sys-kernel-debug,sys-kernel-tracing}.mount proc-sys-fs-binfmt_misc.automount \
+  systemd-{binfmt,hwdb-update,journal-catalog-update,journal-flush,logind,network-generator,networkd-persistent-storage} \
+  systemd-{random-seed,remount-fs,sysusers,tmpfiles-setup-dev,tmpfiles-setup-dev-early,udev-load-credentials,update-done}
+rm "$root"/usr/lib/systemd/system-generators/systemd-*
 rm -f "$root"/etc/ssh/ssh_host_* "$root/etc/hostname" "$root/var/lib/dbus/machine-id"
 truncate --size 0 "$root"/etc/{machine-id,resolv.conf}
 
+# A volume with no disk in its VM's spec is on SATA.
 kernel=$(ls "$root/usr/lib/modules")
-in_guest mktirfs -o /boot/initrd --include-modules=virtio_blk --microcode=no --auto-modules=no "$kernel"
+in_guest mktirfs -o /boot/initrd --include-modules=virtio_blk,ahci,sd_mod --microcode=no --auto-modules=no "$kernel"
 uuid=00000000-0000-4000-8000-000000000001
-# Under emulation, guarding against the processor's flaws is slow and of no use.
+# Hardening is slow under emulation, and this guest has nothing to protect.
+unhardened=(mitigations=off clearcpuid=smap nokaslr norandmaps rodata=off init_on_alloc=0 hardened_usercopy=off
+  randomize_kstack_offset=off audit=0 apparmor=0 selinux=0 cryptomgr.notests nowatchdog)
 cat >"$root/boot/syslinux.cfg" <<END
 default linux
 label linux
 kernel vmlinuz
-append initrd=initrd root=UUID=$uuid rw console=ttyS0 quiet mitigations=off nokaslr init_on_alloc=0 audit=0 apparmor=0 selinux=0 systemd.ssh_auto=no cryptomgr.notests nowatchdog module_blacklist=kvm
+append initrd=initrd root=UUID=$uuid rw console=ttyS0 quiet ${unhardened[*]}
 END
 
 # The first 64 MiB hold the partition table and a FAT partition with the kernel. The root follows.
