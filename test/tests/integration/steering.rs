@@ -76,8 +76,13 @@ async fn a_migration_fails_or_is_held_at_its_handover() -> Result<()> {
     assert_eq!(stayed["status"]["nodeName"], HOST);
 
     hold_migration(&api, "a").await?;
-    steer::migrations(&api, "a", Migration::HoldAtHandover).await?;
-    api.until_reason(VM, "a", "ReadinessGatesNotReady").await?;
+    for (hold, reason) in [
+        (Migration::HoldAsSourceEnds, "PodTerminating"),
+        (Migration::HoldAtHandover, "ReadinessGatesNotReady"),
+    ] {
+        steer::migrations(&api, "a", hold).await?;
+        api.until_reason(VM, "a", reason).await?;
+    }
     let held = api.get(VMI, "a").await?;
     assert_eq!(held["status"]["nodeName"], SPARE_HOST);
     assert_eq!(held["status"]["interfaces"], before["status"]["interfaces"]);

@@ -9,7 +9,7 @@ use super::conditions::Conditions;
 use super::guests::Guests;
 use super::launcher::{self, VMI_UID_LABEL};
 use super::objects::{Objects, annotation, entering, has_ended, phase};
-use super::steer::{self, StartFailure};
+use super::steer::{self, Migration, StartFailure};
 use super::storage::{self, State};
 use super::{VMI_FINALIZER, devices, scheduler};
 use crate::api::{condition, is_deleting, merged, name, text, uid};
@@ -50,9 +50,11 @@ pub async fn step(objects: &mut Objects, guests: &Guests) -> Result<()> {
 /// Those that follow from the VMI as it was before the step, so Ready comes one write after Running.
 fn conditions(vmi: &Value, pod: &Value) -> Conditions {
     let (mut conditions, ready) = (Conditions::of(vmi), condition(pod, "Ready"));
+    let is_judged_by_source = Migration::asked_of(vmi) == Migration::HoldAsSourceEnds
+        && condition(pod, launcher::UNPAUSED).is_null();
     if pod.is_null() {
         conditions.set("Ready", false, "PodNotExists", "virt-launcher pod has not yet been scheduled");
-    } else if is_deleting(pod) || has_ended(pod) {
+    } else if is_deleting(pod) || has_ended(pod) || is_judged_by_source {
         conditions.set("Ready", false, "PodTerminating", "virt-launcher pod is terminating");
     } else if phase(vmi) != "Running" {
         conditions.set("Ready", false, "GuestNotRunning", "Guest VM is not reported as running");

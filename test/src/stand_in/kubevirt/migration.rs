@@ -131,8 +131,9 @@ impl Step<'_> {
     /// The VMI is not Ready until the target Pod's gate opens.
     async fn finish_handover(&mut self, asked: Migration) -> Result<()> {
         if !self.target.is_null() && condition(self.target, UNPAUSED).is_null() {
+            let is_held = [Migration::HoldAtHandover, Migration::HoldAsSourceEnds].contains(&asked);
             // A step that has just changed something may not have reached the VM's status yet.
-            if asked == Migration::HoldAtHandover || self.objects.has_changed {
+            if is_held || self.objects.has_changed {
                 return Ok(());
             }
             tokio::time::sleep(MOMENT).await;

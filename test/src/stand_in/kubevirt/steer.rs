@@ -33,8 +33,10 @@ pub enum Migration {
     Succeed,
     /// It stays `Running`, with its target Pod and its place among the host's two.
     Hold,
-    /// It stays where the VMI has its new host and its old address, and is not Ready.
+    /// It stays where the VMI has its new host and its old address, and is not Ready: `ReadinessGatesNotReady`.
     HoldAtHandover,
+    /// The same with `PodTerminating`, which KubeVirt gives when it sees the source Pod end before the host changes.
+    HoldAsSourceEnds,
     /// It fails once it is `Running`.
     Fail,
 }
@@ -42,7 +44,10 @@ pub enum Migration {
 impl Migration {
     pub(super) fn asked_of(vmi: &Value) -> Self {
         let is_asked = |it: &Self| annotation(vmi, MIGRATION) == Some(&format!("{it:?}"));
-        [Self::Hold, Self::HoldAtHandover, Self::Fail].into_iter().find(is_asked).unwrap_or(Self::Succeed)
+        [Self::Hold, Self::HoldAtHandover, Self::HoldAsSourceEnds, Self::Fail]
+            .into_iter()
+            .find(is_asked)
+            .unwrap_or(Self::Succeed)
     }
 }
 
