@@ -16,6 +16,7 @@ use crate::layout::Layout;
 capkv_lab::tests![
     a_guest_that_did_not_boot_from_the_user_data_is_not_believed,
     a_silent_guest_meets_a_deadline_and_holds_no_worker,
+    a_guest_that_is_slow_to_log_in_passes,
     a_users_key_is_used_and_a_bad_one_named,
     user_data_that_takes_no_account_is_named_or_passed_on,
     a_misshapen_machine_is_explained_and_can_be_deleted,
@@ -137,6 +138,22 @@ async fn a_silent_guest_meets_a_deadline_and_holds_no_worker() -> Result<()> {
     run(&mut deaf).await?;
     until_waiting(&api, "no answer within").await?;
     ready_machine(&api, "other").await.map(drop)
+}
+
+async fn a_guest_that_is_slow_to_log_in_passes() -> Result<()> {
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    machine(&api, "m", with_ssh()).await?;
+    let slow_down = |user_data: String| {
+        let mut config: Value = serde_saphyr::from_str(&user_data).unwrap();
+        let account = config["users"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == "capk");
+        let key = &mut account.unwrap()["ssh_authorized_keys"][0];
+        *key = json!(format!(r#"command="sleep 11; eval $SSH_ORIGINAL_COMMAND" {}"#, text(key)));
+        config.to_string()
+    };
+    let guest = SshGuest::boot_with(&api, "m", slow_down).await?;
+    guest.finish_bootstrap()?;
+    api.until_condition(KV_MACHINE, "m", CHECK, CHECK).await.map(drop)
 }
 
 async fn a_users_key_is_used_and_a_bad_one_named() -> Result<()> {

@@ -9,31 +9,32 @@ use russh::client::{self, Config, Handler};
 use russh::keys::{PrivateKeyWithHashAlg, PublicKeyOrCertificate};
 use russh::{ChannelMsg, Disconnect};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout;
 
 use super::account::NAME;
 use super::keys::KeyPair;
 use crate::verdict::Verdict;
 
-const DEADLINE: Duration = Duration::from_secs(10);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+/// A guest is at its busiest while it bootstraps, and each login that is given up adds to its load.
+const LOGIN_DEADLINE: Duration = Duration::from_secs(30);
 const SENTINEL: &str = "/run/cluster-api/bootstrap-success.complete";
 const FOUND: &str = "sentinel-found";
 const MAX_OUTPUT_BYTES: usize = 4096;
 
 pub async fn attempt(address: IpAddr, keys: &KeyPair, token: Option<&str>) -> Verdict {
     let address = SocketAddr::new(address, 22);
-    let deadline = Instant::now() + DEADLINE;
-    let socket = match timeout_at(deadline, TcpStream::connect(address)).await {
+    let socket = match timeout(CONNECT_DEADLINE, TcpStream::connect(address)).await {
         Ok(Ok(socket)) => socket,
         Ok(Err(error)) => return not_connected(address, error.kind()),
         Err(_) => return not_connected(address, ErrorKind::TimedOut),
     };
-    let failure = match timeout_at(deadline, ask(socket, keys)).await {
+    let failure = match timeout(LOGIN_DEADLINE, ask(socket, keys)).await {
         Ok(Ok(Some(output))) => return judge(address, &output, token),
         Ok(Ok(None)) => "the key is not accepted yet".into(),
         Ok(Err(russh::Error::IO(error))) => error.kind().to_string(),
         Ok(Err(_)) => "the SSH exchange failed".into(),
-        Err(_) => format!("no answer within {DEADLINE:?}"),
+        Err(_) => format!("no answer within {LOGIN_DEADLINE:?}"),
     };
     still_booting(address, &failure)
 }
@@ -44,7 +45,7 @@ fn not_connected(address: SocketAddr, error: ErrorKind) -> Verdict {
         return still_booting(address, &error.to_string());
     }
     let failure = match error {
-        ErrorKind::TimedOut => format!("no answer within {DEADLINE:?}"),
+        ErrorKind::TimedOut => format!("no answer within {CONNECT_DEADLINE:?}"),
         other => other.to_string(),
     };
     let message = format!(
