@@ -40,11 +40,16 @@ async fn each_obstacle_is_named() -> Result<()> {
                 "absent",
             ),
             // KubeVirt accepts this, and libvirt does not.
-            ("libvirt", "/domain/cpu/cores", json!(300), "VMNotReady", "CPU"),
+            (
+                "libvirt",
+                "/domain/cpu",
+                json!({ "features": [{ "name": "misspelt", "policy": "disable" }] }),
+                "VMNotReady",
+                "feature: misspelt",
+            ),
         ];
         for (machine, field, value, ..) in &faults {
             let mut spec = sound.clone();
-            instance(&mut spec)["domain"]["resources"] = json!({ "requests": { "cpu": "10m" } });
             *instance(&mut spec).pointer_mut(field).expect("the flavor has this field") = value.clone();
             cluster.add_machine(machine, &spec, "").await?;
         }

@@ -191,10 +191,6 @@ pub fn bind(spec: &mut Value, binding: &str) {
     instance(spec)["domain"]["devices"]["interfaces"] = json!([{ "name": "default", binding: {} }]);
 }
 
-pub fn uid(object: &Value) -> &str {
-    text(&object["metadata"]["uid"])
-}
-
 pub fn address(vmi: &Value) -> &str {
     text(&vmi["status"]["interfaces"][0]["ipAddress"])
 }
