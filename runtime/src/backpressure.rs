@@ -36,7 +36,8 @@ impl<B> Policy<Request<Body>, Response<B>, BoxError> for Patience {
         // After any other answer a creation may still land, and its caller has to know.
         let is_in_doubt = request.method() == Method::POST
             && !answer.as_ref().is_ok_and(|it| it.status() == StatusCode::TOO_MANY_REQUESTS);
-        if is_in_doubt || is_eviction(request) { None } else { self.0.retry(request, answer) }
+        let is_final = is_in_doubt || is_eviction(request) || asks_for_virt_api(request);
+        if is_final { None } else { self.0.retry(request, answer) }
     }
 
     fn clone_request(&mut self, request: &Request<Body>) -> Option<Request<Body>> {
@@ -82,6 +83,11 @@ fn pause<B>(answer: &Response<B>) -> Option<Duration> {
 /// There 429 is a disruption budget's refusal, which a worker must not sit out.
 fn is_eviction(request: &Request<Body>) -> bool {
     request.method() == Method::POST && request.uri().path().ends_with("/eviction")
+}
+
+/// There 503 says that virt-api is down, which is what the caller wants to know.
+fn asks_for_virt_api(request: &Request<Body>) -> bool {
+    request.uri().path() == "/apis/subresources.kubevirt.io/v1"
 }
 
 #[cfg(test)]
