@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
 use capkv_lab::network::SERVICE_RANGE;
-use capkv_lab::plane::ADMIN_TOKEN;
+use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::stand_in::cluster_api::machine_spec;
 use capkv_lab::stand_in::go_provider::GoProvider;
 use capkv_lab::tests;
+use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
@@ -23,6 +24,7 @@ tests![
     before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing,
     it_says_what_narrow_credentials_hide,
     it_fails_where_cluster_api_or_kubevirt_is_missing,
+    it_fails_where_kubevirt_does_not_run,
     an_invalid_infra_namespace_gets_into_no_remedy,
     a_tenant_is_read_after_its_mirrors,
 ];
@@ -189,6 +191,45 @@ async fn it_fails_where_cluster_api_or_kubevirt_is_missing() -> Result<()> {
     assert_finds(&infra.json()?, "provider", "Warning", &["clusterctl init"]);
     assert_finds(&infra.json()?, "rights", "NotChecked", &[]);
     run(layout.infra_plane, &layout.infra, "status c").await?.assert(1, "not a management cluster");
+    Ok(())
+}
+
+async fn it_fails_where_kubevirt_does_not_run() -> Result<()> {
+    const INSTALLATION: Kind = Kind { api_version: "kubevirt.io/v1", name: "KubeVirt" };
+    const DAEMON_SET: Kind = Kind { api_version: "apps/v1", name: "DaemonSet" };
+    const API_SERVICE: Kind = Kind { api_version: "apiregistration.k8s.io/v1", name: "APIService" };
+    // It has no controllers, so each status stays as it is written.
+    let plane = Plane::start(&unique("infra")).await?;
+    plane.install(&[VM, VMI, INSTALLATION]).await?;
+    let api = plane.namespace("kubevirt").await?;
+    api.create(INSTALLATION, "kubevirt", json!({ "spec": {} })).await?;
+    let available = json!([{ "type": "Available", "status": "True" }]);
+    let status = json!({ "observedKubeVirtVersion": "v1.9.0", "conditions": available });
+    api.patch_status(INSTALLATION, "kubevirt", status).await?;
+    let pod = json!({ "metadata": { "labels": { "a": "b" } }, "spec": { "containers": [{ "name": "a", "image": "a" }] } });
+    let workload = json!({ "spec": { "selector": { "matchLabels": { "a": "b" } }, "template": pod } });
+    api.create(DAEMON_SET, "virt-handler", workload.clone()).await?;
+    api.patch_status(DAEMON_SET, "virt-handler", json!({ "numberAvailable": 1 })).await?;
+    let doctor = async || run(&plane, &api, "doctor -o json").await?.json();
+    for name in ["virt-api", "virt-controller"] {
+        api.create(DEPLOYMENT, name, workload.clone()).await?;
+        assert_finds(&doctor().await?, "kubevirt", "Failed", &[name, "no available Pod"]);
+        let status = json!({ "replicas": 1, "readyReplicas": 1, "availableReplicas": 1 });
+        api.patch_status(DEPLOYMENT, name, status).await?;
+    }
+    assert_finds(&doctor().await?, "kubevirt", "Passed", &[]);
+
+    let spec = json!({
+        "group": "subresources.kubevirt.io", "version": "v1", "groupPriorityMinimum": 1000, "versionPriority": 15,
+        "service": { "namespace": "kubevirt", "name": "virt-api" },
+    });
+    api.within("").create(API_SERVICE, "v1.subresources.kubevirt.io", json!({ "spec": spec })).await?;
+    let report = eventually(|| async {
+        let report = doctor().await?;
+        ensure!(report.to_string().contains("virt-api does not answer"), "{report}");
+        Ok(report)
+    });
+    assert_finds(&report.await?, "kubevirt", "Failed", &["virt-api does not answer"]);
     Ok(())
 }
 

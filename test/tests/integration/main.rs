@@ -26,9 +26,12 @@ mod faults;
 mod fixtures;
 mod fleet;
 mod gitops;
+mod guest_identity;
 mod host_drain;
 mod kubestellar;
+mod kubevirt_causes;
 mod limits;
+mod live_migration;
 mod load_balancer;
 mod machine;
 mod machine_safety;
@@ -74,10 +77,14 @@ fn main() {
             fleet::tests(),
             fleet::in_both_layouts(),
             gitops::tests(),
+            guest_identity::tests(),
             host_drain::tests(),
             host_drain::in_both_layouts(),
             kubestellar::tests(),
+            kubevirt_causes::tests(),
+            kubevirt_causes::in_both_layouts(),
             limits::tests(),
+            live_migration::tests(),
             load_balancer::tests(),
             machine::tests(),
             machine::in_both_layouts(),
