@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
 use crate::meta::{Meta, Present};
@@ -33,8 +34,9 @@ pub struct VmiTemplate {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct VmiTemplateSpec {
+    pub readiness_probe: Option<Present>,
     pub hostname: Option<String>,
     pub domain: Domain,
     pub volumes: Vec<Volume>,
@@ -124,13 +126,14 @@ pub struct StartFailure {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Condition {
     #[serde(rename = "type")]
     pub kind: String,
     pub status: String,
     pub reason: String,
     pub message: String,
+    pub last_transition_time: Option<Timestamp>,
 }
 
 impl Condition {
@@ -143,7 +146,19 @@ impl Condition {
 /// The gate means "not paused", and KubeVirt sets it on a migration's new Pod just after the handover.
 fn waits_for_gate(conditions: &[Condition]) -> bool {
     conditions.iter().any(|it| it.kind == "Ready" && it.reason == "ReadinessGatesNotReady")
-        && !conditions.iter().any(|it| it.kind == "Paused" && it.is_true())
+        && !is_paused(conditions)
+}
+
+/// The `Ready` condition, if it says only that the launcher Pod is ending, as a migration's old Pod does while the
+/// guest runs on in the new one. A container that is not ready may also mean that the guest fails its probe.
+fn pod_is_ending(conditions: &[Condition], has_probe: bool) -> Option<&Condition> {
+    let ready = conditions.iter().find(|condition| condition.kind == "Ready")?;
+    let is_ending = ready.reason == "PodTerminating" || (ready.reason == "ContainersNotReady" && !has_probe);
+    (is_ending && !is_paused(conditions)).then_some(ready)
+}
+
+fn is_paused(conditions: &[Condition]) -> bool {
+    conditions.iter().any(|condition| condition.kind == "Paused" && condition.is_true())
 }
 
 /// The hostname that is stated, else the name up to its first dot.
@@ -165,9 +180,16 @@ impl VirtualMachine {
 
     /// A migration's handover does not interrupt this.
     pub fn is_ready(&self) -> bool {
-        let runs = matches!(self.state(), "Running" | "Migrating");
-        !self.is_deleting()
-            && self.status.as_ref().is_some_and(|it| it.ready || (runs && waits_for_gate(&it.conditions)))
+        let Some(status) = self.status.as_ref().filter(|_| !self.is_deleting()) else { return false };
+        let has_probe = self.spec.template.spec.readiness_probe.is_some();
+        let is_at_handover = match self.state() {
+            "Migrating" => {
+                waits_for_gate(&status.conditions) || pod_is_ending(&status.conditions, has_probe).is_some()
+            }
+            "Running" => waits_for_gate(&status.conditions),
+            _ => false,
+        };
+        status.ready || is_at_handover
     }
 
     /// Whichever of the two fields gives it.
@@ -225,6 +247,7 @@ resource! {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VmiSpec {
+    pub readiness_probe: Option<Present>,
     pub eviction_strategy: String,
     pub hostname: Option<String>,
     pub networks: Vec<Network>,
@@ -266,6 +289,8 @@ pub struct VmiStatus {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct MigrationState {
+    pub completed: bool,
+    pub end_timestamp: Option<Timestamp>,
     pub failed: bool,
     pub failure_reason: String,
 }
@@ -292,10 +317,25 @@ impl VirtualMachineInstance {
 
     /// A migration's handover does not interrupt this.
     pub fn is_ready(&self) -> bool {
-        let is_at_handover = self.status.as_ref().is_some_and(|status| {
-            status.migration_state.as_ref().is_some_and(|it| !it.failed) && waits_for_gate(&status.conditions)
-        });
-        self.is_running() && (is_at_handover || self.condition("Ready").is_some_and(Condition::is_true))
+        self.is_running()
+            && (self.condition("Ready").is_some_and(Condition::is_true) || self.is_at_handover())
+    }
+
+    fn is_at_handover(&self) -> bool {
+        /// How long after a migration's end the old Pod may still give the `Ready` condition its reason.
+        const LAG: SignedDuration = SignedDuration::from_secs(30);
+        let Some(status) = &self.status else { return false };
+        let Some(migration) = status.migration_state.as_ref().filter(|state| !state.failed) else {
+            return false;
+        };
+        let is_of_old_pod = |ready: &Condition| match ready.last_transition_time.zip(migration.end_timestamp)
+        {
+            Some((since, end)) => since.duration_since(end) <= LAG,
+            None => !migration.completed,
+        };
+        waits_for_gate(&status.conditions)
+            || pod_is_ending(&status.conditions, self.spec.readiness_probe.is_some())
+                .is_some_and(is_of_old_pod)
     }
 
     pub fn host(&self) -> Option<&str> {
@@ -394,6 +434,36 @@ mod tests {
     }
 
     #[test]
+    fn the_old_pods_end_does_not_interrupt_readiness() {
+        let (just_now, long_ago) = (json!("2026-01-01T00:59:58Z"), json!("2026-01-01T00:00:00Z"));
+        for (reason, probe, end, expected) in [
+            ("PodTerminating", json!(null), json!(null), true),
+            ("PodTerminating", json!({}), just_now.clone(), true),
+            ("PodTerminating", json!(null), long_ago.clone(), false),
+            ("ContainersNotReady", json!(null), json!(null), true),
+            ("ContainersNotReady", json!(null), just_now.clone(), true),
+            ("ContainersNotReady", json!(null), long_ago, false),
+            ("ContainersNotReady", json!({}), just_now, false),
+            ("", json!(null), json!(null), false),
+        ] {
+            let ready = json!({
+                "type": "Ready", "status": "False", "reason": reason, "lastTransitionTime": "2026-01-01T01:00:00Z",
+            });
+            let is_over = !end.is_null();
+            let object = json!({
+                "spec": { "readinessProbe": probe, "template": { "spec": { "readinessProbe": probe } } },
+                "status": {
+                    "phase": "Running", "printableStatus": if is_over { "Running" } else { "Migrating" },
+                    "conditions": [ready], "migrationState": { "completed": is_over, "endTimestamp": end },
+                },
+            });
+            let vmi: VirtualMachineInstance = serde_json::from_value(object.clone()).unwrap();
+            let vm: VirtualMachine = serde_json::from_value(object.clone()).unwrap();
+            assert_eq!((vmi.is_ready(), vm.is_ready()), (expected, expected && !is_over), "{object}");
+        }
+    }
+
+    #[test]
     fn a_handover_does_not_interrupt_readiness() {
         const GATE: &str = "ReadinessGatesNotReady";
         for (reason, paused, migration, instance_is_ready, vm_is_ready) in [
@@ -402,7 +472,7 @@ mod tests {
             (GATE, "True", json!({ "completed": true }), false, false),
             (GATE, "False", json!({ "completed": true, "failed": true }), false, true),
             (GATE, "False", json!(null), false, true),
-            ("PodTerminating", "False", json!({}), false, false),
+            ("PodTerminating", "False", json!(null), false, false),
             ("ContainersNotReady", "False", json!({ "completed": true }), false, false),
             ("", "False", json!({ "completed": true }), false, false),
         ] {

@@ -49,7 +49,8 @@ fn assert_handover(history: &[Value], before: &Value) -> Result<()> {
     // The reason depends on which Pod KubeVirt is looking at just then.
     let once_running = history.iter().skip_while(|it| !is_ready(it));
     let reasons: Vec<_> = once_running.filter(|it| !is_ready(it)).map(|it| verdict(it, "Ready").1).collect();
-    let is_known = |reason| ["ReadinessGatesNotReady", "PodTerminating"].contains(reason);
+    let is_known =
+        |reason| ["ReadinessGatesNotReady", "PodTerminating", "ContainersNotReady"].contains(reason);
     assert!(!reasons.is_empty() && reasons.iter().all(is_known), "not Ready for {reasons:?}");
     let is_completed = |it: &Value| it["status"]["migrationState"]["completed"] == true;
     assert!(!is_completed(&later[0]) && later.last().is_some_and(is_completed), "it completes in between");

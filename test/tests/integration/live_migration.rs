@@ -15,6 +15,7 @@ capkv_lab::tests![
     time_in_the_queue_is_reported_and_costs_no_migration,
     a_quota_that_refuses_a_migration_is_named,
     a_machine_stays_ready_through_the_handover,
+    a_machine_stays_ready_while_the_old_pod_ends,
 ];
 
 const EVACUATED: &str = "HostEvacuated";
@@ -81,15 +82,23 @@ async fn a_quota_that_refuses_a_migration_is_named() -> Result<()> {
 }
 
 async fn a_machine_stays_ready_through_the_handover() -> Result<()> {
+    stays_ready(Migration::HoldAtHandover, "ReadinessGatesNotReady").await
+}
+
+async fn a_machine_stays_ready_while_the_old_pod_ends() -> Result<()> {
+    stays_ready(Migration::HoldAsSourceEnds, "PodTerminating").await
+}
+
+async fn stays_ready(hold: Migration, reason: &str) -> Result<()> {
     let layout = Layout::together().await?;
     let Layout { api, infra, infra_plane, .. } = &layout;
     layout.ready_cluster(json!({})).await?;
     let vmi = migratable_machine(&layout, "m").await?;
     let since = |machine: &Value| condition(machine, "Ready")["lastTransitionTime"].clone();
     let before = api.get(KV_MACHINE, "m").await?;
-    steer::migrations(infra, "m", Migration::HoldAtHandover).await?;
+    steer::migrations(infra, "m", hold).await?;
     launcher::drain(infra_plane, &vmi).await?;
-    infra.until(VMI, "m", |it| condition(it, "Ready")["reason"] == "ReadinessGatesNotReady").await?;
+    infra.until(VMI, "m", |it| condition(it, "Ready")["reason"] == reason).await?;
     assert!(is_ready(&poke(api, "m").await?));
     finish_migration(infra, "m").await?;
     until_migrated(&layout, &vmi).await?;
