@@ -8,6 +8,8 @@ shift
 
 cp -rT "$here/root" "$folder"
 cp -r /etc/alternatives "$folder/etc"
+# The cloud-init of Debian 13 does not start without these.
+install -D -m 644 -t "$folder/etc/ssl/certs" /etc/ssl/certs/ca-certificates.crt
 mkdir -p "$folder"/usr/{lib/modules,local/libexec}
 for program; do
   cp "$(type -P "$program")" "$folder/usr/local/libexec"
