@@ -86,11 +86,11 @@ KUBEVIRT_BIN=$(realpath "$KUBEVIRT_BIN")
 capi=${CAPI_BIN:-$TOOLS/cluster-api} metallb=${METALLB_BIN:-$TOOLS/metallb}
 fill image-tools "${image_tools[*]}" unpack_image_tools
 
-layer system "$(checksum test/kubevirt/system*)" test/kubevirt/system.sh
+layer system "$(checksum test/kubevirt/{debian.sh,system*})" test/kubevirt/system.sh
 layer kubevirt "$(checksum "${kubevirt_programs[@]/#/$KUBEVIRT_BIN/}" "${kubevirt_files[@]/#/$KUBEVIRT_BIN/}")" kubevirt
 layer cdi "$(checksum "${cdi_programs[@]/#/$KUBEVIRT_BIN/}")" cdi
 layer idle "$(checksum test/kubevirt/idle*)" container_disk idle.sh
-fill guest-packages "$(checksum test/kubevirt/guest-packages.sh)" test/kubevirt/guest-packages.sh
+fill guest-packages "$(checksum test/kubevirt/{debian,guest-packages}.sh)" test/kubevirt/guest-packages.sh
 layer node "$(checksum test/kubevirt/guest* test/node/{images.sh,root/etc/kubelet.d} "$capi/etcd" "$TOOLS/bin/kubeadm")" \
   container_disk guest.sh
 layer pause "$(checksum "$TOOLS/node/usr/bin/busybox")" one_program "$TOOLS/node/usr/bin/busybox" busybox

@@ -8,7 +8,7 @@ source "$(dirname "$0")/debian.sh"
 bootstrap extract "$root" base-files bash coreutils dash findutils grep iproute2 ipxe-qemu libc-bin libnbd0 libsqlite3-0 \
   libvirt-clients libvirt-daemon libvirt-daemon-driver-qemu libvirt-daemon-log mount ncat nftables passt procps \
   qemu-system-x86 qemu-utils seabios sed tar util-linux xorriso
-rm -rf "$root"/usr/share/{doc,locale,man} "$root"/{dev,var/cache,var/lib/apt}/*
+rm -rf "$root"/usr/share/{doc,locale,man} "${root:?}"/{dev,var/cache,var/lib/apt}/*
 # libvirt would read the machine's firmware tables with this.
 rm -f "$root/usr/sbin/dmidecode"
 cp -rT "$here/system" "$root"
