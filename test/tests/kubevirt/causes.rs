@@ -136,14 +136,14 @@ async fn the_doctor_notices_that_kubevirt_is_down() -> Result<()> {
                 format!("scale --namespace=kubevirt --replicas={replicas} deployments {deployments}");
             run(&mut cluster.plane.kubectl(&arguments)).await
         };
-        until_verdict("PASS").await?;
+        until_verdict("passed").await?;
         // The operator would bring the others back.
         scale("virt-operator", 0).await?;
         cluster.plane.api.within("kubevirt").until_none(&[POD], "kubevirt.io=virt-operator").await?;
         scale("virt-api virt-controller", 0).await?;
-        let noticed = until_verdict("FAIL").await;
+        let noticed = until_verdict("FAILED").await;
         scale("virt-operator virt-api virt-controller", 1).await?;
-        noticed.and(until_verdict("PASS").await)
+        noticed.and(until_verdict("passed").await)
     })
     .await
 }

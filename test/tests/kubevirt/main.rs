@@ -12,7 +12,7 @@ use capkv_lab::suite;
 use tokio::sync::OnceCell;
 
 fn main() {
-    suite::run(Some(1), [lifecycle::tests(), guests::tests(), causes::tests(), contract::tests()])
+    suite::run(Some(1), [contract::tests(), lifecycle::tests(), guests::tests(), causes::tests()])
 }
 
 /// All tests share one lab. If it does not start, each fails with the cause.
