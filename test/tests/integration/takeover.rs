@@ -105,7 +105,6 @@ fn go_template(flavor: &str, namespace: &str) -> Result<Vec<Value>> {
 
 async fn the_go_templates_work_unedited() -> Result<()> {
     let plane = management().await?;
-    plane.apply(include_str!("discontinued_passt.yaml")).await?;
     for flavor in ["", "-kccm", "-lb-kccm", "-persistent-storage-kccm", "-ext-infra", "-passt-kccm"] {
         let (api, mut infra) = Layout::together().await.map(|it| (it.api, it.infra))?;
         if flavor == "-ext-infra" {

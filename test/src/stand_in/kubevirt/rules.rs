@@ -54,6 +54,7 @@ fn check_devices(spec: &Value) -> Checked {
     each_is_among("domain.devices.interfaces", interfaces, networks)?;
     each_is_among("domain.devices.disks", items(&devices["disks"]), items(&spec["volumes"]))?;
     for interface in interfaces {
+        require(interface.get("passt").is_none(), "the passt binding is discontinued")?;
         let bindings = BINDINGS.iter().filter(|it| interface.get(it).is_some()).count();
         require(bindings == 1, format!("{} must have exactly one binding", interface["name"]))?;
         let is_on_pod_network =
