@@ -59,6 +59,7 @@ full-lab: light-lab
 	@hack/tools.sh kube-scheduler kubeadm kubelet kustomize
 	@hack/full-lab.sh
 
+# The tests turn this feature on. With it here too, they need no second build of everything that uses tokio.
 light-lab:
 	@hack/tools.sh $(LAB_TOOLS)
-	cargo build --locked --workspace
+	cargo build --locked --workspace --features tokio/test-util
