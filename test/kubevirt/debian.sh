@@ -15,7 +15,7 @@ image_tool() {
 bootstrap() {
   local variant=$1 folder=$2
   shift 2
-  unshare --mount "$tools/image-tools/usr/bin/mmdebstrap" --quiet --mode=root --variant="$variant" --include="$*" \
+  PATH=$tools/image-tools/usr/bin:$PATH unshare --mount mmdebstrap --quiet --mode=root --variant="$variant" --include="$*" \
     --keyring="$tools/image-tools/usr/share/keyrings/debian-archive-keyring.gpg" \
     --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/'{doc,locale,man}'/*' trixie "$folder" </dev/null
 }
