@@ -20,7 +20,13 @@ for program in kube-{apiserver,controller-manager,proxy,scheduler} kubelet "${CA
   install "$(type -P "$program")" "$root/usr/local/bin"
 done
 install -D "$(type -P kubeadm)" "$root/usr/local/libexec/kubeadm"
-"$here/../node/images.sh" "$root" 400
+# Containers see only /usr, so these may not be links through /etc/alternatives.
+for name in {ip,ip6}tables{,-restore,-save}; do
+  ln -sf xtables-nft-multi "$root/usr/sbin/$name"
+done
+# Without it a worker's kubelet complains twice a second.
+mkdir -p "$root/etc/kubernetes/manifests"
+"$here/../node/images.sh" "$root" GOGC=400 GOMAXPROCS=1
 
 # Under emulation each process takes a second or more to start, so a guest runs only what a node needs.
 # containerd waits for kubeadm.
@@ -42,11 +48,13 @@ uuid=00000000-0000-4000-8000-000000000001
 # Hardening is slow under emulation, and this guest has nothing to protect.
 unhardened=(mitigations=off clearcpuid=smap nokaslr norandmaps rodata=off init_on_alloc=0 hardened_usercopy=off
   randomize_kstack_offset=off audit=0 apparmor=0 selinux=0 cryptomgr.notests nowatchdog)
+# So are fine timers, preemption, and a fifth level of page tables.
+plain=(highres=off preempt=none no5lvl nopku)
 cat >"$root/boot/syslinux.cfg" <<END
 default linux
 label linux
 kernel vmlinuz
-append initrd=initrd root=UUID=$uuid rw console=ttyS0 quiet ${unhardened[*]}
+append initrd=initrd root=UUID=$uuid rw console=ttyS0 quiet ${unhardened[*]} ${plain[*]}
 END
 
 # The first 64 MiB hold the partition table and a FAT partition with the kernel. The root follows.

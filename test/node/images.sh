@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Usage: images.sh FOLDER [GOGC]. Gives the machine image in FOLDER the container images that kubeadm and the demo
-# ask for, and the settings that containerd needs for them.
+# Usage: images.sh FOLDER [VARIABLE=VALUE...]. Gives the machine image in FOLDER the container images that kubeadm
+# and the demo ask for, and the settings that containerd needs for them.
 set -euo pipefail
-folder=$1 go_gc=${2:-100}
+folder=$1
+environment=$(printf '"%s",' PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin "${@:2}")
 packages=$(dirname "$0")/../../.tools/node
 web=localhost/lab/web:1
 
@@ -30,7 +31,7 @@ for image in $(kubeadm config images list --kubernetes-version "$(kubeadm versio
   config=${#manifest[@]}.json
   cat >"$folder/images/$config" <<END
 {"os": "linux", "architecture": "$(dpkg --print-architecture)", "author": "$image",
- "config": {"Entrypoint": $command, "Env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin", "GOGC=$go_gc"]},
+ "config": {"Entrypoint": $command, "Env": [${environment%,}]},
  "rootfs": {"type": "layers", "diff_ids": ["sha256:${digest%% *}"]}}
 END
   manifest+=("{\"Config\": \"$config\", \"RepoTags\": [\"$image\"], \"Layers\": [\"layer.tar\"]}")

@@ -1,0 +1,6 @@
+# A probe every second would be much of this guest's work.
+spec:
+  containers:
+  - name: kube-apiserver
+    livenessProbe: {periodSeconds: 60}
+    readinessProbe: {periodSeconds: 20}
