@@ -78,6 +78,10 @@ impl fmt::Display for Key {
 #[error("{message}")]
 pub struct Error {
     code: Option<u16>,
+    /// The answer was Kubernetes' own kind of error, and not a page from a gateway in front of it.
+    is_status: bool,
+    /// The name of the object that the API server says the error is about.
+    subject: String,
     message: String,
 }
 
@@ -85,11 +89,12 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub fn other(message: impl Into<String>) -> Self {
-        Self { code: None, message: message.into() }
+        Self { code: None, is_status: false, subject: String::new(), message: message.into() }
     }
 
+    /// The credentials lack a right. A gateway's refusal says nothing of that.
     pub fn is_forbidden(&self) -> bool {
-        self.code == Some(403)
+        self.is_status && self.code == Some(403)
     }
 
     pub(crate) fn is_too_large(&self) -> bool {
@@ -101,6 +106,7 @@ impl Error {
         self.code.is_none_or(|code| code >= 500)
     }
 
+    /// Any 404. A gateway may send one too, so it does not prove that anything is absent.
     pub fn is_not_found(&self) -> bool {
         self.code == Some(404)
     }
@@ -112,14 +118,21 @@ impl Error {
 
     /// The object changed since it was read, or its name is taken.
     pub fn is_conflict(&self) -> bool {
-        self.code == Some(409)
+        self.is_status && self.code == Some(409)
     }
 }
 
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self { code: Some(status.code), message: status.message },
+            kube::Error::Api(status) => Self {
+                // A gateway's own JSON decodes as a status with no code.
+                code: Some(status.code).filter(|code| *code != 0),
+                // A reason is one word. For a page that is no status, kube puts a sentence there.
+                is_status: !status.reason.is_empty() && !status.reason.contains(' '),
+                subject: status.details.map(|details| details.name).unwrap_or_default(),
+                message: status.message,
+            },
             kube::Error::SerdeError(_) => Self::other("the API server's answer could not be decoded"),
             other => Self::other(format!("cannot reach the API server: {}", root_cause(&other))),
         }
@@ -229,15 +242,40 @@ impl Client {
 
     /// Whether the API server serves this kind.
     pub async fn serves<K: Kind>(&self) -> Result<bool> {
-        let listed = within_deadline(self.inner.list_api_group_resources(&K::api_version(&()))).await;
-        let resources = absent_if_not_found(listed)?.map(|list| list.resources).unwrap_or_default();
-        Ok(resources.iter().any(|resource| resource.name == K::plural(&())))
+        let version = K::api_version(&());
+        match within_deadline(self.inner.list_api_group_resources(&version)).await {
+            Ok(list) => Ok(list.resources.iter().any(|resource| resource.name == K::plural(&()))),
+            // The API server's 404 for an unknown group looks like a gateway's, so its list of groups decides.
+            Err(error) if error.is_not_found() => {
+                let groups = within_deadline(self.inner.list_api_groups()).await?.groups;
+                let mut versions = groups.iter().flat_map(|group| &group.versions);
+                if groups.is_empty() || versions.any(|served| served.group_version == version) {
+                    return Err(error);
+                }
+                Ok(false)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// As [`Self::list`], where a kind that is not installed has no objects.
+    pub async fn list_if_served<K: Kind>(&self, namespace: &str, labels: &str) -> Result<Vec<K>> {
+        match self.list(namespace, labels).await {
+            Err(error) if error.is_not_found() && !self.serves::<K>().await? => Ok(Vec::new()),
+            listed => listed,
+        }
     }
 
     /// `None` only if the API server says that the object does not exist.
     pub async fn get<K: Kind>(&self, key: &Key) -> Result<Option<K>> {
         let request = object_request::<K>(key)?.get(&key.name, &GetParams::default());
-        absent_if_not_found(self.send(request).await)
+        match absent_if_not_found::<K>(self.send(request).await, &key.name)? {
+            // Any JSON decodes as an object with no labels, which would pass for somebody else's.
+            Some(object) if object.name() != key.name => {
+                Err(Error::other(format!("the answer is not the {} that was asked for", K::kind(&()))))
+            }
+            found => Ok(found),
+        }
     }
 
     /// Reads in pages, which get smaller if one is too large.
@@ -314,7 +352,7 @@ impl Client {
         let (body, params) = (eviction.to_string().into_bytes(), PostParams::default());
         let request =
             object_request::<Pod>(&Key::of(seen))?.create_subresource("eviction", seen.name(), &params, body);
-        absent_if_not_found(self.send::<IgnoredAny>(request).await).map(drop)
+        absent_if_not_found(self.send::<IgnoredAny>(request).await, seen.name()).map(drop)
     }
 
     async fn delete_at<K: Kind>(
@@ -326,7 +364,7 @@ impl Client {
         let params =
             params.preconditions(Preconditions { uid: seen.meta().uid.clone(), resource_version: version });
         let request = object_request::<K>(&Key::of(seen))?.delete(seen.name(), &params);
-        absent_if_not_found(self.send::<IgnoredAny>(request).await).map(drop)
+        absent_if_not_found(self.send::<IgnoredAny>(request).await, seen.name()).map(drop)
     }
 
     pub(crate) fn collection<K: Resource<DynamicType = String>>(&self, path: &str) -> Api<K> {
@@ -373,9 +411,10 @@ async fn within_deadline<T>(call: impl Future<Output = kube::Result<T>>) -> Resu
     }
 }
 
-fn absent_if_not_found<T>(answer: Result<T>) -> Result<Option<T>> {
+/// Only the API server's own NotFound for the object of this name proves that it is absent.
+fn absent_if_not_found<T>(answer: Result<T>, name: &str) -> Result<Option<T>> {
     match answer {
-        Err(error) if error.is_not_found() => Ok(None),
+        Err(error) if error.is_not_found() && error.is_status && error.subject == name => Ok(None),
         other => other.map(Some),
     }
 }
@@ -425,6 +464,40 @@ mod tests {
                 (serde_json::from_value(exec).unwrap(), Some(Vec::new()));
             let error = Client::new(config).err().unwrap().to_string();
             assert!(error.contains(words) && !error.contains("hush"), "{error}");
+        }
+    }
+
+    /// Answers every request alike, as a gateway does that has lost its route.
+    async fn behind_gateway(code: u16, page: &'static str) -> Client {
+        crate::install_crypto();
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let answer = async move || (http::StatusCode::from_u16(code).unwrap(), page);
+        tokio::spawn(async move { axum::serve(listener, axum::Router::new().fallback(answer)).await });
+        let mut config = kube::Config::new(url.parse().unwrap());
+        config.root_cert = Some(Vec::new());
+        Client::new(config).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_gateways_page_proves_nothing() {
+        use capkv_api::kubevirt::VirtualMachine;
+        let vm: VirtualMachine =
+            serde_json::from_value(json!({ "metadata": { "namespace": "a", "name": "b" } })).unwrap();
+        for (code, page) in [
+            (404, "404 page not found"),
+            (404, r#"{"message": "no route"}"#),
+            (404, r#"{"code": 404, "message": "no route"}"#),
+            (404, r#"{"code": 404, "reason": "NotFound", "details": {"name": "a-tenant-of-the-gateway"}}"#),
+            (403, "<html>Forbidden</html>"),
+            (409, "Conflict"),
+            (200, "{}"),
+        ] {
+            let client = behind_gateway(code, page).await;
+            let error = client.get::<VirtualMachine>(&Key::of(&vm)).await.unwrap_err();
+            assert!(!error.is_forbidden() && !error.is_conflict(), "{page}");
+            assert!(client.list_if_served::<VirtualMachine>("a", "").await.is_err(), "{page}");
+            assert!(code == 200 || client.delete(&vm, DeleteParams::default()).await.is_err(), "{page}");
         }
     }
 

@@ -84,10 +84,7 @@ async fn list(object: &KubevirtCluster, infra: &Client, cluster: &Key) -> Result
         return Err(Error::other("spec.csiVolumes.matchLabels holds an invalid label"));
     }
     let selector: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let mut volumes = match infra.list::<DataVolume>(&cluster.namespace, &selector.join(",")).await {
-        Err(error) if error.is_not_found() => Vec::new(),
-        listed => listed?,
-    };
+    let mut volumes = infra.list_if_served::<DataVolume>(&cluster.namespace, &selector.join(",")).await?;
     // A VM's own disks have an owner.
     volumes.retain(|volume| {
         volume.metadata.owner_references.as_ref().is_none_or(Vec::is_empty)

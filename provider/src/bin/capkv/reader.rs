@@ -73,8 +73,7 @@ impl Reader {
 
     /// As [`Self::list`], where a kind that is not installed has no objects.
     pub async fn list_if_served<K: Kind>(&self, namespace: &str) -> Seen<Vec<K>> {
-        let listed = self.list(namespace, "").await;
-        listed.or_else(|error| if error.is_not_found() { Ok(Vec::new()) } else { Err(error) })
+        self.wait(self.client.list_if_served(namespace, "")).await
     }
 
     pub async fn serves<K: Kind>(&self) -> Seen<bool> {
