@@ -61,6 +61,13 @@ impl Node {
         self.readiness().is_some()
     }
 
+    /// Whether it says Ready, but has not reported since this time. A Node stays Ready for most of a minute
+    /// after its VM is restarted.
+    pub fn is_ready_only_from_before(&self, start: Option<&Time>) -> bool {
+        let heartbeat = self.readiness().and_then(|ready| ready.last_heartbeat_time.as_ref());
+        heartbeat.zip(start).is_some_and(|(heartbeat, start)| heartbeat.0 < start.0)
+    }
+
     pub fn has_taint(&self, key: &str) -> bool {
         self.spec.taints.iter().flatten().any(|taint| taint.key == key)
     }

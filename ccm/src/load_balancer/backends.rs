@@ -49,7 +49,6 @@ pub struct Roster(Vec<Candidate>);
 struct Candidate {
     node: Option<String>,
     vmi: Arc<VirtualMachineInstance>,
-    /// A Node stays Ready for most of a minute after its VM is restarted.
     is_booting: bool,
     /// A cordon comes before a shutdown, so traffic leaves in good time.
     is_last_resort: bool,
@@ -73,12 +72,11 @@ impl Roster {
         }
 
         let candidate = |node: &Arc<Node>| {
-            let (ready, vmi) = (node.readiness()?, running(node)?);
-            let (beat, start) = (&ready.last_heartbeat_time, &vmi.metadata.creation_timestamp);
+            let vmi = running(node).filter(|_| node.is_ready())?;
             (!node.is_deleting() && !node.has_taint(AUTOSCALER_TAINT)).then(|| Candidate {
                 node: Some(node.name().into()),
                 vmi: vmi.clone(),
-                is_booting: beat.as_ref().zip(start.as_ref()).is_some_and(|(beat, start)| beat.0 < start.0),
+                is_booting: node.is_ready_only_from_before(vmi.metadata.creation_timestamp.as_ref()),
                 is_last_resort: node.spec.unschedulable,
             })
         };

@@ -9,7 +9,7 @@ mod routing;
 mod slices;
 mod start;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -55,6 +55,9 @@ pub struct LoadBalancers<'a> {
     placements: Shared<(), Cache<EndpointSlice>>,
     roster: Derived<Roster>,
     remote: Derived<Remote>,
+    /// The failure domains that have shown the VM of one of this tenant's Nodes. The credentials of any other
+    /// may lead to the wrong cluster, where every VM seems to be gone.
+    proven_domains: Mutex<HashSet<String>>,
     /// Each creation that is under way holds a reference, and so counts towards the limit.
     creating: Arc<()>,
     doubts: Doubts,

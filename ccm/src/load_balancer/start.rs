@@ -1,9 +1,11 @@
 //! Finds out who we are and what our role allows, fills the caches that mirroring needs, and runs it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use capkv_api::meta::Meta;
-use capkv_api::names::label;
+use capkv_api::names::{self, annotation, label};
+use capkv_api::node::Node;
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Key, Result};
 use capkv_runtime::pass::Pass;
@@ -72,6 +74,7 @@ impl<'a> LoadBalancers<'a> {
             placements: Default::default(),
             roster: Default::default(),
             remote: Default::default(),
+            proven_domains: Default::default(),
             creating: Default::default(),
             doubts: Default::default(),
             started: Timestamp::now(),
@@ -112,15 +115,26 @@ impl<'a> LoadBalancers<'a> {
 
     fn muster(&self, pass: &Pass) {
         let (nodes, mut remote, mut vmis) = (self.context.nodes.all(pass), Remote::default(), Vec::new());
+        let mut proven = self.proven_domains.lock();
         for (vmi, place) in self.context.instances(pass) {
-            remote
-                .is_believed
-                .extend(place.domain.as_ref().map(|it| (vmi.name().to_owned(), it.is_believed)));
+            if let Some(domain) = &place.domain {
+                remote.is_believed.insert(vmi.name().to_owned(), domain.is_believed);
+                let provider_id = names::provider_id(vmi.name());
+                if !proven.contains(&domain.name)
+                    && nodes.iter().any(|node| node.provider_id() == Some(&provider_id))
+                {
+                    proven.insert(domain.name.clone());
+                }
+            }
             vmis.push(vmi);
         }
-        if self.context.is_partly_blind(pass) {
-            remote.unseen = backends::unseen_vms(&nodes, &vmis);
-        }
+        let is_partly_blind = self.context.is_partly_blind(pass);
+        let may_be_out_of_sight = |node: &&Arc<Node>| {
+            let domain = node.annotation(annotation::FAILURE_DOMAIN);
+            is_partly_blind || domain.is_some_and(|domain| !proven.contains(domain))
+        };
+        let doubtful: Vec<_> = nodes.iter().filter(may_be_out_of_sight).cloned().collect();
+        remote.unseen = backends::unseen_vms(&doubtful, &vmis);
         self.remote.set(remote);
         self.roster.set(Roster::of(&nodes, &vmis).remembering(&self.roster.get(&Pass::unwatched())));
     }
