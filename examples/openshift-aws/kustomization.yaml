@@ -17,13 +17,12 @@ patches:
     - op: add
       path: /spec/template/spec/virtualMachineTemplate/spec/template/spec/tolerations
       value: [{key: dedicated, operator: Equal, value: metal, effect: NoSchedule}]
-    # A VM can migrate only with this binding and a disk that two hosts can mount.
+    # With this, OVN-Kubernetes moves a VM's address along with it, and KubeVirt migrates a VM on the bridge binding.
+    # That also takes a disk that two hosts can mount.
     - op: add
-      path: /spec/template/spec/virtualMachineTemplate/spec/template/spec/networks
-      value: [{name: default, pod: {}}]
-    - op: add
-      path: /spec/template/spec/virtualMachineTemplate/spec/template/spec/domain/devices/interfaces
-      value: [{name: default, masquerade: {}}]
+      path: /spec/template/spec/virtualMachineTemplate/spec/template/metadata
+      value:
+        annotations: {kubevirt.io/allow-pod-bridge-network-live-migration: ""}
     - op: replace
       path: /spec/template/spec/virtualMachineTemplate/spec/dataVolumeTemplates/0/spec/storage/accessModes/0
       value: ${STORAGE_ACCESS_MODE:=ReadWriteMany}

@@ -52,7 +52,10 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
 fn remedy(reason: &str) -> &'static str {
     match reason {
         "DisksNotLiveMigratable" => SHARE_DISKS,
-        "InterfaceNotLiveMigratable" => "Use a template with the masquerade or passt binding",
+        "InterfaceNotLiveMigratable" => {
+            "Give workers the passt binding. If the infra network moves a Pod's address with its VM, keep bridge, \
+             with the annotation kubevirt.io/allow-pod-bridge-network-live-migration"
+        }
         _ => "Use a template without that obstacle, or accept that its Node is drained instead",
     }
 }
