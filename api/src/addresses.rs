@@ -88,7 +88,14 @@ pub fn missing_provided_ip(vmi: &VirtualMachineInstance, node: &Node) -> Option<
     kubelet_ips(node).into_iter().find(|ip| !is_reported(vmi, *ip))
 }
 
-fn is_reported(vmi: &VirtualMachineInstance, ip: IpAddr) -> bool {
+/// The addresses that the guest shares with its Pod. It shares none behind `masquerade`, or off the pod network.
+pub fn pod_addresses(vmi: &VirtualMachineInstance) -> Vec<IpAddr> {
+    let shared = attached(vmi).filter(|interface| is_on_pod_network(vmi, interface) && !vmi.is_masqueraded());
+    shared.flat_map(usable_ips).collect()
+}
+
+/// Whether the VMI has this address on any interface.
+pub fn is_reported(vmi: &VirtualMachineInstance, ip: IpAddr) -> bool {
     interfaces(vmi).flat_map(usable_ips).any(|reported| reported == ip)
 }
 

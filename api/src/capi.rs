@@ -18,6 +18,7 @@ resource! {
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterSpec {
     pub paused: bool,
+    pub control_plane_ref: Reference,
     pub infrastructure_ref: Reference,
     pub cluster_network: ClusterNetwork,
 }
@@ -36,9 +37,17 @@ pub struct ClusterNetwork {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct ClusterStatus {
     pub initialization: ClusterInitialization,
+    pub control_plane: Replicas,
+    pub workers: Replicas,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Replicas {
+    pub desired_replicas: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -55,7 +64,20 @@ impl Cluster {
 }
 
 resource! {
-    Machine(MachineSpec) in "cluster.x-k8s.io", "v1beta2", "machines"
+    Machine(MachineSpec, MachineProgress) in "cluster.x-k8s.io", "v1beta2", "machines"
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineProgress {
+    pub node_ref: Option<Present>,
+}
+
+impl Machine {
+    /// Whether Cluster API has ever found its Node.
+    pub fn has_joined(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| status.node_ref.is_some())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -30,6 +30,9 @@ pub struct KubevirtClusterSpec {
     pub infra_cluster_secret_ref: Option<ObjectReference>,
     /// How long VMs with evictionStrategy External may take to leave a host that is being drained.
     pub evacuation: Option<Evacuation>,
+    /// Says that the infra cluster's network gives a VM the same addresses after a restart or a migration.
+    /// Only then may a control-plane VM be restarted or migrated, since etcd is bound to its address.
+    pub network_keeps_addresses: Option<bool>,
     /// What becomes of the disks that the tenant's CSI driver made, when the cluster is deleted.
     pub csi_volumes: Option<CsiVolumes>,
     /// Places that Cluster API can spread machines over. An edit affects only VMs that are not made yet.
@@ -76,7 +79,8 @@ pub struct Evacuation {
     /// does not count. Defaults to 900; with 0, no migration is tried.
     #[schemars(range(max = i32::MAX))]
     pub migration_timeout_seconds: Option<u32>,
-    /// After this long the VM is restarted, whether or not its Node is drained. Defaults to 600.
+    /// This long after its turn has come, the VM is restarted, whether or not its Node is drained. Defaults
+    /// to 600. A VM that is to be replaced goes on waiting if the replacement has not begun.
     #[schemars(range(max = i32::MAX))]
     pub drain_timeout_seconds: Option<u32>,
 }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::{KubevirtCluster, KubevirtClusterTemplate};
 use crate::machine::{KubevirtMachine, KubevirtMachineTemplate};
+use crate::names::label;
 use crate::remediation::{KubevirtRemediation, KubevirtRemediationTemplate};
 
 /// The definitions, labelled with the Cluster API contract that they follow.
@@ -19,8 +20,14 @@ pub fn crds() -> Vec<Value> {
         crd::<KubevirtMachine>(&[], status_columns(column("Address", address))),
         crd::<KubevirtMachineTemplate>(&[], vec![age()]),
         crd::<KubevirtRemediation>(&[], status_columns(column("Restarts", ".status.retryCount"))),
-        crd::<KubevirtRemediationTemplate>(&[], vec![age()]),
+        always_moved(crd::<KubevirtRemediationTemplate>(&[], vec![age()])),
     ]
+}
+
+/// Has `clusterctl move` take along the objects of a kind that Cluster API refers to and gives no owner.
+fn always_moved(mut crd: Value) -> Value {
+    crd["metadata"]["labels"][label::MOVE] = json!("");
+    crd
 }
 
 fn crd<K: Resource + JsonSchema>(short_names: &[&str], columns: Vec<Value>) -> Value {

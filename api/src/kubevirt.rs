@@ -58,6 +58,7 @@ pub struct Devices {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct InterfaceBinding {
+    pub masquerade: Option<Present>,
     pub passt_binding: Option<Present>,
     pub ports: Vec<Present>,
 }
@@ -67,6 +68,7 @@ pub struct InterfaceBinding {
 pub struct Disk {
     pub name: String,
     pub boot_order: Option<u32>,
+    pub cdrom: Option<Present>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -219,16 +221,21 @@ impl VirtualMachine {
         matches!(self.run_strategy(), "Always" | "Once")
     }
 
-    /// Whether a restart would lose what was written to the disk that the guest boots from.
+    /// Whether a restart would lose what was written to the disk that the guest boots from. A guest that
+    /// boots from a CD-ROM keeps its state on the next disk.
     pub fn forgets_on_restart(&self) -> bool {
         let VmiTemplateSpec { domain, volumes, .. } = &self.spec.template.spec;
         let mut disks: Vec<&Disk> = domain.devices.disks.iter().collect();
         disks.sort_by_key(|disk| disk.boot_order.unwrap_or(u32::MAX));
         let with_disk =
             disks.iter().filter_map(|disk| volumes.iter().find(|volume| volume.name == disk.name));
+        let is_cdrom =
+            |volume: &Volume| disks.iter().any(|disk| disk.name == volume.name && disk.cdrom.is_some());
+        let has_claim = volumes.iter().any(|volume| volume.claim().is_some());
         // KubeVirt gives the other volumes disks too, after those that are listed.
         with_disk
             .chain(volumes)
+            .filter(|volume| !(has_claim && is_cdrom(volume)))
             .find(|volume| volume.cloud_init_config_drive.is_none() && volume.cloud_init_no_cloud.is_none())
             .is_some_and(|boot| {
                 boot.container_disk.is_some() || boot.ephemeral.is_some() || boot.empty_disk.is_some()
@@ -259,6 +266,13 @@ pub struct VmiSpec {
 #[serde(default)]
 pub struct InstanceDomain {
     pub firmware: Firmware,
+    pub devices: InstanceDevices,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct InstanceDevices {
+    pub interfaces: Vec<InterfaceBinding>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -342,6 +356,11 @@ impl VirtualMachineInstance {
         self.status.as_ref()?.node_name.as_deref().filter(|host| !host.is_empty())
     }
 
+    /// Whether the guest has a private address on the pod network, the same in every VM.
+    pub fn is_masqueraded(&self) -> bool {
+        self.spec.domain.devices.interfaces.iter().any(|interface| interface.masquerade.is_some())
+    }
+
     /// Its guest has stopped for good.
     pub fn has_ended(&self) -> bool {
         self.status.as_ref().is_some_and(|status| ["Succeeded", "Failed"].contains(&status.phase.as_str()))
@@ -405,6 +424,7 @@ mod tests {
             (json!([]), true),
             (json!([{ "name": "seed" }]), true),
             (json!([{ "name": "claim" }, { "name": "image" }]), false),
+            (json!([{ "name": "image", "cdrom": {} }, { "name": "claim" }]), false),
             (json!([{ "name": "image" }, { "name": "claim", "bootOrder": 2 }]), false),
             (json!([{ "name": "claim", "bootOrder": 2 }, { "name": "image", "bootOrder": 1 }]), true),
         ] {

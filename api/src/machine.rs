@@ -176,7 +176,7 @@ pub struct KubevirtMachineStatus {
     /// The VM's names and IP addresses. The last known ones stay while the VM reports none.
     pub addresses: Option<Vec<MachineAddress>>,
     /// Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable, NodeProviderIDSet, Paused and,
-    /// only while false, HostEvacuated and UserDataUpToDate.
+    /// only while false, HostEvacuated, MemberSafe and UserDataUpToDate.
     /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]

@@ -13,6 +13,10 @@ pub mod label {
     pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
     /// Tells a KubeStellar BindingPolicy where to send a VM and its Secrets.
     pub const DESTINATION: &str = "capk.cluster.x-k8s.io/destination";
+    /// With its cluster's name, on the one machine of that cluster whose turn it is to leave a host.
+    pub const EVACUATING: &str = "capk.cluster.x-k8s.io/evacuating";
+    /// On a Pod: `skip` or `wait-completed`, for a drain of its Node.
+    pub const POD_DRAIN: &str = "cluster.x-k8s.io/drain";
     /// Marks the infra Secrets that carry our finalizer.
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
     pub const MACHINE_NAME: &str = "capk.cluster.x-k8s.io/kubevirt-machine-name";
@@ -39,6 +43,8 @@ pub mod annotation {
     pub const ALLOWED_NAMESPACES: &str = "capk.cluster.x-k8s.io/allowed-namespaces";
     pub const APPLIED_TEMPLATE: &str = "capk.cluster.x-k8s.io/applied-template";
     pub const BOOTSTRAP_CHECK: &str = "capk.cluster.x-k8s.io/bootstrap-check";
+    /// The UID that the object had when it last recorded its place. A move or a restore makes a copy with another.
+    pub const CLAIMED_BY: &str = "capk.cluster.x-k8s.io/claimed-by";
     pub const COPIED: &str = "capk.cluster.x-k8s.io/copied";
     /// When a cluster was first made. A move changes its creation timestamp.
     pub const CREATED: &str = "capk.cluster.x-k8s.io/created";
@@ -50,13 +56,20 @@ pub mod annotation {
     pub const DRAIN_DEADLINE: &str = "capk.cluster.x-k8s.io/vmi-deletion-grace-time";
     pub const ENDPOINT_SOURCE: &str = "capk.cluster.x-k8s.io/endpoint-source";
     pub const EVACUATION: &str = "capk.cluster.x-k8s.io/evacuation";
+    pub const EXCLUDE_NODE_DRAINING: &str = "machine.cluster.x-k8s.io/exclude-node-draining";
     pub const FAILURE_DOMAIN: &str = "capk.cluster.x-k8s.io/failure-domain";
+    /// The UIDs, separated by commas, that a cluster's tenant had before it was rebuilt.
+    pub const FORMER_TENANT_UIDS: &str = "capk.cluster.x-k8s.io/former-tenant-uids";
     pub const INFRA_CLUSTER: &str = "capk.cluster.x-k8s.io/infra-cluster";
     pub const INFRA_NAMESPACE: &str = "capk.cluster.x-k8s.io/infra-namespace";
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
     /// On a VM: the UID that its machine had when it was made. A move changes that, so it is no proof of ownership.
     pub const MADE_FOR: &str = "capk.cluster.x-k8s.io/made-for";
     pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
+    /// On a control-plane machine: the address that its guest has on the pod network, and etcd may be bound to.
+    pub const MEMBER_ADDRESS: &str = "capk.cluster.x-k8s.io/member-address";
+    /// On a control-plane machine whose disk lasts only as long as one instance: the UID of that instance.
+    pub const MEMBER_INSTANCE: &str = "capk.cluster.x-k8s.io/member-instance";
     /// For a migration to be made and to leave KubeVirt's queue. The migration's name derives from it.
     pub const MIGRATION_DEADLINE: &str = "capk.cluster.x-k8s.io/migration-deadline";
     /// For a quota that refuses a migration to make room.
@@ -74,6 +87,8 @@ pub mod annotation {
     pub const SCALED_DOWN: &str = "capk.cluster.x-k8s.io/scaled-down";
     pub const SERVICE_ADDRESS: &str = "capk.cluster.x-k8s.io/service-address";
     pub const SOURCE_DIGEST: &str = "capk.cluster.x-k8s.io/source-digest";
+    /// On a VM that the provider has set to `Manual`: the run strategy that it had before.
+    pub const STATED_RUN_STRATEGY: &str = "capk.cluster.x-k8s.io/stated-run-strategy";
     pub const TENANT_UID: &str = super::label::TENANT_UID;
     pub const USER_DATA_SECRET: &str = "capk.cluster.x-k8s.io/user-data-secret";
     pub const VM_ADDRESSES: &str = "capk.cluster.x-k8s.io/vm-addresses";
@@ -88,11 +103,15 @@ pub mod finalizer {
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/in-use";
     pub const LOAD_BALANCER: &str = "service.kubernetes.io/load-balancer-cleanup";
     pub const MACHINE: &str = "kubevirtmachine.infrastructure.cluster.x-k8s.io";
+    /// On a KubevirtCluster that something else manages, once it has had a mirror.
+    pub const MIRRORS: &str = "capk.cluster.x-k8s.io/mirrors";
 }
 
 /// Values of [`label::ROLE`].
 pub mod role {
     pub const CONTROL_PLANE: &str = "control-plane";
+    /// Of any instance of a control-plane VM that starts after its disk is lost. No Service selects it.
+    pub const WIPED: &str = "wiped";
     pub const WORKER: &str = "worker";
 }
 

@@ -73,6 +73,10 @@ impl EndpointSlice {
         }
     }
 
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.endpoints.iter().flat_map(|endpoint| &endpoint.addresses).filter_map(|text| text.parse().ok())
+    }
+
     /// Whether writing `wanted` over this would change anything that matters.
     pub fn differs_from(&self, wanted: &Self) -> bool {
         (&self.endpoints, &self.ports, &self.metadata.owner_references)
@@ -89,6 +93,10 @@ impl Endpoint {
 
     pub fn with_target(self, kind: &str, name: &str) -> Self {
         Self { target_ref: Some(Box::new(Target { kind: kind.into(), name: name.into() })), ..self }
+    }
+
+    pub fn on_node(self, node_name: Option<String>) -> Self {
+        Self { node_name, ..self }
     }
 
     /// The name of its target, if that is of this kind.

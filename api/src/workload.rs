@@ -1,4 +1,4 @@
-//! The fields of Pods and Deployments that the provider reads. Their whole types take much code, and so memory.
+//! The fields of Pods, Deployments and Namespaces that the provider reads. Their whole types take much code, and so memory.
 
 use serde::Deserialize;
 
@@ -6,6 +6,10 @@ use crate::meta::Present;
 
 resource! {
     Deployment(Present) in "apps", "v1", "deployments"
+}
+
+resource! {
+    Namespace(Present) in "", "v1", "namespaces", ClusterResourceScope
 }
 
 resource! {

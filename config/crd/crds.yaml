@@ -157,8 +157,9 @@ spec:
                 properties:
                   drainTimeoutSeconds:
                     description: >-
-                      After this long the VM is restarted, whether or not its Node is drained.
-                      Defaults to 600.
+                      This long after its turn has come, the VM is restarted, whether or not its Node
+                      is drained. Defaults to 600. A VM that is to be replaced goes on waiting if the
+                      replacement has not begun.
                     format: uint32
                     maximum: 2147483647
                     minimum: 0
@@ -276,6 +277,12 @@ spec:
                     type: string
                 type: object
                 x-kubernetes-map-type: atomic
+              networkKeepsAddresses:
+                description: >-
+                  Says that the infra cluster's network gives a VM the same addresses after a
+                  restart or a migration. Only then may a control-plane VM be restarted or migrated,
+                  since etcd is bound to its address.
+                type: boolean
               sshKeys:
                 description: >-
                   The key pair of the ssh bootstrap check. By default one is made when a machine
@@ -562,8 +569,9 @@ spec:
                         properties:
                           drainTimeoutSeconds:
                             description: >-
-                              After this long the VM is restarted, whether or not its Node is drained.
-                              Defaults to 600.
+                              This long after its turn has come, the VM is restarted, whether or not its Node
+                              is drained. Defaults to 600. A VM that is to be replaced goes on waiting if the
+                              replacement has not begun.
                             format: uint32
                             maximum: 2147483647
                             minimum: 0
@@ -681,6 +689,12 @@ spec:
                             type: string
                         type: object
                         x-kubernetes-map-type: atomic
+                      networkKeepsAddresses:
+                        description: >-
+                          Says that the infra cluster's network gives a VM the same addresses after a
+                          restart or a migration. Only then may a control-plane VM be restarted or migrated,
+                          since etcd is bound to its address.
+                        type: boolean
                       sshKeys:
                         description: >-
                           The key pair of the ssh bootstrap check. By default one is made when a machine
@@ -986,8 +1000,8 @@ spec:
               conditions:
                 description: >-
                   Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable,
-                  NodeProviderIDSet, Paused and, only while false, HostEvacuated and UserDataUpToDate. The message
-                  of Ready says what is being waited for.
+                  NodeProviderIDSet, Paused and, only while false, HostEvacuated, MemberSafe and UserDataUpToDate.
+                  The message of Ready says what is being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -1512,6 +1526,7 @@ kind: CustomResourceDefinition
 metadata:
   labels:
     cluster.x-k8s.io/v1beta2: v1alpha1
+    clusterctl.cluster.x-k8s.io/move: ""
   name: kubevirtremediationtemplates.infrastructure.cluster.x-k8s.io
 spec:
   group: infrastructure.cluster.x-k8s.io

@@ -20,6 +20,10 @@ rules:
 - apiGroups: [kubevirt.io]
   resources: [virtualmachines]
   verbs: [get, list, watch, create, delete]
+# Optional: keeps a control-plane VM from starting again with a blank disk.
+- apiGroups: [kubevirt.io]
+  resources: [virtualmachines]
+  verbs: [patch]
 - apiGroups: [kubevirt.io]
   resources: [virtualmachineinstances]
   verbs: [get, list, watch, delete]

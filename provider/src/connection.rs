@@ -1,8 +1,11 @@
 //! One cluster that the provider talks to, and its watches there.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use capkv_api::addresses::PROVIDED_NODE_IP;
+use capkv_api::control_plane::API_SERVER_SLICES;
+use capkv_api::departure::BRIDGE_MIGRATION;
 use capkv_api::instancetype::{VirtualMachineClusterInstancetype, VirtualMachineInstancetype};
 use capkv_api::kubestellar::Binding;
 use capkv_api::kubevirt::{
@@ -12,14 +15,16 @@ use capkv_api::meta::{Meta, keep_annotations, keep_labels};
 use capkv_api::names::{annotation, label};
 use capkv_api::node::Node;
 use capkv_api::slice::EndpointSlice;
-use capkv_api::workload::Pod;
+use capkv_api::workload::{Namespace, Pod};
 use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{self, Client, Key};
 use capkv_runtime::pass::{Pass, Shared};
 use k8s_openapi::api::core::v1::{Event, Service};
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 pub const SLICE_MANAGER: &str = "capkv-provider";
+const CONTROL_PLANE_NODE: &str = "node-role.kubernetes.io/control-plane";
 const STATIC_POD: &str = "kubernetes.io/config.mirror";
 /// For each cache of a tenant's objects: twice what the 5,000 Nodes that Kubernetes supports take.
 const TENANT_BUDGET: Option<usize> = Some(16 * 1024 * 1024);
@@ -33,6 +38,7 @@ type Scope = Option<String>;
 pub struct Connection {
     pub client: Client,
     uid: OnceCell<Option<String>>,
+    silent_since: Mutex<Option<Instant>>,
     watches: Watches,
 }
 
@@ -48,13 +54,29 @@ struct Watches {
     data_volumes: Shared<String, Cache<DataVolume>>,
     sync_failures: Shared<String, Cache<Event>>,
     services: Shared<Scope, Cache<Service>>,
+    api_servers: Shared<(), Cache<EndpointSlice>>,
+    namespaces: Shared<(), Cache<Namespace>>,
     nodes: Shared<(), Cache<Node>>,
     pods: Shared<String, Cache<Pod>>,
 }
 
 impl Connection {
     pub fn new(client: Client) -> Arc<Self> {
-        Arc::new(Self { client, uid: OnceCell::new(), watches: Watches::default() })
+        Arc::new(Self {
+            client,
+            uid: OnceCell::new(),
+            silent_since: Mutex::default(),
+            watches: Watches::default(),
+        })
+    }
+
+    /// Returns for how long the cluster has not answered.
+    pub fn note_silence(&self) -> Duration {
+        self.silent_since.lock().get_or_insert_with(Instant::now).elapsed()
+    }
+
+    pub fn note_answer(&self) {
+        *self.silent_since.lock() = None;
     }
 
     /// The cluster's UID, or `None` if the credentials may not read it.
@@ -104,18 +126,16 @@ impl Connection {
         })
     }
 
-    /// Control-plane Services and mirrors. Mirrors with no tenant UID are grouped by their cluster's name.
+    /// Control-plane Services and mirrors. Mirrors are grouped by their cluster's name.
     pub fn services(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<Service>> {
         self.watches.services.get_or_start(pass, scope.map(Into::into), || {
-            let unstamped = |service: &Service| {
-                service
-                    .label(label::TENANT_SERVICE_NAME)
-                    .filter(|_| service.label(label::TENANT_UID).is_none())?;
+            let by_cluster = |service: &Service| {
+                service.label(label::TENANT_SERVICE_NAME)?;
                 Some(Key::new(service.ns(), service.label(label::CLUSTER_NAME)?))
             };
             let watch = Watch::labelled(label::CLUSTER_NAME)
                 .trim(|service| keep_annotations(service, &[annotation::APPLIED_TEMPLATE]))
-                .group_by(unstamped);
+                .group_by(by_cluster);
             Cache::namespaced(&self.client, scope, watch)
         })
     }
@@ -145,6 +165,21 @@ impl Connection {
         self.watches.cluster_instancetypes.get_or_start(pass, (), start)
     }
 
+    /// A tenant's list of its own API servers.
+    pub fn api_servers(&self, pass: &Pass) -> Arc<Cache<EndpointSlice>> {
+        self.watches.api_servers.get_or_start(pass, (), || {
+            let watch = Watch::labelled(API_SERVER_SLICES).trim(keep_identity).within_budget(TENANT_BUDGET);
+            Cache::namespaced(&self.client, Some("default"), watch)
+        })
+    }
+
+    pub fn namespaces(&self, pass: &Pass) -> Arc<Cache<Namespace>> {
+        self.watches.namespaces.get_or_start(pass, (), || {
+            let watch = Watch::all().trim(|namespace| keep_annotations(namespace, &[]));
+            Cache::cluster_scoped(&self.client, watch.within_budget(TENANT_BUDGET))
+        })
+    }
+
     /// Grouped by provider ID.
     pub fn nodes(&self, pass: &Pass) -> Arc<Cache<Node>> {
         self.watches.nodes.get_or_start(pass, (), || {
@@ -170,8 +205,12 @@ fn keep_identity(object: &mut impl Meta) {
 
 fn trim_node(node: &mut Node) {
     node.keep_readiness();
+    // A heartbeat shows that a guest is back from a restart. Those of other Nodes would wake passes in vain.
+    let needs_heartbeat = node.spec.unschedulable || node.label(CONTROL_PLANE_NODE).is_some();
     if let Some(status) = &mut node.status {
-        status.conditions.iter_mut().for_each(|ready| ready.last_heartbeat_time = None);
+        for ready in status.conditions.iter_mut().filter(|_| !needs_heartbeat) {
+            ready.last_heartbeat_time = None;
+        }
         status.addresses.retain(|it| it.type_ == "InternalIP");
         status.addresses.truncate(2);
         status.node_info = Default::default();
@@ -183,17 +222,17 @@ fn trim_node(node: &mut Node) {
 fn trim_vm(vm: &mut VirtualMachine) {
     use label::{CLUSTER_NAME, DESTINATION, MACHINE_NAME, MACHINE_NAMESPACE, ROLE, VM_IS_TERMINAL};
     keep_labels(vm, &[CLUSTER_NAME, DESTINATION, MACHINE_NAME, MACHINE_NAMESPACE, ROLE, VM_IS_TERMINAL]);
-    (vm.metadata.annotations, vm.metadata.finalizers, vm.metadata.generation) = Default::default();
+    keep_annotations(vm, &[annotation::STATED_RUN_STRATEGY]);
+    (vm.metadata.finalizers, vm.metadata.generation) = Default::default();
 }
 
 fn trim_vmi(vmi: &mut VirtualMachineInstance) {
-    keep_labels(vmi, &[label::MACHINE_NAME, label::MACHINE_NAMESPACE, label::VM_IS_TERMINAL]);
-    keep_annotations(vmi, &[annotation::ADDRESS_RULES]);
+    keep_labels(vmi, &[label::MACHINE_NAME, label::MACHINE_NAMESPACE, label::ROLE, label::VM_IS_TERMINAL]);
+    keep_annotations(vmi, &[annotation::ADDRESS_RULES, BRIDGE_MIGRATION]);
     (vmi.metadata.owner_references, vmi.metadata.finalizers, vmi.metadata.generation) = Default::default();
 }
 
 fn trim_pod(pod: &mut Pod) {
-    pod.metadata.labels = None;
     keep_annotations(pod, &[STATIC_POD]);
 }
 

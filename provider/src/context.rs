@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use capkv_api::capi::{Cluster, Machine};
 use capkv_api::cluster::KubevirtCluster;
+use capkv_api::drain_rule::MachineDrainRule;
 use capkv_api::ipam::IPAddressClaim;
 use capkv_api::machine::{KubevirtMachine, KubevirtMachineTemplate};
 use capkv_api::meta::{Meta, keep_annotations, keep_labels};
@@ -46,8 +47,10 @@ pub struct Context<'a> {
     pub templates: Cache<KubevirtMachineTemplate>,
     /// Watches on the CCM Deployments of clusters that are being deleted.
     pub extra_deployments: Shared<Key, Cache<Deployment>>,
-    /// Watches on the namespaces in which a machine waits for an address.
+    /// Watches on the namespaces in which a machine has static addresses.
     pub address_claims: Shared<String, Cache<IPAddressClaim>>,
+    /// Watches on the namespaces in which a Node is being drained.
+    pub drain_rules: Shared<String, Cache<MachineDrainRule>>,
     pub memory: Memory,
     pub doubts: Doubts,
     polling_warnings: Shared<String, ()>,
@@ -79,7 +82,7 @@ impl<'a> Context<'a> {
         let trim_machine = |machine: &mut Machine| {
             keep_labels(machine, &[label::CONTROL_PLANE]);
             (machine.metadata.generation, machine.metadata.owner_references) = (None, None);
-            keep_annotations(machine, &[annotation::REMEDIATE_MACHINE]);
+            keep_annotations(machine, &[annotation::EXCLUDE_NODE_DRAINING, annotation::REMEDIATE_MACHINE]);
         };
         let control_plane_of = |machine: &Machine| {
             machine.label(label::CONTROL_PLANE).map(|_| Key::new(machine.ns(), &machine.spec.cluster_name))
@@ -108,6 +111,7 @@ impl<'a> Context<'a> {
             templates: Cache::namespaced(client, namespace, Watch::all().trigger(triggers.templates.clone())),
             extra_deployments: Shared::default(),
             address_claims: Shared::default(),
+            drain_rules: Shared::default(),
             memory: Memory::default(),
             doubts: Doubts::default(),
             polling_warnings: Shared::default(),
@@ -199,23 +203,31 @@ impl<'a> Context<'a> {
         });
     }
 
+    pub async fn tenant_connection(&self, pass: &Pass, cluster: &Cluster) -> Result<Arc<Connection>, Halt> {
+        let key = Key::new(cluster.ns(), &names::kubeconfig_secret(cluster.name()));
+        let remote = self.remotes.get(pass, &self.secrets, &key, remote::TENANT).await;
+        let remote = remote
+            .map_err(|error| {
+                Halt::Unwatched(tenant_unreachable(format!("Cannot read Secret {key}: {error}")))
+            })?
+            .map_err(|cause| Halt::Watched(tenant_unreachable(cause)))?;
+        Ok(remote.connection)
+    }
+
     /// The tenant cluster and its Nodes, once they can be seen.
     pub async fn tenant(
         &self,
         pass: &Pass,
         cluster: &Cluster,
     ) -> Result<(Arc<Connection>, Arc<Cache<Node>>), Halt> {
-        let unreachable = |cause: String| Verdict::unknown("TenantUnreachable", cause);
-        let key = Key::new(cluster.ns(), &names::kubeconfig_secret(cluster.name()));
-        let remote = self.remotes.get(pass, &self.secrets, &key, remote::TENANT).await;
-        let remote = remote
-            .map_err(|error| Halt::Unwatched(unreachable(format!("Cannot read Secret {key}: {error}"))))?
-            .map_err(|cause| Halt::Watched(unreachable(cause)))?;
-        let nodes = remote.connection.nodes(pass);
+        let connection = self.tenant_connection(pass, cluster).await?;
+        let nodes = connection.nodes(pass);
         match nodes.health_as_whole(pass) {
-            Health::Synced => Ok((remote.connection, nodes)),
+            Health::Synced => Ok((connection, nodes)),
             Health::Loading => Err(Halt::Loading),
-            Health::Failing(error) => Err(Halt::Watched(unreachable(format!("Cannot watch Nodes: {error}")))),
+            Health::Failing(error) => {
+                Err(Halt::Watched(tenant_unreachable(format!("Cannot watch Nodes: {error}"))))
+            }
         }
     }
 }
@@ -260,6 +272,10 @@ pub fn require_synced<K: Kind + PartialEq>(cache: &Cache<K>, pass: &Pass) -> Res
     };
     let message = format!("Cannot watch {} in the infra cluster: {cause}", K::plural(&()));
     Err(Halt::Watched(Verdict::unknown("InfraClusterUnreachable", message)))
+}
+
+fn tenant_unreachable(cause: String) -> Verdict {
+    Verdict::unknown("TenantUnreachable", cause)
 }
 
 pub fn unreachable(error: Error) -> Halt {

@@ -14,9 +14,7 @@ use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
 use crate::context::Context;
-
-/// clusterctl reads only the label's presence. Its value tells ours from a user's.
-const OUR_MOVE_LABEL: &str = "capkv";
+use crate::movable::OUR_MOVE_LABEL;
 
 pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
     let secret = match context.infra_secrets.get(&pass, &key) {
@@ -30,6 +28,7 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
     };
     let is_used_from = |counts: &dyn Fn(&str) -> bool| {
         has_user(&context.kubevirt_clusters, &pass, &key, finalizer::CLUSTER, counts)
+            || has_user(&context.kubevirt_clusters, &pass, &key, finalizer::MIRRORS, counts)
             || has_user(&context.kubevirt_machines, &pass, &key, finalizer::MACHINE, counts)
     };
 

@@ -43,6 +43,7 @@ impl Placement {
         json!({ "metadata": {
             "finalizers": finalizers(object, finalizer, true),
             "annotations": {
+                annotation::CLAIMED_BY: object.unique_id(),
                 annotation::INFRA_CLUSTER: self.cluster,
                 annotation::INFRA_NAMESPACE: self.namespace,
                 annotation::INFRA_SECRET: secret,
@@ -62,6 +63,28 @@ impl Placement {
         );
         Some(Verdict::unknown("InfraClusterChanged", message))
     }
+}
+
+/// Whether the object recorded its place itself, rather than being a copy of one that did. What a restore has
+/// not brought back yet may still come.
+pub fn is_original(object: &impl Meta) -> bool {
+    object.annotation(annotation::CLAIMED_BY) == Some(object.unique_id())
+}
+
+/// A verdict if the object is a restored copy that names an owner of before the restore. The garbage collector
+/// deletes such an object, which nobody meant.
+pub fn stale_owner(object: &impl Meta, kind: &str, owner: Option<&impl Meta>) -> Option<Verdict> {
+    object.annotation(annotation::CLAIMED_BY).filter(|_| !is_original(object))?;
+    let mut references = object.meta().owner_references.iter().flatten();
+    let reference = references.find(|reference| reference.kind == kind)?;
+    let message = format!(
+        "This was restored with a reference to a {kind} that no longer exists, so nothing of its is changed or \
+         deleted. Restore it without ownerReferences. To go on all the same, remove the annotation {}",
+        annotation::CLAIMED_BY
+    );
+    owner
+        .is_none_or(|owner| owner.unique_id() != reference.uid)
+        .then(|| Verdict::problem("StaleOwner", message))
 }
 
 /// Whether the operator has said to let this object go without cleaning up in an infra cluster that

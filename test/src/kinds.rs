@@ -33,7 +33,7 @@ kinds! {
     "control.kubestellar.io/v1alpha1": BINDING = "Binding", BINDING_POLICY = "BindingPolicy";
     "monitoring.coreos.com/v1": SERVICE_MONITOR = "ServiceMonitor", PROMETHEUS_RULE = "PrometheusRule";
     "cert-manager.io/v1": CERTIFICATE = "Certificate", ISSUER = "Issuer";
-    "cluster.x-k8s.io/v1beta2": CLUSTER = "Cluster", HEALTH_CHECK = "MachineHealthCheck", MACHINE = "Machine",
+    "cluster.x-k8s.io/v1beta2": CLUSTER = "Cluster", DRAIN_RULE = "MachineDrainRule", HEALTH_CHECK = "MachineHealthCheck", MACHINE = "Machine",
         MACHINE_DEPLOYMENT = "MachineDeployment";
     "clusterctl.cluster.x-k8s.io/v1alpha3": PROVIDER = "Provider";
     "bootstrap.cluster.x-k8s.io/v1beta2": KUBEADM_TEMPLATE = "KubeadmConfigTemplate";
@@ -45,8 +45,9 @@ kinds! {
         MIGRATION = "VirtualMachineInstanceMigration";
 }
 
-pub const CLUSTER_API: [Kind; 8] = [
+pub const CLUSTER_API: [Kind; 9] = [
     CLUSTER,
+    DRAIN_RULE,
     MACHINE,
     MACHINE_DEPLOYMENT,
     HEALTH_CHECK,

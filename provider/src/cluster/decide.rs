@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::Service;
 
 use super::service::{self, Ownership};
 use crate::pause;
-use crate::placement::{Placement, is_abandoned, with_way_out};
+use crate::placement::{Placement, is_abandoned, is_original, stale_owner, with_way_out};
 use crate::verdict::{Halt, Verdict};
 
 /// Apart from Ready, because a cluster that is not ready has its health checks suspended.
@@ -108,6 +108,9 @@ fn out_of_sight<'a>(object: &KubevirtCluster, halt: Halt) -> Step<'a> {
 
 fn in_sight<'a>(seen: &'a Observed, infra: &'a Infra, cluster: &str) -> Step<'a> {
     let (object, placement) = (seen.object.as_ref(), &infra.placement);
+    if let Some(verdict) = stale_owner(object, "Cluster", seen.cluster.as_deref()) {
+        return out_of_sight(object, Halt::Watched(verdict));
+    }
     let ours = infra.service.as_deref().filter(|it| match service::ownership(it, object, cluster) {
         Ownership::Ours => true,
         Ownership::Unstamped => infra.selects_our_vms.unwrap_or(placement.refusal.is_none()),
@@ -120,6 +123,7 @@ fn in_sight<'a>(seen: &'a Observed, infra: &'a Infra, cluster: &str) -> Step<'a>
     }
     let claimed = placement.is_claimed_by(object, finalizer::CLUSTER);
     match (ours, &infra.service) {
+        _ if claimed && !is_original(object) && !object.is_deleting() => Step::Claim(placement),
         (Some(_), _) if !claimed => Step::Claim(placement),
         (Some(service), _) if service.is_deleting() => {
             let reason = if object.is_deleting() { "Deleting" } else { "ServiceTerminating" };

@@ -5,8 +5,10 @@ mod csi_volumes;
 mod decide;
 mod endpoint;
 mod extra_resources;
+mod managed;
 mod mirrors;
 mod observe;
+mod routing;
 mod service;
 
 use std::sync::Arc;
@@ -33,11 +35,16 @@ use decide::{Note, Observed, Step, decide};
 use observe::{Access, observe};
 
 pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
-    let is_ours =
-        |it: &KubevirtCluster| context.passes_filter(it) && it.annotation(annotation::MANAGED_BY).is_none();
-    let Some(object) = context.kubevirt_clusters.get(&pass, &key).filter(|object| is_ours(object)) else {
+    let object = context.kubevirt_clusters.get(&pass, &key);
+    let Some(object) = object.filter(|object| context.passes_filter(object.as_ref())) else {
         return Ok(Next::Forget);
     };
+    // The finalizer may outlast the annotation.
+    if object.annotation(annotation::MANAGED_BY).is_some()
+        || (object.is_deleting() && object.has_finalizer(finalizer::MIRRORS))
+    {
+        return managed::reconcile(context, &pass, &object).await;
+    }
     let (mut seen, mut access) = observe(context, &pass, &object, false).await?;
     if decide(&seen) == Step::Confirm {
         (seen, access) = observe(context, &pass, &object, true).await?;
@@ -198,39 +205,14 @@ impl Actor<'_> {
     /// Reports and then, for a working cluster, prepares for the day on which it is deleted.
     async fn tend(&self, verdict: &Verdict, notes: &[Note]) -> Result<Next> {
         self.report(Some(verdict), notes).await?;
-        let cluster = self.seen.cluster.as_deref().filter(|it| it.initialization().control_plane_initialized);
-        let (Some(cluster), Ok(infra), true) = (cluster, &self.seen.infra, verdict.is_good()) else {
+        let (Some(cluster), Ok(infra), true) =
+            (self.seen.cluster.as_deref(), &self.seen.infra, verdict.is_good())
+        else {
             return Ok(Next::OnChange);
         };
-        let recorded = self.object.annotation(annotation::TENANT_UID);
-        let unstamped =
-            self.services()?.group(self.pass, &Key::new(&infra.placement.namespace, cluster.name()));
-        if recorded.is_some() && unstamped.is_empty() {
-            return Ok(Next::OnChange);
-        }
-        let tenant = match self.context.tenant(self.pass, cluster).await {
-            Ok((tenant, _)) => tenant,
-            Err(Halt::Unwatched(_)) => return Ok(Next::Retry),
-            Err(Halt::Loading | Halt::Watched(_)) => return Ok(Next::OnChange),
-        };
-        // The tenant is gone by the time its mirrors are collected, so its UID is noted beforehand.
-        match (recorded, tenant.uid().await?) {
-            (None, Some(uid)) => {
-                let clusters = &self.context.kubevirt_clusters;
-                let Some(latest) = clusters.get(self.pass, &Key::of(self.object)) else {
-                    return Ok(Next::Now);
-                };
-                let patch = json!({ "metadata": { "annotations": { annotation::TENANT_UID: uid } } });
-                return clusters.patch(self.pass, &latest, patch).await.map(|_| Next::Now);
-            }
-            (Some(recorded), Some(uid)) if recorded == uid => {
-                for mirror in unstamped {
-                    mirrors::stamp(self.services()?, self.pass, &mirror, &tenant.client, uid).await?;
-                }
-            }
-            _ => {}
-        }
-        Ok(Next::OnChange)
+        let place = Key::new(&infra.placement.namespace, cluster.name());
+        mirrors::recognise(self.context, self.pass, &Key::of(self.object), cluster, self.services()?, &place)
+            .await
     }
 
     /// Returns what is being waited for, if anything.

@@ -15,6 +15,8 @@ use crate::context::{Context, unreachable};
 use crate::placement::Placement;
 use crate::verdict::{Halt, Verdict};
 
+pub type NameLock = tokio::sync::Mutex<()>;
+
 impl Actor<'_> {
     pub(super) async fn create_vm(
         &self,
@@ -37,6 +39,13 @@ impl Actor<'_> {
                 Halt::Watched(Verdict::problem("InvalidVMTemplate", format!("Cannot make a VM: {cause}")))
             },
         )?;
+        let name = Key::new(&placement.namespace, &owner.spec.cluster_name);
+        let name_lock = context.memory.name_locks.get_or_start(pass, name, NameLock::default);
+        // Once the cluster has a VM here its machines need not wait for each other.
+        let _first = match has_vm_here(context, vms, placement, owner, |namespace| namespace == owner.ns()) {
+            true => None,
+            false => Some(name_lock.lock().await),
+        };
         refuse_namesake(context, vms, placement, owner)?;
         if machine.spec.has_network_data() {
             let data = network_data::gather(context, pass, machine, owner, &vm).await?;
@@ -63,29 +72,42 @@ impl Actor<'_> {
     }
 }
 
+/// Whether a cluster of this name, from a management namespace that `counts`, has a VM in this place.
+fn has_vm_here(
+    context: &Context<'_>,
+    vms: &Cache<VirtualMachine>,
+    placement: &Placement,
+    owner: &Machine,
+    counts: impl Fn(&str) -> bool,
+) -> bool {
+    let cluster = Some(owner.spec.cluster_name.as_str());
+    if vms.is_polled(&Pass::unwatched()) {
+        return context.kubevirt_machines.any(|machine| {
+            counts(machine.ns())
+                && machine.label(label::CLUSTER_NAME) == cluster
+                && machine.is_provisioned()
+                && placement.is_recorded_by(machine)
+        });
+    }
+    vms.any(|vm| {
+        vm.ns() == placement.namespace
+            && counts(vm.label(label::MACHINE_NAMESPACE).unwrap_or_default())
+            && vm.label(label::CLUSTER_NAME) == cluster
+    })
+}
+
 /// The CCM and the Go programs' Services find VMs by their cluster's name alone, so two clusters of one
-/// name in one infra namespace would receive each other's traffic.
+/// name in one infra namespace would receive each other's traffic. Where both have VMs already, the one whose
+/// namespace sorts first may add more.
 fn refuse_namesake(
     context: &Context<'_>,
     vms: &Cache<VirtualMachine>,
     placement: &Placement,
     owner: &Machine,
 ) -> Result<(), Halt> {
-    let (pass, cluster) = (Pass::unwatched(), Some(owner.spec.cluster_name.as_str()));
-    let namesake = match vms.is_polled(&pass) {
-        false => vms.any(|vm| {
-            vm.ns() == placement.namespace
-                && vm.label(label::MACHINE_NAMESPACE) != Some(owner.ns())
-                && vm.label(label::CLUSTER_NAME) == cluster
-        }),
-        true => context.kubevirt_machines.all(&pass).iter().any(|it| {
-            it.ns() != owner.ns()
-                && it.label(label::CLUSTER_NAME) == cluster
-                && it.is_provisioned()
-                && placement.is_recorded_by(it.as_ref())
-        }),
-    };
-    if !namesake {
+    let has_own = has_vm_here(context, vms, placement, owner, |namespace| namespace == owner.ns());
+    let wins = |namespace: &str| if has_own { namespace < owner.ns() } else { namespace != owner.ns() };
+    if !has_vm_here(context, vms, placement, owner, wins) {
         return Ok(());
     }
     let message = format!(

@@ -7,6 +7,7 @@ use capkv_api::addresses;
 use capkv_api::capi::is_paused;
 use capkv_api::capi::{Cluster, Machine};
 use capkv_api::cluster::{DomainSpec, KubevirtCluster};
+use capkv_api::departure::Guest;
 use capkv_api::kubevirt::{DataVolume, VirtualMachine, VirtualMachineInstance};
 use capkv_api::machine::{CheckStrategy, KubevirtMachine};
 use capkv_api::meta::Meta;
@@ -14,8 +15,8 @@ use capkv_api::names::{self, annotation, finalizer, label};
 use capkv_runtime::client::Key;
 use capkv_runtime::infra::recorded_secret;
 
-use super::{delivery, domain, readiness, ssh};
-use crate::placement::{Placement, is_abandoned, with_way_out};
+use super::{delivery, domain, member, readiness, ssh};
+use crate::placement::{Placement, is_abandoned, is_original, stale_owner, with_way_out};
 use crate::verdict::{Halt, Verdict};
 
 #[derive(Clone, Debug)]
@@ -61,6 +62,18 @@ impl Observed {
 
     pub fn our_vmi(&self) -> Option<&VirtualMachineInstance> {
         self.infra.as_ref().ok()?.vmi.as_deref().filter(|vmi| owns(&self.machine, *vmi))
+    }
+
+    /// Whether nothing is known of the VM: its infra cluster does not answer, or the credentials lead to another.
+    pub fn is_out_of_sight(&self) -> bool {
+        let is_elsewhere = |infra: &Infra| infra.placement.elsewhere(self.machine.as_ref()).is_some();
+        self.our_vm().is_none() && self.infra.as_ref().map_or(true, is_elsewhere)
+    }
+
+    /// `None` while there is no instance.
+    pub fn guest(&self) -> Option<Guest> {
+        let cluster = self.parent.as_ref().map(|parent| &parent.spec);
+        Some(Guest::of(self.machine.as_ref(), &self.machine.spec, cluster, self.our_vm()?, self.our_vmi()?))
     }
 
     /// The guest's, or the one that it will have.
@@ -114,9 +127,12 @@ pub fn decide(seen: &Observed) -> Step<'_> {
         Ok(infra) => infra,
         Err(halt) => return out_of_sight(seen, halt.clone()),
     };
+    if let Some(verdict) = stale_owner(machine, "Machine", seen.owner.as_deref()) {
+        return out_of_sight(seen, Halt::Watched(verdict));
+    }
     let placement = &infra.placement;
     if let Some(vm) = seen.our_vm() {
-        if !placement.is_claimed_by(machine, finalizer::MACHINE) {
+        if !placement.is_claimed_by(machine, finalizer::MACHINE) || !is_original(machine) {
             return Step::Claim { placement, user_data: vm.user_data_secret().map(Into::into) };
         }
     } else if let Some(elsewhere) = placement.elsewhere(machine) {
@@ -163,7 +179,11 @@ fn provision<'a>(seen: &'a Observed, infra: &'a Infra) -> Step<'a> {
     }
     if machine.is_provisioned() {
         // Its join token has expired and its disk may be gone, so a new VM would never be this node.
-        let message = format!("VirtualMachine {vm_key} no longer exists. Delete the Machine to replace it");
+        let advice = match is_original(machine) {
+            true => "Delete the Machine to replace it",
+            false => "Unless a restore is about to bring it back, delete the Machine to replace it",
+        };
+        let message = format!("VirtualMachine {vm_key} no longer exists. {advice}");
         return if seen.live {
             Step::Report(Verdict::problem(readiness::NOT_FOUND, message))
         } else {
@@ -197,6 +217,7 @@ fn provision<'a>(seen: &'a Observed, infra: &'a Infra) -> Step<'a> {
     }
     let user_data = names::user_data_secret(bootstrap_secret);
     let claimed = placement.is_claimed_by(machine, finalizer::MACHINE)
+        && is_original(machine)
         && domain::record(seen.domain()).iter().all(|(key, value)| machine.annotation(key) == *value)
         && machine.annotation(annotation::USER_DATA_SECRET) == Some(&user_data)
         && (machine.annotation(annotation::NETWORK_DATA_SECRET).is_some()
@@ -227,6 +248,9 @@ fn namespace_conflict(seen: &Observed, placement: &Placement) -> Option<Verdict>
 }
 
 fn follow<'a>(seen: &Observed, infra: &Infra, vm: &VirtualMachine) -> Step<'a> {
+    if !seen.live && seen.our_vmi().is_none() && member::has_lost_disk(seen) {
+        return Step::Confirm;
+    }
     if let Some(terminal) = readiness::terminal(vm, seen.our_vmi()) {
         return Step::Report(terminal);
     }
@@ -246,7 +270,7 @@ fn follow<'a>(seen: &Observed, infra: &Infra, vm: &VirtualMachine) -> Step<'a> {
                            Off the pod network, it needs a guest agent";
             return Step::Report(Verdict::waiting("WaitingForAddress", message));
         }
-        if bootstrap_check(seen).is_good() {
+        if bootstrap_check(seen).is_good() && !member::has_lost_disk(seen) {
             return Step::SetProviderId;
         }
     }

@@ -8,6 +8,8 @@ mod domain;
 mod evacuation;
 mod hostname;
 mod last_error;
+mod member;
+mod member_upkeep;
 mod metrics;
 mod network_config;
 mod network_data;
@@ -40,9 +42,13 @@ use tokio::sync::RwLock;
 use crate::context::Context;
 use crate::placement::Placement;
 use crate::verdict::{Halt, Verdict};
+use create::NameLock;
+#[cfg(test)]
+pub use decide::Infra;
 pub use decide::{Observed, cluster_namespace};
 use decide::{Step, decide};
-pub use observe::{Access, observe, tenant};
+pub use member::{has_lost_disk, is_member};
+pub use observe::{Access, observe};
 pub use readiness::terminal;
 
 /// What outlasts a pass. None of it is needed after a restart.
@@ -50,6 +56,10 @@ pub use readiness::terminal;
 pub struct Memory {
     /// Keeps one machine from deleting a shared user-data Secret while another starts to use it.
     user_data_locks: Shared<Key, RwLock<()>>,
+    /// By Cluster. Held while a machine takes its turn to leave a host, and while a member is restarted.
+    pub cluster_locks: Shared<Key, tokio::sync::Mutex<()>>,
+    /// By infra namespace and cluster name. Keeps two clusters of one name from both making a first VM there.
+    name_locks: Shared<Key, NameLock>,
     /// By the machine's UID.
     machines: Shared<String, Remembered>,
     checks: ssh::Checks,
@@ -60,6 +70,7 @@ pub struct Memory {
 #[derive(Default)]
 struct Remembered {
     last_error: Mutex<Option<String>>,
+    eviction_round: Mutex<Option<Box<evacuation::Round>>>,
     last_sync: user_data::LastSync,
     last_report: Mutex<Option<Instant>>,
     tally: metrics::Tally,

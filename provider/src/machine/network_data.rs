@@ -1,5 +1,7 @@
 //! The Secret that carries network configuration into a VM, from a user's Secret or from IPAM claims.
 
+use std::sync::Arc;
+
 use capkv_api::capi::Machine;
 use capkv_api::condition::{self, READY, Truth};
 use capkv_api::ipam::{IPAddress, IPAddressClaim};
@@ -16,7 +18,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Resource;
 use kube::api::DeleteParams;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::decide::owns;
 use super::network_config::{self, Lease};
@@ -36,9 +38,7 @@ pub async fn gather(
     if let Some(name) = machine.spec.network_data_source() {
         return read_source(context, pass, &Key::new(machine.ns(), name)).await;
     }
-    let start =
-        || Cache::namespaced(context.client, Some(machine.ns()), Watch::labelled(label::MACHINE_NAME));
-    let claims = context.address_claims.get_or_start(pass, machine.ns().into(), start);
+    let claims = claims(context, pass, machine);
     match claims.health(pass) {
         Health::Synced => {}
         Health::Loading => return Err(Halt::Loading),
@@ -49,11 +49,21 @@ pub async fn gather(
     // Every claim is made before any is waited for.
     let mut leases = Vec::new();
     for (index, request) in machine.spec.static_addresses().iter().enumerate() {
-        let key = Key::new(machine.ns(), &format!("{}-{index}", machine.name()));
+        let key = claim_key(machine, index);
         leases.push(lease(&claims, &context.doubts, pass, &key, machine, owner, request).await);
     }
     let leases: Vec<_> = leases.into_iter().collect::<Result<_, _>>()?;
     Ok(network_config::render(vm.cloud_init, &vm.interfaces, &leases).into_bytes())
+}
+
+fn claims(context: &Context<'_>, pass: &Pass, machine: &KubevirtMachine) -> Arc<Cache<IPAddressClaim>> {
+    let start =
+        || Cache::namespaced(context.client, Some(machine.ns()), Watch::labelled(label::MACHINE_NAME));
+    context.address_claims.get_or_start(pass, machine.ns().into(), start)
+}
+
+fn claim_key(machine: &KubevirtMachine, index: usize) -> Key {
+    Key::new(machine.ns(), &format!("{}-{index}", machine.name()))
 }
 
 async fn read_source(context: &Context<'_>, pass: &Pass, key: &Key) -> Result<Vec<u8>, Halt> {
@@ -88,14 +98,12 @@ async fn lease<'a>(
         ))
     };
     let Some(claim) = claims.get(pass, key) else {
-        let mut reference = json!(machine.controller_owner_ref(&()));
-        reference["blockOwnerDeletion"] = json!(true);
         let labels =
             json!({ label::CLUSTER_NAME: owner.spec.cluster_name, label::MACHINE_NAME: machine.name() });
         let claim = json!({
             "apiVersion": IPAddressClaim::api_version(&()),
             "kind": IPAddressClaim::kind(&()),
-            "metadata": { "name": key.name, "labels": labels, "ownerReferences": [reference], "finalizers": [finalizer::MACHINE] },
+            "metadata": { "name": key.name, "labels": labels, "ownerReferences": owned_by(machine), "finalizers": [finalizer::MACHINE] },
             "spec": { "clusterName": owner.spec.cluster_name, "poolRef": request.pool_ref },
         });
         let created = doubts.attempt(machine, claims.create(pass, &key.namespace, &claim)).await;
@@ -104,7 +112,15 @@ async fn lease<'a>(
             |_| waiting(),
         ));
     };
-    if !is_owned_by(&claim, machine) || claim.is_deleting() {
+    if claim.is_deleting() && is_held_for(&claim, machine) {
+        // No VM has its address yet, so it may go and be made again.
+        let patch =
+            json!({ "metadata": { "finalizers": finalizers(claim.as_ref(), finalizer::MACHINE, false) } });
+        let released = claims.patch(pass, &claim, patch).await;
+        return Err(released
+            .map_or_else(|error| claim_failed(&format!("Cannot release {key}: {error}")), |_| waiting()));
+    }
+    if !(is_owned_by(&claim, machine) || is_held_for(&claim, machine)) || claim.is_deleting() {
         return Err(claim_failed(&format!("IPAddressClaim {key} is another machine's, or is being deleted")));
     }
     let status = claim.status.clone().unwrap_or_default();
@@ -139,16 +155,44 @@ async fn lease<'a>(
 /// Lets the claims go, which their finalizer prevents while the VM may still use their addresses.
 pub async fn release_claims(client: &Client, machine: &KubevirtMachine) -> client::Result<()> {
     let selector = format!("{}={}", label::MACHINE_NAME, machine.name());
-    let claims = match client.list::<IPAddressClaim>(machine.ns(), &selector).await {
-        // Without the kind, or the right to see it, none was made.
-        Err(error) if error.is_not_found() || error.is_forbidden() => Vec::new(),
+    let claims = match client.list_if_served::<IPAddressClaim>(machine.ns(), &selector).await {
+        // Without the right to see them, none was made.
+        Err(error) if error.is_forbidden() => Vec::new(),
         listed => listed?,
     };
-    for claim in claims.iter().filter(|it| is_owned_by(it, machine) && it.has_finalizer(finalizer::MACHINE)) {
+    for claim in claims.iter().filter(|claim| is_held_for(claim, machine)) {
         let remaining = finalizers(claim, finalizer::MACHINE, false);
-        client.patch(claim, json!({ "metadata": { "finalizers": remaining } })).await?;
+        let metadata = json!({ "finalizers": remaining, "ownerReferences": owned_by(machine) });
+        client.patch(claim, json!({ "metadata": metadata })).await?;
     }
     Ok(())
+}
+
+/// After a restore the claims have no owner, or one with the machine's former UID.
+pub async fn own_claims(context: &Context<'_>, pass: &Pass, machine: &KubevirtMachine) -> client::Result<()> {
+    for index in 0..machine.spec.static_addresses().len() {
+        let claims = claims(context, pass, machine);
+        if let Some(claim) = claims.get(pass, &claim_key(machine, index))
+            && is_held_for(&claim, machine)
+            && !is_owned_by(&claim, machine)
+        {
+            claims
+                .patch(pass, &claim, json!({ "metadata": { "ownerReferences": owned_by(machine) } }))
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+fn owned_by(machine: &KubevirtMachine) -> Value {
+    let mut reference = json!(machine.controller_owner_ref(&()));
+    reference["blockOwnerDeletion"] = json!(true);
+    json!([reference])
+}
+
+/// An earlier machine of this name has taken our finalizer off its claims.
+fn is_held_for(claim: &IPAddressClaim, machine: &KubevirtMachine) -> bool {
+    claim.label(label::MACHINE_NAME) == Some(machine.name()) && claim.has_finalizer(finalizer::MACHINE)
 }
 
 fn is_owned_by(claim: &IPAddressClaim, machine: &KubevirtMachine) -> bool {

@@ -145,7 +145,7 @@ pub struct Tenant {
     pub node: Option<Arc<Node>>,
 }
 
-pub async fn tenant(context: &Context<'_>, pass: &Pass, seen: &Observed) -> Result<Tenant, Halt> {
+pub(super) async fn tenant(context: &Context<'_>, pass: &Pass, seen: &Observed) -> Result<Tenant, Halt> {
     let (connection, nodes) = context.tenant(pass, seen.cluster.as_deref().ok_or(Halt::Loading)?).await?;
     Ok(Tenant { node: node(pass, &nodes, &seen.machine, seen.hostname()), connection, nodes })
 }

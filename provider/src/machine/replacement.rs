@@ -6,24 +6,31 @@ use capkv_api::names::{annotation, finalizer};
 
 use super::decide::Observed;
 use super::readiness::{NOT_FOUND, TERMINAL};
+use crate::placement::is_original;
 use crate::verdict::Verdict;
 
 /// Cluster API reads only the annotation's presence. Its value tells our requests from other people's.
 const OURS: &str = "capkv: ";
 const EVACUATING: &str = "capkv: evacuating ";
 
+/// Whether this verdict means that the VM will never run again.
+pub fn is_dead(seen: &Observed, vm: &Verdict) -> bool {
+    // A machine that has never been seen with its VM may have the wrong credentials, or be the first part of a restore.
+    let machine = seen.machine.as_ref();
+    let has_seen_vm = is_original(machine)
+        && seen.infra.as_ref().is_ok_and(|infra| infra.placement.is_claimed_by(machine, finalizer::MACHINE));
+    has_seen_vm && [NOT_FOUND, TERMINAL].contains(&vm.reason)
+}
+
 /// The annotation's next value, if it must change.
 pub fn change(
     seen: &Observed,
     owner: &Machine,
     vm: &Verdict,
+    is_dead: bool,
     for_evacuation: bool,
 ) -> Option<Option<String>> {
     let instance = seen.our_vmi().map(Meta::unique_id);
-    // A machine that we have never seen with its VM may just have the wrong credentials.
-    let placement = &seen.infra.as_ref().ok()?.placement;
-    let is_dead = [NOT_FOUND, TERMINAL].contains(&vm.reason)
-        && placement.is_claimed_by(seen.machine.as_ref(), finalizer::MACHINE);
     match owner.annotation(annotation::REMEDIATE_MACHINE) {
         _ if owner.is_deleting() => None,
         None if is_dead => Some(Some(format!("{OURS}{}", vm.reason))),

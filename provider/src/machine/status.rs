@@ -16,6 +16,7 @@ use crate::pause;
 use crate::verdict::Verdict;
 
 pub const EVACUATED: &str = "HostEvacuated";
+pub const MEMBER_SAFE: &str = "MemberSafe";
 pub const USER_DATA: &str = "UserDataUpToDate";
 
 /// What a pass found out, beyond what it observed.
@@ -25,13 +26,14 @@ pub struct Findings<'a> {
     /// Without it, the stored verdict on the Node stays.
     pub node_verdict: Option<Verdict>,
     pub evacuation: Option<Verdict>,
+    pub member: Option<Verdict>,
     pub user_data: Option<Verdict>,
 }
 
 impl Findings<'_> {
     /// The conditions that are there only while they are false.
     pub fn transient(&self) -> impl Iterator<Item = (&'static str, &Verdict)> {
-        [(EVACUATED, &self.evacuation), (USER_DATA, &self.user_data)]
+        [(EVACUATED, &self.evacuation), (MEMBER_SAFE, &self.member), (USER_DATA, &self.user_data)]
             .into_iter()
             .filter_map(|(kind, it)| Some((kind, it.as_ref()?)))
     }
@@ -73,7 +75,7 @@ pub fn status(
         conditions: condition::merge_transient(
             &stored.conditions,
             conditions,
-            &[EVACUATED, USER_DATA],
+            &[EVACUATED, MEMBER_SAFE, USER_DATA],
             generation,
             now,
         ),

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::evacuation::{self, Progress, promptly};
 use super::observe::{self, Tenant};
 use super::status::{self, Findings};
-use super::{Actor, replacement};
+use super::{Actor, member, network_data, replacement};
 use crate::verdict::{Halt, Tone, Verdict};
 
 /// A VM that is starting passes through several states, and each write wakes Cluster API too.
@@ -48,9 +48,27 @@ impl Actor<'_> {
             ..Findings::default()
         };
 
+        let control_plane =
+            if is_alive && !seen.is_out_of_sight() { self.control_plane().await? } else { None };
+        if let Some(control_plane) = &control_plane {
+            found.member = match self.protect_member(control_plane).await? {
+                Ok(true) => return Ok(Next::Now),
+                Ok(false) => member::warning(seen),
+                Err(halt) => {
+                    retry |= matches!(halt, Halt::Unwatched(_));
+                    halt.verdict().cloned()
+                }
+            };
+        }
+        let loss = control_plane.as_ref().and_then(|control_plane| member::loss(seen, control_plane));
+        let (vm, is_dead) = match &loss {
+            Some(loss) => (&loss.verdict, loss.may_be_replaced),
+            None => (vm, replacement::is_dead(seen, vm)),
+        };
+
         if is_alive {
-            let plan = self.plan_evacuation(tenant.as_ref().ok()).await;
-            if let Err(error) = self.request_replacement(vm, plan.wants_replacement).await {
+            let plan = self.plan_evacuation(tenant.as_ref().ok(), control_plane.as_ref()).await;
+            if let Err(error) = self.request_replacement(vm, is_dead, plan.wants_replacement).await {
                 tracing::warn!(error = error.to_string(), "cannot tell the Machine's health check; retrying");
                 retry = true;
             }
@@ -58,6 +76,10 @@ impl Actor<'_> {
                 Progress::Stepped => return Ok(Next::Now),
                 Progress::Resting(verdict) => found.evacuation = verdict,
                 Progress::Retrying(verdict) => (found.evacuation, retry) = (Some(verdict), true),
+            }
+            if let Err(error) = network_data::own_claims(context, pass, machine).await {
+                tracing::warn!(error = error.to_string(), "cannot take back an IPAddressClaim; retrying");
+                retry = true;
             }
             if let Err(halt) = self.refresh_user_data().await {
                 retry |= matches!(halt, Halt::Unwatched(_));
@@ -82,9 +104,11 @@ impl Actor<'_> {
         Ok(if retry { Next::Retry } else { Next::OnChange })
     }
 
-    async fn request_replacement(&self, vm: &Verdict, for_evacuation: bool) -> Result<()> {
+    async fn request_replacement(&self, vm: &Verdict, is_dead: bool, for_evacuation: bool) -> Result<()> {
         let Some(owner) = self.seen.owner.as_deref() else { return Ok(()) };
-        let Some(request) = replacement::change(self.seen, owner, vm, for_evacuation) else { return Ok(()) };
+        let Some(request) = replacement::change(self.seen, owner, vm, is_dead, for_evacuation) else {
+            return Ok(());
+        };
         let patch = json!({ "metadata": { "annotations": { annotation::REMEDIATE_MACHINE: request } } });
         self.context.machines.patch(self.pass, owner, patch).await?;
         match request {

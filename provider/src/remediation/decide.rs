@@ -1,12 +1,13 @@
 //! The next step for a KubevirtRemediation. No I/O.
 
+use capkv_api::control_plane::Quorum;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::remediation::KubevirtRemediation;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::machine::{Observed, terminal};
-use crate::verdict::Halt;
+use crate::verdict::{Halt, Verdict};
 
 #[derive(Debug, PartialEq)]
 pub enum Step<'a> {
@@ -19,7 +20,13 @@ pub enum Step<'a> {
     HandBack(&'static str),
 }
 
-pub fn decide<'a>(remediation: &KubevirtRemediation, seen: &'a Observed, now: Timestamp) -> Step<'a> {
+/// `quorum` is `None` unless the machine is an etcd member that must be protected.
+pub fn decide<'a>(
+    remediation: &KubevirtRemediation,
+    seen: &'a Observed,
+    quorum: Option<Quorum>,
+    now: Timestamp,
+) -> Step<'a> {
     let vm = match (&seen.infra, seen.our_vm()) {
         (Err(halt), _) => return Step::Halt(halt.clone()),
         (Ok(_), Some(vm)) => vm,
@@ -40,6 +47,19 @@ pub fn decide<'a>(remediation: &KubevirtRemediation, seen: &'a Observed, now: Ti
     }
     if !vm.starts_by_itself() {
         return Step::HandBack("KubeVirt would not start the VM again");
+    }
+    // With no instance there is nothing to restart, and a try only waits for KubeVirt.
+    if let Some((quorum, guest)) = quorum.zip(seen.guest()) {
+        if !guest.keeps_address_on_restart {
+            return Step::HandBack("A restart would change the address that etcd is bound to");
+        }
+        if quorum.members <= 2 {
+            return Step::HandBack("etcd has no member to spare for a restart");
+        }
+        if !quorum.can_spare() {
+            let message = "Another etcd member is down, so a restart of this one would cost the quorum";
+            return Step::Halt(Halt::Watched(Verdict::waiting("WaitingForQuorum", message)));
+        }
     }
     let status = remediation.status.clone().unwrap_or_default();
     let counted =

@@ -5,6 +5,7 @@ mod decide;
 use capkv_api::capi::is_paused;
 use capkv_api::capi::{self, MachineHealth};
 use capkv_api::condition::{self, Condition, READY, Truth};
+use capkv_api::departure::may_lose_data;
 use capkv_api::meta::Meta;
 use capkv_api::remediation::{KubevirtRemediation, KubevirtRemediationStatus};
 use capkv_runtime::client::{Key, Result};
@@ -16,7 +17,8 @@ use kube::api::DeleteParams;
 use serde_json::json;
 
 use crate::context::Context;
-use crate::machine::observe;
+use crate::control_plane::{self, ControlPlane};
+use crate::machine::{is_member, observe};
 use crate::pause;
 use crate::verdict::{Halt, Verdict};
 use decide::{Step, decide};
@@ -41,6 +43,13 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
     if is_paused(machine.as_ref(), seen.cluster.as_deref()) || is_paused(remediation.as_ref(), None) {
         return report(context, &pass, &remediation, status, None).await.map(|()| Next::OnChange);
     }
+    let is_protected = is_member(&seen) && !may_lose_data(machine.as_ref());
+    let members_cluster = seen.cluster.as_deref().filter(|_| is_protected);
+    let control_plane = match members_cluster {
+        Some(cluster) => Some(control_plane::observe(context, &pass, cluster, false).await?),
+        None => is_protected.then(ControlPlane::default),
+    };
+    let quorum = control_plane.map(|control_plane| control_plane.quorum(machine.name()));
     let now = Timestamp::now();
     let restarting = |status: &KubevirtRemediationStatus| {
         let count = status.retry_count.unwrap_or(0);
@@ -50,7 +59,7 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
         };
         Verdict::waiting("Restarting", message)
     };
-    let (verdict, next) = match (decide(&remediation, &seen, now), access) {
+    let (verdict, next) = match (decide(&remediation, &seen, quorum, now), access) {
         (Step::Halt(Halt::Loading), _) | (Step::Restart(_), None) => return Ok(Next::OnChange),
         (Step::Halt(Halt::Watched(verdict)), _) => (verdict, Next::OnChange),
         (Step::Halt(Halt::Unwatched(verdict)), _) => (verdict, Next::Retry),
@@ -61,7 +70,12 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
             (restarting(&status), Next::Now)
         }
         (Step::Restart(vmi), Some(access)) => {
-            match access.connection.client.delete(vmi, DeleteParams::background()).await {
+            let infra = &access.connection.client;
+            let restarted = match members_cluster {
+                Some(cluster) => control_plane::restart_member(context, &pass, cluster, infra, vmi).await,
+                None => infra.delete(vmi, DeleteParams::background()).await,
+            };
+            match restarted {
                 Ok(()) => {
                     context.events.normal(
                         machine.as_ref(),

@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 
 use crate::context::Context;
 use crate::machine::cluster_namespace;
+use crate::movable;
 use crate::verdict::{Halt, Verdict};
 
 const KNOWN: &str = "CapacityKnown";
@@ -34,6 +35,11 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Ne
     let cluster = name.and_then(|name| context.clusters.get(&pass, &Key::new(&key.namespace, name)));
     if is_paused(template.as_ref(), cluster.as_deref()) {
         return Ok(Next::OnChange);
+    }
+    if let Some(name) = template.spec.template.spec.network_data_source().filter(|name| is_object_name(name))
+        && let Some(secret) = context.secrets.read(&pass, &Key::new(&key.namespace, name)).await?
+    {
+        movable::mark(context.client, &secret).await?;
     }
     let vm = Value::Object(template.spec.template.spec.vm_spec());
     let stored = template.status.clone().unwrap_or_default();

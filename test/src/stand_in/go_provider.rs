@@ -44,6 +44,29 @@ impl GoProvider<'_> {
 
     /// A provisioned worker, whose VMI is ready.
     pub async fn leave_machine(&self, name: &str) -> Result<()> {
+        let claim = json!({ "spec": vm_specs::claim_spec("ReadWriteOnce") });
+        self.infra.ensure(VOLUME_CLAIM, "root", claim).await?;
+        // The controller that would drop this finalizer does not run in the lab.
+        self.infra.patch(VOLUME_CLAIM, "root", json!({ "metadata": { "finalizers": null } })).await?;
+        self.leave(name, "worker", vm_specs::claim("root")).await
+    }
+
+    /// The same for a member of the control plane, on a container disk and with the deprecated `running`.
+    pub async fn leave_member(&self, name: &str) -> Result<()> {
+        let mut patch = vm_specs::container_disk(vm_specs::NODE_IMAGE);
+        (patch["runStrategy"], patch["running"]) = (Value::Null, json!(true));
+        self.leave(name, "control-plane", patch).await?;
+        self.api
+            .patch(
+                MACHINE,
+                name,
+                json!({ "metadata": { "labels": { "cluster.x-k8s.io/control-plane": "" } } }),
+            )
+            .await
+            .map(drop)
+    }
+
+    async fn leave(&self, name: &str, role: &str, patch: Value) -> Result<()> {
         let user_data = json!({
             "metadata": { "labels": { CLUSTER_NAME: "c" } },
             "type": SECRET_TYPE,
@@ -53,17 +76,13 @@ impl GoProvider<'_> {
         let labels = json!({
             "kubevirt.io/vm": name,
             "name": name,
-            "cluster.x-k8s.io/role": "worker",
+            "cluster.x-k8s.io/role": role,
             CLUSTER_NAME: "c",
             "capk.cluster.x-k8s.io/kubevirt-machine-name": name,
             "capk.cluster.x-k8s.io/kubevirt-machine-namespace": self.api.namespace,
         });
-        let claim = json!({ "spec": vm_specs::claim_spec("ReadWriteOnce") });
-        self.infra.ensure(VOLUME_CLAIM, "root", claim).await?;
-        // The controller that would drop this finalizer does not run in the lab.
-        self.infra.patch(VOLUME_CLAIM, "root", json!({ "metadata": { "finalizers": null } })).await?;
         let strategy = vm_specs::instance(json!({ "evictionStrategy": "External" }));
-        let template = vm_specs::with([vm_specs::claim("root"), strategy]);
+        let template = vm_specs::with([patch, strategy]);
         let mut vm = json!({ "metadata": { "labels": labels }, "spec": template });
         let vmi = &mut vm["spec"]["template"];
         let source = json!({ "secretRef": { "name": format!("{name}-userdata") } });

@@ -14,7 +14,7 @@ in_both_layouts![
     rules_type_the_addresses_and_silence_changes_nothing,
 ];
 
-fn with_networks() -> Value {
+pub fn with_networks() -> Value {
     let networks =
         json!([{ "name": "pod", "pod": {} }, { "name": "lan", "multus": { "networkName": "lan" } }]);
     let interfaces = json!([{ "name": "pod", "masquerade": {} }, { "name": "lan", "bridge": {} }]);

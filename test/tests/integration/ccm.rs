@@ -160,6 +160,8 @@ pub async fn until_endpoints(infra: &Api, service: &str, addresses: &[&str], por
             aimed.flat_map(|it| items(&it["endpoints"])).map(|it| text(&it["addresses"][0])).collect();
         let mut wanted = addresses.to_vec();
         found.sort_unstable();
+        // kube-proxy counts an address once, however many slices list it.
+        found.dedup();
         wanted.sort_unstable();
         ensure!(found == wanted, "the backends are {found:?}, not {wanted:?}");
         Ok(())

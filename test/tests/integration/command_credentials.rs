@@ -85,6 +85,6 @@ async fn those_of_clusterkubevirtadm_are_brought_up_to_date() -> Result<()> {
     vms.delete(ROLE_BINDING, "capk-user-role-binding").await?;
     vms.create(ROLE_BINDING, "capk-user-role-binding", binding("another")).await?;
     run(plane, vms, "apply credentials").await?.assert(1, "binds another role");
-    assert_finds(&doctor().await?, "credentials", "Failed", &["create, delete virtualmachines"]);
+    assert_finds(&doctor().await?, "credentials", "Failed", &["create, delete, patch virtualmachines"]);
     Ok(())
 }

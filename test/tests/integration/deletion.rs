@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::vm_specs;
 use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
@@ -16,10 +17,12 @@ capkv_lab::tests![
     a_cluster_that_is_no_longer_invited_still_loses_its_mirrors,
     lost_credentials_hold_deletion_until_the_vms_are_abandoned,
     a_cluster_that_never_worked_still_loses_its_ccm,
+    the_mirrors_of_a_rebuilt_tenant_go_too,
 ];
 in_both_layouts![
     a_deleted_namespace_takes_everything_along,
     the_go_ccms_mirrors_go_if_the_tenant_vouched_for_them,
+    a_cluster_managed_elsewhere_loses_its_mirrors,
     csi_volumes_are_kept_and_named,
     a_policy_deletes_this_clusters_volumes_after_its_vms,
 ];
@@ -114,6 +117,62 @@ async fn the_go_ccms_mirrors_go_if_the_tenant_vouched_for_them(layout: Layout) -
     api.delete(KV_CLUSTER, "c").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
     assert_eq!(infra.list(SERVICE, "").await?.iter().map(name).collect::<Vec<_>>(), ["a-namesakes"]);
+    Ok(())
+}
+
+/// A mirror as the CCM of this tenant would stamp it.
+async fn mirror_of_tenant(infra: &Api, tenant: &Plane, name: &str) -> Result<String> {
+    let tenant_uid = uid(&tenant.api.get(NAMESPACE, "kube-system").await?).to_owned();
+    let labels = json!({
+        CLUSTER_NAME: "c",
+        "cluster.x-k8s.io/tenant-service-name": "web",
+        "capk.cluster.x-k8s.io/tenant-uid": tenant_uid,
+    });
+    infra
+        .create(
+            SERVICE,
+            name,
+            json!({ "metadata": { "labels": labels }, "spec": { "ports": [{ "port": 80 }] } }),
+        )
+        .await?;
+    Ok(tenant_uid)
+}
+
+async fn the_mirrors_of_a_rebuilt_tenant_go_too() -> Result<()> {
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    let first_uid = mirror_of_tenant(&api, join_tenant(&api).await?, "before").await?;
+    api.until(KV_CLUSTER, "c", |it| *mark(it, "tenant-uid") == first_uid).await?;
+
+    let (rebuilt, machine) = (Plane::start(&unique("rebuilt")).await?, unique("m"));
+    let kubeconfig = rebuilt.kubeconfig_text(ADMIN_TOKEN, "default", None);
+    api.patch(SECRET, "c-kubeconfig", json!({ "stringData": { "value": kubeconfig } })).await?;
+    let second_uid = mirror_of_tenant(&api, &rebuilt, "after").await?;
+    // Until it has a Node of ours, it may be a namesake's tenant.
+    ready_machine(&api, &machine).await?;
+    api.until_condition(KV_MACHINE, &machine, "NodeProviderIDSet", "WaitingForNode").await?;
+    assert_eq!(*mark(&api.get(KV_CLUSTER, "c").await?, "tenant-uid"), first_uid);
+    rebuilt.api.create(NODE, &machine, json!({})).await?;
+    api.until(KV_CLUSTER, "c", |it| *mark(it, "tenant-uid") == second_uid).await?;
+    api.delete(KV_CLUSTER, "c").await?;
+    api.until_none(&[KV_CLUSTER, SERVICE], "").await
+}
+
+async fn a_cluster_managed_elsewhere_loses_its_mirrors(layout: Layout) -> Result<()> {
+    let Layout { api, infra, infra_plane, .. } = &layout;
+    layout
+        .cluster(json!({ "metadata": { "annotations": { "cluster.x-k8s.io/managed-by": "other" } } }))
+        .await?;
+    mirror_of_tenant(infra, infra_plane, "namesakes").await?;
+    let tenant_uid = mirror_of_tenant(infra, join_tenant(api).await?, "ours").await?;
+    let held = api.until(KV_CLUSTER, "c", |it| *mark(it, "tenant-uid") == tenant_uid).await?;
+    assert!(held["status"].is_null() && held["metadata"]["generation"] == 1);
+    // A hosted control plane goes first.
+    api.delete(SECRET, "c-kubeconfig").await?;
+    api.delete(KV_CLUSTER, "c").await?;
+    api.until_gone(KV_CLUSTER, "c").await?;
+    assert_eq!(infra.list(SERVICE, "").await?.iter().map(name).collect::<Vec<_>>(), ["namesakes"]);
+    assert!(api.until_event("c", "MirrorsLeft").await?.contains("namesakes"));
     Ok(())
 }
 

@@ -19,6 +19,7 @@ capkv_lab::tests![
     a_dead_infra_cluster_delays_no_other,
     the_clusters_namespace_holds_everything,
     namesakes_cannot_share_an_infra_namespace,
+    of_two_namesakes_that_start_together_one_wins,
     a_broken_secret_says_what_is_wrong,
     a_secret_outside_the_watched_namespace_is_reloaded,
 ];
@@ -199,6 +200,30 @@ async fn namesakes_cannot_share_an_infra_namespace() -> Result<()> {
     second.api.until_none(&[KV_MACHINE, KV_CLUSTER], "").await?;
     assert_eq!(first.infra.identities(&[VM, SECRET, SERVICE]).await?, made);
     Ok(())
+}
+
+async fn of_two_namesakes_that_start_together_one_wins() -> Result<()> {
+    let first = Layout::apart().await?;
+    let both = [first.neighbour().await?, first];
+    for (index, layout) in both.iter().enumerate() {
+        layout.cluster(crate::cluster::service_template(json!({}), "None")).await?;
+        machine(&layout.api, &format!("m{index}"), json!({})).await?;
+        layout.api.until_reason(KV_MACHINE, &format!("m{index}"), "WaitingForClusterInfrastructure").await?;
+    }
+    tokio::try_join!(
+        reach(&both[0].api, "infrastructureProvisioned"),
+        reach(&both[1].api, "infrastructureProvisioned")
+    )?;
+    let mut winners = Vec::new();
+    for (index, layout) in both.iter().enumerate() {
+        let is_decided =
+            |it: &Value| is_ready(it) || condition(it, "Ready")["reason"] == "ClusterNameConflict";
+        if is_ready(&layout.api.until(KV_MACHINE, &format!("m{index}"), is_decided).await?) {
+            winners.push(&layout.api);
+        }
+    }
+    assert_eq!((winners.len(), both[0].infra.list(VM, "").await?.len()), (1, 1));
+    ready_machine(winners[0], "next").await.map(drop)
 }
 
 async fn a_broken_secret_says_what_is_wrong() -> Result<()> {

@@ -34,7 +34,7 @@ pub async fn machine_in(
     api.create_secret(name, "value", USER_DATA).await?;
     let spec = merged(
         machine_spec("c", name, json!({ "dataSecretName": name })),
-        json!({ "failureDomain": domain }),
+        json!({ "failureDomain": (!domain.is_empty()).then_some(domain) }),
     );
     let labels = is_control_plane.then(|| json!({ "cluster.x-k8s.io/control-plane": "" }));
     let owner = api.create(MACHINE, name, json!({ "metadata": { "labels": labels }, "spec": spec })).await?;
@@ -150,6 +150,7 @@ async fn three_infra_clusters_are_served_while_one_is_down() -> Result<()> {
     ];
     sites[2].create(SERVICE_ACCOUNT, "default", json!({})).await?;
     layout.ready_cluster(domains(json!([{ "name": "a" }, elsewhere("b"), elsewhere("c")]))).await?;
+    api.patch(KV_CLUSTER, "c", json!({ "spec": { "networkKeepsAddresses": true } })).await?;
     api.create_secret("c-kubeconfig", "value", tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await?;
     opt_in(api, Some("fleet")).await?;
     let mut addresses = Vec::new();
@@ -171,6 +172,17 @@ async fn three_infra_clusters_are_served_while_one_is_down() -> Result<()> {
         until_endpoints(home, &mirror_of(&web), expected, node_port(&web)).await
     };
     until_both_reach(&[a, b, c]).await?;
+
+    // Valid credentials for the wrong cluster prove no more than a cluster that does not answer.
+    let right = api.get(SECRET, "infra-c").await?["data"].take();
+    let wrong = unattended().await?.kubeconfig_text(ADMIN_TOKEN, &sites[2].namespace, None);
+    api.patch(SECRET, "infra-c", json!({ "stringData": { "kubeconfig": wrong } })).await?;
+    api.until_reason(KV_MACHINE, "c", "InfraClusterChanged").await?;
+    sites[1].delete(VMI, "b").await?;
+    sites[1].until(VMI, "b", |it| is_ready(it) && it["status"]["interfaces"][0]["ipAddress"] != b).await?;
+    until_both_reach(&[a, &address_of(&sites[1], "b").await?, c]).await?;
+    api.patch(SECRET, "infra-c", json!({ "data": right })).await?;
+    api.until_reason(KV_MACHINE, "c", "Ready").await?;
 
     third.api_server.signal(Signal::KILL)?;
     api.until_reason(KV_MACHINE, "c", "InfraClusterUnreachable").await?;

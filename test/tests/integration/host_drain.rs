@@ -1,21 +1,25 @@
 //! VMs leaving a host.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
+use capkv_lab::launcher;
 use capkv_lab::management::SPARE_HOST;
-use capkv_lab::plane::Plane;
 use capkv_lab::stand_in::kubevirt::steer::{self, Command, Migration};
-use capkv_lab::wait::eventually;
-use capkv_lab::{launcher, vm_specs};
 use serde_json::{Value, json};
 
+use crate::ccm::readiness;
+use crate::drill::*;
 use crate::fixtures::*;
 use crate::layout::Layout;
 
 capkv_lab::tests![
     a_deadline_survives_a_restart_and_a_budget_holds_no_worker,
-    the_founding_member_is_replaced_and_never_restarted,
+    workers_are_replaced_one_after_the_other,
+    workers_are_restarted_one_after_the_other,
+    a_node_with_another_provider_id_is_left_alone,
+    pods_leave_by_cluster_apis_rules,
+    a_pod_that_comes_back_waits_for_the_next_round,
     only_a_vm_that_comes_back_is_restarted
 ];
 in_both_layouts![
@@ -25,133 +29,8 @@ in_both_layouts![
     an_unready_vm_leaves_by_the_deadline_and_anothers_cordon_stays,
     a_vm_leaves_by_the_deadline_though_its_tenant_is_down,
     a_container_disk_is_replaced_or_at_last_restarted,
-    the_only_etcd_is_not_wiped_unless_the_operator_says_so,
-    a_control_plane_keeps_its_quorum,
     the_go_providers_drain_is_finished,
 ];
-
-const EVACUATED: &str = "HostEvacuated";
-const RWO: Option<&str> = Some("ReadWriteOnce");
-const RWX: Option<&str> = Some("ReadWriteMany");
-
-/// A cluster whose machines have Nodes.
-struct Drill<'a> {
-    api: &'a Api,
-    infra: &'a Api,
-    infra_plane: &'a Plane,
-    nodes: Api,
-    pods: Api,
-}
-
-impl<'a> Drill<'a> {
-    async fn start(layout: &'a Layout) -> Result<Self> {
-        layout.ready_cluster(json!({})).await?;
-        Self::of(layout).await
-    }
-
-    async fn of(layout: &'a Layout) -> Result<Self> {
-        let tenant = join_tenant(&layout.api).await?;
-        let pods = tenant.namespace(&unique("pods")).await?;
-        pods.create(SERVICE_ACCOUNT, "default", json!({})).await?;
-        let Layout { api, infra, infra_plane, .. } = layout;
-        Ok(Self { api, infra, infra_plane, nodes: tenant.api.clone(), pods })
-    }
-
-    /// Its network lets it migrate; its disk may not. Returns its VMI.
-    async fn machine(&self, disk: Value) -> Result<Value> {
-        self.bridged_machine(merged(with_vm(vm_specs::masquerade()), disk)).await
-    }
-
-    /// With the default binding it cannot migrate, whatever its disk.
-    async fn bridged_machine(&self, patch: Value) -> Result<Value> {
-        let name = unique("m");
-        machine(self.api, &name, patch).await?;
-        self.register(&name).await
-    }
-
-    async fn register(&self, name: &str) -> Result<Value> {
-        self.nodes
-            .create(
-                NODE,
-                name,
-                json!({ "status": { "conditions": [{ "type": "Ready", "status": "True" }] } }),
-            )
-            .await?;
-        self.api.until_condition(KV_MACHINE, name, "NodeProviderIDSet", "ProviderIDSet").await?;
-        self.infra.until(VMI, name, is_ready).await
-    }
-
-    async fn control_plane_machine(&self) -> Result<Value> {
-        let vmi = self.bridged_machine(with_disk(None)).await?;
-        let role = json!({ "metadata": { "labels": { "cluster.x-k8s.io/control-plane": "" } } });
-        self.api.patch(MACHINE, name(&vmi), role).await?;
-        Ok(vmi)
-    }
-
-    async fn limit(&self, limits: Value) -> Result<()> {
-        let edited = self.api.patch(KV_CLUSTER, "c", json!({ "spec": { "evacuation": limits } })).await?;
-        self.api
-            .until(KV_CLUSTER, "c", |it| {
-                it["status"]["observedGeneration"] == edited["metadata"]["generation"]
-            })
-            .await
-            .map(drop)
-    }
-
-    async fn evict(&self, vmi: &Value) -> Result<()> {
-        launcher::drain(self.infra_plane, vmi).await
-    }
-
-    async fn pod(&self, pod: &str, node: &str, metadata: Value) -> Result<()> {
-        let spec = json!({ "nodeName": node, "terminationGracePeriodSeconds": 0, "containers": [{ "name": "a", "image": "a" }] });
-        self.pods.create(POD, pod, json!({ "metadata": metadata, "spec": spec })).await?;
-        let status = json!({ "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] });
-        self.pods.patch_status(POD, pod, status).await.map(drop)
-    }
-
-    async fn guarded_pod(&self, node: &str) -> Result<()> {
-        self.pod("guarded", node, json!({ "labels": { "app": "db" } })).await?;
-        let spec = json!({ "minAvailable": 1, "selector": { "matchLabels": { "app": "db" } } });
-        self.pods.create(BUDGET, "db", json!({ "spec": spec })).await?;
-        self.allow_disruptions(0).await
-    }
-
-    async fn allow_disruptions(&self, count: u32) -> Result<()> {
-        let status = json!({
-            "observedGeneration": 1, "disruptionsAllowed": count, "currentHealthy": 1 + count, "desiredHealthy": 1, "expectedPods": 2,
-        });
-        self.pods.patch_status(BUDGET, "db", status).await.map(drop)
-    }
-
-    async fn until(&self, vmi: &Value, reason: &str) -> Result<String> {
-        self.api.until_condition(KV_MACHINE, name(vmi), EVACUATED, reason).await
-    }
-
-    async fn until_migration(&self) -> Result<Value> {
-        eventually(|| async { self.infra.list(MIGRATION, "").await?.pop().context("no migration") }).await
-    }
-
-    /// Waits until no trace of the evacuation is left on the machine.
-    async fn until_settled(&self, vmi: &Value) -> Result<()> {
-        let marks = ["evacuation", "migration-deadline", "vmi-deletion-grace-time", "node-cordoned"];
-        let is_clean = |it: &Value| {
-            marks.iter().all(|key| mark(it, key).is_null()) && condition(it, EVACUATED).is_null()
-        };
-        self.api.until(KV_MACHINE, name(vmi), |it| is_clean(it) && is_ready(it)).await.map(drop)
-    }
-
-    async fn is_cordoned(&self, vmi: &Value) -> Result<bool> {
-        Ok(self.nodes.get(NODE, name(vmi)).await?["spec"]["unschedulable"] == true)
-    }
-
-    /// Gives the provider a pass in which to end the instance, and checks that it did not.
-    async fn assert_running(&self, vmi: &Value) -> Result<()> {
-        poke(self.api, name(vmi)).await?;
-        let now = self.infra.get(VMI, name(vmi)).await?;
-        assert!(uid(&now) == uid(vmi) && !is_deleting(&now));
-        Ok(())
-    }
-}
 
 async fn a_vm_that_can_migrate_does_so_once(layout: Layout) -> Result<()> {
     let drill = Drill::start(&layout).await?;
@@ -271,39 +150,6 @@ async fn a_container_disk_is_replaced_or_at_last_restarted(layout: Layout) -> Re
     until_asked(true).await.map(drop)
 }
 
-async fn the_only_etcd_is_not_wiped_unless_the_operator_says_so(layout: Layout) -> Result<()> {
-    const OVERRIDE: &str = "capk.cluster.x-k8s.io/allow-data-loss";
-    let drill = Drill::start(&layout).await?;
-    drill.limit(json!({ "drainTimeoutSeconds": 0 })).await?;
-    let vmi = drill.control_plane_machine().await?;
-    drill.evict(&vmi).await?;
-    assert!(drill.until(&vmi, "EvacuationBlocked").await?.contains(OVERRIDE));
-    drill.assert_running(&vmi).await?;
-    assert!(
-        !drill.is_cordoned(&vmi).await?
-            && remediation_request(&drill.api.get(MACHINE, name(&vmi)).await?).is_null()
-    );
-    drill.api.annotate(KV_MACHINE, name(&vmi), OVERRIDE, Some("true")).await?;
-    until_restarted(drill.infra, &vmi).await.map(drop)
-}
-
-async fn a_control_plane_keeps_its_quorum(layout: Layout) -> Result<()> {
-    let drill = Drill::start(&layout).await?;
-    drill.limit(json!({ "drainTimeoutSeconds": 0 })).await?;
-    let (first, second, _) = (
-        drill.control_plane_machine().await?,
-        drill.control_plane_machine().await?,
-        drill.control_plane_machine().await?,
-    );
-    drill.evict(&first).await?;
-    until_restarted(drill.infra, &first).await?;
-    drill.until_settled(&first).await?;
-    // The first looks ready again, but has lost its etcd member.
-    drill.evict(&second).await?;
-    drill.until(&second, "EvacuationBlocked").await?;
-    drill.assert_running(&second).await
-}
-
 async fn the_go_providers_drain_is_finished(layout: Layout) -> Result<()> {
     let (go, vm) = (layout.go_provider(), unique("m"));
     go.leave_cluster().await?;
@@ -356,23 +202,6 @@ async fn a_deadline_survives_a_restart_and_a_budget_holds_no_worker() -> Result<
     Ok(())
 }
 
-async fn the_founding_member_is_replaced_and_never_restarted() -> Result<()> {
-    let layout = Layout::together().await?;
-    let drill = Drill::start(&layout).await?;
-    drill.limit(json!({ "drainTimeoutSeconds": 0 })).await?;
-    let (founder, ..) = (
-        drill.control_plane_machine().await?,
-        drill.control_plane_machine().await?,
-        drill.control_plane_machine().await?,
-    );
-    drill.api.patch(SECRET, name(&founder), json!({ "stringData": { "value": "kubeadm init" } })).await?;
-    drill.api.until_event(name(&founder), "UserDataUpdated").await?;
-    drill.evict(&founder).await?;
-    assert!(drill.until(&founder, "EvacuationBlocked").await?.contains("second, empty"));
-    drill.api.until(MACHINE, name(&founder), |it| remediation_request(it).is_string()).await?;
-    drill.assert_running(&founder).await
-}
-
 async fn only_a_vm_that_comes_back_is_restarted() -> Result<()> {
     let layout = Layout::together().await?;
     let drill = Drill::start(&layout).await?;
@@ -383,6 +212,8 @@ async fn only_a_vm_that_comes_back_is_restarted() -> Result<()> {
     drill.evict(&vmi).await?;
     assert!(drill.until(&vmi, "EvacuationBlocked").await?.contains("virtctl restart"));
     drill.assert_running(&vmi).await?;
+    steer::virtctl(drill.infra, name(&vmi), Command::Restart).await?;
+    drill.until_settled(&until_restarted(drill.infra, &vmi).await?).await?;
 
     // An instance ends before it goes, and that is not the VM's death.
     let vmi = running("Once").await?;
@@ -394,4 +225,139 @@ async fn only_a_vm_that_comes_back_is_restarted() -> Result<()> {
     assert!(remediation_request(&drill.api.get(MACHINE, name(&vmi)).await?).is_null());
     hold(drill.infra, VMI, name(&vmi), false).await?;
     drill.until_settled(&vmi).await
+}
+
+async fn workers_are_replaced_one_after_the_other() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    drill.limit(json!({ "drainTimeoutSeconds": 0 })).await?;
+    drill.desire("workers", 2).await?;
+    let workers =
+        [drill.bridged_machine(with_disk(None)).await?, drill.bridged_machine(with_disk(None)).await?];
+    for worker in &workers {
+        drill.check_health(worker).await?;
+    }
+    tokio::try_join!(drill.evict(&workers[0]), drill.evict(&workers[1]))?;
+    let mut reasons = Vec::new();
+    for worker in &workers {
+        let is_decided = |it: &Value| {
+            ["EvacuationBlocked", "EvacuationQueued"].contains(&text(&condition(it, EVACUATED)["reason"]))
+        };
+        reasons.push(drill.api.until(KV_MACHINE, name(worker), is_decided).await?);
+    }
+    let went_first = usize::from(condition(&reasons[0], EVACUATED)["reason"] == "EvacuationQueued");
+    let (first, second) = (&workers[went_first], &workers[1 - went_first]);
+
+    // Its deadline has passed, but the health check has not acted yet.
+    drill
+        .until_told(first, "EvacuationBlocked", &format!("kubectl delete machine -n {}", drill.api.namespace))
+        .await?;
+    drill.until_marked(first).await?;
+    drill.assert_running(first).await?;
+    drill.until_told(second, "EvacuationQueued", name(first)).await?;
+
+    drill.remove(first).await?;
+    drill.until_told(second, "EvacuationQueued", "fewer workers").await?;
+    let next = unique("m");
+    ready_machine(drill.api, &next).await?;
+    drill.until_told(second, "EvacuationQueued", &format!("{next} has no Node")).await?;
+    drill.nodes.create(NODE, &next, json!({ "status": readiness("False") })).await?;
+    drill.until_told(second, "EvacuationQueued", "is not Ready yet").await?;
+    drill.assert_running(second).await?;
+    assert!(!drill.is_marked(second).await? && !drill.is_cordoned(second).await?);
+    drill.nodes.patch_status(NODE, &next, readiness("True")).await?;
+    drill.until_marked(second).await
+}
+
+async fn workers_are_restarted_one_after_the_other() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    let (first, second) = (drill.machine(with_disk(RWO)).await?, drill.machine(with_disk(RWO)).await?);
+    let report = async |time: &str| {
+        let ready = json!({ "type": "Ready", "status": "True", "lastHeartbeatTime": time });
+        drill.nodes.patch_status(NODE, name(&first), json!({ "conditions": [ready] })).await
+    };
+    report("2026-01-01T00:00:00Z").await?;
+    drill.evict(&first).await?;
+    until_restarted(drill.infra, &first).await?;
+
+    // The first one's Node is Ready only by its word from before the restart.
+    drill.evict(&second).await?;
+    drill.until_told(&second, "EvacuationQueued", name(&first)).await?;
+    drill.assert_running(&second).await?;
+    assert!(drill.is_cordoned(&first).await? && !drill.is_cordoned(&second).await?);
+    report("2999-01-01T00:00:00Z").await?;
+    drill.until_settled(&until_restarted(drill.infra, &second).await?).await?;
+    drill.until_settled(&first).await
+}
+
+async fn a_node_with_another_provider_id_is_left_alone() -> Result<()> {
+    let layout = Layout::together().await?;
+    let (drill, vm) = (Drill::start(&layout).await?, unique("m"));
+    drill.limit(json!({ "drainTimeoutSeconds": 1 })).await?;
+    let node = drill.nodes.create(NODE, &vm, json!({ "spec": { "providerID": "other://1" } })).await?;
+    drill.pod("bystander", &vm, json!({})).await?;
+    machine(drill.api, &vm, with_disk(RWO)).await?;
+    drill.api.until_condition(KV_MACHINE, &vm, "NodeProviderIDSet", "ForeignProviderID").await?;
+    let vmi = drill.infra.get(VMI, &vm).await?;
+    drill.evict(&vmi).await?;
+    drill.until_settled(&until_restarted(drill.infra, &vmi).await?).await?;
+    assert_eq!(drill.nodes.get(NODE, &vm).await?["metadata"], node["metadata"]);
+    drill.pods.get(POD, "bystander").await.map(drop)
+}
+
+async fn pods_leave_by_cluster_apis_rules() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    let vmi = drill.machine(with_disk(RWO)).await?;
+    drill.api.patch(MACHINE, name(&vmi), json!({ "metadata": { "labels": { "pool": "a" } } })).await?;
+    let namespace = json!({ "matchLabels": { "kubernetes.io/metadata.name": drill.pods.namespace } });
+    for (app, pool, drain) in [
+        ("agent", "a", json!({ "behavior": "Skip" })),
+        ("storage", "a", json!({ "behavior": "Drain", "order": 1 })),
+        ("plain", "b", json!({ "behavior": "Skip" })),
+    ] {
+        let pods = json!([{ "selector": { "matchLabels": { "app": app } }, "namespaceSelector": namespace }]);
+        let machines = json!([{ "selector": { "matchLabels": { "pool": pool } } }]);
+        drill
+            .api
+            .create(
+                DRAIN_RULE,
+                app,
+                json!({ "spec": { "drain": drain, "machines": machines, "pods": pods } }),
+            )
+            .await?;
+        drill.pod(app, name(&vmi), json!({ "labels": { "app": app } })).await?;
+    }
+    for value in ["skip", "wait-completed"] {
+        drill.pod(value, name(&vmi), json!({ "labels": { "cluster.x-k8s.io/drain": value } })).await?;
+    }
+    let left =
+        async || anyhow::Ok(drill.pods.list(POD, "").await?.iter().map(name).collect::<Vec<_>>().join(" "));
+
+    drill.evict(&vmi).await?;
+    drill.pods.until_gone(POD, "plain").await?;
+    drill.assert_running(&vmi).await?;
+    assert_eq!(left().await?, "agent skip storage wait-completed");
+    drill.pods.patch_status(POD, "wait-completed", json!({ "phase": "Succeeded" })).await?;
+    until_restarted(drill.infra, &vmi).await?;
+    assert_eq!(left().await?, "agent skip wait-completed");
+    Ok(())
+}
+
+async fn a_pod_that_comes_back_waits_for_the_next_round() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    let vmi = drill.machine(with_disk(RWO)).await?;
+    drill.pod("job", name(&vmi), json!({ "labels": { "cluster.x-k8s.io/drain": "wait-completed" } })).await?;
+    drill.pod("stubborn", name(&vmi), json!({})).await?;
+    let start = std::time::Instant::now();
+    drill.evict(&vmi).await?;
+    drill.pods.until_gone(POD, "stubborn").await?;
+    let spec = json!({ "nodeName": name(&vmi), "terminationGracePeriodSeconds": 0, "containers": [{ "name": "a", "image": "a" }] });
+    drill.pods.create(POD, "stubborn", json!({ "spec": spec })).await?;
+    drill.pods.until_gone(POD, "stubborn").await?;
+    // A slow machine only makes this longer.
+    assert!(start.elapsed().as_secs() >= 20, "it was evicted again after {:?}", start.elapsed());
+    Ok(())
 }

@@ -18,6 +18,7 @@ mod contract;
 mod crds;
 mod deletion;
 mod demo;
+mod drill;
 mod endpoint;
 mod external_infra;
 mod failure;
@@ -36,9 +37,12 @@ mod load_balancer;
 mod machine;
 mod machine_safety;
 mod manual;
+mod member_drain;
+mod members;
 mod node;
 mod openshift;
 mod process;
+mod restore;
 mod steering;
 mod takeover;
 mod telemetry;
@@ -91,9 +95,15 @@ fn main() {
             machine_safety::tests(),
             machine_safety::in_both_layouts(),
             manual::tests(),
+            member_drain::tests(),
+            member_drain::in_both_layouts(),
+            members::tests(),
+            members::in_both_layouts(),
             node::tests(),
             openshift::tests(),
             process::tests(),
+            restore::tests(),
+            restore::in_both_layouts(),
             steering::tests(),
             takeover::tests(),
             takeover::in_both_layouts(),

@@ -63,8 +63,11 @@ pub enum Command {
 #[derive(Debug, Args)]
 pub struct Status {
     /// The Cluster's name
-    #[arg(value_parser = object_name)]
-    pub cluster: String,
+    #[arg(value_parser = object_name, required_unless_present = "host")]
+    pub cluster: Option<String>,
+    /// Show instead what a drain of this host would do to each VM there, for all namespaces unless -n names one
+    #[arg(long, conflicts_with_all = ["cluster", "watch"], value_name = "NAME", value_parser = object_name)]
+    pub host: Option<String>,
     /// Show each change, and exit once the cluster is ready
     #[arg(short, long)]
     pub watch: bool,
@@ -176,6 +179,9 @@ mod tests {
             ("apply credentials", false),
             ("get kubeconfig", false),
             ("status c --timeout 5m", false),
+            ("status --host rack1-a.example -o json", true),
+            ("status", false),
+            ("status c --host a", false),
             ("status ../c", false),
             ("status c -n A", false),
             ("status c -o wide", false),

@@ -1,7 +1,7 @@
 //! The fields that the command reads. The controllers' types leave many out, to keep their caches small,
 //! and these must also read what the Go provider stored.
 
-use capkv_api::capi::{ClusterInitialization, MachineSpec, Reference};
+use capkv_api::capi::{ClusterInitialization, MachineSpec, Reference, Replicas};
 use capkv_api::cluster::{DomainSpec, KubevirtClusterSpec};
 use capkv_api::condition::Condition;
 use capkv_api::machine::KubevirtMachineSpec;
@@ -17,6 +17,7 @@ resource! {
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterSpec {
     pub paused: bool,
+    pub control_plane_ref: Reference,
     pub infrastructure_ref: Reference,
     pub cluster_network: ClusterNetwork,
 }
@@ -62,12 +63,6 @@ pub struct Status {
     pub control_plane: Replicas,
     pub failure_domain: String,
     pub failure_message: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Replicas {
-    pub desired_replicas: usize,
 }
 
 resource! {

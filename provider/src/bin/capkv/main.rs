@@ -18,7 +18,7 @@ mod survey;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
-use crate::arguments::{Arguments, Command, Credentials, Get};
+use crate::arguments::{Arguments, Command, Credentials, Get, Status};
 use crate::credentials::Existing;
 use crate::session::Session;
 
@@ -48,6 +48,9 @@ async fn run(Arguments { target, command }: Arguments) -> anyhow::Result<ExitCod
     let session = || Session::open(&target);
     match command {
         Command::Doctor(options) => return doctor::run(&session()?, &options).await,
+        Command::Status(Status { host: Some(host), output, .. }) => {
+            status::run_for_host(&session()?, target.namespace.as_deref(), &host, output).await?;
+        }
         Command::Status(options) => status::run(&session()?, &options).await?,
         Command::Create(Credentials::Credentials) => credentials::run(&session()?, Existing::Refuse).await?,
         Command::Apply(Credentials::Credentials) => credentials::run(&session()?, Existing::Update).await?,

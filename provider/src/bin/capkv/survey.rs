@@ -2,8 +2,10 @@
 //! part unknown.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use capkv_api::cluster::DomainSpec;
+use capkv_api::control_plane::API_SERVER_SLICES;
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, is_dns_label, label};
@@ -55,6 +57,8 @@ pub struct Tenant {
     pub server: String,
     pub uid: Option<String>,
     pub nodes: Seen<Vec<Node>>,
+    /// The addresses that it lists for its own API servers.
+    pub api_servers: Vec<IpAddr>,
     /// Those of type LoadBalancer.
     pub services: Seen<Vec<Service>>,
     /// Warnings about Services that have no address, oldest first.
@@ -205,7 +209,12 @@ impl Tenant {
         let secret = Key::new(&cluster.namespace, &names::kubeconfig_secret(&cluster.name));
         let (reader, _) = management.follow(&secret, "value").await?;
         let uid = reader.cluster_uid().await?;
-        let (nodes, mut services) = tokio::join!(reader.list("", ""), reader.list::<Service>("", ""));
+        let (nodes, mut services, slices) = tokio::join!(
+            reader.list("", ""),
+            reader.list::<Service>("", ""),
+            reader.list::<capkv_api::slice::EndpointSlice>("default", API_SERVER_SLICES),
+        );
+        let api_servers = known(&slices).iter().flat_map(|slice| slice.addresses()).collect();
         services.iter_mut().for_each(|all| all.retain(is_load_balancer));
 
         let pending = services.iter().flatten().filter(|service| ingress(service).is_empty());
@@ -215,7 +224,7 @@ impl Tenant {
         let events = join_all(lists).await.into_iter().flatten().flatten();
         let mut warnings: Vec<_> = events.filter(|it| it.type_.as_deref() == Some("Warning")).collect();
         warnings.sort_by_key(|it| it.last_timestamp.clone().or(it.metadata.creation_timestamp.clone()));
-        Ok(Self { server: reader.client.server().into(), uid, nodes, services, warnings })
+        Ok(Self { server: reader.client.server().into(), uid, nodes, api_servers, services, warnings })
     }
 
     /// The Go CCM's mirrors are known by their name, and ours by their labels.
@@ -305,6 +314,7 @@ pub mod tests {
             uid: Some("t".into()),
             nodes: Ok(vec![object("m", ready)]),
             services: Ok(vec![]),
+            api_servers: vec![],
             warnings: vec![],
         };
         let (sites, tenants) = ([(here(), Ok(site))].into(), [(Key::new("n", "c"), Ok(tenant))].into());

@@ -72,6 +72,7 @@ impl World {
         let mut annotations = json!({});
         if let Some(cluster) = self.recorded {
             annotations = json!({
+                annotation::CLAIMED_BY: "uid",
                 annotation::INFRA_CLUSTER: cluster,
                 annotation::INFRA_NAMESPACE: "ns",
                 annotation::USER_DATA_SECRET: "boot-userdata",
@@ -82,7 +83,7 @@ impl World {
         }
         let machine = parse(json!({
             "metadata": {
-                "name": "m", "namespace": "ns", "annotations": annotations,
+                "name": "m", "namespace": "ns", "uid": "uid", "annotations": annotations,
                 "finalizers": self.finalizer.then_some([finalizer::MACHINE]),
                 "deletionTimestamp": self.deleting.then_some(SOME_TIME),
             },

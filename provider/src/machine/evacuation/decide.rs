@@ -4,6 +4,9 @@
 //! restart, a move and a change of provider.
 
 use capkv_api::cluster::Evacuation;
+use capkv_api::condition::{self, READY, Truth};
+use capkv_api::control_plane::Quorum;
+use capkv_api::departure::{Guest, Obstacle, Way};
 use capkv_api::kubevirt::{Condition, VirtualMachineInstance, VirtualMachineInstanceMigration};
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
@@ -11,9 +14,11 @@ use capkv_api::names::annotation::{
     ALLOW_DATA_LOSS, DRAIN_DEADLINE, EVACUATION, MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE,
     MIGRATION_RUN_DEADLINE, NODE_CORDONED,
 };
+use capkv_api::names::label::EVACUATING;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
+use super::turn::{Peers, START_TIME};
 use crate::machine::readiness::{shortened, waiting_for_stop};
 use crate::verdict::Verdict;
 
@@ -28,15 +33,34 @@ pub const PROGRESS: [&str; 5] =
 pub struct Facts<'a> {
     pub machine: &'a KubevirtMachine,
     pub vmi: Option<&'a VirtualMachineInstance>,
-    pub forgets_on_restart: bool,
+    pub guest: Guest,
     pub starts_by_itself: bool,
     /// Cluster API is deleting the Machine, and has cordoned its Node for that.
     pub is_doomed: bool,
+    /// A MachineHealthCheck looks after the Machine, or may.
+    pub has_health_check: bool,
     pub limits: Evacuation,
     pub migration: Migration,
     pub node: NodeState,
-    pub control_plane: Option<ControlPlane>,
+    /// Its Node has not reported since its instance started.
+    pub is_rebooting: bool,
+    /// `None` for a worker.
+    pub quorum: Option<Quorum>,
+    pub peers: Peers,
+    /// For messages: how to replace this Machine, and every member of the control plane.
+    pub delete_command: String,
+    pub rollout_command: String,
     pub now: Timestamp,
+}
+
+impl Facts<'_> {
+    fn has_turn(&self) -> bool {
+        self.machine.label(EVACUATING).is_some()
+    }
+
+    fn is_protected_member(&self) -> bool {
+        self.quorum.is_some() && !self.guest.may_lose_data
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,20 +91,14 @@ impl Migration {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NodeState {
+    /// There may be a Node that cannot be drained.
     Unseen,
+    /// There has never been one.
     Absent,
     Schedulable,
-    Cordoned { is_empty: bool },
-}
-
-/// The control plane that the machine is part of.
-#[derive(Clone, Copy, Debug)]
-pub struct ControlPlane {
-    pub members: usize,
-    /// Those, besides this one, that work and are not leaving.
-    pub steady: usize,
-    /// Its user data makes a new cluster, so from a blank disk it would answer as a second, empty one.
-    pub is_founder: bool,
+    Cordoned {
+        is_empty: bool,
+    },
 }
 
 #[derive(Debug, PartialEq)]
@@ -88,6 +106,8 @@ pub enum Step {
     Rest,
     /// Annotations for the machine.
     Record(Value),
+    TakeTurn,
+    EndTurn,
     Migrate,
     AbortMigration,
     Cordon,
@@ -110,6 +130,12 @@ impl From<Step> for Plan {
     }
 }
 
+impl Plan {
+    fn resting(verdict: Verdict) -> Self {
+        Self { verdict: Some(verdict), ..Step::Rest.into() }
+    }
+}
+
 /// Names one evacuation: this instance, off this host.
 pub fn identity(vmi: &VirtualMachineInstance) -> Option<String> {
     Some(format!("{}/{}", vmi.unique_id(), vmi.host_to_leave()?))
@@ -117,7 +143,7 @@ pub fn identity(vmi: &VirtualMachineInstance) -> Option<String> {
 
 pub fn decide(facts: &Facts) -> Plan {
     let Some((vmi, identity)) = facts.vmi.and_then(|vmi| Some((vmi, identity(vmi)?))) else {
-        return settle(facts).into();
+        return settle(facts);
     };
     let host = vmi.host().unwrap_or_default();
     match facts.machine.annotation(EVACUATION) {
@@ -129,7 +155,7 @@ pub fn decide(facts: &Facts) -> Plan {
                 }
                 false => Verdict::waiting("Stopping", stop),
             };
-            Plan { verdict: Some(verdict), ..Step::Rest.into() }
+            Plan::resting(verdict)
         }
         // A drain deadline that is already there is the Go provider's, and stands.
         None => Step::Record(json!({ EVACUATION: identity })).into(),
@@ -138,19 +164,49 @@ pub fn decide(facts: &Facts) -> Plan {
             annotations[EVACUATION] = json!(identity);
             Step::Record(annotations).into()
         }
-        Some(_) => migrate(facts, vmi, host).unwrap_or_else(|| drain(facts, host)),
+        Some(_) if facts.is_doomed && facts.is_protected_member() => {
+            let message = format!("Cluster API is deleting the Machine, which frees host {host}");
+            Plan::resting(Verdict::waiting("WaitingForReplacement", message))
+        }
+        Some(_) => migrate(facts, host).unwrap_or_else(|| leave_without_migration(facts, host)),
     }
 }
 
+/// `None` once it has the turn.
+fn get_turn(facts: &Facts, way: Way, host: &str) -> Option<Plan> {
+    if facts.has_turn() {
+        return None;
+    }
+    let Some(wait) = facts.peers.wait(way, facts.now) else { return Some(Step::TakeTurn.into()) };
+    let mut message = format!("Waiting to leave host {host}: {}", wait.cause);
+    if !facts.is_protected_member() {
+        message += &format!(". To replace it without waiting, run `{}`", facts.delete_command);
+    }
+    Some(Plan { deadline: wait.until, ..Plan::resting(Verdict::waiting("EvacuationQueued", message)) })
+}
+
 /// `None` once migration is out of the question.
-fn migrate(facts: &Facts, vmi: &VirtualMachineInstance, host: &str) -> Option<Plan> {
+fn migrate(facts: &Facts, host: &str) -> Option<Plan> {
     let timeout = facts.limits.migration_timeout_seconds.unwrap_or(MIGRATION_TIMEOUT_SECONDS);
     if deadline(facts, DRAIN_DEADLINE).is_some() {
         return None;
     }
-    let Some(queue_deadline) = deadline(facts, MIGRATION_DEADLINE) else {
-        let can_migrate = timeout > 0 && vmi.condition("LiveMigratable").is_some_and(Condition::is_true);
-        return can_migrate.then(|| set_deadline(facts, MIGRATION_DEADLINE, timeout));
+    let (queue_deadline, is_made) =
+        (deadline(facts, MIGRATION_DEADLINE), facts.migration != Migration::Absent);
+    let earliest = MIGRATION_DEADLINES.into_iter().filter_map(|key| deadline(facts, key)).min();
+    if !is_made && earliest.is_some_and(|earliest| facts.now >= earliest) {
+        return None;
+    }
+    if queue_deadline.is_none() || !is_made {
+        if facts.guest.way_out(facts.quorum) != Way::Migrate {
+            return None;
+        }
+        if facts.is_protected_member() && !facts.has_turn() {
+            return get_turn(facts, Way::Migrate, host);
+        }
+    }
+    let Some(queue_deadline) = queue_deadline else {
+        return Some(set_deadline(facts, MIGRATION_DEADLINE, timeout));
     };
     let plan = |step, verdict, deadline| {
         Some(Plan { step, verdict: Some(verdict), deadline, wants_replacement: false })
@@ -168,10 +224,7 @@ fn migrate(facts: &Facts, vmi: &VirtualMachineInstance, host: &str) -> Option<Pl
                 None,
             );
         }
-        Migration::Absent => {
-            let earliest = MIGRATION_DEADLINES.into_iter().filter_map(|key| deadline(facts, key)).min();
-            return plan(Step::Migrate, queued(), Some(earliest.filter(|it| facts.now < *it)?));
-        }
+        Migration::Absent => return plan(Step::Migrate, queued(), earliest),
         Migration::Queued if facts.now < queue_deadline => {
             return plan(Step::Rest, queued(), Some(queue_deadline));
         }
@@ -200,28 +253,61 @@ fn migrate(facts: &Facts, vmi: &VirtualMachineInstance, host: &str) -> Option<Pl
     plan(if facts.now < deadline { Step::Rest } else { Step::AbortMigration }, verdict, Some(deadline))
 }
 
-fn drain(facts: &Facts, host: &str) -> Plan {
-    let may_lose_data = facts.machine.annotation(ALLOW_DATA_LOSS) == Some("true");
-    if let Some(ControlPlane { members, steady, is_founder }) = facts.control_plane
-        && facts.forgets_on_restart
-        && (steady * 2 <= members || is_founder)
-        && !may_lose_data
-    {
-        let harm = if steady * 2 <= members {
-            "an etcd member that cannot be spared"
-        } else {
-            "start a second, empty control plane"
-        };
-        let message = format!(
-            "The VM cannot migrate off host {host}, and a restart would wipe its disk and {harm}. Have the \
-             Machine replaced by rolling the control plane, or annotate this KubevirtMachine with {ALLOW_DATA_LOSS}=true"
-        );
-        let verdict = Some(Verdict::problem("EvacuationBlocked", message));
-        // The control-plane provider replaces members one at a time, and never the only one.
-        return Plan { verdict, wants_replacement: members > 1, ..Step::Rest.into() };
+fn leave_without_migration(facts: &Facts, host: &str) -> Plan {
+    let way = Guest { can_migrate: false, ..facts.guest }.way_out(facts.quorum);
+    if let Way::Wait(obstacle) = way {
+        // A member that is down may be the one that can go.
+        return if facts.has_turn() { Step::EndTurn.into() } else { blocked(facts, obstacle, host) };
     }
+    // A worker with no Node runs nothing, so it need not wait for the others.
+    let needs_turn = facts.is_protected_member() || facts.node != NodeState::Absent;
+    if let Some(plan) = get_turn(facts, way, host).filter(|_| needs_turn) {
+        return plan;
+    }
+    if way == Way::Replace && facts.is_protected_member() {
+        let message = format!(
+            "This etcd member would not survive a restart off host {host}, so a MachineHealthCheck should replace \
+             the Machine. Without one, run `{}`",
+            facts.delete_command
+        );
+        return Plan {
+            wants_replacement: true,
+            ..Plan::resting(Verdict::waiting("WaitingForReplacement", message))
+        };
+    }
+    drain(facts, host)
+}
+
+fn blocked(facts: &Facts, obstacle: Obstacle, host: &str) -> Plan {
+    let verdict = match (obstacle, &facts.peers.has_turn) {
+        (Obstacle::OthersUnsteady, Some(name)) => Verdict::waiting(
+            "EvacuationQueued",
+            format!("Waiting to leave host {host}: it is the turn of {name}"),
+        ),
+        (Obstacle::OthersUnsteady, None) => {
+            let message = format!(
+                "This etcd member stays on host {host} while another is down, joining or leaving, or the tenant \
+                 does not answer. Mend or replace that one first. Then it goes by itself, or by `{}`",
+                facts.delete_command
+            );
+            Verdict::problem("EvacuationBlocked", message)
+        }
+        (Obstacle::OnlyMember, _) => {
+            let message = format!(
+                "The only etcd member cannot leave host {host} without stopping the cluster. Have a new one made \
+                 first, with `{}`. To restart it whatever that costs, annotate this KubevirtMachine with \
+                 {ALLOW_DATA_LOSS}=true",
+                facts.rollout_command
+            );
+            Verdict::problem("EvacuationBlocked", message)
+        }
+    };
+    Plan::resting(verdict)
+}
+
+fn drain(facts: &Facts, host: &str) -> Plan {
     // Its join token has expired, so after a restart it could not be this Node again.
-    let wants_replacement = facts.forgets_on_restart && facts.node != NodeState::Absent;
+    let wants_replacement = facts.guest.forgets_on_restart && facts.node != NodeState::Absent;
     let Some(deadline) = deadline(facts, DRAIN_DEADLINE) else {
         let timeout = facts.limits.drain_timeout_seconds.unwrap_or(DRAIN_TIMEOUT_SECONDS);
         return Plan { wants_replacement, ..set_deadline(facts, DRAIN_DEADLINE, timeout) };
@@ -237,15 +323,19 @@ fn drain(facts: &Facts, host: &str) -> Plan {
         NodeState::Cordoned { is_empty: true } if wants_replacement => Step::Rest,
         NodeState::Cordoned { is_empty: true } | NodeState::Absent => Step::Restart,
     };
+    if step == Step::Restart && wants_replacement && facts.has_health_check && !facts.is_doomed {
+        let message = format!(
+            "A restart off host {host} would wipe the VM's disk, and its MachineHealthCheck has not begun to replace \
+             the Machine. See whether too many are unhealthy for that, or run `{}`",
+            facts.delete_command
+        );
+        return Plan { wants_replacement, ..Plan::resting(Verdict::problem("EvacuationBlocked", message)) };
+    }
     if step == Step::Restart && !facts.starts_by_itself {
         let message = format!(
             "The VM is due to leave host {host}, but with its runStrategy it would stay off. Run `virtctl restart`"
         );
-        return Plan {
-            verdict: Some(Verdict::problem("EvacuationBlocked", message)),
-            wants_replacement,
-            ..Step::Rest.into()
-        };
+        return Plan { wants_replacement, ..Plan::resting(Verdict::problem("EvacuationBlocked", message)) };
     }
     let (reason, doing) = match wants_replacement {
         true => (
@@ -255,6 +345,7 @@ fn drain(facts: &Facts, host: &str) -> Plan {
         false => ("Draining", "Draining the Node"),
     };
     let mut message = match facts.starts_by_itself {
+        true if wants_replacement && facts.has_health_check && !facts.is_doomed => doing.to_owned(),
         true => format!("{doing}. The VM is restarted off host {host} by {deadline}"),
         false => format!("{doing}. By {deadline} the VM will need `virtctl restart` to leave host {host}"),
     };
@@ -271,18 +362,36 @@ fn drain(facts: &Facts, host: &str) -> Plan {
 }
 
 /// After an evacuation, or a cancelled one.
-fn settle(facts: &Facts) -> Step {
+fn settle(facts: &Facts) -> Plan {
     let has = |key| facts.machine.annotation(key).is_some();
     if PROGRESS.into_iter().any(has) {
-        return Step::Record(no_progress());
+        return Step::Record(no_progress()).into();
     }
-    let is_back = facts.vmi.is_some_and(VirtualMachineInstance::is_ready);
-    match facts.node {
-        _ if !has(NODE_CORDONED) || !is_back || facts.is_doomed => Step::Rest,
-        NodeState::Unseen => Step::Rest,
-        NodeState::Cordoned { .. } => Step::Uncordon,
-        NodeState::Schedulable | NodeState::Absent => Step::Record(json!({ NODE_CORDONED: null })),
+    if facts.is_doomed {
+        return Step::Rest.into();
     }
+    if !facts.vmi.is_some_and(VirtualMachineInstance::is_ready) || facts.is_rebooting {
+        // A VM that finds no other host must not hold up the others for good.
+        let limit = down_since(facts.machine).and_then(|since| since.checked_add(START_TIME).ok());
+        return match limit.filter(|_| facts.has_turn()) {
+            Some(limit) if facts.now >= limit => Step::EndTurn.into(),
+            deadline => Plan { deadline, ..Step::Rest.into() },
+        };
+    }
+    let step = match facts.node {
+        NodeState::Cordoned { .. } if has(NODE_CORDONED) => Step::Uncordon,
+        NodeState::Schedulable | NodeState::Absent if has(NODE_CORDONED) => {
+            Step::Record(json!({ NODE_CORDONED: null }))
+        }
+        _ if facts.has_turn() => Step::EndTurn,
+        _ => Step::Rest,
+    };
+    step.into()
+}
+
+fn down_since(machine: &KubevirtMachine) -> Option<Timestamp> {
+    let ready = condition::find(&machine.status.as_ref()?.conditions, READY)?;
+    Some(ready.last_transition_time.as_ref().filter(|_| ready.status != Truth::True)?.0)
 }
 
 fn no_progress() -> Value {

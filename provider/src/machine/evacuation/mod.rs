@@ -1,32 +1,33 @@
 //! Gets a VM with evictionStrategy External off a host that is being drained.
 
 mod decide;
+mod observe;
+mod pods;
+mod turn;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance, VirtualMachineInstanceMigration};
+use capkv_api::departure::may_lose_data;
+use capkv_api::kubevirt::{VirtualMachineInstance, VirtualMachineInstanceMigration};
+use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::{annotation, label, role};
+use capkv_api::names::{annotation, label};
 use capkv_api::node::Node;
-use capkv_runtime::cache::Health;
+use capkv_api::workload::Pod;
 use capkv_runtime::client::{Error, Key, Result};
-use capkv_runtime::secrets;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
 use kube::Resource;
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
-use super::Actor;
-use super::decide::{Observed, is_control_plane, owns};
-use super::observe::{self, Tenant};
-use super::user_data::DATA_KEY;
+use super::decide::Observed;
+use super::observe::Tenant;
+use super::{Actor, member};
+use crate::control_plane;
 use crate::verdict::Verdict;
-use capkv_runtime::digest;
-pub use decide::Plan;
-use decide::{ControlPlane, Facts, Migration, NodeState, Step};
+use decide::{Plan, Step};
+pub use pods::Round;
 
 /// A tenant that has stopped answering must not keep a worker.
 const TENANT_PATIENCE: Duration = Duration::from_secs(3);
@@ -42,38 +43,11 @@ pub enum Progress {
 pub fn concerns(seen: &Observed) -> bool {
     let mut marks = decide::PROGRESS.into_iter().chain([annotation::NODE_CORDONED]);
     seen.our_vmi().is_some_and(|vmi| vmi.host_to_leave().is_some())
+        || seen.machine.label(label::EVACUATING).is_some()
         || marks.any(|key| seen.machine.annotation(key).is_some())
 }
 
 impl Actor<'_> {
-    pub(super) async fn plan_evacuation(&self, tenant: Option<&Tenant>) -> Plan {
-        let Self { seen, machine, .. } = *self;
-        let Some(vm) = seen.our_vm().filter(|vm| !vm.is_deleting() && concerns(seen)) else {
-            return Step::Rest.into();
-        };
-        let migration = match self.migration().await {
-            Ok(None) => Migration::Absent,
-            Ok(Some(migration)) => Migration::of(&migration),
-            Err(_) => Migration::Unseen,
-        };
-        decide::decide(&Facts {
-            machine,
-            vmi: seen.our_vmi(),
-            forgets_on_restart: vm.forgets_on_restart(),
-            starts_by_itself: vm.starts_by_itself(),
-            is_doomed: seen.owner.as_deref().is_some_and(Meta::is_deleting),
-            limits: seen
-                .parent
-                .as_ref()
-                .and_then(|parent| parent.spec.evacuation.clone())
-                .unwrap_or_default(),
-            migration,
-            node: tenant.map_or(NodeState::Unseen, |tenant| self.node_state(tenant)),
-            control_plane: self.control_plane(tenant, vm).await,
-            now: Timestamp::now(),
-        })
-    }
-
     pub(super) async fn evacuate(&self, plan: Plan, tenant: Option<&Tenant>) -> Result<Progress> {
         if let Some(deadline) = plan.deadline {
             self.pass
@@ -82,12 +56,14 @@ impl Actor<'_> {
         let vmi = || self.seen.our_vmi().ok_or_else(|| Error::other("the VM has no instance"));
         let node = || {
             tenant
-                .and_then(|it| Some((it, it.node.as_deref()?)))
+                .and_then(|it| Some((it, self.own_node(it)?)))
                 .ok_or_else(|| Error::other("there is no Node"))
         };
         let (action, outcome) = match plan.step {
             Step::Rest => return Ok(Progress::Resting(plan.verdict)),
             Step::Record(annotations) => return self.record(annotations).await,
+            Step::TakeTurn => return self.take_turn().await,
+            Step::EndTurn => return self.end_turn().await,
             Step::Cordon => ("cordon the Node", self.set_cordon(node()?, true).await),
             Step::Uncordon => ("uncordon the Node", self.set_cordon(node()?, false).await),
             Step::Evict => ("evict every Pod", self.evict(node()?).await),
@@ -124,31 +100,26 @@ impl Actor<'_> {
         self.patch(json!({ "metadata": { "annotations": annotations } })).await.map(|_| Progress::Stepped)
     }
 
-    /// The name is new for each evacuation and the same in each of its passes, so exactly one is made.
-    fn migration_key(&self) -> Option<Key> {
-        let vmi = self.seen.our_vmi()?;
-        let (identity, deadline) =
-            (decide::identity(vmi)?, self.machine.annotation(annotation::MIGRATION_DEADLINE)?);
-        let suffix = digest::hex(&[identity.as_bytes(), deadline.as_bytes()], 10);
-        Some(Key::new(vmi.ns(), &format!("{:.50}-{suffix}", vmi.name().replace('.', "-"))))
+    /// Reads the others live, because the cache may lack a write whose reply was lost.
+    async fn take_turn(&self) -> Result<Progress> {
+        let Self { context, pass, machine, seen, .. } = *self;
+        let cluster = Key::new(machine.ns(), seen.cluster.as_deref().map_or(machine.name(), Meta::name));
+        let lock = context.memory.cluster_locks.get_or_start(pass, cluster.clone(), Default::default);
+        let _alone = lock.lock().await;
+        let selector = format!("{}={}", label::EVACUATING, cluster.name);
+        let holders = context.client.list::<KubevirtMachine>(&cluster.namespace, &selector).await?;
+        if let Some(holder) = holders.iter().find(|holder| holder.name() != machine.name()) {
+            let message = format!("Waiting to leave its host: it is the turn of {}", holder.name());
+            return Ok(Progress::Retrying(Verdict::waiting("EvacuationQueued", message)));
+        }
+        let patch = json!({ "metadata": { "labels": { label::EVACUATING: cluster.name } } });
+        self.patch(patch).await.map(|_| Progress::Stepped)
     }
 
-    async fn migration(&self) -> Result<Option<Arc<VirtualMachineInstanceMigration>>> {
-        let Some(key) =
-            self.migration_key().filter(|_| self.machine.annotation(annotation::DRAIN_DEADLINE).is_none())
-        else {
-            return Ok(None);
-        };
-        let migrations = self.access()?.connection.migrations(self.pass, &key.namespace);
-        match migrations.health(self.pass) {
-            Health::Loading => return Err(Error::other("the watch is starting")),
-            Health::Failing(error) if !error.is_forbidden() && !error.is_not_found() => return Err(error),
-            Health::Synced | Health::Failing(_) => {}
-        }
-        match migrations.read(self.pass, &key, false).await {
-            Err(error) if error.is_forbidden() => Ok(None),
-            other => Ok(other?.filter(|migration| owns(self.machine, migration.as_ref()))),
-        }
+    async fn end_turn(&self) -> Result<Progress> {
+        *self.remembered.eviction_round.lock() = None;
+        let metadata = json!({ "labels": { label::EVACUATING: null }, "annotations": { annotation::DRAIN_DEADLINE: null } });
+        self.patch(json!({ "metadata": metadata })).await.map(|_| Progress::Stepped)
     }
 
     // Each action returns whether another pass is due at once.
@@ -205,14 +176,17 @@ impl Actor<'_> {
     }
 
     async fn evict(&self, (tenant, node): (&Tenant, &Node)) -> Result<bool> {
-        let cache = tenant.connection.pods_to_drain(self.pass, node.name());
-        if let Health::Failing(error) = cache.health(self.pass) {
-            return Err(error);
-        }
-        let pods = cache.all(self.pass);
-        let evictions = stream::iter(pods.iter().filter(|pod| !pod.is_deleting())).map(|pod| async move {
-            let evicted = tenant.connection.client.evict(pod.as_ref()).await;
-            evicted.map_err(|error| Error::other(format!("{}: {error}", Key::of(pod.as_ref()))))
+        let Some(remaining) = self.remaining_pods(tenant, node).await? else { return Ok(false) };
+        let due: Vec<&Pod> = {
+            let (mut round, now) = (self.remembered.eviction_round.lock(), Instant::now());
+            round.take_if(|round| round.time_left(now).is_none());
+            let round = round.get_or_insert_with(|| Box::new(Round::begin(&remaining, now)));
+            self.pass.wake_after(round.time_left(now).unwrap_or_default());
+            remaining.due().filter(|pod| round.includes(pod)).collect()
+        };
+        let evictions = stream::iter(due).map(|pod| async move {
+            let evicted = tenant.connection.client.evict(pod).await;
+            evicted.map_err(|error| Error::other(format!("{}: {error}", Key::of(pod))))
         });
         let all =
             async { evictions.buffered(EVICTIONS_AT_ONCE).collect::<Vec<_>>().await.into_iter().collect() };
@@ -221,67 +195,20 @@ impl Actor<'_> {
 
     /// The precondition keeps a VM that has just finished migrating from being restarted all the same.
     async fn restart(&self, vmi: &VirtualMachineInstance) -> Result<bool> {
-        self.infra()?.delete_unchanged(vmi, DeleteParams::background()).await?;
+        let Self { context, pass, machine, seen, .. } = *self;
+        match seen.cluster.as_deref().filter(|_| member::is_member(seen) && !may_lose_data(machine)) {
+            Some(cluster) => {
+                control_plane::restart_member(context, pass, cluster, self.infra()?, vmi).await?
+            }
+            None => self.infra()?.delete_unchanged(vmi, DeleteParams::background()).await?,
+        }
         let host = vmi.host().unwrap_or_default();
-        self.context.events.normal(
-            self.machine,
+        context.events.normal(
+            machine,
             "VMRestarted",
             &format!("Asked KubeVirt to restart the VM off host {host}"),
         );
         Ok(false)
-    }
-
-    fn node_state(&self, tenant: &Tenant) -> NodeState {
-        let Some(node) = tenant.node.as_deref() else { return NodeState::Absent };
-        if !node.spec.unschedulable {
-            return NodeState::Schedulable;
-        }
-        let is_empty = self.machine.annotation(annotation::DRAIN_DEADLINE).is_some() && {
-            let pods = tenant.connection.pods_to_drain(self.pass, node.name());
-            pods.health_as_whole(self.pass) == Health::Synced && pods.all(self.pass).is_empty()
-        };
-        NodeState::Cordoned { is_empty }
-    }
-
-    /// The VM's own role counts too, so that a machine which has lost its Machine is still protected.
-    async fn control_plane(&self, tenant: Option<&Tenant>, vm: &VirtualMachine) -> Option<ControlPlane> {
-        let Self { context, pass, machine, seen, .. } = *self;
-        let Some(owner) = seen.owner.as_deref().filter(|owner| is_control_plane(owner)) else {
-            return (vm.label(label::ROLE) == Some(role::CONTROL_PLANE)).then_some(ControlPlane {
-                members: 1,
-                steady: 0,
-                is_founder: true,
-            });
-        };
-        let is_founder = vm.forgets_on_restart() && self.may_found_a_cluster(vm).await;
-        let members = context.machines.group(pass, &Key::new(owner.ns(), &owner.spec.cluster_name));
-        let staying = members
-            .iter()
-            .filter(|it| !it.is_deleting() && it.annotation(annotation::REMEDIATE_MACHINE).is_none());
-        let steady = staying
-            .filter_map(|it| {
-                context.kubevirt_machines.get(pass, &Key::new(it.ns(), &it.spec.infrastructure_ref.name))
-            })
-            .filter(|peer| peer.name() != machine.name() && peer.annotation(annotation::EVACUATION).is_none())
-            .filter(|peer| peer.status.as_ref().is_some_and(|status| status.ready))
-            .filter_map(|peer| observe::node(pass, &tenant?.nodes, &peer, None))
-            .filter(|node| node.is_ready());
-        Some(ControlPlane { members: members.len(), steady: steady.count(), is_founder })
-    }
-
-    async fn may_found_a_cluster(&self, vm: &VirtualMachine) -> bool {
-        let (Some(name), Ok(infra)) = (vm.user_data_secret(), self.infra()) else { return true };
-        match infra.get::<Secret>(&Key::new(vm.ns(), name)).await {
-            // Ignition holds scripts in URL encoding.
-            Ok(Some(secret)) => secrets::value(&secret, DATA_KEY)
-                .map(String::from_utf8_lossy)
-                .is_none_or(|data| data.contains("kubeadm init") || data.contains("kubeadm%20init")),
-            Ok(None) => true,
-            Err(_) => {
-                self.pass.wake_after(TENANT_PATIENCE);
-                true
-            }
-        }
     }
 }
 

@@ -16,6 +16,7 @@ use serde_json::json;
 
 use crate::context::Context;
 use crate::machine::user_data::SECRET_TYPE;
+use crate::movable;
 use crate::verdict::{Halt, Verdict};
 use capkv_runtime::digest;
 
@@ -53,7 +54,13 @@ pub async fn read(
 ) -> Result<Option<KeyPair>, Halt> {
     let key = secret_of(cluster);
     let read = context.secrets.read(pass, &key).await;
-    match read.map_err(|error| Halt::Unwatched(invalid(&key, &format!("cannot be read: {error}"))))? {
+    let secret = read.map_err(|error| Halt::Unwatched(invalid(&key, &format!("cannot be read: {error}"))))?;
+    if let Some(secret) = &secret
+        && let Err(error) = movable::mark(context.client, secret).await
+    {
+        tracing::warn!(error = error.to_string(), "cannot label the ssh check's Secret for clusterctl move");
+    }
+    match secret {
         Some(secret) => secrets::value(&secret, "key").and_then(KeyPair::parse).map(Some).ok_or_else(|| {
             Halt::Watched(invalid(
                 &key,

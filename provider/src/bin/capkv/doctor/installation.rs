@@ -58,11 +58,18 @@ pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
     if let Some(lacking) = lacking.and_then(Option::as_ref).filter(|it| !it.is_empty()) {
         let message = format!("The provider may not {}", rights::describe(lacking));
         let remedy = "Apply the roles in this release's infrastructure-components.yaml";
-        match lacking.iter().all(|it| it.resource == "events" && it.verb != "create") {
-            true => findings.warn("", format!("{message}, so it may miss why a VM does not start"), remedy),
+        match lacking.iter().all(is_optional) {
+            true => findings.warn("", format!("{message}. It works without, but does less"), remedy),
             false => findings.fail("", message, remedy),
         }
     }
+}
+
+fn is_optional(right: &rights::Right) -> bool {
+    matches!(
+        (right.resource.as_str(), right.verb.as_str()),
+        ("events" | "machinedrainrules", "list" | "watch") | ("virtualmachines", "patch")
+    )
 }
 
 /// Its image also has the Go provider's command, so either may tell.

@@ -6,6 +6,7 @@ mod flags;
 mod infra;
 mod installation;
 mod leftovers;
+mod members;
 mod migration;
 mod mirrors;
 mod network;
@@ -24,7 +25,7 @@ use crate::session::Session;
 type Check = fn(&Facts, &mut Findings);
 
 /// Each has a name, and a sentence for when it finds nothing.
-const CHECKS: [(&str, Check, &str); 12] = [
+const CHECKS: [(&str, Check, &str); 13] = [
     ("scope", installation::scope, "No cluster is in a namespace that was not checked"),
     ("cluster-api", installation::cluster_api, "Cluster API is 1.11 or later"),
     ("provider", installation::provider, "The provider is running"),
@@ -38,6 +39,7 @@ const CHECKS: [(&str, Check, &str); 12] = [
     ("load-balancer", network::load_balancer, "LoadBalancer Services get addresses"),
     ("ranges", network::ranges, "No tenant's ranges overlap its infra cluster's"),
     ("migration", migration::check, "No VM is tied to its host by a disk or a device"),
+    ("control-plane", members::check, "The provider has no warning about a control-plane VM"),
     ("leftovers", leftovers::check, "No VM, Secret or Service has outlived its owner"),
     ("rules", rules::check, "No object breaks a rule that the Go provider lacks"),
     ("mirrors", mirrors::check, "No mirror of the Go CCM's would be treated differently"),

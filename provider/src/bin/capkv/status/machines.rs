@@ -50,7 +50,7 @@ pub fn lines(survey: &Survey, cluster: &Cluster) -> Vec<Line> {
         .collect()
 }
 
-fn is_control_plane(owner: &Machine) -> bool {
+pub fn is_control_plane(owner: &Machine) -> bool {
     owner.label(label::CONTROL_PLANE).is_some()
 }
 
@@ -211,6 +211,6 @@ fn reported_node(owner: Option<&Machine>, name: &str, why_unseen: &str) -> Line 
     }
 }
 
-fn provider_id(node: &Node) -> Option<&str> {
+pub fn provider_id(node: &Node) -> Option<&str> {
     node.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).filter(|id| !id.is_empty())
 }

@@ -1,5 +1,6 @@
 //! `status`: one tree for a cluster, across the management, infra and tenant clusters.
 
+mod host;
 mod line;
 mod load_balancers;
 mod machines;
@@ -26,7 +27,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
 
 pub async fn run(session: &Session, options: &Status) -> Result<()> {
-    let (reader, key) = (&session.reader, Key::new(&session.namespace, &options.cluster));
+    let (reader, key) =
+        (&session.reader, Key::new(&session.namespace, options.cluster.as_deref().unwrap_or_default()));
     let shown = async {
         let seen = observe(reader, &key).await;
         let Some(report) = seen.with_context(|| format!("cannot read {}", reader.client.server()))? else {
@@ -43,6 +45,19 @@ pub async fn run(session: &Session, options: &Status) -> Result<()> {
         }
         None => shown.await,
     }
+}
+
+pub async fn run_for_host(
+    session: &Session,
+    namespace: Option<&str>,
+    host: &str,
+    format: Option<Format>,
+) -> Result<()> {
+    let reader = &session.reader;
+    let inventory = Inventory::read(reader, namespace.unwrap_or_default()).await;
+    let inventory = inventory.with_context(|| format!("cannot read {}", reader.client.server()))?;
+    let report = host::report(&Survey::take(reader, inventory, Vec::new()).await.0, host);
+    Ok(output::print(&format.map_or_else(|| Ok(report.draw()), |format| format.render(&report))?)?)
 }
 
 /// `None` if there is no such Cluster.

@@ -26,7 +26,15 @@ struct World {
     is_stopping: bool,
     migration: Migration,
     node: NodeState,
+    /// Its members, and how many of the others are steady.
     control_plane: Option<(usize, usize)>,
+    keeps_address: bool,
+    has_turn: bool,
+    another_has_turn: bool,
+    has_health_check: bool,
+    is_doomed: bool,
+    is_rebooting: bool,
+    down_since: Option<&'static str>,
 }
 
 const MARKED: World = World {
@@ -45,11 +53,18 @@ const MARKED: World = World {
     migration: Migration::Absent,
     node: NodeState::Schedulable,
     control_plane: None,
+    keeps_address: false,
+    has_turn: true,
+    another_has_turn: false,
+    has_health_check: false,
+    is_doomed: false,
+    is_rebooting: false,
+    down_since: None,
 };
 const MIGRATING: World = World { migratable: true, migration_deadline: Some(FUTURE), ..MARKED };
 const DRAINING: World = World { drain_deadline: Some(FUTURE), our_cordon: true, ..MARKED };
 const OVERDUE: World = World { drain_deadline: Some(PAST), forgets: true, node: BUSY, ..MARKED };
-const BACK: World = World { marked: false, recorded: None, node: BUSY, ..MARKED };
+const BACK: World = World { marked: false, recorded: None, has_turn: false, node: BUSY, ..MARKED };
 
 impl World {
     fn plan(&self) -> Plan {
@@ -76,20 +91,35 @@ impl World {
         if self.migration == Migration::Failed {
             vmi["status"]["migrationState"] = json!({ "failed": true, "failureReason": "no target" });
         }
+        let ready = json!({ "type": "Ready", "status": "False", "lastTransitionTime": self.down_since });
+        let labels = if self.has_turn { json!({ EVACUATING: "c" }) } else { json!({}) };
+        let machine = json!({ "metadata": { "annotations": annotations, "labels": labels }, "status": { "conditions": [ready] } });
         decide(&Facts {
-            machine: &serde_json::from_value(json!({ "metadata": { "annotations": annotations } })).unwrap(),
+            machine: &serde_json::from_value(machine).unwrap(),
             vmi: Some(&serde_json::from_value(vmi).unwrap()),
-            forgets_on_restart: self.forgets,
+            guest: Guest {
+                can_migrate: self.migratable,
+                forgets_on_restart: self.forgets,
+                keeps_address_on_migration: self.keeps_address,
+                keeps_address_on_restart: self.keeps_address,
+                may_lose_data: self.may_lose_data,
+            },
             starts_by_itself: self.starts_by_itself,
-            is_doomed: false,
+            is_doomed: self.is_doomed,
+            has_health_check: self.has_health_check,
             limits: Evacuation::default(),
             migration: self.migration,
             node: self.node,
-            control_plane: self.control_plane.map(|(members, steady)| ControlPlane {
+            is_rebooting: self.is_rebooting,
+            quorum: self.control_plane.map(|(members, steady)| Quorum {
                 members,
+                desired: members,
                 steady,
-                is_founder: false,
+                answers: true,
             }),
+            peers: Peers { has_turn: self.another_has_turn.then(|| "other".into()), ..Peers::default() },
+            delete_command: "the deletion".into(),
+            rollout_command: "the rollout".into(),
             now: NOW.parse().unwrap(),
         })
     }
@@ -126,13 +156,29 @@ fn each_state_has_its_step() {
         (World { node: EMPTY, forgets: true, ..DRAINING }, Step::Rest),
         (World { node: NodeState::Absent, forgets: true, ..DRAINING }, Step::Restart),
         (OVERDUE, Step::Restart),
-        (World { control_plane: Some((1, 0)), ..OVERDUE }, Step::Rest),
-        (World { control_plane: Some((3, 1)), ..OVERDUE }, Step::Rest),
-        (World { control_plane: Some((3, 2)), ..OVERDUE }, Step::Restart),
-        (World { control_plane: Some((1, 0)), forgets: false, ..OVERDUE }, Step::Restart),
+        (World { has_health_check: true, ..OVERDUE }, Step::Rest),
+        (World { has_health_check: true, is_doomed: true, ..OVERDUE }, Step::Restart),
+        (World { has_turn: false, ..OVERDUE }, Step::TakeTurn),
+        (World { has_turn: false, another_has_turn: true, ..OVERDUE }, Step::Rest),
+        (World { has_turn: false, another_has_turn: true, ..MIGRATING }, Step::Migrate),
+        (World { control_plane: Some((1, 0)), has_turn: false, ..OVERDUE }, Step::Rest),
+        (World { control_plane: Some((3, 1)), ..OVERDUE }, Step::EndTurn),
+        (World { control_plane: Some((3, 2)), ..OVERDUE }, Step::Rest),
+        (World { control_plane: Some((3, 2)), forgets: false, ..OVERDUE }, Step::Rest),
+        (
+            World { control_plane: Some((3, 2)), forgets: false, keeps_address: true, ..OVERDUE },
+            Step::Restart,
+        ),
+        (World { control_plane: Some((3, 2)), ..MIGRATING }, Step::Rest),
+        (World { control_plane: Some((3, 2)), keeps_address: true, ..MIGRATING }, Step::Migrate),
         (World { control_plane: Some((1, 0)), may_lose_data: true, ..OVERDUE }, Step::Restart),
         (BACK, Step::Rest),
-        (World { our_cordon: true, ..BACK }, Step::Uncordon),
+        (World { our_cordon: true, has_turn: true, ..BACK }, Step::Uncordon),
+        (World { our_cordon: true, is_rebooting: true, ..BACK }, Step::Rest),
+        (World { has_turn: true, is_rebooting: true, ..BACK }, Step::Rest),
+        (World { has_turn: true, is_rebooting: true, down_since: Some(NOW), ..BACK }, Step::Rest),
+        (World { has_turn: true, is_rebooting: true, down_since: Some(PAST), ..BACK }, Step::EndTurn),
+        (World { has_turn: true, ..BACK }, Step::EndTurn),
     ] {
         assert_eq!(world.plan().step, expected, "{world:?}");
     }
@@ -189,6 +235,13 @@ fn the_message_claims_only_what_will_happen() {
         (DRAINING, "Draining", "is restarted off host host"),
         (World { migration: Migration::Failed, ..DRAINING }, "Draining", "migration failed: no target"),
         (World { is_stopping: true, ..DRAINING }, "Restarting", "If that host is lost"),
+        (World { has_health_check: true, ..OVERDUE }, "EvacuationBlocked", "the deletion"),
+        (
+            World { control_plane: Some((1, 0)), has_turn: false, ..MARKED },
+            "EvacuationBlocked",
+            "the rollout",
+        ),
+        (World { control_plane: Some((3, 2)), ..MARKED }, "WaitingForReplacement", "the deletion"),
         (manual.clone(), "Draining", "will need `virtctl restart`"),
         (World { node: EMPTY, ..manual.clone() }, "EvacuationBlocked", "it would stay off"),
         (World { is_stopping: true, ..manual }, "Stopping", "to stop on host host"),
@@ -201,7 +254,7 @@ fn the_message_claims_only_what_will_happen() {
 fn worlds() -> impl Strategy<Value = World> {
     let deadlines = || select(&[None, Some(PAST), Some(FUTURE), Some("soon")][..]);
     (
-        any::<[bool; 5]>(),
+        any::<([bool; 5], [bool; 5])>(),
         select(&[None, Some("uid/host"), Some("uid/host"), Some("other/host")][..]),
         [deadlines(), deadlines(), deadlines(), deadlines()],
         select(
@@ -219,8 +272,14 @@ fn worlds() -> impl Strategy<Value = World> {
     )
         .prop_map(|(flags, recorded, deadlines, migration, node, control_plane)| {
             let [migration_deadline, quota_deadline, run_deadline, drain_deadline] = deadlines;
-            let [marked, migratable, forgets, may_lose_data, our_cordon] = flags;
+            let [marked, migratable, forgets, may_lose_data, our_cordon] = flags.0;
+            let [keeps_address, has_turn, another_has_turn, has_health_check, is_doomed] = flags.1;
             World {
+                keeps_address,
+                has_turn,
+                another_has_turn,
+                has_health_check,
+                is_doomed,
                 marked,
                 migratable,
                 forgets,
@@ -244,22 +303,34 @@ proptest! {
 
     #[test]
     fn no_state_restarts_or_uncordons_what_it_should_not(world in worlds()) {
-        let plan = world.plan();
+        let (plan, member) = (world.plan(), world.control_plane.filter(|_| !world.may_lose_data));
         match plan.step {
             Step::Restart => {
                 prop_assert!(world.marked && world.recorded == Some("uid/host"));
                 prop_assert!(world.drain_deadline == Some(PAST) || [EMPTY, NodeState::Absent].contains(&world.node));
-                let keeps_quorum = world.control_plane.is_none_or(|(members, steady)| steady > members / 2);
-                prop_assert!(keeps_quorum || !world.forgets || world.may_lose_data);
+                let survives = |(members, steady)| steady > members / 2 && world.keeps_address && !world.forgets;
+                prop_assert!(member.is_none_or(survives));
+                if world.node != NodeState::Absent {
+                    prop_assert!(world.has_turn && (!world.forgets || !world.has_health_check || world.is_doomed));
+                }
+            }
+            Step::Migrate => {
+                let is_spared = |(members, steady)| steady > members / 2 || steady + 1 == members;
+                prop_assert!(member.is_none_or(|member| is_spared(member) && world.keeps_address && world.has_turn));
+            }
+            Step::TakeTurn => {
+                let next = World { has_turn: true, ..world.clone() }.plan().step;
+                prop_assert!(!world.another_has_turn && next != Step::EndTurn);
             }
             Step::AbortMigration => {
                 let overdue = [(Migration::UnderWay, world.run_deadline), (Migration::OverQuota, world.quota_deadline)];
                 prop_assert!(overdue.contains(&(world.migration, Some(PAST))));
             }
-            Step::Cordon => prop_assert!(world.marked && world.our_cordon),
+            Step::Cordon => prop_assert!(world.marked && world.our_cordon && world.has_turn),
             Step::Uncordon => prop_assert!(!world.marked && world.our_cordon),
             _ => {}
         }
-        prop_assert!(!plan.wants_replacement || (world.marked && world.forgets));
+        prop_assert!(!plan.wants_replacement || (world.marked && world.has_turn && (world.forgets || member.is_some())));
+        prop_assert!(!plan.wants_replacement || member.is_none_or(|(members, steady)| members > 1 && steady + 1 == members));
     }
 }
