@@ -61,6 +61,7 @@ pub fn tests<S: Subject>() -> Vec<Test> {
         run_strategies::rerun_on_failure_reruns_only_after_a_crash,
         run_strategies::once_keeps_its_vmi_until_that_is_deleted,
         run_strategies::manual_starts_and_stops_only_on_request,
+        run_strategies::a_change_to_manual_and_of_labels_spares_the_running_vmi,
         storage::a_disk_is_made_keeps_its_vm_on_its_host_and_goes_with_it,
     ]
 }

@@ -5,8 +5,9 @@ use serde_json::json;
 
 use super::case::{Case, has_ended, phase, state, verdict};
 use super::{Command, Ending, Subject};
-use crate::api::{is_deleting, uid};
+use crate::api::{is_deleting, merged, uid};
 use crate::kinds::{VM, VMI};
+use crate::launcher;
 
 async fn assert_stays_off(case: &Case<impl Subject>) -> Result<()> {
     case.api.until(VM, "a", |it| state(it) == "Stopped" && verdict(it, "Ready").1 == "VMINotExists").await?;
@@ -54,5 +55,26 @@ pub async fn manual_starts_and_stops_only_on_request<S: Subject>(case: &Case<S>)
     S::virtctl(&case.api, "a", Command::Stop).await?;
     assert_stays_off(case).await?;
     assert_eq!(case.api.get(VM, "a").await?["spec"]["runStrategy"], "Manual");
+    Ok(())
+}
+
+pub async fn a_change_to_manual_and_of_labels_spares_the_running_vmi<S: Subject>(
+    case: &Case<S>,
+) -> Result<()> {
+    let labelled = |value: &str| json!({ "template": { "metadata": { "labels": { "edition": value } } } });
+    let first = case.boot("a", [labelled("first")]).await?;
+    case.api
+        .patch(VM, "a", json!({ "spec": merged(labelled("next"), json!({ "runStrategy": "Manual" })) }))
+        .await?;
+    case.settle().await?;
+    let kept = case.api.get(VMI, "a").await?;
+    assert_eq!((uid(&kept), is_deleting(&kept)), (uid(&first), false));
+    assert_eq!(launcher::pod(&case.api, &kept).await?["metadata"]["labels"]["edition"], "first");
+
+    case.api.delete(VMI, "a").await?;
+    assert_stays_off(case).await?;
+    S::virtctl(&case.api, "a", Command::Start).await?;
+    let next = case.until_booted("a", &first).await?;
+    assert_eq!(launcher::pod(&case.api, &next).await?["metadata"]["labels"]["edition"], "next");
     Ok(())
 }

@@ -71,23 +71,11 @@ async fn scaling_and_rolling_lose_no_request() -> Result<()> {
     };
     println!("    {} requests, none lost", answered.get());
     assert!(answered.get() > 0);
-
-    change(
-        "Scale the control plane to 3 ",
-        CONTROL_PLANE,
-        "c-control-plane",
-        json!({ "replicas": 3 }),
-        5,
-        &[],
-    )
-    .await?;
-    tenant.until_nodes(5).await?;
-    assert_eq!(api.list(VM, "").await?.len(), 5);
     demo::delete_cluster(plane, &api, "c").await
 }
 
 /// What any workload needs to live through a drain: a second Pod, a readiness probe and a budget.
-async fn make_highly_available(tenant: &Tenant) -> Result<()> {
+pub async fn make_highly_available(tenant: &Tenant) -> Result<()> {
     let default = tenant.api.within("default");
     let mut containers =
         default.get(DEPLOYMENT, "web").await?["spec"]["template"]["spec"]["containers"].take();

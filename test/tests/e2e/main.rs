@@ -3,6 +3,7 @@
 mod basics;
 mod lifecycle;
 mod moving;
+mod safety;
 mod upgrade;
 
 use anyhow::Result;
@@ -13,7 +14,10 @@ use capkv_lab::suite;
 use tokio::sync::OnceCell;
 
 fn main() {
-    suite::run(Some(1), [basics::tests(), lifecycle::tests(), moving::tests(), upgrade::tests()])
+    suite::run(
+        Some(1),
+        [basics::tests(), lifecycle::tests(), moving::tests(), safety::tests(), upgrade::tests()],
+    )
 }
 
 /// The one cluster that boots nodes. It is also a management cluster.

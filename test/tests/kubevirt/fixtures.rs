@@ -76,10 +76,21 @@ impl Cluster {
     }
 
     pub async fn add_machine(&self, name: &str, spec: &Value, user_data: &str) -> Result<()> {
+        self.add(name, spec, user_data, json!({})).await
+    }
+
+    pub async fn add_member(&self, name: &str, spec: &Value) -> Result<()> {
+        self.add(name, spec, "", json!({ "cluster.x-k8s.io/control-plane": "" })).await
+    }
+
+    async fn add(&self, name: &str, spec: &Value, user_data: &str, labels: Value) -> Result<()> {
         self.api.create_secret(name, "value", format!("#cloud-config\n{user_data}")).await?;
         self.api.create(KV_MACHINE, name, json!({ "spec": spec })).await?;
         let spec = machine_spec(NAME, name, json!({ "dataSecretName": name }));
-        self.api.create(MACHINE, name, json!({ "spec": spec })).await.map(drop)
+        self.api
+            .create(MACHINE, name, json!({ "metadata": { "labels": labels }, "spec": spec }))
+            .await
+            .map(drop)
     }
 
     /// Adds machines whose VMs start on the spare host, and returns their VMIs once they are ready.

@@ -5,6 +5,7 @@ mod contract;
 mod fixtures;
 mod guests;
 mod lifecycle;
+mod members;
 
 use anyhow::Result;
 use capkv_lab::kubevirt::Lab;
@@ -12,7 +13,10 @@ use capkv_lab::suite;
 use tokio::sync::OnceCell;
 
 fn main() {
-    suite::run(Some(1), [contract::tests(), lifecycle::tests(), guests::tests(), causes::tests()])
+    suite::run(
+        Some(1),
+        [contract::tests(), lifecycle::tests(), members::tests(), guests::tests(), causes::tests()],
+    )
 }
 
 /// All tests share one lab. If it does not start, each fails with the cause.
