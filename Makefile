@@ -25,8 +25,8 @@ bench: ## Measure release builds [ONLY=machines,services,scale] [GO_PROVIDER=fil
 demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full|kubevirt] [MANIFEST=file] [KEEP=1]
 	@$(CAPKV_LAB) demo --lab $(LAB) $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)
 
-faults: light-lab ## Inject faults and check the invariants [SEED=number] [COUNT=faults]
-	@$(CAPKV_LAB) faults $(if $(SEED),--seed $(SEED)) $(if $(COUNT),--count $(COUNT))
+faults: light-lab ## Inject faults and check the invariants [SEED=number] [COUNT=faults] [FLEET=1]
+	@$(CAPKV_LAB) faults $(if $(SEED),--seed $(SEED)) $(if $(COUNT),--count $(COUNT)) $(if $(filter-out 0,$(FLEET)),--fleet)
 
 fuzz: ## Feed the parsers more damaged input than make test does [CASES=n] [SEED=n]
 	CAPKV_FUZZ_CASES=$(or $(CASES),50000) CAPKV_FUZZ_SEED=$(or $(SEED),$$$$) cargo test --locked --workspace --lib --bins fuzz

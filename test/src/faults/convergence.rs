@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::invariants::{MACHINE_LABEL, SERVICE_LABEL};
-use super::stage::{Side, Stage};
+use super::stage::{self, Side, Stage};
 use super::workload::{EDITED, Wishes, port};
 use crate::api::{CLUSTER_NAME, condition, ingress, is_ready, items, name, text};
 use crate::kinds::{KV_CLUSTER, KV_MACHINE, Kind, NODE, SECRET, SERVICE, SLICE, VM, VMI};
@@ -37,13 +37,15 @@ pub async fn check(stage: &Stage) -> Result<()> {
 /// Returns the addresses that should take traffic.
 async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<String>> {
     let [management, infra, tenant] = Side::ALL.map(|side| stage.api(side));
-    let machines = management.list(KV_MACHINE, "").await?;
+    let ours = format!("{CLUSTER_NAME}={}", stage::CLUSTER_NAME);
+    let machines = management.list(KV_MACHINE, &ours).await?;
     let machines = one_each("KubevirtMachines", &machines, name, &wishes.machines)?;
-    one_each("VMs", &infra.list(VM, "").await?, |vm| label(vm, MACHINE_LABEL), &wishes.machines)?;
-    let secrets = infra.list(SECRET, CLUSTER_NAME).await?;
+    one_each("VMs", &infra.list(VM, &ours).await?, |vm| label(vm, MACHINE_LABEL), &wishes.machines)?;
+    let secrets = infra.list(SECRET, &ours).await?;
     let secrets =
         one_each("user data", &secrets, |it| name(it).trim_end_matches("-userdata"), &wishes.machines)?;
-    let (vmis, nodes) = (infra.list(VMI, "").await?, tenant.within("").list(NODE, "").await?);
+    let (vmis, nodes) =
+        (infra.list(VMI, "").await?, tenant.within("").list(NODE, &format!("!{CLUSTER_NAME}")).await?);
     for node in nodes.iter().filter(|node| !wishes.machines.contains_key(name(node))) {
         // The CCM leaves to Cluster API a Node that it did not get to tie to a VM.
         let is_tied = node["spec"]["providerID"].is_string()
@@ -80,7 +82,10 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
             backends.insert(text(address).to_owned());
         }
     }
-    ensure!(management.list(KV_CLUSTER, "").await?.iter().all(is_ready), "the KubevirtCluster is not ready");
+    ensure!(
+        management.list(KV_CLUSTER, &ours).await?.iter().all(is_ready),
+        "the KubevirtCluster is not ready"
+    );
     Ok(backends)
 }
 

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::credentials::Credential;
+use super::guarded::Incident;
 use super::proxy::Effect;
 use super::referee::{Call, Purpose, WRITES};
 use super::replicas::Program;
@@ -39,6 +40,9 @@ pub enum Fault {
     Conflict,
     TooManyRequests,
     ServerError,
+    GatewayPage,
+    /// Only counted here.
+    Incident(Incident),
 }
 
 impl Fault {
@@ -56,7 +60,7 @@ impl Fault {
         Self::Revoke,
     ];
     /// With their weights. Those that end watches are rarer, or the programs would see no work to fail at.
-    pub const LIGHT: [(Self, usize); 7] = [
+    pub const LIGHT: [(Self, usize); 8] = [
         (Self::Cut, 1),
         (Self::Stall, 2),
         (Self::LostReply, 8),
@@ -64,6 +68,7 @@ impl Fault {
         (Self::Conflict, 5),
         (Self::TooManyRequests, 5),
         (Self::ServerError, 6),
+        (Self::GatewayPage, 6),
     ];
 
     pub fn draw_light(random: &mut Rng) -> Self {
@@ -89,6 +94,7 @@ impl Fault {
         };
         let credential = Credential::ALL[random.usize(..Credential::ALL.len())];
         Ok(match self {
+            Self::Incident(_) => None,
             Self::Kill => {
                 let leader = stage.referee.leader(program);
                 leader.filter(|it| stage.replicas.signal(*it, Signal::KILL)).map(|it| it.to_string())
@@ -105,6 +111,10 @@ impl Fault {
             Self::Conflict => trap(writes, Effect::Refuse(409), GLANCE).await,
             Self::TooManyRequests => trap(anything, Effect::Refuse(429), GLANCE).await,
             Self::ServerError => trap(anything, Effect::Refuse(500), GLANCE).await,
+            Self::GatewayPage => {
+                let code = [403, 404, 404, 502][random.usize(..4)];
+                trap(&[Purpose::Read, Purpose::Create, Purpose::Change], Effect::Page(code), GLANCE).await
+            }
         })
     }
 
@@ -151,7 +161,9 @@ async fn freeze(
     drop(held);
     stage.replicas.signal(leader, Signal::CONT);
     eventually(|| async {
-        ensure!(!stage.replicas.is_alive(leader), "{leader} runs on without its lease");
+        // The fleet's CCM loses one tenant's lease, and goes on to serve the others.
+        let may_run_on = stage.is_fleet && program == Program::Ccm;
+        ensure!(may_run_on || !stage.replicas.is_alive(leader), "{leader} runs on without its lease");
         Ok(Some(call.to_string()))
     })
     .await

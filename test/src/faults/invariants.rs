@@ -13,6 +13,7 @@ use kube::runtime::watcher::{self, Event};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::guarded;
 use super::stage::{Side, Stage};
 use super::workload::Wishes;
 use crate::api::Api;
@@ -110,6 +111,9 @@ impl Judge {
 
     async fn judge(&mut self, object: &DynamicObject, is_gone: bool) -> Result<()> {
         let name = object.name_any();
+        if guarded::owns(&name) {
+            return Ok(());
+        }
         match self.kind {
             VM | SERVICE => {
                 let (what, label) =

@@ -4,6 +4,7 @@
 mod convergence;
 mod credentials;
 mod gauntlet;
+mod guarded;
 mod inject;
 mod invariants;
 mod proxy;
@@ -17,19 +18,23 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use futures::future::try_join_all;
 use tokio::time::sleep;
 
+use crate::wait::within;
 pub use credentials::Credential;
+use guarded::{Guarded, Incident};
 use inject::Fault;
-pub use stage::Stage;
+pub use stage::{Side, Stage};
 use workload::Workload;
 
 const CONVERGENCE: Duration = Duration::from_secs(30);
 /// Convergence is timed after each so many faults.
 const ROUND: usize = 100;
+/// For the rounds that are only there so that every incident has its turn.
+const LEAST_ROUND: usize = 15;
 const LIGHT_FAULTS_AT_ONCE: usize = 4;
 /// A round that takes this long is one in which the faults find nothing to hit.
 const ROUND_LIMIT: Duration = Duration::from_secs(240);
@@ -42,10 +47,13 @@ pub struct Options {
     /// Go on until this many faults have hit, and one of every kind
     #[arg(long, default_value_t = 300)]
     count: usize,
+    /// Run the fleet's CCM in place of the tenant's own
+    #[arg(long)]
+    fleet: bool,
 }
 
-pub async fn run(Options { seed, count }: Options) -> Result<()> {
-    let stage = Stage::start().await?;
+pub async fn run(Options { seed, count, fleet }: Options) -> Result<()> {
+    let stage = Stage::start(fleet).await?;
     let runner = Runner::new(&stage, seed);
     let outcome = runner.run(count, CONVERGENCE).await;
     println!("Seed {seed}\n{}", runner.summary());
@@ -55,6 +63,7 @@ pub async fn run(Options { seed, count }: Options) -> Result<()> {
 pub struct Runner<'a> {
     stage: &'a Stage,
     workload: Workload<'a>,
+    guarded: Guarded<'a>,
     random: RefCell<Rng>,
     /// The heavy faults still to come before any comes again.
     deck: RefCell<Vec<Fault>>,
@@ -67,6 +76,7 @@ impl<'a> Runner<'a> {
         Self {
             stage,
             workload: Workload::new(stage),
+            guarded: Guarded::new(stage),
             random: Rng::with_seed(seed).into(),
             deck: RefCell::default(),
             hits: RefCell::default(),
@@ -80,17 +90,27 @@ impl<'a> Runner<'a> {
             self.workload.add_machine_and_service().await?;
             convergence::wait(self.stage, crate::wait::PATIENCE).await?;
             gauntlet::run(self.stage, &self.workload).await?;
-            while self.total() < count || !self.has_every_kind() {
-                let goal = count.min(self.total() + ROUND);
-                self.storm(|| self.total() >= goal && (goal < count || self.has_every_kind())).await?;
+            self.guarded.create().await;
+            within(crate::wait::PATIENCE, || self.guarded.check_whole()).await?;
+            while self.total() < count || !self.has_hit(Incident::ALL.map(Fault::Incident)) {
+                let goal = self.total() + count.saturating_sub(self.total()).clamp(LEAST_ROUND, ROUND);
+                let has_every_kind =
+                    || self.has_hit(Fault::HEAVY) && self.has_hit(Fault::LIGHT.map(|(fault, _)| fault));
+                self.storm(|| self.total() >= goal && (goal < count || has_every_kind())).await?;
                 let calm = Instant::now();
-                convergence::wait(self.stage, patience).await?;
+                convergence::wait(self.stage, patience.saturating_sub(calm.elapsed())).await?;
                 // All may look right while a controller sits on a dead connection, so give each new work. That
                 // comes second, because it would also wake what had been forgotten.
                 self.workload.add_machine_and_service().await?;
                 convergence::wait(self.stage, patience.saturating_sub(calm.elapsed())).await?;
                 self.convergence.borrow_mut().push(calm.elapsed());
-                println!("{} faults; converged in {:.1?}", self.total(), calm.elapsed());
+                // A drain replaces its machines one after the other, so it has longer.
+                within(patience, || self.guarded.check_whole()).await.context("no convergence")?;
+                println!(
+                    "{} faults; converged in {:.1?}",
+                    self.total(),
+                    self.convergence.borrow().last().copied().unwrap_or_default()
+                );
             }
             Ok(())
         };
@@ -98,12 +118,18 @@ impl<'a> Runner<'a> {
             outcome = rounds => outcome.and(self.stage.breaches.check()),
             breach = self.stage.breaches.first() => Err(breach),
             never = self.workload.run_kubelets() => never,
+            never = self.guarded.run() => never,
         }
     }
 
     /// What keeps the clusters from being as the workload wants them, if anything.
     pub async fn check_convergence(&self) -> Result<()> {
         convergence::check(self.stage).await
+    }
+
+    /// Which guarantees the cluster with a control plane breaks now, if any.
+    pub async fn check_guarantees(&self) -> Result<()> {
+        self.guarded.check_guarantees().await
     }
 
     pub fn summary(&self) -> String {
@@ -134,8 +160,22 @@ impl<'a> Runner<'a> {
             }
             anyhow::Ok(())
         };
+        let incidents = async |mut random: Rng| {
+            while !is_calm.get() {
+                sleep(Duration::from_millis(250)).await;
+                if self.guarded.check_whole().await.is_ok() {
+                    let incident = self.draw_incident(&mut random);
+                    self.count(
+                        Fault::Incident(incident),
+                        &self.guarded.bring_about(incident, &mut random).await?,
+                    );
+                }
+            }
+            anyhow::Ok(())
+        };
         tokio::try_join!(
             heavy(fork()),
+            incidents(fork()),
             try_join_all((0..LIGHT_FAULTS_AT_ONCE).map(|_| light(fork()))),
             self.workload.churn(fork(), &is_calm),
         )?;
@@ -155,10 +195,22 @@ impl<'a> Runner<'a> {
         deck.remove(0)
     }
 
+    /// One of those that have happened least.
+    fn draw_incident(&self, random: &mut Rng) -> Incident {
+        let mut incidents = Incident::ALL;
+        random.shuffle(&mut incidents);
+        incidents.sort_by_key(|incident| self.hits.borrow().get(&Fault::Incident(*incident)).copied());
+        incidents[0]
+    }
+
+    fn count(&self, fault: Fault, target: &str) {
+        crate::sandbox::log(format!("fault {fault:?}: {target}"));
+        *self.hits.borrow_mut().entry(fault).or_default() += 1;
+    }
+
     async fn inject(&self, fault: Fault, random: &mut Rng) -> Result<()> {
         if let Some(target) = fault.inject(self.stage, &self.workload, random.fork()).await? {
-            crate::sandbox::log(format!("fault {fault:?}: {target}"));
-            *self.hits.borrow_mut().entry(fault).or_default() += 1;
+            self.count(fault, &target);
         }
         Ok(())
     }
@@ -167,7 +219,7 @@ impl<'a> Runner<'a> {
         self.hits.borrow().values().sum()
     }
 
-    fn has_every_kind(&self) -> bool {
-        self.hits.borrow().len() == Fault::HEAVY.len() + Fault::LIGHT.len()
+    fn has_hit(&self, faults: impl IntoIterator<Item = Fault>) -> bool {
+        faults.into_iter().all(|fault| self.hits.borrow().contains_key(&fault))
     }
 }

@@ -34,6 +34,8 @@ use crate::stand_in::Task;
 /// What happens to the request that springs a trap.
 pub enum Effect {
     Refuse(u16),
+    /// A gateway answers with this code and a page of its own.
+    Page(u16),
     LoseReply,
     /// Its author dies once the write is done, and so before any that would follow from it.
     KillAuthor,
@@ -203,6 +205,13 @@ impl Proxy {
                     if report() {
                         self.referee.refused(&call, code);
                         return refusal(code);
+                    }
+                }
+                Effect::Page(code) => {
+                    if report() {
+                        return Ok(Response::builder()
+                            .status(code)
+                            .body(format!("{code} from a gateway").into())?);
                     }
                 }
                 Effect::Hold(release) => {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::credentials::Credential;
+use super::guarded::{self, FAR};
 use super::invariants::{self, Breaches};
 use super::proxy::Proxy;
 use super::referee::Referee;
@@ -40,6 +41,7 @@ impl Side {
 pub struct Stage {
     pub breaches: Breaches,
     pub(super) name: String,
+    pub(super) is_fleet: bool,
     pub(super) planes: tokio::sync::Mutex<[Plane; 3]>,
     pub(super) proxy: Arc<Proxy>,
     pub(super) referee: Arc<Referee>,
@@ -47,14 +49,13 @@ pub struct Stage {
     pub(super) tokens: Mutex<HashMap<Credential, String>>,
     pub(super) wishes: Arc<Mutex<Wishes>>,
     pub(super) restarts: std::cell::Cell<Option<usize>>,
-    /// An administrator's, past the proxy.
     apis: [Api; 3],
     tasks: Vec<Task>,
 }
 
 impl Stage {
     /// No controller manager runs: its own back-off after a restart would be taken for ours.
-    pub async fn start() -> Result<Self> {
+    pub async fn start(is_fleet: bool) -> Result<Self> {
         let name = format!("faults-{}", crate::network::next_port());
         let planes: [Plane; 3] = tokio::try_join!(management(&name), infra(&name), tenant(&name))?.into();
         let (breaches, replicas) = (Breaches::default(), Arc::<Replicas>::default());
@@ -66,21 +67,49 @@ impl Stage {
         }
         let apis = planes.each_ref().map(|plane| plane.api.within(NAMESPACE));
         let infra = &apis[Side::Infra as usize];
-        tasks.extend([kubevirt::start(infra, None), addresses::start(infra)]);
+        tasks.extend([kubevirt::start(&infra.within(""), None), addresses::start(infra)]);
         let (planes, (tokens, wishes, restarts)) = (planes.into(), Default::default());
-        let mut stage =
-            Self { breaches, name, planes, proxy, referee, replicas, tokens, wishes, restarts, apis, tasks };
+        let mut stage = Self {
+            breaches,
+            name,
+            is_fleet,
+            planes,
+            proxy,
+            referee,
+            replicas,
+            tokens,
+            wishes,
+            restarts,
+            apis,
+            tasks,
+        };
         stage.tasks.extend(invariants::watch(&stage));
         for credential in Credential::ALL {
             credential.issue(&stage).await?;
         }
+        stage.issue_guarded_credentials().await?;
         stage.start_replicas().await?;
         stage.make_cluster().await?;
         Ok(stage)
     }
 
-    pub(super) fn api(&self, side: Side) -> &Api {
+    /// An administrator's, past the proxy.
+    pub fn api(&self, side: Side) -> &Api {
         &self.apis[side as usize]
+    }
+
+    /// These are never rotated.
+    async fn issue_guarded_credentials(&self) -> Result<()> {
+        for (secret, key, side, namespace, account) in [
+            (FAR.to_owned(), "kubeconfig", Side::Infra, FAR, "capkv-infra"),
+            (format!("{}-kubeconfig", guarded::NAME), "value", Side::Tenant, NAMESPACE, "admin"),
+        ] {
+            let token = self.api(side).within(namespace).token(account).await?;
+            self.api(Side::Management)
+                .create_secret(&secret, key, self.proxy.kubeconfig(side, &token, namespace))
+                .await?;
+        }
+        Ok(())
     }
 
     async fn start_replicas(&mut self) -> Result<()> {
@@ -90,9 +119,14 @@ impl Stage {
         let provider = format!("--kubeconfig={own} --diagnostics-address=0 --health-addr=0 --webhook-port=0");
         let [infra, tenant] = [Credential::CcmInfra, Credential::CcmTenant].map(|it| it.file(self));
         let config = write("cloud-config", format!("kubeconfig: {STATE}/{infra}\n"))?;
-        let ccm = format!(
+        let mut ccm = format!(
             "--cluster-name={CLUSTER_NAME} --cloud-config={config} --kubeconfig={STATE}/{tenant} --secure-port=0"
         );
+        if self.is_fleet {
+            let token = self.api(Side::Management).within(PROVIDER_NAMESPACE).token("capk-fleet").await?;
+            let own = write("fleet", self.proxy.kubeconfig(Side::Management, &token, PROVIDER_NAMESPACE))?;
+            ccm = format!("--fleet --kubeconfig={own} --secure-port=0");
+        }
         for (program, arguments) in [(Program::Provider, &provider), (Program::Ccm, &ccm)].repeat(2) {
             self.tasks.push(self.replicas.clone().start(program, arguments, self.breaches.clone()).await?);
         }
@@ -101,8 +135,11 @@ impl Stage {
 
     async fn make_cluster(&self) -> Result<()> {
         let api = self.api(Side::Management);
+        let labels = json!({ "capk.cluster.x-k8s.io/cloud-controller": "fleet" });
         let spec = json!({ "infrastructureRef": reference(KV_CLUSTER, CLUSTER_NAME) });
-        let cluster = api.create(CLUSTER, CLUSTER_NAME, json!({ "spec": spec })).await?;
+        let cluster = api
+            .create(CLUSTER, CLUSTER_NAME, json!({ "metadata": { "labels": labels }, "spec": spec }))
+            .await?;
         let spec = json!({ "infraClusterSecretRef": { "name": "infra" } });
         api.create(KV_CLUSTER, CLUSTER_NAME, json!({ "metadata": part_of(&cluster), "spec": spec })).await?;
         api.until_reason(KV_CLUSTER, CLUSTER_NAME, "Ready").await?;
@@ -116,14 +153,18 @@ async fn management(stage: &str) -> Result<Plane> {
     tokio::try_join!(plane.namespace(NAMESPACE), plane.namespace(PROVIDER_NAMESPACE))?;
     plane.apply_kustomization("config/crd", "default").await?;
     plane.apply_kustomization("config/provider", PROVIDER_NAMESPACE).await?;
+    plane.apply_kustomization("config/fleet", PROVIDER_NAMESPACE).await?;
     Ok(plane)
 }
 
 async fn infra(stage: &str) -> Result<Plane> {
     let plane = Management::plane(&format!("{stage}-infra"), &[&KUBEVIRT]).await?;
-    plane.namespace(NAMESPACE).await?.create(SERVICE_ACCOUNT, "default", json!({})).await?;
-    let roles = format!("apply --namespace={NAMESPACE} -f config/infra/rbac.yaml -f config/ccm/rbac.yaml");
-    run(plane.kubectl(&roles).current_dir(sandbox::repository())).await?;
+    for namespace in [NAMESPACE, FAR] {
+        plane.namespace(namespace).await?.create(SERVICE_ACCOUNT, "default", json!({})).await?;
+        let roles =
+            format!("apply --namespace={namespace} -f config/infra/rbac.yaml -f config/ccm/rbac.yaml");
+        run(plane.kubectl(&roles).current_dir(sandbox::repository())).await?;
+    }
     Ok(plane)
 }
 

@@ -208,7 +208,8 @@ impl<'a> Workload<'a> {
     /// `reported` has, for each Node, the instance with which it is Ready.
     async fn report_nodes(&self, reported: &mut HashMap<String, Option<String>>) -> Result<()> {
         let nodes = self.stage.api(Side::Tenant).within("");
-        let mut vmis = self.stage.api(Side::Infra).list(VMI, "").await?;
+        let mut vmis =
+            self.stage.api(Side::Infra).list(VMI, &format!("{}={CLUSTER_NAME}", api::CLUSTER_NAME)).await?;
         vmis.retain(|vmi| is_ready(vmi) && !is_deleting(vmi));
         for vmi in &vmis {
             if !reported.contains_key(name(vmi)) {

@@ -2,16 +2,18 @@
 
 use anyhow::{Context, Result, ensure};
 use capkv_lab::api::{Api, name};
-use capkv_lab::faults::{Credential, Runner, Stage};
+use capkv_lab::faults::{Credential, Runner, Side, Stage};
 use capkv_lab::kinds::*;
 use capkv_lab::wait::{PATIENCE, eventually};
 use serde_json::json;
+
+use crate::fixtures::is_seen_paused;
 
 capkv_lab::tests![every_fault_is_survived_and_sabotage_is_caught];
 
 /// One test, because the three API servers take long to start.
 async fn every_fault_is_survived_and_sabotage_is_caught() -> Result<()> {
-    let stage = Stage::start().await?;
+    let stage = Stage::start(false).await?;
     let runner = Runner::new(&stage, 1);
     runner.run(50, PATIENCE).await.with_context(|| runner.summary())?;
 
@@ -41,7 +43,46 @@ async fn every_fault_is_survived_and_sabotage_is_caught() -> Result<()> {
     ] {
         until_named(|| async { stage.breaches.check() }, breach).await?;
     }
-    until_named(|| runner.run(0, PATIENCE), "a write without the lease").await
+    until_named(|| runner.run(0, PATIENCE), "a write without the lease").await?;
+    sabotage_the_control_plane(&stage, &runner).await
+}
+
+/// With the cluster paused, does what a careless provider would.
+async fn sabotage_the_control_plane(stage: &Stage, runner: &Runner<'_>) -> Result<()> {
+    let (api, infra) = (stage.api(Side::Management), stage.api(Side::Infra));
+    let is_named = |words: &'static str| until_named(|| runner.check_guarantees(), words);
+    runner.check_guarantees().await?;
+    api.patch(CLUSTER, "g", json!({ "spec": { "paused": true } })).await?;
+    for machine in api.list(KV_MACHINE, "cluster.x-k8s.io/cluster-name=g").await? {
+        api.until(KV_MACHINE, name(&machine), is_seen_paused).await?;
+    }
+    api.until(KV_CLUSTER, "g", is_seen_paused).await?;
+
+    for machine in api.list(MACHINE, "cluster.x-k8s.io/cluster-name=g").await? {
+        api.annotate(MACHINE, name(&machine), "cluster.x-k8s.io/remediate-machine", Some("")).await?;
+    }
+    is_named("two machines are to be replaced at once").await?;
+    is_named("is to be replaced with no cause").await?;
+
+    let select = |role: &str| json!({ "spec": { "selector": { "cluster.x-k8s.io/role": role } } });
+    infra.patch(SERVICE, "g-lb", select("worker")).await?;
+    for slice in infra.list(SLICE, "cluster.x-k8s.io/cluster-name=g").await? {
+        infra.delete(SLICE, name(&slice)).await?;
+    }
+    is_named("leads to no member that answers").await?;
+
+    // A worker's disk is lost in the same way as a member's.
+    let worker =
+        infra.list(VM, "cluster.x-k8s.io/cluster-name=g,cluster.x-k8s.io/role=worker").await?.remove(0);
+    infra.delete(VMI, name(&worker)).await?;
+    is_named("was restarted").await?;
+    is_named("has lost its disk, and is behind the API address").await?;
+
+    api.delete(KV_MACHINE, name(&worker)).await?;
+    api.patch(KV_MACHINE, name(&worker), json!({ "metadata": { "finalizers": null } })).await?;
+    is_named("went before its VM").await?;
+    infra.delete(VM, name(&worker)).await?;
+    is_named("had its VM deleted").await
 }
 
 async fn until_named<F: Future<Output = Result<()>>>(check: impl Fn() -> F, words: &str) -> Result<()> {
