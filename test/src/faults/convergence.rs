@@ -37,6 +37,7 @@ pub async fn check(stage: &Stage) -> Result<()> {
 /// Returns the addresses that should take traffic.
 async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<String>> {
     let [management, infra, tenant] = Side::ALL.map(|side| stage.api(side));
+    let infra = infra.within("");
     let ours = format!("{CLUSTER_NAME}={}", stage::CLUSTER_NAME);
     let machines = management.list(KV_MACHINE, &ours).await?;
     let machines = one_each("KubevirtMachines", &machines, name, &wishes.machines)?;

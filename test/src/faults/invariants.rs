@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use super::guarded;
 use super::stage::{Side, Stage};
-use super::workload::Wishes;
+use super::workload::{Wishes, namespace_of};
 use crate::api::Api;
 use crate::kinds::{KV_MACHINE, Kind, MACHINE, NODE, SERVICE, VM};
 use crate::stand_in::{Task, watchable};
@@ -51,7 +51,7 @@ pub fn watch(stage: &Stage) -> Vec<Task> {
     let watched = [
         (management, KV_MACHINE),
         (management, MACHINE),
-        (infra, VM),
+        (&infra.within(""), VM),
         (infra, SERVICE),
         (&tenant.within(""), NODE),
     ];
@@ -136,8 +136,8 @@ impl Judge {
             }
             // A VM never returns, so one that is there now was there then.
             _ if is_gone => {
-                let is_live =
-                    self.is_wanted(&name) || eventually(|| self.infra.find(VM, &name)).await?.is_some();
+                let infra = self.infra.within(namespace_of(&name));
+                let is_live = self.is_wanted(&name) || eventually(|| infra.find(VM, &name)).await?.is_some();
                 ensure!(!is_live, "{} {name} went before its VM", self.kind.name);
             }
             _ => {}

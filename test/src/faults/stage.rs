@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::credentials::Credential;
-use super::guarded::{self, FAR};
+use super::guarded;
 use super::invariants::{self, Breaches};
 use super::proxy::Proxy;
 use super::referee::Referee;
@@ -26,6 +26,12 @@ use crate::stand_in::{Task, addresses, kubevirt};
 /// The same in each of the three clusters.
 pub const NAMESPACE: &str = "faults";
 pub const CLUSTER_NAME: &str = "c";
+/// The failure domain that both clusters have, its Secret and its infra namespace.
+pub const FAR: &str = "far";
+
+pub fn failure_domains() -> Value {
+    json!([{ "name": FAR, "infraClusterSecretRef": { "name": FAR } }])
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Side {
@@ -118,7 +124,10 @@ impl Stage {
         let own = write("provider", self.proxy.kubeconfig(Side::Management, &token, PROVIDER_NAMESPACE))?;
         let provider = format!("--kubeconfig={own} --diagnostics-address=0 --health-addr=0 --webhook-port=0");
         let [infra, tenant] = [Credential::CcmInfra, Credential::CcmTenant].map(|it| it.file(self));
-        let config = write("cloud-config", format!("kubeconfig: {STATE}/{infra}\n"))?;
+        let token = self.api(Side::Infra).within(FAR).token("ccm").await?;
+        let far = json!({ "name": FAR, "kubeconfig": write(FAR, self.proxy.kubeconfig(Side::Infra, &token, FAR))? });
+        let config = json!({ "kubeconfig": format!("{STATE}/{infra}"), "failureDomains": [far] });
+        let config = write("cloud-config", config.to_string())?;
         let mut ccm = format!(
             "--cluster-name={CLUSTER_NAME} --cloud-config={config} --kubeconfig={STATE}/{tenant} --secure-port=0"
         );
@@ -140,7 +149,8 @@ impl Stage {
         let cluster = api
             .create(CLUSTER, CLUSTER_NAME, json!({ "metadata": { "labels": labels }, "spec": spec }))
             .await?;
-        let spec = json!({ "infraClusterSecretRef": { "name": "infra" } });
+        let spec =
+            json!({ "infraClusterSecretRef": { "name": "infra" }, "failureDomains": failure_domains() });
         api.create(KV_CLUSTER, CLUSTER_NAME, json!({ "metadata": part_of(&cluster), "spec": spec })).await?;
         api.until_reason(KV_CLUSTER, CLUSTER_NAME, "Ready").await?;
         let status = json!({ "initialization": { "infrastructureProvisioned": true } });

@@ -11,7 +11,7 @@ use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::invariants::SERVICE_LABEL;
-use super::stage::{CLUSTER_NAME, Side, Stage};
+use super::stage::{CLUSTER_NAME, FAR, NAMESPACE, Side, Stage};
 use crate::api::{self, encode, is_deleting, is_ready, name, text};
 use crate::kinds::{KV_MACHINE, MACHINE, NODE, SECRET, SERVICE, VM, VMI};
 use crate::sandbox;
@@ -44,6 +44,11 @@ impl MachineWish {
     pub fn user_data(&self) -> String {
         encode(format!("#cloud-config\n# edition {}\n", self.edition))
     }
+}
+
+/// The infra namespace of a machine's VM. Three in ten are in the failure domain.
+pub fn namespace_of(machine: &str) -> &'static str {
+    if machine.ends_with(['2', '5', '8']) { FAR } else { NAMESPACE }
 }
 
 pub fn port(edition: u16) -> u16 {
@@ -133,7 +138,10 @@ impl<'a> Workload<'a> {
         let spec = json!({ "virtualMachineBootstrapCheck": { "checkStrategy": "none" }, "virtualMachineTemplate": { "spec": vm } });
         eventually(|| async {
             api.ensure(SECRET, &name, json!({ "data": { "value": wish.user_data() } })).await?;
-            let owner = machine_spec(CLUSTER_NAME, &name, json!({ "dataSecretName": name }));
+            let mut owner = machine_spec(CLUSTER_NAME, &name, json!({ "dataSecretName": name }));
+            if namespace_of(&name) == FAR {
+                owner["failureDomain"] = json!(FAR);
+            }
             let mut metadata = part_of(&api.ensure(MACHINE, &name, json!({ "spec": owner })).await?);
             metadata["labels"][api::CLUSTER_NAME] = json!(CLUSTER_NAME);
             api.ensure(KV_MACHINE, &name, json!({ "metadata": metadata, "spec": spec })).await.map(drop)
@@ -145,7 +153,8 @@ impl<'a> Workload<'a> {
         let Some((name, mut wish)) = pick(&self.stage.wishes.lock().machines, random) else {
             return self.add_machine().await;
         };
-        let (api, infra) = (self.stage.api(Side::Management), self.stage.api(Side::Infra));
+        let api = self.stage.api(Side::Management);
+        let infra = self.stage.api(Side::Infra).within(namespace_of(&name));
         let action = random.u8(..9);
         sandbox::log(format!("change {action} to {name}"));
         match action {
@@ -208,8 +217,12 @@ impl<'a> Workload<'a> {
     /// `reported` has, for each Node, the instance with which it is Ready.
     async fn report_nodes(&self, reported: &mut HashMap<String, Option<String>>) -> Result<()> {
         let nodes = self.stage.api(Side::Tenant).within("");
-        let mut vmis =
-            self.stage.api(Side::Infra).list(VMI, &format!("{}={CLUSTER_NAME}", api::CLUSTER_NAME)).await?;
+        let mut vmis = self
+            .stage
+            .api(Side::Infra)
+            .within("")
+            .list(VMI, &format!("{}={CLUSTER_NAME}", api::CLUSTER_NAME))
+            .await?;
         vmis.retain(|vmi| is_ready(vmi) && !is_deleting(vmi));
         for vmi in &vmis {
             if !reported.contains_key(name(vmi)) {

@@ -4,9 +4,9 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::super::stage::{Side, Stage};
+use super::super::stage::{FAR, Side, Stage, failure_domains};
 use super::world::{World, address, find, is_marked};
-use super::{FAR, Guest, Harm, NAME, Phase, Role, State};
+use super::{Guest, Harm, NAME, Phase, Role, State};
 use crate::api::{CLUSTER_NAME, condition, encode, is_deleting, is_ready, merged, name, owned_by, uid};
 use crate::kinds::*;
 use crate::stand_in::cluster_api::{is_provisioned, machine_spec, part_of, reference};
@@ -45,11 +45,10 @@ async fn tend_cluster(stage: &Stage, world: &World) -> Result<bool> {
         api.create(CLUSTER, NAME, json!({ "spec": { "infrastructureRef": reference(KV_CLUSTER, NAME) } }))
             .await?;
     } else if world.kubevirt_cluster.is_null() {
-        let domains = json!([{ "name": FAR, "infraClusterSecretRef": { "name": FAR } }]);
         let spec = json!({
             "infraClusterSecretRef": { "name": "infra" },
             "evacuation": { "drainTimeoutSeconds": 0 },
-            "failureDomains": domains,
+            "failureDomains": failure_domains(),
         });
         api.create(KV_CLUSTER, NAME, json!({ "metadata": part_of(&world.cluster), "spec": spec })).await?;
     } else if world.kubevirt_cluster["metadata"]["ownerReferences"].is_null() {
@@ -223,9 +222,6 @@ async fn finish_deletion(stage: &Stage, state: &mut State, world: &World) -> Res
         return Ok(());
     }
     let (infra, nodes) = (stage.api(Side::Infra), stage.api(Side::Tenant).within(""));
-    if let Some(secret) = infra.within("").list(SECRET, &format!("{CLUSTER_NAME}={NAME}")).await?.first() {
-        stage.breaches.report(format!("the Secret {} has outlived its cluster", name(secret)));
-    }
     for slice in &world.slices {
         infra.delete(SLICE, name(slice)).await?;
     }

@@ -15,6 +15,10 @@ pub fn breaches(state: &State, world: &World) -> Vec<String> {
         if world.kubevirt_cluster.is_null() && !world.service.is_null() {
             breaches.push("the API Service has outlived its cluster".into());
         }
+        if world.kubevirt_cluster.is_null() && world.kubevirt_machines.is_empty() && !world.secrets.is_empty()
+        {
+            breaches.push("a Secret has outlived its cluster".into());
+        }
         return breaches;
     }
     for (name, guest) in &state.guests {
@@ -62,4 +66,111 @@ fn of_guest(state: &State, world: &World, name: &str, guest: &Guest) -> Vec<&'st
         ),
     ];
     checks.into_iter().filter(|(is_broken, _)| *is_broken).map(|(_, breach)| breach).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Three members, which all work and are all behind the API address.
+    fn whole() -> (State, World) {
+        let (mut state, mut world) = (State { phase: Phase::Wanted, ..State::default() }, World::default());
+        for name in ["a", "b", "c"] {
+            let guest = Guest {
+                role: Role::Member,
+                is_persistent: false,
+                is_far: false,
+                joined: Some(name.into()),
+                harm: None,
+                is_left_out: false,
+                is_leaving: false,
+                has_left_etcd: false,
+            };
+            state.guests.insert(name.into(), guest);
+            let metadata = json!({ "name": name, "uid": name });
+            for objects in [&mut world.machines, &mut world.kubevirt_machines, &mut world.vms] {
+                objects.push(json!({ "metadata": metadata }));
+            }
+            let ready = json!({ "type": "Ready", "status": "True" });
+            let status = json!({ "conditions": [ready], "interfaces": [{ "ipAddress": name }] });
+            world.vmis.push(json!({ "metadata": metadata, "status": status }));
+            world.slices.push(json!({ "endpoints": [{ "addresses": [name] }] }));
+        }
+        (state, world)
+    }
+
+    fn first(state: &mut State) -> &mut Guest {
+        state.guests.get_mut("a").unwrap()
+    }
+
+    fn mark(state: &mut State, world: &mut World, index: usize, harm: Option<Harm>) {
+        state.guests.values_mut().nth(index).unwrap().harm = harm;
+        world.machines[index]["metadata"]["annotations"] =
+            json!({ "cluster.x-k8s.io/remediate-machine": "" });
+    }
+
+    fn delete(state: &mut State, world: &mut World) {
+        (state.phase, *world) = (Phase::Deleting, World::default());
+    }
+
+    #[test]
+    fn each_guarantee_can_be_broken_alone() {
+        type Damage = fn(&mut State, &mut World);
+        let cases: [(Damage, &str); 14] = [
+            (|state, world| mark(state, world, 0, Some(Harm::Evicted)), ""),
+            (delete, ""),
+            (|_, world| drop(world.kubevirt_machines.remove(0)), "the machine a went before its VM"),
+            (|_, world| drop(world.vms.remove(0)), "a had its VM deleted, and should live"),
+            (|_, world| drop(world.vmis.remove(0)), "a was restarted, which it cannot survive"),
+            (
+                |_, world| world.vmis[0]["status"]["migrationState"] = json!({}),
+                "a was migrated to another address",
+            ),
+            (
+                |state, world| {
+                    first(state).harm = Some(Harm::Crashed);
+                    world.vmis[0]["metadata"]["uid"] = json!("blank");
+                },
+                "a has lost its disk, and is behind the API address",
+            ),
+            (
+                |state, _| first(state).is_left_out = true,
+                "a does not answer, and is behind the API address again",
+            ),
+            (|_, world| world.slices.clear(), "the API address leads to no member that answers"),
+            (|state, world| mark(state, world, 0, None), "a is to be replaced with no cause"),
+            (
+                |state, world| (0..2).for_each(|index| mark(state, world, index, Some(Harm::Evicted))),
+                "two machines are to be replaced at once",
+            ),
+            (
+                |state, world| {
+                    mark(state, world, 0, Some(Harm::Evicted));
+                    state.guests.get_mut("c").unwrap().joined = None;
+                },
+                "a is to be replaced before the last one's replacement has joined",
+            ),
+            (
+                |state, world| {
+                    delete(state, world);
+                    world.service = json!({});
+                },
+                "the API Service has outlived its cluster",
+            ),
+            (
+                |state, world| {
+                    delete(state, world);
+                    world.secrets.push(json!({}));
+                },
+                "a Secret has outlived its cluster",
+            ),
+        ];
+        for (damage, expected) in cases {
+            let (mut state, mut world) = whole();
+            damage(&mut state, &mut world);
+            assert_eq!(breaches(&state, &world).join("; "), expected);
+        }
+    }
 }

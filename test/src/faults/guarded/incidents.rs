@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::super::stage::{NAMESPACE, Side};
-use super::{FAR, Guarded, Harm, NAME, Phase, Role, State};
+use super::super::stage::{FAR, NAMESPACE, Side};
+use super::{Guarded, Harm, NAME, Phase, Role, State};
 use crate::api::{Api, merged};
 use crate::kinds::{CLUSTER, KV_CLUSTER, KV_MACHINE, Kind, MACHINE, VMI};
 use crate::stand_in::kubevirt::steer::{self, Command, Ending};

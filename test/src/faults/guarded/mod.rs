@@ -20,8 +20,6 @@ use world::World;
 
 /// The cluster's name. With a hyphen, it begins the names of all its objects.
 pub const NAME: &str = "g";
-/// The failure domain, its Secret and its infra namespace.
-pub const FAR: &str = "far";
 const TICK: Duration = Duration::from_millis(150);
 
 /// Whether an object of this name is the cluster's.

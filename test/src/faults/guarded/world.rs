@@ -10,6 +10,7 @@ use crate::api::{CLUSTER_NAME, condition, is_deleting, is_ready, items, name, te
 use crate::kinds::*;
 
 /// What is not there is null.
+#[derive(Default)]
 pub struct World {
     pub cluster: Value,
     pub kubevirt_cluster: Value,
@@ -18,6 +19,7 @@ pub struct World {
     pub vms: Vec<Value>,
     pub vmis: Vec<Value>,
     pub pods: Vec<Value>,
+    pub secrets: Vec<Value>,
     pub service: Value,
     pub slices: Vec<Value>,
     pub nodes: Vec<Value>,
@@ -36,10 +38,11 @@ impl World {
             management.list(KV_MACHINE, &ours),
         )?;
         let service = format!("{NAME}-lb");
-        let (vms, vmis, pods, service, slices, nodes) = tokio::try_join!(
+        let (vms, vmis, pods, secrets, service, slices, nodes) = tokio::try_join!(
             everywhere.list(VM, &ours),
             everywhere.list(VMI, &ours),
             everywhere.list(POD, &ours),
+            everywhere.list(SECRET, &ours),
             infra.find(SERVICE, &service),
             infra.list(SLICE, &ours),
             nodes.list(NODE, &ours),
@@ -53,6 +56,7 @@ impl World {
             vms,
             vmis,
             pods,
+            secrets,
             slices,
             nodes,
         })
