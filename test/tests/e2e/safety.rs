@@ -14,8 +14,9 @@ use capkv_lab::plane::Plane;
 use capkv_lab::process::run;
 use capkv_lab::stand_in::kubevirt::steer::{self, Ending};
 use capkv_lab::tenant::Tenant;
-use capkv_lab::wait::within;
+use capkv_lab::wait::{eventually, within};
 use capkv_lab::{launcher, network};
+use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::home;
@@ -37,36 +38,41 @@ const CRASH_ALLOWANCE: Duration = Duration::from_secs(20);
 struct Tally {
     acknowledged: RefCell<BTreeSet<String>>,
     answers: Cell<usize>,
+    /// When each request that is still unanswered was sent.
+    pending: RefCell<BTreeSet<Instant>>,
     /// When each was sent, and how it failed.
     failures: RefCell<Vec<(Instant, String)>>,
+    slowest_success: Cell<Duration>,
 }
 
 impl Tally {
-    /// Never returns.
+    /// Never returns. It sends without waiting for earlier answers, so that a request that hangs hides no others.
     async fn keep_asking(&self, tenant: &Tenant, url: &str) {
-        let writes = async {
-            for number in 0_u64.. {
-                let name = format!("write-{number}");
-                if self.note(write(tenant, &name)).await {
-                    self.acknowledged.borrow_mut().insert(name);
-                }
-            }
+        let ticks = stream::iter(0_u64..).then(async |number| {
+            tokio::time::sleep(INTERVAL).await;
+            number
+        });
+        let ask = async |number: u64| {
+            let name = format!("write-{number}");
+            let (is_written, is_answered) = tokio::join!(
+                self.note(write(tenant, &name)),
+                self.note(async { network::get(url).await.map(drop) })
+            );
+            self.acknowledged.borrow_mut().extend(is_written.then_some(name));
+            self.answers.update(|count| count + usize::from(is_answered));
         };
-        let calls = async {
-            loop {
-                if self.note(async { network::get(url).await.map(drop) }).await {
-                    self.answers.update(|count| count + 1);
-                }
-            }
-        };
-        tokio::join!(writes, calls);
+        ticks.for_each_concurrent(None, ask).await;
     }
 
     async fn note(&self, request: impl Future<Output = Result<()>>) -> bool {
-        tokio::time::sleep(INTERVAL).await;
         let sent = Instant::now();
+        self.pending.borrow_mut().insert(sent);
         let outcome = request.await;
-        self.failures.borrow_mut().extend(outcome.as_ref().err().map(|error| (sent, format!("{error:#}"))));
+        self.pending.borrow_mut().remove(&sent);
+        match &outcome {
+            Ok(()) => self.slowest_success.update(|slowest| slowest.max(sent.elapsed())),
+            Err(error) => self.failures.borrow_mut().push((sent, format!("{error:#}"))),
+        }
         outcome.is_ok()
     }
 
@@ -80,15 +86,21 @@ impl Tally {
         step(title, async {
             let start = Instant::now();
             work.await?;
+            let end = Instant::now();
+            eventually(async || {
+                ensure!(self.pending.borrow().iter().all(|sent| *sent > end), "a request has no answer yet");
+                Ok(())
+            })
+            .await?;
             let failures = self.failures.take();
-            let late: Vec<_> =
+            let failed: Vec<_> =
                 failures.iter().map(|(sent, error)| (sent.duration_since(start), error)).collect();
-            ensure!(late.iter().all(|(after, _)| *after < allowance), "requests failed: {late:#?}");
-            let summary =
-                late.iter().map(|(after, _)| after).max().map_or("No request failed".into(), |last| {
-                    format!("{} failed; the last was sent after {last:.1?}", late.len())
-                });
-            Ok(((), summary))
+            ensure!(failed.iter().all(|(after, _)| *after < allowance), "requests failed: {failed:#?}");
+            let summary = match failed.iter().map(|(after, _)| after).max() {
+                Some(last) => format!("{} failed, the last of them sent after {last:.1?}", failed.len()),
+                None => "No request failed".into(),
+            };
+            Ok(((), format!("{summary}; the slowest success took {:.1?}", self.slowest_success.take())))
         })
         .await
     }
