@@ -1,5 +1,7 @@
 //! What must hold for the guarded cluster at every moment. No I/O.
 
+use serde_json::Value;
+
 use super::world::{World, find, is_marked};
 use super::{Guest, Harm, Phase, Role, State};
 use crate::api::{is_deleting, name, uid};
@@ -33,7 +35,9 @@ pub fn breaches(state: &State, world: &World) -> Vec<String> {
     if !working.is_empty() && !working.iter().any(|(name, _)| world.is_backend(name)) {
         breaches.push("the API address leads to no member that answers".into());
     }
-    if world.machines.iter().filter(|machine| is_marked(machine)).count() > 1 {
+    // A Machine outlasts its KubevirtMachine by a moment, in which it has nothing left to replace.
+    let is_being_replaced = |machine: &&Value| is_marked(find(&world.machines, name(machine)));
+    if world.kubevirt_machines.iter().filter(is_being_replaced).count() > 1 {
         breaches.push("two machines are to be replaced at once".into());
     }
     breaches

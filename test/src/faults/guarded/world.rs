@@ -26,17 +26,17 @@ pub struct World {
 }
 
 impl World {
-    /// The management cluster comes first, so a VM that is here was there when its machine was read.
+    /// Reads Machines, then KubevirtMachines, then VMs. So one that is here was there when its owner was read.
     pub async fn read(stage: &Stage) -> Result<Self> {
         let [management, infra, tenant] = Side::ALL.map(|side| stage.api(side));
         let (ours, everywhere, nodes) =
             (format!("{CLUSTER_NAME}={NAME}"), infra.within(""), tenant.within(""));
-        let (cluster, kubevirt_cluster, machines, kubevirt_machines) = tokio::try_join!(
+        let (cluster, kubevirt_cluster, machines) = tokio::try_join!(
             management.find(CLUSTER, NAME),
             management.find(KV_CLUSTER, NAME),
             management.list(MACHINE, &ours),
-            management.list(KV_MACHINE, &ours),
         )?;
+        let kubevirt_machines = management.list(KV_MACHINE, &ours).await?;
         let service = format!("{NAME}-lb");
         let (vms, vmis, pods, secrets, service, slices, nodes) = tokio::try_join!(
             everywhere.list(VM, &ours),
