@@ -242,6 +242,24 @@ impl Client {
 
     /// Whether the API server serves this kind.
     pub async fn serves<K: Kind>(&self) -> Result<bool> {
+        if self.discovers::<K>().await? {
+            return Ok(true);
+        }
+        // A starting API server leaves groups out of its list, so only a ready one proves an absence.
+        self.require_ready().await?;
+        self.discovers::<K>().await
+    }
+
+    async fn require_ready(&self) -> Result<()> {
+        let request = http::Request::get("/readyz").body(Vec::new()).map_err(kube::Error::HttpError)?;
+        match within_deadline(self.inner.request_text(request)).await {
+            // The answer lists every check of the server's, on a line each.
+            Err(error) if error.code == Some(500) => Err(Error::other("the API server is not ready")),
+            answer => answer.map(drop),
+        }
+    }
+
+    async fn discovers<K: Kind>(&self) -> Result<bool> {
         let version = K::api_version(&());
         match within_deadline(self.inner.list_api_group_resources(&version)).await {
             Ok(list) => Ok(list.resources.iter().any(|resource| resource.name == K::plural(&()))),
@@ -467,16 +485,36 @@ mod tests {
         }
     }
 
-    /// Answers every request alike, as a gateway does that has lost its route.
-    async fn behind_gateway(code: u16, page: &'static str) -> Client {
+    async fn client_of(routes: axum::Router) -> Client {
         crate::install_crypto();
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let answer = async move || (http::StatusCode::from_u16(code).unwrap(), page);
-        tokio::spawn(async move { axum::serve(listener, axum::Router::new().fallback(answer)).await });
+        tokio::spawn(async move { axum::serve(listener, routes).await });
         let mut config = kube::Config::new(url.parse().unwrap());
         config.root_cert = Some(Vec::new());
         Client::new(config).unwrap()
+    }
+
+    /// Answers every request alike, as a gateway does that has lost its route.
+    async fn behind_gateway(code: u16, page: &'static str) -> Client {
+        let answer = async move || (http::StatusCode::from_u16(code).unwrap(), page);
+        client_of(axum::Router::new().fallback(answer)).await
+    }
+
+    /// A gateway sends 404 until its API server listens, and that server's first list has only its own group.
+    #[tokio::test]
+    async fn only_a_ready_api_server_proves_that_a_kind_is_absent() {
+        use axum::routing::get;
+        use capkv_api::kubevirt::VirtualMachine;
+        let groups = r#"{"groups": [{"name": "apiregistration.k8s.io", "versions": []}]}"#;
+        for (readiness, expected) in [(500, None), (404, None), (200, Some(false))] {
+            let readiness = http::StatusCode::from_u16(readiness).unwrap();
+            let routes = axum::Router::new().route("/apis", get(groups)).route("/readyz", get(readiness));
+            let client = client_of(routes).await;
+            assert_eq!(client.serves::<VirtualMachine>().await.ok(), expected, "{readiness}");
+            let listed = client.list_if_served::<VirtualMachine>("a", "").await;
+            assert_eq!(listed.is_ok(), expected.is_some(), "{readiness}");
+        }
     }
 
     #[tokio::test]
