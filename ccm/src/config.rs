@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
 use capkv_runtime::client::Role;
-use capkv_runtime::{kubeconfig, yaml};
+use capkv_runtime::client::kubeconfig;
+use capkv_runtime::yaml;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use capkv_api::node::Node;
-use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Client, Key, Kind};
-use capkv_runtime::events::Events;
-use capkv_runtime::queue::Trigger;
+use capkv_runtime::controller::cache::{Cache, Watch};
+use capkv_runtime::controller::events::Events;
+use capkv_runtime::controller::queue::Trigger;
 use futures::future::join_all;
 use parking_lot::Mutex;
 

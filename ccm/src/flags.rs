@@ -5,10 +5,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use capkv_api::names::{is_dns_label, is_label_value};
-use capkv_runtime::flags::{Ignored, switch};
-use capkv_runtime::leader::LeaseFlags;
-use capkv_runtime::logging::LogFlags;
-use capkv_runtime::server::TlsVersion;
+use capkv_runtime::process::flags::{Ignored, switch};
+use capkv_runtime::process::leader::LeaseFlags;
+use capkv_runtime::process::server::TlsVersion;
+use capkv_runtime::telemetry::logging::LogFlags;
 
 pub const IGNORED: Ignored = Ignored {
     options: "allow-metric-labels allow-metric-labels-manifest \
@@ -157,7 +157,7 @@ mod tests {
     use super::*;
 
     fn parsed(argument: &str) -> Flags {
-        capkv_runtime::flags::parse(["ccm", "--cloud-config=x", argument], &IGNORED).unwrap().flags
+        capkv_runtime::process::flags::parse(["ccm", "--cloud-config=x", argument], &IGNORED).unwrap().flags
     }
 
     #[test]

@@ -14,9 +14,9 @@ mod tenant;
 
 use std::process::ExitCode;
 
-use capkv_runtime::diagnostics::{self, Access};
+use capkv_runtime::process::diagnostics::{self, Access};
+use capkv_runtime::process::server::{self, Tls};
 use capkv_runtime::process::{self, Process};
-use capkv_runtime::server::{self, Tls};
 
 use crate::flags::Flags;
 

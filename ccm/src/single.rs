@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use capkv_runtime::client::Role;
-use capkv_runtime::kubeconfig;
+use capkv_runtime::client::kubeconfig;
 use capkv_runtime::process::Process;
 
 use crate::config::CloudConfig;

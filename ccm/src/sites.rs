@@ -7,9 +7,9 @@ use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
 use capkv_api::node::Node;
-use capkv_runtime::cache::{Cache, Health, Watch};
 use capkv_runtime::client::{Client, Error, Key, Result};
-use capkv_runtime::pass::{Pass, Shared};
+use capkv_runtime::controller::cache::{Cache, Health, Watch};
+use capkv_runtime::controller::pass::{Pass, Shared};
 
 use crate::context::Context;
 

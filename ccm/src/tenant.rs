@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use capkv_runtime::client::{Client, Key};
-use capkv_runtime::events::Events;
-use capkv_runtime::leader::Election;
+use capkv_runtime::controller::events::Events;
+use capkv_runtime::controller::queue::Queue;
 use capkv_runtime::process::Process;
-use capkv_runtime::queue::Queue;
+use capkv_runtime::process::leader::Election;
 
 use crate::config::CloudConfig;
 use crate::context::Context;

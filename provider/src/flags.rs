@@ -4,10 +4,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use capkv_api::names::is_dns_label;
-use capkv_runtime::flags::{Ignored, Listen, listen, switch};
-use capkv_runtime::leader::LeaseFlags;
-use capkv_runtime::logging::LogFlags;
-use capkv_runtime::server::TlsVersion;
+use capkv_runtime::process::flags::{Ignored, Listen, listen, switch};
+use capkv_runtime::process::leader::LeaseFlags;
+use capkv_runtime::process::server::TlsVersion;
+use capkv_runtime::telemetry::logging::LogFlags;
 use ipnet::IpNet;
 
 pub const IGNORED: Ignored = Ignored {

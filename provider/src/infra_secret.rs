@@ -5,11 +5,11 @@
 
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, finalizer, label};
-use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Key, Kind, Result, finalizers};
+use capkv_runtime::controller::cache::Cache;
+use capkv_runtime::controller::pass::Pass;
+use capkv_runtime::controller::queue::Next;
 use capkv_runtime::infra::is_invited;
-use capkv_runtime::pass::Pass;
-use capkv_runtime::queue::Next;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 

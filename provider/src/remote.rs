@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use capkv_runtime::client::kubeconfig;
+use capkv_runtime::client::secret;
 use capkv_runtime::client::{self, Client, Key, Role};
+use capkv_runtime::controller::pass::{Expiry, Pass, Shared};
+use capkv_runtime::controller::secrets::Secrets;
 use capkv_runtime::infra::Grant;
-use capkv_runtime::kubeconfig;
-use capkv_runtime::pass::{Expiry, Pass, Shared};
-use capkv_runtime::secrets::{self, Secrets};
 use k8s_openapi::api::core::v1::Secret;
 use tokio::sync::Mutex;
 
@@ -65,7 +66,7 @@ fn connect(
 ) -> Result<Remote, String> {
     let secret = secret.ok_or_else(|| format!("Secret {key} does not exist"))?;
     let kubeconfig =
-        secrets::value(secret, field).ok_or_else(|| format!("Secret {key} has no key {field}"))?;
+        secret::value(secret, field).ok_or_else(|| format!("Secret {key} has no key {field}"))?;
     let unusable = |cause: String| format!("The kubeconfig in Secret {key} cannot be used: {cause}");
     let connection = match previous.filter(|previous| *previous.kubeconfig == *kubeconfig) {
         Some(unchanged) => unchanged.connection,

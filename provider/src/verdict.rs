@@ -2,7 +2,7 @@
 
 use capkv_api::condition::{self, Condition, Truth};
 use capkv_runtime::client::Kind;
-use capkv_runtime::events::Events;
+use capkv_runtime::controller::events::Events;
 
 /// Leaves room in a condition's message for a remedy.
 const MAX_CAUSE_BYTES: usize = 700;

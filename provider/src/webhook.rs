@@ -8,7 +8,7 @@ use std::net::Ipv6Addr;
 use axum::extract::DefaultBodyLimit;
 use axum::routing::post;
 use axum::{Json, Router};
-use capkv_runtime::server::{self, Tls};
+use capkv_runtime::process::server::{self, Tls};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};

@@ -5,8 +5,7 @@ use capkv_api::meta::{Meta, ObjectReference};
 use capkv_api::names::annotation;
 use k8s_openapi::api::core::v1::Secret;
 
-use crate::client::{Client, Key};
-use crate::secrets;
+use crate::client::{Client, Key, secret};
 
 /// The infra Secret: the one referred to, else the one recorded, so that clean-up outlives a
 /// KubevirtCluster. `None` means the management cluster.
@@ -42,7 +41,7 @@ pub struct Grant {
 impl Grant {
     /// `client` is made from the Secret's kubeconfig.
     pub fn of(secret: &Secret, client: &Client) -> Self {
-        let stated = String::from_utf8_lossy(secrets::value(secret, "namespace").unwrap_or_default());
+        let stated = String::from_utf8_lossy(secret::value(secret, "namespace").unwrap_or_default());
         let candidates = [stated.trim(), client.default_namespace()];
         Self {
             secret: Key::of(secret),

@@ -4,9 +4,10 @@ use capkv_api::cluster::KubevirtCluster;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, is_dns_label, is_label_value};
 use capkv_runtime::client::{self, Client, Key, Role};
+use capkv_runtime::client::{kubeconfig, secret};
+use capkv_runtime::controller::pass::Pass;
+use capkv_runtime::digest;
 use capkv_runtime::infra::{self, Grant};
-use capkv_runtime::pass::Pass;
-use capkv_runtime::{digest, kubeconfig, secrets};
 use k8s_openapi::api::core::v1::Secret;
 
 use super::Fleet;
@@ -107,7 +108,7 @@ impl Fleet<'_> {
 
 pub fn connect(secret: &Secret, role: Role) -> Result<(Client, &[u8]), Obstacle> {
     let (key, field) = (Key::of(secret), if matches!(role, Role::Tenant) { "value" } else { "kubeconfig" });
-    let bytes = secrets::value(secret, field)
+    let bytes = secret::value(secret, field)
         .ok_or_else(|| Obstacle::Invalid(format!("Secret {key} has no key {field}")))?;
     let unusable =
         |cause: String| Obstacle::Invalid(format!("The kubeconfig in Secret {key} cannot be used: {cause}"));

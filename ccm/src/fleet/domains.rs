@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::{Meta, keep_annotations};
 use capkv_api::names::{annotation, is_dns_label, label};
-use capkv_runtime::cache::Watch;
 use capkv_runtime::client::{Key, Role};
+use capkv_runtime::controller::cache::Watch;
+use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::digest;
 use capkv_runtime::infra::{self, Grant};
-use capkv_runtime::pass::Pass;
 
 use super::Fleet;
 use super::assignment::{Obstacle, connect};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use capkv_runtime::leader::Election;
+use capkv_runtime::process::leader::Election;
 use tokio::sync::watch;
 
 use super::Fleet;

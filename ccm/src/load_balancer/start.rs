@@ -6,10 +6,10 @@ use std::time::Duration;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, label};
 use capkv_api::node::Node;
-use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Key, Result};
-use capkv_runtime::pass::Pass;
-use capkv_runtime::queue::{Next, Queue};
+use capkv_runtime::controller::cache::{Cache, Watch};
+use capkv_runtime::controller::pass::Pass;
+use capkv_runtime::controller::queue::{Next, Queue};
 use k8s_openapi::api::core::v1::{Event, Service};
 use k8s_openapi::jiff::Timestamp;
 

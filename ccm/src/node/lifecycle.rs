@@ -6,7 +6,7 @@ use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation};
 use capkv_api::node::Node;
 use capkv_runtime::client::Result;
-use capkv_runtime::pass::Pass;
+use capkv_runtime::controller::pass::Pass;
 use kube::api::DeleteParams;
 use serde_json::json;
 

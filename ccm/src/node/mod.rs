@@ -11,8 +11,8 @@ use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
 use capkv_api::node::Node;
 use capkv_runtime::client::{Key, Result};
-use capkv_runtime::pass::Pass;
-use capkv_runtime::queue::Next;
+use capkv_runtime::controller::pass::Pass;
+use capkv_runtime::controller::queue::Next;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 

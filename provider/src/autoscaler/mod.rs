@@ -17,11 +17,11 @@ use std::time::Duration;
 use axum::Router;
 use capkv_api::names::{is_dns_label, is_label_value, is_object_name};
 use capkv_runtime::client::Key;
-use capkv_runtime::flags::{Listen, duration, listen};
-use capkv_runtime::kubeconfig;
-use capkv_runtime::logging::LogFlags;
+use capkv_runtime::client::kubeconfig;
 use capkv_runtime::process::Process;
-use capkv_runtime::server::{self, Tls};
+use capkv_runtime::process::flags::{Listen, duration, listen};
+use capkv_runtime::process::server::{self, Tls};
+use capkv_runtime::telemetry::logging::LogFlags;
 
 use pools::Pools;
 use protocol::cloud_provider_server::CloudProviderServer;

@@ -5,7 +5,7 @@ use capkv_api::kubevirt::{DataVolume, InstanceVolumes, VirtualMachine, Volume};
 use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::{annotation, is_label_key, is_label_value, label};
 use capkv_runtime::client::{Client, Error, Key, Result};
-use capkv_runtime::pass::Pass;
+use capkv_runtime::controller::pass::Pass;
 use jiff::Timestamp;
 use kube::api::DeleteParams;
 

@@ -3,9 +3,9 @@
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
 use capkv_api::workload::Deployment;
-use capkv_runtime::cache::{Cache, Watch};
 use capkv_runtime::client::{Client, Key, Kind, Result};
-use capkv_runtime::pass::Pass;
+use capkv_runtime::controller::cache::{Cache, Watch};
+use capkv_runtime::controller::pass::Pass;
 use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::api::DeleteParams;

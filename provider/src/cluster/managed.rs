@@ -6,9 +6,9 @@ use capkv_api::cluster::KubevirtCluster;
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, finalizer, is_label_value, label};
 use capkv_runtime::client::{Key, Result, finalizers};
+use capkv_runtime::controller::pass::Pass;
+use capkv_runtime::controller::queue::Next;
 use capkv_runtime::infra;
-use capkv_runtime::pass::Pass;
-use capkv_runtime::queue::Next;
 use serde_json::json;
 
 use super::mirrors;

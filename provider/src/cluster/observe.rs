@@ -6,10 +6,10 @@ use capkv_api::cluster::KubevirtCluster;
 use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
-use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{self, Key};
+use capkv_runtime::controller::cache::Cache;
+use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::infra;
-use capkv_runtime::pass::Pass;
 use k8s_openapi::api::core::v1::Service;
 
 use super::decide::{self, Infra, Observed};

@@ -7,9 +7,9 @@ use capkv_api::capi::Cluster;
 use capkv_api::meta::Meta;
 use capkv_api::names;
 use capkv_api::node::Node;
-use capkv_runtime::cache::{Cache, Health};
 use capkv_runtime::client::{Key, Result};
-use capkv_runtime::pass::Pass;
+use capkv_runtime::controller::cache::{Cache, Health};
+use capkv_runtime::controller::pass::Pass;
 
 use super::{ControlPlane, Member, Sight};
 use crate::connection::Connection;

@@ -4,7 +4,7 @@ use capkv_api::capi::Cluster;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_runtime::client::{Client, Error, Key, Result};
-use capkv_runtime::pass::Pass;
+use capkv_runtime::controller::pass::Pass;
 use kube::api::DeleteParams;
 
 use crate::context::Context;

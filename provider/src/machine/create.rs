@@ -4,10 +4,10 @@ use capkv_api::capi::Machine;
 use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, label};
-use capkv_runtime::cache::Cache;
 use capkv_runtime::client::Key;
-use capkv_runtime::pass::Pass;
-use capkv_runtime::queue::Next;
+use capkv_runtime::controller::cache::Cache;
+use capkv_runtime::controller::pass::Pass;
+use capkv_runtime::controller::queue::Next;
 use tokio::sync::RwLock;
 
 use super::{Actor, decide, hostname, network_data, vm};

@@ -5,7 +5,7 @@
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
 use capkv_runtime::client::Key;
-use capkv_runtime::pass::Pass;
+use capkv_runtime::controller::pass::Pass;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Event;
 use parking_lot::Mutex;

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use capkv_api::machine::KubevirtMachine;
-use capkv_runtime::metrics::{Census, Counted, Durations};
+use capkv_runtime::telemetry::metrics::{Census, Counted, Durations};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 

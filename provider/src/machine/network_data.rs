@@ -8,11 +8,11 @@ use capkv_api::ipam::{IPAddress, IPAddressClaim};
 use capkv_api::machine::{KubevirtMachine, StaticAddress};
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, finalizer, label};
-use capkv_runtime::cache::{Cache, Health, Watch};
+use capkv_runtime::client::secret;
 use capkv_runtime::client::{self, Client, Error, Key, finalizers};
-use capkv_runtime::doubts::Doubts;
-use capkv_runtime::pass::Pass;
-use capkv_runtime::secrets;
+use capkv_runtime::controller::cache::{Cache, Health, Watch};
+use capkv_runtime::controller::pass::Pass;
+use capkv_runtime::controller::pending_creates::Doubts;
 use ipnet::IpNet;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -74,8 +74,8 @@ async fn read_source(context: &Context<'_>, pass: &Pass, key: &Key) -> Result<Ve
     let missing = || Verdict::waiting("WaitingForNetworkData", format!("Waiting for Secret {key} to exist"));
     let secret = secret.ok_or_else(|| Halt::Watched(missing()))?;
     // KubeVirt takes either spelling.
-    let data = secrets::value(&secret, DATA_KEY)
-        .or(secrets::value(&secret, "networkData"))
+    let data = secret::value(&secret, DATA_KEY)
+        .or(secret::value(&secret, "networkData"))
         .filter(|it| !it.is_empty());
     data.map(Vec::from)
         .ok_or_else(|| Halt::Watched(invalid(format!("Secret {key} has no data under the key {DATA_KEY}"))))
@@ -227,7 +227,7 @@ pub async fn write(
             .map(drop)
             .map_err(failed),
         Some(other) if !owns(machine, &other) => Err(refused("it exists and is not this machine's".into())),
-        Some(ours) if secrets::value(&ours, DATA_KEY) == Some(&data) => Ok(()),
+        Some(ours) if secret::value(&ours, DATA_KEY) == Some(&data) => Ok(()),
         Some(ours) => infra.patch(&ours, secret).await.map(drop).map_err(failed),
     }
 }

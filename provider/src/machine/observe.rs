@@ -10,9 +10,9 @@ use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer, label};
 use capkv_api::node::Node;
-use capkv_runtime::cache::{Cache, Health};
 use capkv_runtime::client::{self, Key};
-use capkv_runtime::pass::Pass;
+use capkv_runtime::controller::cache::{Cache, Health};
+use capkv_runtime::controller::pass::Pass;
 
 use super::decide::{self, Infra, Observed};
 use super::domain;

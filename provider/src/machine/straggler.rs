@@ -11,10 +11,10 @@ use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
-use capkv_runtime::cache::Cache;
 use capkv_runtime::client::{Key, Result};
-use capkv_runtime::pass::Pass;
-use capkv_runtime::queue::Next;
+use capkv_runtime::controller::cache::Cache;
+use capkv_runtime::controller::pass::Pass;
+use capkv_runtime::controller::queue::Next;
 use kube::api::DeleteParams;
 use parking_lot::Mutex;
 

@@ -7,7 +7,7 @@ use capkv_api::machine::KubevirtMachineStatus;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation};
 use capkv_runtime::client::Result;
-use capkv_runtime::queue::Next;
+use capkv_runtime::controller::queue::Next;
 use jiff::Timestamp;
 use serde_json::json;
 

@@ -8,9 +8,9 @@ use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, label};
+use capkv_runtime::client::secret;
 use capkv_runtime::client::{self, Client, Error, Key};
-use capkv_runtime::pass::{Expiry, Pass};
-use capkv_runtime::secrets;
+use capkv_runtime::controller::pass::{Expiry, Pass};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::DeleteParams;
@@ -240,7 +240,7 @@ impl Actor<'_> {
     /// The Go provider writes the Secret first, so it leaves one for a VM that it could not make.
     /// Only its contents can show whose it is.
     async fn was_left_by_go(&self, secret: &Secret, owner: &Machine, source: &[u8]) -> bool {
-        let data = secrets::value(secret, DATA_KEY).unwrap_or_default();
+        let data = secret::value(secret, DATA_KEY).unwrap_or_default();
         is_unstamped(secret)
             && secret.label(label::CLUSTER_NAME).is_none_or(|name| name == owner.spec.cluster_name)
             && !data.is_empty()

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use capkv_runtime::client::Key;
-use capkv_runtime::queue::{Next, Queue, Trigger};
+use capkv_runtime::controller::queue::{Next, Queue, Trigger};
 use futures::StreamExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::{WatchStreamExt, watcher};

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use capkv_api::names::{is_dns_label, is_object_name};
-use capkv_runtime::flags::duration;
+use capkv_runtime::process::flags::duration;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;

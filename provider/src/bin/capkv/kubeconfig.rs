@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use capkv_runtime::client::{Client, Key};
-use capkv_runtime::{kubeconfig, secrets};
+use capkv_runtime::client::{kubeconfig, secret};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use kube::config::Cluster;
@@ -33,7 +33,7 @@ pub async fn run(session: &Session, file: Option<&Path>) -> Result<()> {
         "ServiceAccount {account} does not exist; run `capkv apply credentials -n {namespace}`"
     );
     let (token, secret) = issued(client, &credentials::token_secret(client, namespace).await?).await?;
-    let cluster = portable(cluster, secrets::value(&secret, "ca.crt"))?;
+    let cluster = portable(cluster, secret::value(&secret, "ca.crt"))?;
     let user = format!("{namespace}-token-user");
     let text = serde_saphyr::to_string(&json!({
         "apiVersion": "v1",
@@ -64,7 +64,7 @@ async fn issued(client: &Client, key: &Key) -> Result<(String, Secret)> {
     let start = Instant::now();
     while start.elapsed() < TOKEN_PATIENCE {
         if let Some(secret) = client.get(key).await.with_context(|| format!("cannot read Secret {key}"))?
-            && let Some(token) = secrets::value(&secret, "token").filter(|token| !token.is_empty())
+            && let Some(token) = secret::value(&secret, "token").filter(|token| !token.is_empty())
         {
             return Ok((String::from_utf8_lossy(token).into_owned(), secret));
         }

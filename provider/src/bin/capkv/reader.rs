@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use capkv_runtime::client::{Client, Error, Key, Kind};
+use capkv_runtime::client::{kubeconfig, secret};
 use capkv_runtime::infra::Grant;
-use capkv_runtime::{kubeconfig, secrets};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::authorization::v1::{SelfSubjectAccessReview, SubjectAccessReview};
 use k8s_openapi::api::core::v1::Secret;
@@ -95,7 +95,7 @@ impl Reader {
         let secret = read
             .map_err(|error| Obstacle::Unreadable(format!("Cannot read Secret {key}: {error}")))?
             .ok_or_else(|| Obstacle::Missing(key.clone()))?;
-        let bytes = secrets::value(&secret, field)
+        let bytes = secret::value(&secret, field)
             .ok_or_else(|| Obstacle::Unusable(format!("Secret {key} has no key {field}")))?;
         let config = kubeconfig::untrusted(bytes).map_err(|refusal| refusal.to_string());
         let client =

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use capkv_runtime::client::Client;
-use capkv_runtime::kubeconfig::{connect_in_cluster, describe};
+use capkv_runtime::client::kubeconfig::{connect_in_cluster, describe};
 use kube::config::{Cluster, Kubeconfig, NamedCluster};
 
 use crate::arguments::Target;

@@ -6,8 +6,8 @@ use capkv_api::cluster::KubevirtCluster;
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
 use capkv_runtime::client::Key;
-use capkv_runtime::pass::Pass;
-use capkv_runtime::secrets;
+use capkv_runtime::client::secret;
+use capkv_runtime::controller::pass::Pass;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Resource;
@@ -61,7 +61,7 @@ pub async fn read(
         tracing::warn!(error = error.to_string(), "cannot label the ssh check's Secret for clusterctl move");
     }
     match secret {
-        Some(secret) => secrets::value(&secret, "key").and_then(KeyPair::parse).map(Some).ok_or_else(|| {
+        Some(secret) => secret::value(&secret, "key").and_then(KeyPair::parse).map(Some).ok_or_else(|| {
             Halt::Watched(invalid(
                 &key,
                 "has no unencrypted ECDSA or Ed25519 private key under the key `key`",

@@ -14,9 +14,9 @@ use capkv_api::cluster::KubevirtCluster;
 use capkv_api::machine::CheckStrategy;
 use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
+use capkv_runtime::client::secret;
 use capkv_runtime::client::{Client, Key};
-use capkv_runtime::pass::{Pass, Shared};
-use capkv_runtime::secrets;
+use capkv_runtime::controller::pass::{Pass, Shared};
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -105,7 +105,7 @@ async fn start(
     let name = seen.our_vm().and_then(|vm| Some(Key::new(vm.ns(), vm.user_data_secret()?)));
     let secret =
         infra.get::<Secret>(&name.ok_or(Halt::Loading)?).await.map_err(unreachable)?.ok_or(Halt::Loading)?;
-    let data = String::from_utf8_lossy(secrets::value(&secret, DATA_KEY).unwrap_or_default());
+    let data = String::from_utf8_lossy(secret::value(&secret, DATA_KEY).unwrap_or_default());
     if seen.parent.is_none()
         && seen.cluster.as_ref().is_none_or(|it| it.spec.infrastructure_ref.kind == "KubevirtCluster")
     {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use axum::extract::State;
 use axum::{Json, Router, routing};
-use capkv_runtime::server::{self, Tls, TlsVersion};
+use capkv_runtime::process::server::{self, Tls, TlsVersion};
 use serde_json::{Value, json};
 
 use super::objects::MANAGER;

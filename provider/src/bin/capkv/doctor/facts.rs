@@ -11,7 +11,7 @@ use capkv_api::machine::{CheckStrategy, KubevirtMachineTemplate};
 use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::label;
 use capkv_runtime::client::Key;
-use capkv_runtime::{kubeconfig, secrets};
+use capkv_runtime::client::{kubeconfig, secret};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::{Node, Secret, Service, ServiceAccount};
@@ -301,9 +301,8 @@ async fn guest_secrets(reader: &Reader, namespace: &str) -> Seen<Vec<Secret>> {
         reader.list::<Secret>(namespace, label::CLUSTER_NAME),
         reader.list::<Secret>(namespace, label::MACHINE_NAME),
     )?;
-    found.retain(|secret| {
-        secret.name().ends_with("-userdata") && secrets::value(secret, "userdata").is_some()
-    });
+    found
+        .retain(|secret| secret.name().ends_with("-userdata") && secret::value(secret, "userdata").is_some());
     found.extend(network_data);
     Ok(found.into_iter().map(|secret| Secret { data: None, ..secret }).collect())
 }
@@ -329,6 +328,6 @@ async fn ssh_keys(management: &Reader, inventory: &Inventory) -> BTreeMap<Key, S
 }
 
 fn holds_usable_key(secret: &Secret) -> bool {
-    let pem = String::from_utf8_lossy(secrets::value(secret, "key").unwrap_or_default());
+    let pem = String::from_utf8_lossy(secret::value(secret, "key").unwrap_or_default());
     decode_secret_key(&pem, None).is_ok_and(|key| !key.algorithm().is_rsa())
 }

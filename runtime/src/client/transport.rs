@@ -18,7 +18,7 @@ use tower::retry::RetryLayer;
 use tower::util::BoxService;
 use tower::{BoxError, ServiceBuilder};
 
-use crate::backpressure::{Patience, Pauses};
+use super::retry::{Patience, Pauses};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(8);
 /// A connection is given up after this long without a frame and as long again without an answer to a ping.

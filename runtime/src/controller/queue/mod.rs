@@ -13,9 +13,9 @@ use futures::stream::FuturesUnordered;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use super::pass::Pass;
 use crate::client::{Error, Key, Result};
-use crate::metrics::{Census, Counted, Counters, Durations};
-use crate::pass::Pass;
+use crate::telemetry::metrics::{Census, Counted, Counters, Durations};
 use lanes::{Lanes, Sort};
 
 static RECONCILES: LazyLock<Counters> =

@@ -12,8 +12,8 @@ use kube::Resource;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::pass::Pass;
 use crate::client::Result;
-use crate::pass::Pass;
 
 const GRACE: Duration = Duration::from_secs(10);
 
@@ -59,7 +59,7 @@ mod tests {
 
     use super::*;
     use crate::client::Error;
-    use crate::pass::tests::counting_pass;
+    use crate::controller::pass::tests::counting_pass;
 
     #[tokio::test(start_paused = true)]
     async fn only_an_unclear_answer_postpones_and_only_for_a_while() {

@@ -1,5 +1,10 @@
 //! The life of a controller process, from its flags to its exit code.
 
+pub mod diagnostics;
+pub mod flags;
+pub mod leader;
+pub mod server;
+
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
@@ -10,11 +15,11 @@ use axum::routing::get;
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::flags::{self, Ignored};
-use crate::leader::Election;
-use crate::logging::LogFlags;
-use crate::metrics::Census;
-use crate::traces;
+use crate::telemetry::logging::LogFlags;
+use crate::telemetry::metrics::Census;
+use crate::telemetry::traces;
+use flags::Ignored;
+use leader::Election;
 
 const USAGE_ERROR: u8 = 2;
 
@@ -83,7 +88,7 @@ pub fn run<F: clap::Parser>(
             return ExitCode::from(USAGE_ERROR);
         }
     };
-    crate::install_crypto();
+    crate::client::crypto::install_crypto();
     // The work is all waiting on API servers; one thread does it in the least memory.
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,

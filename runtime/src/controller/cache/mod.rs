@@ -4,10 +4,10 @@
 //! takes in the answers to our own writes, so that no pass acts on a state older than its last write.
 
 mod raw;
+mod settings;
 mod sorted;
 mod store;
 
-use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,92 +18,16 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::client::{Client, Error, Key, Kind, Result};
-use crate::pass::Pass;
-use crate::queue::Trigger;
-use crate::watch::Then;
+use super::pass::Pass;
+use super::watch::Then;
+use crate::client::{Client, Key, Kind, Result};
+pub use settings::Watch;
+pub use store::Health;
 use store::{Store, Topic};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// For a watch that has no budget of its own. It holds about 20,000 VMs.
 const UNTRUSTED_BUDGET: usize = 64 * 1024 * 1024;
-
-/// What to watch and what to keep of it.
-pub struct Watch<K> {
-    labels: String,
-    fields: String,
-    trim: fn(&mut K),
-    keep: fn(&K) -> bool,
-    group: fn(&K) -> Option<Key>,
-    trigger: Option<Trigger>,
-    budget: usize,
-    weigh: fn(&K) -> usize,
-}
-
-impl<K> Watch<K> {
-    pub fn all() -> Self {
-        Self::labelled("")
-    }
-
-    pub fn labelled(selector: impl Into<String>) -> Self {
-        Self {
-            labels: selector.into(),
-            fields: String::new(),
-            trim: |_| {},
-            keep: |_| true,
-            group: |_| None,
-            trigger: None,
-            budget: usize::MAX,
-            weigh: |_| 0,
-        }
-    }
-
-    pub fn with_fields(self, selector: String) -> Self {
-        Self { fields: selector, ..self }
-    }
-
-    /// Drops fields that nobody reads. A change to those wakes no one.
-    pub fn trim(self, trim: fn(&mut K)) -> Self {
-        Self { trim, ..self }
-    }
-
-    /// Treats other objects as absent.
-    pub fn keep(self, keep: fn(&K) -> bool) -> Self {
-        Self { keep, ..self }
-    }
-
-    /// Indexes objects for [`Cache::group`].
-    pub fn group_by(self, group: fn(&K) -> Option<Key>) -> Self {
-        Self { group, ..self }
-    }
-
-    /// Holds at most about this many bytes, if any limit is given. What would exceed them is not taken in,
-    /// until a later list finds room for it. See [`Cache::require_whole`].
-    pub fn within_budget(self, bytes: Option<usize>) -> Self
-    where
-        K: Debug,
-    {
-        // Debug output spells out every field of every struct, set or not, much as memory does.
-        let weigh = |object: &K| size_of::<K>() + format!("{object:?}").len();
-        match bytes {
-            Some(budget) => Self { budget, weigh, ..self },
-            None => self,
-        }
-    }
-
-    /// Queues each object that appears, changes or goes.
-    pub fn trigger(self, trigger: Trigger) -> Self {
-        Self { trigger: Some(trigger), ..self }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Health {
-    Loading,
-    Synced,
-    /// The cache holds what it last saw, which may be out of date.
-    Failing(Error),
-}
 
 /// The watch ends when the cache is dropped.
 pub struct Cache<K> {
@@ -141,7 +65,11 @@ impl<K: Kind + PartialEq> Cache<K> {
             // Only a new list can bring back what was kept out.
             if store.is_partial() { Then::RelistSoon } else { Then::GoOn }
         });
-        let watch = crate::watch::start(client.collection(&K::url_path(&(), namespace)), selectors, handle);
+        let watch = crate::controller::watch::start(
+            client.collection(&K::url_path(&(), namespace)),
+            selectors,
+            handle,
+        );
         Self { client: client.clone(), store, _watch: watch }
     }
 

@@ -9,9 +9,9 @@ use kube::runtime::watcher::{Config, Event};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::pass::{Pass, Subscribers};
+use super::watch::Then;
 use crate::client::{Client, Key, Result};
-use crate::pass::{Pass, Subscribers};
-use crate::watch::Then;
 
 /// For a Secret outside the watched namespace.
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
@@ -28,7 +28,7 @@ impl Secrets {
         let subscribers = Arc::<Mutex<Subscribers>>::default();
         let waker = subscribers.clone();
         let api = client.within::<PartialObjectMeta<Secret>>(namespace);
-        let watch = crate::watch::start(
+        let watch = crate::controller::watch::start(
             api,
             Config::default(),
             Box::new(move |event| {
@@ -59,9 +59,4 @@ impl Secrets {
         self.follow(pass, key);
         self.client.get(key).await
     }
-}
-
-/// The bytes under one key of a Secret.
-pub fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
-    secret.data.as_ref()?.get(key).map(|bytes| bytes.0.as_slice())
 }

@@ -10,7 +10,7 @@ use http::{Method, Request, Response, StatusCode};
 use parking_lot::Mutex;
 use tower::Service;
 
-use crate::metrics::{Census, Counted, Counters};
+use crate::telemetry::metrics::{Census, Counted, Counters};
 
 /// A caller that gives up sooner than this says nothing about the cluster.
 const SILENCE: Duration = Duration::from_secs(4);

@@ -17,7 +17,9 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use crate::{digest, kubeconfig, metrics};
+use crate::client::kubeconfig;
+use crate::digest;
+use crate::telemetry::metrics;
 
 const PATH: &str = "/metrics";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use kube::Config;
 use kube::config::{AuthInfo, Cluster, Kubeconfig, KubeconfigError};
 
-use crate::client::Client;
+use super::calls::Client;
 
 /// A real kubeconfig with inline certificates is a few kilobytes.
 const MAX_UNTRUSTED_BYTES: usize = 256 * 1024;

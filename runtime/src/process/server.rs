@@ -21,6 +21,8 @@ use rustls::version::{TLS12, TLS13};
 use rustls::{RootCertStore, ServerConfig};
 use tokio::sync::Semaphore;
 
+use crate::client::crypto;
+
 const REQUESTS_AT_ONCE: usize = 4;
 const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 const AUTHORITY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -78,7 +80,7 @@ impl Tls {
             TlsVersion::Tls12 => &[&TLS13, &TLS12],
             TlsVersion::Tls13 => &[&TLS13],
         };
-        let config = ServerConfig::builder_with_provider(Arc::new(crate::crypto()))
+        let config = ServerConfig::builder_with_provider(Arc::new(crypto::provider()))
             .with_protocol_versions(versions)?
             .with_no_client_auth()
             .with_cert_resolver(certificates);
@@ -87,7 +89,7 @@ impl Tls {
 }
 
 fn trusting(authorities: &[CertificateDer<'static>], files: Arc<Files>) -> anyhow::Result<Arc<ServerConfig>> {
-    let (mut roots, crypto) = (RootCertStore::empty(), Arc::new(crate::crypto()));
+    let (mut roots, crypto) = (RootCertStore::empty(), Arc::new(crypto::provider()));
     authorities.iter().try_for_each(|authority| roots.add(authority.clone()))?;
     let mut config = ServerConfig::builder_with_provider(crypto.clone())
         .with_safe_default_protocol_versions()?
@@ -177,5 +179,5 @@ fn certified(
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
 ) -> anyhow::Result<CertifiedKey> {
-    Ok(CertifiedKey::from_der(chain, key, &crate::crypto())?)
+    Ok(CertifiedKey::from_der(chain, key, &crypto::provider())?)
 }

@@ -18,8 +18,8 @@ use ring::rand::SystemRandom;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::flags::duration;
 use crate::client::{self, Client, Error, Key};
-use crate::flags::duration;
 
 const RELEASE_DEADLINE: Duration = Duration::from_secs(2);
 

@@ -1,6 +1,5 @@
 //! Live calls to one API server. Each has a deadline, and each change a precondition.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +11,6 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{
     DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
 };
-use kube::client::AuthError;
 use kube::core::Request;
 use kube::{Api, Resource};
 use parking_lot::Mutex;
@@ -24,10 +22,11 @@ use serde_json::{Value, json};
 use tower::layer::layer_fn;
 use tracing::Instrument;
 
-use crate::metered::{Metered, TOO_LARGE};
-pub use crate::observed::Role;
-use crate::observed::{self, Observed, Standing};
-use crate::transport;
+use super::error::{Error, Result, root_cause};
+use super::key::{Key, Kind};
+use super::request_metrics::{self, Observed, Role, Standing};
+use super::size_limit::Metered;
+use super::transport;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 /// Once decoded, by estimate.
@@ -36,124 +35,6 @@ pub(crate) const PAGE_SIZE: u32 = 250;
 /// So that endless empty pages end too.
 const LEAST_PAGE_BYTES: usize = 64 * 1024;
 const FIELD_MANAGER: &str = "capkv";
-
-/// A kind that can be read and cached.
-pub trait Kind:
-    Resource<DynamicType = ()> + Clone + fmt::Debug + DeserializeOwned + Send + Sync + 'static
-{
-}
-impl<K: Resource<DynamicType = ()> + Clone + fmt::Debug + DeserializeOwned + Send + Sync + 'static> Kind
-    for K
-{
-}
-
-/// An object's namespace, empty for cluster-scoped kinds, and name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl Key {
-    pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.to_owned(), name: name.to_owned() }
-    }
-
-    pub fn of(object: &impl Resource) -> Self {
-        Self::new(object.ns(), object.name())
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.namespace.as_str() {
-            "" => f.write_str(&self.name),
-            namespace => write!(f, "{namespace}/{}", self.name),
-        }
-    }
-}
-
-/// A failed call, worded for a log line or a condition. It never quotes a successful response.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
-    code: Option<u16>,
-    /// The answer was Kubernetes' own kind of error, and not a page from a gateway in front of it.
-    is_status: bool,
-    /// The name of the object that the API server says the error is about.
-    subject: String,
-    message: String,
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-impl Error {
-    pub fn other(message: impl Into<String>) -> Self {
-        Self { code: None, is_status: false, subject: String::new(), message: message.into() }
-    }
-
-    /// The credentials lack a right. A gateway's refusal says nothing of that.
-    pub fn is_forbidden(&self) -> bool {
-        self.is_status && self.code == Some(403)
-    }
-
-    pub(crate) fn is_too_large(&self) -> bool {
-        self.code.is_none() && self.message.ends_with(TOO_LARGE)
-    }
-
-    /// No answer came, or one that leaves open what became of the request.
-    pub(crate) fn may_yet_succeed(&self) -> bool {
-        self.code.is_none_or(|code| code >= 500)
-    }
-
-    /// Any 404. A gateway may send one too, so it does not prove that anything is absent.
-    pub fn is_not_found(&self) -> bool {
-        self.code == Some(404)
-    }
-
-    /// For an aggregated API, the server behind it does not answer.
-    pub fn is_unavailable(&self) -> bool {
-        self.code == Some(503)
-    }
-
-    /// The object changed since it was read, or its name is taken.
-    pub fn is_conflict(&self) -> bool {
-        self.is_status && self.code == Some(409)
-    }
-}
-
-impl From<kube::Error> for Error {
-    fn from(error: kube::Error) -> Self {
-        match error {
-            kube::Error::Api(status) => Self {
-                // A gateway's own JSON decodes as a status with no code.
-                code: Some(status.code).filter(|code| *code != 0),
-                // A reason is one word. For a page that is no status, kube puts a sentence there.
-                is_status: !status.reason.is_empty() && !status.reason.contains(' '),
-                subject: status.details.map(|details| details.name).unwrap_or_default(),
-                message: status.message,
-            },
-            kube::Error::SerdeError(_) => Self::other("the API server's answer could not be decoded"),
-            other => Self::other(format!("cannot reach the API server: {}", root_cause(&other))),
-        }
-    }
-}
-
-/// kube's own words for a credential plugin's failure quote its output, which may hold a token.
-fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
-    loop {
-        match (error.downcast_ref(), error.source()) {
-            (Some(AuthError::AuthExecRun { out, .. }), _) => {
-                return format!("the credential plugin ended with {}", out.status);
-            }
-            (Some(AuthError::AuthExecParse(_)), _) => {
-                return "the credential plugin's output cannot be read".into();
-            }
-            (_, Some(deeper)) => error = deeper,
-            (_, None) => return error.to_string(),
-        }
-    }
-}
 
 #[derive(Clone)]
 pub struct Client {
@@ -406,20 +287,13 @@ impl Client {
         let request = request.map_err(|error| Error::other(error.to_string()))?;
         let span = tracing::debug_span!(
             "request",
-            otel.name = observed::verb(&request),
+            otel.name = request_metrics::verb(&request),
             otel.kind = "client",
             server.address = self.server,
             url.path = request.uri().path(),
         );
         within_deadline(self.inner.request(request)).instrument(span).await
     }
-}
-
-/// The object's finalizers with or without `finalizer`, for a merge patch, which replaces the list.
-pub fn finalizers(object: &impl Resource, finalizer: &str, present: bool) -> Value {
-    let others =
-        object.meta().finalizers.iter().flatten().map(String::as_str).filter(|held| *held != finalizer);
-    others.chain(present.then_some(finalizer)).collect()
 }
 
 async fn within_deadline<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
@@ -429,10 +303,9 @@ async fn within_deadline<T>(call: impl Future<Output = kube::Result<T>>) -> Resu
     }
 }
 
-/// Only the API server's own NotFound for the object of this name proves that it is absent.
 fn absent_if_not_found<T>(answer: Result<T>, name: &str) -> Result<Option<T>> {
     match answer {
-        Err(error) if error.is_not_found() && error.is_status && error.subject == name => Ok(None),
+        Err(error) if error.proves_absence_of(name) => Ok(None),
         other => other.map(Some),
     }
 }
@@ -464,87 +337,4 @@ fn guarded(seen: &impl Resource, mut patch: Value) -> Patch<Value> {
 }
 
 #[cfg(test)]
-mod tests {
-    use k8s_openapi::api::core::v1::Secret;
-
-    use super::*;
-
-    #[tokio::test]
-    async fn a_credential_plugins_output_is_never_quoted() {
-        crate::install_crypto();
-        for (script, words) in
-            [("echo $A; exit 3", "exit status: 3"), ("echo \"{token: $A\"", "cannot be read")]
-        {
-            let exec =
-                json!({ "command": "sh", "args": ["-c", script], "env": [{ "name": "A", "value": "hush" }] });
-            let mut config = kube::Config::new("https://127.0.0.1:1".parse().unwrap());
-            (config.auth_info.exec, config.root_cert) =
-                (serde_json::from_value(exec).unwrap(), Some(Vec::new()));
-            let error = Client::new(config).err().unwrap().to_string();
-            assert!(error.contains(words) && !error.contains("hush"), "{error}");
-        }
-    }
-
-    async fn client_of(routes: axum::Router) -> Client {
-        crate::install_crypto();
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
-        tokio::spawn(async move { axum::serve(listener, routes).await });
-        let mut config = kube::Config::new(url.parse().unwrap());
-        config.root_cert = Some(Vec::new());
-        Client::new(config).unwrap()
-    }
-
-    /// Answers every request alike, as a gateway does that has lost its route.
-    async fn behind_gateway(code: u16, page: &'static str) -> Client {
-        let answer = async move || (http::StatusCode::from_u16(code).unwrap(), page);
-        client_of(axum::Router::new().fallback(answer)).await
-    }
-
-    /// A gateway sends 404 until its API server listens, and that server's first list has only its own group.
-    #[tokio::test]
-    async fn only_a_ready_api_server_proves_that_a_kind_is_absent() {
-        use axum::routing::get;
-        use capkv_api::kubevirt::VirtualMachine;
-        let groups = r#"{"groups": [{"name": "apiregistration.k8s.io", "versions": []}]}"#;
-        for (readiness, expected) in [(500, None), (404, None), (200, Some(false))] {
-            let readiness = http::StatusCode::from_u16(readiness).unwrap();
-            let routes = axum::Router::new().route("/apis", get(groups)).route("/readyz", get(readiness));
-            let client = client_of(routes).await;
-            assert_eq!(client.serves::<VirtualMachine>().await.ok(), expected, "{readiness}");
-            let listed = client.list_if_served::<VirtualMachine>("a", "").await;
-            assert_eq!(listed.is_ok(), expected.is_some(), "{readiness}");
-        }
-    }
-
-    #[tokio::test]
-    async fn a_gateways_page_proves_nothing() {
-        use capkv_api::kubevirt::VirtualMachine;
-        let vm: VirtualMachine =
-            serde_json::from_value(json!({ "metadata": { "namespace": "a", "name": "b" } })).unwrap();
-        for (code, page) in [
-            (404, "404 page not found"),
-            (404, r#"{"message": "no route"}"#),
-            (404, r#"{"code": 404, "message": "no route"}"#),
-            (404, r#"{"code": 404, "reason": "NotFound", "details": {"name": "a-tenant-of-the-gateway"}}"#),
-            (403, "<html>Forbidden</html>"),
-            (409, "Conflict"),
-            (200, "{}"),
-        ] {
-            let client = behind_gateway(code, page).await;
-            let error = client.get::<VirtualMachine>(&Key::of(&vm)).await.unwrap_err();
-            assert!(!error.is_forbidden() && !error.is_conflict(), "{page}");
-            assert!(client.list_if_served::<VirtualMachine>("a", "").await.is_err(), "{page}");
-            assert!(code == 200 || client.delete(&vm, DeleteParams::default()).await.is_err(), "{page}");
-        }
-    }
-
-    #[test]
-    fn names_cannot_leave_their_path() {
-        assert!(object_request::<Secret>(&Key::new("a", "system:B.c")).is_ok());
-        for (namespace, name) in [("a", "../b"), ("a", ".."), ("a", ""), ("a", "b?watch=1"), ("a/../b", "c")]
-        {
-            assert!(object_request::<Secret>(&Key::new(namespace, name)).is_err(), "{namespace} {name}");
-        }
-    }
-}
+mod tests;

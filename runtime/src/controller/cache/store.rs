@@ -7,10 +7,18 @@ use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Event;
 use kube::{Resource, ResourceExt};
 
+use super::settings::Watch;
 use super::sorted::Sorted;
-use super::{Health, Watch};
 use crate::client::{Error, Key, Kind};
-use crate::pass::{Pass, Subscribers, hash};
+use crate::controller::pass::{Pass, Subscribers, hash};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Health {
+    Loading,
+    Synced,
+    /// The cache holds what it last saw, which may be out of date.
+    Failing(Error),
+}
 
 #[derive(Hash)]
 pub(super) enum Topic<'a> {
@@ -259,7 +267,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::pass::tests::counting_pass;
+    use crate::controller::pass::tests::counting_pass;
 
     fn object(version: u64, data: impl serde::Serialize) -> DeserializeGuard<ConfigMap> {
         let metadata = json!({ "name": "a", "resourceVersion": version.to_string() });

@@ -1,0 +1,79 @@
+use k8s_openapi::api::core::v1::Secret;
+
+use super::*;
+
+#[tokio::test]
+async fn a_credential_plugins_output_is_never_quoted() {
+    crate::install_crypto();
+    for (script, words) in [("echo $A; exit 3", "exit status: 3"), ("echo \"{token: $A\"", "cannot be read")]
+    {
+        let exec =
+            json!({ "command": "sh", "args": ["-c", script], "env": [{ "name": "A", "value": "hush" }] });
+        let mut config = kube::Config::new("https://127.0.0.1:1".parse().unwrap());
+        (config.auth_info.exec, config.root_cert) = (serde_json::from_value(exec).unwrap(), Some(Vec::new()));
+        let error = Client::new(config).err().unwrap().to_string();
+        assert!(error.contains(words) && !error.contains("hush"), "{error}");
+    }
+}
+
+async fn client_of(routes: axum::Router) -> Client {
+    crate::install_crypto();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move { axum::serve(listener, routes).await });
+    let mut config = kube::Config::new(url.parse().unwrap());
+    config.root_cert = Some(Vec::new());
+    Client::new(config).unwrap()
+}
+
+/// Answers every request alike, as a gateway does that has lost its route.
+async fn behind_gateway(code: u16, page: &'static str) -> Client {
+    let answer = async move || (http::StatusCode::from_u16(code).unwrap(), page);
+    client_of(axum::Router::new().fallback(answer)).await
+}
+
+/// A gateway sends 404 until its API server listens, and that server's first list has only its own group.
+#[tokio::test]
+async fn only_a_ready_api_server_proves_that_a_kind_is_absent() {
+    use axum::routing::get;
+    use capkv_api::kubevirt::VirtualMachine;
+    let groups = r#"{"groups": [{"name": "apiregistration.k8s.io", "versions": []}]}"#;
+    for (readiness, expected) in [(500, None), (404, None), (200, Some(false))] {
+        let readiness = http::StatusCode::from_u16(readiness).unwrap();
+        let routes = axum::Router::new().route("/apis", get(groups)).route("/readyz", get(readiness));
+        let client = client_of(routes).await;
+        assert_eq!(client.serves::<VirtualMachine>().await.ok(), expected, "{readiness}");
+        let listed = client.list_if_served::<VirtualMachine>("a", "").await;
+        assert_eq!(listed.is_ok(), expected.is_some(), "{readiness}");
+    }
+}
+
+#[tokio::test]
+async fn a_gateways_page_proves_nothing() {
+    use capkv_api::kubevirt::VirtualMachine;
+    let vm: VirtualMachine =
+        serde_json::from_value(json!({ "metadata": { "namespace": "a", "name": "b" } })).unwrap();
+    for (code, page) in [
+        (404, "404 page not found"),
+        (404, r#"{"message": "no route"}"#),
+        (404, r#"{"code": 404, "message": "no route"}"#),
+        (404, r#"{"code": 404, "reason": "NotFound", "details": {"name": "a-tenant-of-the-gateway"}}"#),
+        (403, "<html>Forbidden</html>"),
+        (409, "Conflict"),
+        (200, "{}"),
+    ] {
+        let client = behind_gateway(code, page).await;
+        let error = client.get::<VirtualMachine>(&Key::of(&vm)).await.unwrap_err();
+        assert!(!error.is_forbidden() && !error.is_conflict(), "{page}");
+        assert!(client.list_if_served::<VirtualMachine>("a", "").await.is_err(), "{page}");
+        assert!(code == 200 || client.delete(&vm, DeleteParams::default()).await.is_err(), "{page}");
+    }
+}
+
+#[test]
+fn names_cannot_leave_their_path() {
+    assert!(object_request::<Secret>(&Key::new("a", "system:B.c")).is_ok());
+    for (namespace, name) in [("a", "../b"), ("a", ".."), ("a", ""), ("a", "b?watch=1"), ("a/../b", "c")] {
+        assert!(object_request::<Secret>(&Key::new(namespace, name)).is_err(), "{namespace} {name}");
+    }
+}
