@@ -16,7 +16,7 @@ use capkv_runtime::client::{Client, Error, Key, Kind};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
 use capkv_runtime::controller::events::Events;
 use capkv_runtime::controller::pass::{Pass, Shared};
-use capkv_runtime::controller::pending_creates::Doubts;
+use capkv_runtime::controller::pending_creates::PendingCreates;
 use capkv_runtime::controller::queue::Trigger;
 use capkv_runtime::controller::secrets::Secrets;
 use capkv_runtime::infra::{self, recorded_secret};
@@ -52,7 +52,7 @@ pub struct Context<'a> {
     /// Watches on the namespaces in which a Node is being drained.
     pub drain_rules: Shared<String, Cache<MachineDrainRule>>,
     pub memory: Memory,
-    pub doubts: Doubts,
+    pub pending_creates: PendingCreates,
     polling_warnings: Shared<String, ()>,
     local: Arc<Connection>,
     remotes: Remotes,
@@ -113,7 +113,7 @@ impl<'a> Context<'a> {
             address_claims: Shared::default(),
             drain_rules: Shared::default(),
             memory: Memory::default(),
-            doubts: Doubts::default(),
+            pending_creates: PendingCreates::default(),
             polling_warnings: Shared::default(),
             local: Connection::new(client.clone()),
             remotes: Remotes::default(),
@@ -134,14 +134,14 @@ impl<'a> Context<'a> {
     fn doubt_the_unfinished(&self) {
         for machine in self.kubevirt_machines.all(&Pass::unwatched()) {
             if machine.has_finalizer(finalizer::MACHINE) && !machine.is_provisioned() {
-                self.doubts.raise(machine.as_ref());
+                self.pending_creates.assume_pending(machine.as_ref());
             }
         }
         for cluster in self.kubevirt_clusters.all(&Pass::unwatched()) {
             if cluster.has_finalizer(finalizer::CLUSTER)
                 && !cluster.status.as_ref().is_some_and(|it| it.ready)
             {
-                self.doubts.raise(cluster.as_ref());
+                self.pending_creates.assume_pending(cluster.as_ref());
             }
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_runtime::client::kubeconfig;
 use capkv_runtime::client::secret;
 use capkv_runtime::client::{self, Client, Key, Role};
-use capkv_runtime::controller::pass::{Expiry, Pass, Shared};
+use capkv_runtime::controller::pass::{Pass, Shared, Staleness};
 use capkv_runtime::controller::secrets::Secrets;
 use capkv_runtime::infra::Grant;
 use k8s_openapi::api::core::v1::Secret;
@@ -31,7 +31,7 @@ pub struct Remotes(Shared<(Key, &'static str), Mutex<Option<Loaded>>>);
 
 struct Loaded {
     remote: Result<Remote, String>,
-    expiry: Expiry,
+    staleness: Staleness,
 }
 
 impl Remotes {
@@ -46,14 +46,14 @@ impl Remotes {
         secrets.follow(pass, key);
         let slot = self.0.get_or_start(pass, (key.clone(), field), Mutex::default);
         let mut slot = slot.lock().await;
-        if let Some(loaded) = slot.as_ref().filter(|loaded| !loaded.expiry.has_come()) {
+        if let Some(loaded) = slot.as_ref().filter(|loaded| !loaded.staleness.is_stale()) {
             return Ok(loaded.remote.clone());
         }
-        let expiry = Expiry::default();
-        let secret = secrets.read(expiry.pass(), key).await?;
+        let staleness = Staleness::default();
+        let secret = secrets.read(staleness.pass(), key).await?;
         let previous = slot.take().and_then(|loaded| loaded.remote.ok());
         let remote = connect(key, secret.as_ref(), field, previous);
-        *slot = Some(Loaded { remote: remote.clone(), expiry });
+        *slot = Some(Loaded { remote: remote.clone(), staleness });
         Ok(remote)
     }
 }

@@ -19,10 +19,10 @@ use capkv_api::slice::EndpointSlice;
 use capkv_runtime::client::{Error, Key, Result, finalizers};
 use capkv_runtime::controller::cache::Cache;
 use capkv_runtime::controller::pass::{Derived, Pass, Shared};
-use capkv_runtime::controller::pending_creates::Doubts;
+use capkv_runtime::controller::pending_creates::PendingCreates;
 use capkv_runtime::controller::queue::{Next, Trigger};
 use capkv_runtime::digest;
-use capkv_runtime::telemetry::metrics::{Census, Counted};
+use capkv_runtime::telemetry::metrics::{GaugeGuard, Gauges};
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Service};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::DeleteParams;
@@ -37,8 +37,8 @@ use policy::Policy;
 /// The same patch is needed twice running only if something undoes it, and that must not become a race.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
 
-static MIRRORS: LazyLock<Census> = LazyLock::new(|| {
-    Census::new("mirrors", "Tenant Services that are to have a mirror, by whether they have an address")
+static MIRRORS: LazyLock<Gauges> = LazyLock::new(|| {
+    Gauges::new("mirrors", "Tenant Services that are to have a mirror, by whether they have an address")
 });
 
 pub struct LoadBalancers<'a> {
@@ -60,13 +60,13 @@ pub struct LoadBalancers<'a> {
     proven_domains: Mutex<HashSet<String>>,
     /// Each creation that is under way holds a reference, and so counts towards the limit.
     creating: Arc<()>,
-    doubts: Doubts,
+    pending_creates: PendingCreates,
     started: Timestamp,
     /// Our own creation of a mirror does not queue it.
     orphan_check: Trigger,
     /// For each Service, the digest of its mirror's last patch, and when that was applied.
     last_patches: Mutex<HashMap<Key, (Vec<u8>, Instant)>>,
-    counted: Mutex<HashMap<Key, Counted>>,
+    counted: Mutex<HashMap<Key, GaugeGuard>>,
     /// For each Service, the last message of each reason that is not to be repeated.
     told: Mutex<HashMap<Key, BTreeMap<&'static str, String>>>,
 }
@@ -222,7 +222,9 @@ impl LoadBalancers<'_> {
                 return served;
             }
             Step::Route(mirror) => return self.serve(pass, service, mirror).await,
-            Step::Delete(_) | Step::RemoveFinalizer if self.doubts.postpone(pass, service) => {
+            Step::Delete(_) | Step::RemoveFinalizer
+                if self.pending_creates.delays_deletion(pass, service) =>
+            {
                 return Ok(Next::OnChange);
             }
             Step::Delete(mirror) => {
@@ -252,7 +254,7 @@ impl LoadBalancers<'_> {
     async fn create(&self, pass: &Pass, service: &Service, mirror: &Value) -> Result<Service> {
         self.check_limit()?;
         let _under_way = self.creating.clone();
-        self.doubts.attempt(service, self.mirrors.create(pass, self.context.namespace, mirror)).await
+        self.pending_creates.track(service, self.mirrors.create(pass, self.context.namespace, mirror)).await
     }
 
     fn check_limit(&self) -> Result<()> {

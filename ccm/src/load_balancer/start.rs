@@ -76,7 +76,7 @@ impl<'a> LoadBalancers<'a> {
             remote: Default::default(),
             proven_domains: Default::default(),
             creating: Default::default(),
-            doubts: Default::default(),
+            pending_creates: Default::default(),
             started: Timestamp::now(),
             counted: Default::default(),
             told: Default::default(),
@@ -88,7 +88,7 @@ impl<'a> LoadBalancers<'a> {
         for service in this.services.all(&Pass::unwatched()) {
             if service.has_finalizer(decide::finalizer_for(&service)) && decide::ingress(&service).is_empty()
             {
-                this.doubts.raise(service.as_ref());
+                this.pending_creates.assume_pending(service.as_ref());
             }
         }
         this.mirrors.synced().await;

@@ -100,7 +100,7 @@ impl Actor<'_> {
             Step::CreateService(placement) => self.create_service(placement).await,
             Step::Serve(service) => self.serve(service).await,
             Step::DeleteService(_) | Step::Release(Some(_))
-                if self.context.doubts.postpone(self.pass, self.object) =>
+                if self.context.pending_creates.delays_deletion(self.pass, self.object) =>
             {
                 self.report(Some(&Verdict::postponed()), &[]).await
             }
@@ -153,7 +153,7 @@ impl Actor<'_> {
         let service =
             service::build(self.object, cluster.name(), cluster.spec.cluster_network.api_server_port);
         let creation = self.services()?.create(self.pass, &placement.namespace, &service);
-        match self.context.doubts.attempt(self.object, creation).await {
+        match self.context.pending_creates.track(self.object, creation).await {
             Ok(created) => {
                 self.context.events.normal(
                     self.object,

@@ -49,7 +49,8 @@ impl Actor<'_> {
         refuse_namesake(context, vms, placement, owner)?;
         if machine.spec.has_network_data() {
             let data = network_data::gather(context, pass, machine, owner, &vm).await?;
-            network_data::write(vms.client(), &context.doubts, &key.namespace, machine, data).await?;
+            network_data::write(vms.client(), &context.pending_creates, &key.namespace, machine, data)
+                .await?;
         }
 
         let lock = context.memory.user_data_locks.get_or_start(pass, user_data.clone(), RwLock::default);

@@ -3,14 +3,14 @@
 use std::sync::LazyLock;
 
 use capkv_api::machine::KubevirtMachine;
-use capkv_runtime::telemetry::metrics::{Census, Counted, Durations};
+use capkv_runtime::telemetry::metrics::{Durations, GaugeGuard, Gauges};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use crate::verdict::{Tone, Verdict};
 
-static MACHINES: LazyLock<Census> = LazyLock::new(|| {
-    Census::new("machines", "KubevirtMachines, by the state and reason of their Ready condition")
+static MACHINES: LazyLock<Gauges> = LazyLock::new(|| {
+    Gauges::new("machines", "KubevirtMachines, by the state and reason of their Ready condition")
 });
 static PROVISIONING: LazyLock<Durations> = LazyLock::new(|| {
     Durations::long(
@@ -21,7 +21,7 @@ static PROVISIONING: LazyLock<Durations> = LazyLock::new(|| {
 
 /// A machine's place in the count.
 #[derive(Default)]
-pub struct Tally(Mutex<Option<Counted>>);
+pub struct Tally(Mutex<Option<GaugeGuard>>);
 
 impl Tally {
     /// Without a verdict the machine is paused.

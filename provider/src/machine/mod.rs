@@ -142,7 +142,9 @@ impl Actor<'_> {
                 );
                 Ok(next)
             }
-            Step::DeleteVm(_) | Step::Release(_) if self.context.doubts.postpone(self.pass, self.machine) => {
+            Step::DeleteVm(_) | Step::Release(_)
+                if self.context.pending_creates.delays_deletion(self.pass, self.machine) =>
+            {
                 Err(Halt::Watched(Verdict::postponed()))
             }
             Step::DeleteVm(vm) => self.deleted(self.infra()?.delete(vm, DeleteParams::background()).await),
@@ -245,7 +247,7 @@ impl Actor<'_> {
     }
 
     async fn attempt<T>(&self, creation: impl Future<Output = Result<T>>) -> Result<T> {
-        self.context.doubts.attempt(self.machine, creation).await
+        self.context.pending_creates.track(self.machine, creation).await
     }
 
     fn access(&self) -> Result<&Access> {

@@ -12,7 +12,7 @@ use capkv_runtime::client::secret;
 use capkv_runtime::client::{self, Client, Error, Key, finalizers};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
 use capkv_runtime::controller::pass::Pass;
-use capkv_runtime::controller::pending_creates::Doubts;
+use capkv_runtime::controller::pending_creates::PendingCreates;
 use ipnet::IpNet;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -50,7 +50,7 @@ pub async fn gather(
     let mut leases = Vec::new();
     for (index, request) in machine.spec.static_addresses().iter().enumerate() {
         let key = claim_key(machine, index);
-        leases.push(lease(&claims, &context.doubts, pass, &key, machine, owner, request).await);
+        leases.push(lease(&claims, &context.pending_creates, pass, &key, machine, owner, request).await);
     }
     let leases: Vec<_> = leases.into_iter().collect::<Result<_, _>>()?;
     Ok(network_config::render(vm.cloud_init, &vm.interfaces, &leases).into_bytes())
@@ -84,7 +84,7 @@ async fn read_source(context: &Context<'_>, pass: &Pass, key: &Key) -> Result<Ve
 /// The machine owns its claims, so they move with it, and are collected once it and its VM have gone.
 async fn lease<'a>(
     claims: &Cache<IPAddressClaim>,
-    doubts: &Doubts,
+    pending_creates: &PendingCreates,
     pass: &Pass,
     key: &Key,
     machine: &KubevirtMachine,
@@ -106,7 +106,7 @@ async fn lease<'a>(
             "metadata": { "name": key.name, "labels": labels, "ownerReferences": owned_by(machine), "finalizers": [finalizer::MACHINE] },
             "spec": { "clusterName": owner.spec.cluster_name, "poolRef": request.pool_ref },
         });
-        let created = doubts.attempt(machine, claims.create(pass, &key.namespace, &claim)).await;
+        let created = pending_creates.track(machine, claims.create(pass, &key.namespace, &claim)).await;
         return Err(created.map_or_else(
             |error| claim_failed(&format!("Cannot create IPAddressClaim {key}: {error}")),
             |_| waiting(),
@@ -205,7 +205,7 @@ fn claim_failed(message: &str) -> Halt {
 
 pub async fn write(
     infra: &Client,
-    doubts: &Doubts,
+    pending_creates: &PendingCreates,
     namespace: &str,
     machine: &KubevirtMachine,
     data: Vec<u8>,
@@ -221,8 +221,8 @@ pub async fn write(
     }
     let secret = json!({ "metadata": { "name": key.name, "labels": labels }, "data": { DATA_KEY: ByteString(data.clone()) } });
     match infra.get::<Secret>(&key).await.map_err(failed)? {
-        None => doubts
-            .attempt(machine, infra.create::<Secret>(namespace, &secret))
+        None => pending_creates
+            .track(machine, infra.create::<Secret>(namespace, &secret))
             .await
             .map(drop)
             .map_err(failed),

@@ -10,7 +10,7 @@ use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, label};
 use capkv_runtime::client::secret;
 use capkv_runtime::client::{self, Client, Error, Key};
-use capkv_runtime::controller::pass::{Expiry, Pass};
+use capkv_runtime::controller::pass::{Pass, Staleness};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::DeleteParams;
@@ -30,7 +30,7 @@ const MAX_SECRET_BYTES: usize = 1024 * 1024;
 pub type LastSync = Mutex<Option<Synced>>;
 
 pub struct Synced {
-    source: Expiry,
+    source: Staleness,
     /// The UID of the VMI at that time.
     instance: Option<String>,
 }
@@ -43,8 +43,8 @@ impl Actor<'_> {
         bootstrap_secret: &str,
         target: &Key,
     ) -> Result<(), Halt> {
-        let (source, expiry) = (Key::new(self.machine.ns(), bootstrap_secret), Expiry::default());
-        let data = self.read_source(&source, &expiry).await?;
+        let (source, staleness) = (Key::new(self.machine.ns(), bootstrap_secret), Staleness::default());
+        let data = self.read_source(&source, &staleness).await?;
         if !self.create_secret(owner, target, &data).await? {
             let existing = self.read_target(target).await?;
             let existing = existing.ok_or_else(|| failed(target, &Error::other("it is being deleted")))?;
@@ -64,7 +64,7 @@ impl Actor<'_> {
                 .is_ok_and(|it| !it.vms.is_polled(self.pass) && it.vms.group(self.pass, target).is_empty());
             self.update_secret(&existing, &data, is_unused).await?;
         }
-        *self.remembered.last_sync.lock() = Some(Synced { source: expiry, instance: None });
+        *self.remembered.last_sync.lock() = Some(Synced { source: staleness, instance: None });
         Ok(())
     }
 
@@ -91,13 +91,13 @@ impl Actor<'_> {
             .filter(|vmi| self.machine.is_provisioned() && !vmi.is_running() && !vmi.is_deleting());
         let instance = restarting.map(|vmi| vmi.unique_id().to_owned());
         let is_current =
-            |last: &Synced| !last.source.has_come() && (instance.is_none() || instance == last.instance);
+            |last: &Synced| !last.source.is_stale() && (instance.is_none() || instance == last.instance);
         if self.remembered.last_sync.lock().as_ref().is_some_and(is_current) {
             return Ok(());
         }
 
-        let expiry = Expiry::default();
-        match self.read_source(&source, &expiry).await {
+        let staleness = Staleness::default();
+        match self.read_source(&source, &staleness).await {
             Ok(data) => match self.read_target(&target).await? {
                 Some(existing) if is_ours(&existing, self.machine) => {
                     self.update_secret(&existing, &data, false).await?
@@ -109,7 +109,7 @@ impl Actor<'_> {
             Err(Halt::Watched(_)) => {}
             Err(halt) => return Err(halt),
         }
-        *self.remembered.last_sync.lock() = Some(Synced { source: expiry, instance });
+        *self.remembered.last_sync.lock() = Some(Synced { source: staleness, instance });
         Ok(())
     }
 
@@ -123,7 +123,7 @@ impl Actor<'_> {
         }
         let Some(secret) = self.infra()?.get::<Secret>(&key).await? else { return Ok(None) };
         let source =
-            self.read_source(&Key::new(owner.ns(), name), &Expiry::default()).await.unwrap_or_default();
+            self.read_source(&Key::new(owner.ns(), name), &Staleness::default()).await.unwrap_or_default();
         if self.was_left_by_go(&secret, owner, &source).await {
             self.infra()?
                 .patch(&secret, json!({ "metadata": { "labels": { label::CLUSTER_NAMESPACE: owner.ns() } } }))
@@ -167,9 +167,9 @@ impl Actor<'_> {
         }
     }
 
-    async fn read_source(&self, key: &Key, expiry: &Expiry) -> Result<Vec<u8>, Halt> {
+    async fn read_source(&self, key: &Key, staleness: &Staleness) -> Result<Vec<u8>, Halt> {
         self.context.secrets.follow(self.pass, key);
-        let read = self.context.secrets.read(expiry.pass(), key).await;
+        let read = self.context.secrets.read(staleness.pass(), key).await;
         let secret =
             read.map_err(|error| Halt::Unwatched(invalid(format!("Cannot read Secret {key}: {error}"))))?;
         let missing =

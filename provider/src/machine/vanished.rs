@@ -79,7 +79,7 @@ impl Newborns {
 pub async fn clean_up(context: &Context<'_>, pass: &Pass, key: &Key) -> Result<Option<Next>> {
     let Some(machine) = context.memory.newborns.ghost(key) else { return Ok(None) };
     if context.kubevirt_machines.get_live(pass, key).await?.is_none() {
-        if context.doubts.postpone(pass, machine.as_ref()) {
+        if context.pending_creates.delays_deletion(pass, machine.as_ref()) {
             return Ok(Some(Next::OnChange));
         }
         let (seen, access) = observe(context, pass, &machine, true).await?;

@@ -24,8 +24,8 @@ use tracing::Instrument;
 
 use super::error::{Error, Result, root_cause};
 use super::key::{Key, Kind};
-use super::request_metrics::{self, Observed, Role, Standing};
-use super::size_limit::Metered;
+use super::request_metrics::{self, Reachability, RequestMetrics, Role};
+use super::size_limit::SizeLimit;
 use super::transport;
 
 const DEADLINE: Duration = Duration::from_secs(15);
@@ -42,7 +42,7 @@ pub struct Client {
     server: String,
     /// Also for the text of a whole list.
     answer_bytes: usize,
-    standing: Arc<Mutex<Standing>>,
+    reachability: Arc<Mutex<Reachability>>,
 }
 
 impl Client {
@@ -70,12 +70,12 @@ impl Client {
         let server = config.cluster_url.to_string();
         let builder = transport::builder(config)
             .map_err(|error| Error::other(format!("unusable credentials: {}", root_cause(error.as_ref()))))?;
-        let standing = Arc::<Mutex<Standing>>::default();
-        let layers = layer_fn(|inner| Observed {
-            inner: Metered { inner, limit: answer_bytes },
-            standing: standing.clone(),
+        let reachability = Arc::<Mutex<Reachability>>::default();
+        let layers = layer_fn(|inner| RequestMetrics {
+            inner: SizeLimit { inner, limit: answer_bytes },
+            reachability: reachability.clone(),
         });
-        Ok(Self { inner: builder.with_layer(&layers).build(), server, answer_bytes, standing })
+        Ok(Self { inner: builder.with_layer(&layers).build(), server, answer_bytes, reachability })
     }
 
     pub(crate) fn is_untrusted(&self) -> bool {
@@ -84,7 +84,7 @@ impl Client {
 
     /// For the metrics, of this client and its clones.
     pub fn in_role(self, role: Role) -> Self {
-        self.standing.lock().role = role;
+        self.reachability.lock().role = role;
         self
     }
 

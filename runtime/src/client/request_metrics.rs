@@ -10,7 +10,7 @@ use http::{Method, Request, Response, StatusCode};
 use parking_lot::Mutex;
 use tower::Service;
 
-use crate::telemetry::metrics::{Census, Counted, Counters};
+use crate::telemetry::metrics::{Counters, GaugeGuard, Gauges};
 
 /// A caller that gives up sooner than this says nothing about the cluster.
 const SILENCE: Duration = Duration::from_secs(4);
@@ -18,8 +18,8 @@ const SILENCE: Duration = Duration::from_secs(4);
 static REQUESTS: LazyLock<Counters> = LazyLock::new(|| {
     Counters::new("api_requests", "Requests to API servers, by the cluster's role, verb and result")
 });
-static CLUSTERS: LazyLock<Census> = LazyLock::new(|| {
-    Census::new("clusters", "API servers in use, by role and by whether the last request got through")
+static CLUSTERS: LazyLock<Gauges> = LazyLock::new(|| {
+    Gauges::new("clusters", "API servers in use, by role and by whether the last request got through")
 });
 
 /// What a cluster is to this process.
@@ -32,12 +32,12 @@ pub enum Role {
 }
 
 #[derive(Default)]
-pub struct Standing {
+pub struct Reachability {
     pub role: Role,
-    last: Option<(bool, Counted)>,
+    last: Option<(bool, GaugeGuard)>,
 }
 
-impl Standing {
+impl Reachability {
     fn note(&mut self, verb: &'static str, result: &'static str) {
         let cluster = ("cluster", ["management", "infra", "tenant"][self.role as usize]);
         REQUESTS.add(&[cluster, ("verb", verb), ("result", result)], 1);
@@ -50,12 +50,12 @@ impl Standing {
     }
 }
 
-pub struct Observed<S> {
+pub struct RequestMetrics<S> {
     pub inner: S,
-    pub standing: Arc<Mutex<Standing>>,
+    pub reachability: Arc<Mutex<Reachability>>,
 }
 
-impl<S, In, Out> Service<Request<In>> for Observed<S>
+impl<S, In, Out> Service<Request<In>> for RequestMetrics<S>
 where
     S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
 {
@@ -69,7 +69,7 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let call = Call {
-            standing: self.standing.clone(),
+            reachability: self.reachability.clone(),
             verb: verb(&request),
             start: Instant::now(),
             result: None,
@@ -82,7 +82,7 @@ where
 }
 
 struct Call {
-    standing: Arc<Mutex<Standing>>,
+    reachability: Arc<Mutex<Reachability>>,
     verb: &'static str,
     start: Instant,
     result: Option<&'static str>,
@@ -106,7 +106,7 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if let Some(result) = self.result.or((self.start.elapsed() > SILENCE).then_some("failed")) {
-            self.standing.lock().note(self.verb, result);
+            self.reachability.lock().note(self.verb, result);
         }
     }
 }

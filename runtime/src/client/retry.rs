@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::header::RETRY_AFTER;
 use http::{Method, Request, Response, StatusCode};
 use kube::client::Body;
-use kube::client::retry::RetryPolicy;
+use kube::client::retry::RetryPolicy as KubePolicy;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::BoxError;
@@ -17,15 +17,15 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// Repeats a call that met a busy server.
 #[derive(Clone)]
-pub struct Patience(RetryPolicy);
+pub struct RetryPolicy(KubePolicy);
 
-impl Default for Patience {
+impl Default for RetryPolicy {
     fn default() -> Self {
-        Self(RetryPolicy::server_retry())
+        Self(KubePolicy::server_retry())
     }
 }
 
-impl<B> Policy<Request<Body>, Response<B>, BoxError> for Patience {
+impl<B> Policy<Request<Body>, Response<B>, BoxError> for RetryPolicy {
     type Future = tokio::time::Sleep;
 
     fn retry(
@@ -35,7 +35,7 @@ impl<B> Policy<Request<Body>, Response<B>, BoxError> for Patience {
     ) -> Option<Self::Future> {
         // After any other answer a creation may still land, and its caller has to know.
         let is_in_doubt = request.method() == Method::POST
-            && !answer.as_ref().is_ok_and(|it| it.status() == StatusCode::TOO_MANY_REQUESTS);
+            && !answer.as_ref().is_ok_and(|answer| answer.status() == StatusCode::TOO_MANY_REQUESTS);
         let is_final = is_in_doubt || is_eviction(request) || asks_for_virt_api(request);
         if is_final { None } else { self.0.retry(request, answer) }
     }
@@ -107,8 +107,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_429_is_waited_out_unless_it_refuses_an_eviction() {
         for (path, expected) in [("/api/v1/nodes", Some(3)), (EVICTION, None)] {
-            let wait = Patience::default().retry(&mut post(path), &mut busy(3));
-            assert_eq!(wait.map(|it| (it.deadline() - Instant::now()).as_secs()), expected);
+            let wait = RetryPolicy::default().retry(&mut post(path), &mut busy(3));
+            assert_eq!(wait.map(|wait| (wait.deadline() - Instant::now()).as_secs()), expected);
         }
     }
 
@@ -117,7 +117,7 @@ mod tests {
         for (method, is_repeated) in [(Method::POST, false), (Method::PATCH, true)] {
             let mut request = Request::builder().method(method).body(Body::empty()).unwrap();
             let mut answer = Ok(Response::builder().status(504).body(()).unwrap());
-            assert_eq!(Patience::default().retry(&mut request, &mut answer).is_some(), is_repeated);
+            assert_eq!(RetryPolicy::default().retry(&mut request, &mut answer).is_some(), is_repeated);
         }
     }
 

@@ -14,16 +14,16 @@ use tower::{BoxError, Service};
 pub const TOO_LARGE: &str = "its answer is too large";
 
 /// Limits each answer or, in a watch, each event.
-pub struct Metered<S> {
+pub struct SizeLimit<S> {
     pub inner: S,
     pub limit: usize,
 }
 
-impl<S> Service<Request<Body>> for Metered<S>
+impl<S> Service<Request<Body>> for SizeLimit<S>
 where
     S: Service<Request<Body>, Response = Response<Box<DynBody>>, Error = BoxError, Future: Send + 'static>,
 {
-    type Response = Response<MeteredBody>;
+    type Response = Response<LimitedBody>;
     type Error = BoxError;
     type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
 
@@ -37,18 +37,18 @@ where
         let meter = move |answer: Response<_>| {
             let meter =
                 Meter { limit, is_by_line: is_watch && answer.status().is_success(), ..Meter::default() };
-            answer.map(|inner| MeteredBody { inner, meter })
+            answer.map(|inner| LimitedBody { inner, meter })
         };
         self.inner.call(request).map(move |answer| answer.map(meter)).boxed()
     }
 }
 
-pub struct MeteredBody {
+pub struct LimitedBody {
     inner: Box<DynBody>,
     meter: Meter,
 }
 
-impl HttpBody for MeteredBody {
+impl HttpBody for LimitedBody {
     type Data = Bytes;
     type Error = BoxError;
 

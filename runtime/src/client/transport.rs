@@ -18,7 +18,7 @@ use tower::retry::RetryLayer;
 use tower::util::BoxService;
 use tower::{BoxError, ServiceBuilder};
 
-use super::retry::{Patience, Pauses};
+use super::retry::{Pauses, RetryPolicy};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(8);
 /// A connection is given up after this long without a frame and as long again without an answer to a ping.
@@ -47,7 +47,7 @@ pub fn builder(config: kube::Config) -> Result<ClientBuilder<Stack>, BoxError> {
     let pool = Arc::new(Pool { connector, connections: Mutex::default(), pauses: Pauses::default() });
     let stack = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .layer(RetryLayer::new(Patience::default()))
+        .layer(RetryLayer::new(RetryPolicy::default()))
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .service_fn(move |request| pool.clone().send(request));

@@ -50,28 +50,36 @@ impl Pass {
 }
 
 /// Tells when something that was read with its pass has changed, so that a result can be kept until then.
-pub struct Expiry {
-    has_come: Arc<AtomicBool>,
+pub struct Staleness {
+    is_stale: Arc<AtomicBool>,
     pass: Pass,
 }
 
-impl Default for Expiry {
+impl Default for Staleness {
     fn default() -> Self {
-        let has_come = Arc::new(AtomicBool::new(false));
-        let flag = has_come.clone();
-        Self { has_come, pass: Pass::new(move || flag.store(true, Ordering::Relaxed)) }
+        let is_stale = Arc::new(AtomicBool::new(false));
+        let flag = is_stale.clone();
+        Self { is_stale, pass: Pass::new(move || flag.store(true, Ordering::Relaxed)) }
     }
 }
 
-impl Expiry {
+impl Staleness {
     pub fn pass(&self) -> &Pass {
         &self.pass
     }
 
+    pub fn is_stale(&self) -> bool {
+        self.is_stale.load(Ordering::Relaxed)
+    }
+
+    #[deprecated(note = "renamed to is_stale")]
     pub fn has_come(&self) -> bool {
-        self.has_come.load(Ordering::Relaxed)
+        self.is_stale()
     }
 }
+
+#[deprecated(note = "renamed to Staleness")]
+pub type Expiry = Staleness;
 
 /// Values, such as a remote cluster's watches, that live exactly as long as some pass uses them.
 pub struct Shared<K, V>(Mutex<HashMap<K, Weak<V>>>);

@@ -17,13 +17,13 @@ use crate::client::Result;
 
 const GRACE: Duration = Duration::from_secs(10);
 
-/// By UID, with the time at which each ends.
+/// The time until which a creation may still land, by the UID of the object that it is for.
 #[derive(Default)]
-pub struct Doubts(Mutex<HashMap<String, Instant>>);
+pub struct PendingCreates(Mutex<HashMap<String, Instant>>);
 
-impl Doubts {
+impl PendingCreates {
     /// For an object that a new leader finds half done.
-    pub fn raise(&self, object: &impl Resource) {
+    pub fn assume_pending(&self, object: &impl Resource) {
         let (mut all, now) = (self.0.lock(), Instant::now());
         if all.len() == all.capacity() {
             all.retain(|_, end| *end > now);
@@ -32,25 +32,50 @@ impl Doubts {
     }
 
     /// Makes a `creation` on behalf of `object`.
-    pub async fn attempt<T>(
+    pub async fn track<T>(
         &self,
         object: &impl Resource,
         creation: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let outcome = creation.await;
         if outcome.as_ref().is_err_and(|error| error.may_yet_succeed()) {
-            self.raise(object);
+            self.assume_pending(object);
         }
         outcome
     }
 
     /// Whether the object's clean-up has to wait. If so, the pass is woken when it may go on.
-    pub fn postpone(&self, pass: &Pass, object: &impl Resource) -> bool {
+    pub fn delays_deletion(&self, pass: &Pass, object: &impl Resource) -> bool {
         let end = self.0.lock().get(object.unique_id()).copied();
         let left = end.map(|end| end - Instant::now()).filter(|left| !left.is_zero());
-        left.inspect(|left| pass.wake_after(*left)).is_some()
+        if let Some(left) = left {
+            pass.wake_after(left);
+        }
+        left.is_some()
+    }
+
+    #[deprecated(note = "renamed to assume_pending")]
+    pub fn raise(&self, object: &impl Resource) {
+        self.assume_pending(object);
+    }
+
+    #[deprecated(note = "renamed to track")]
+    pub async fn attempt<T>(
+        &self,
+        object: &impl Resource,
+        creation: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.track(object, creation).await
+    }
+
+    #[deprecated(note = "renamed to delays_deletion")]
+    pub fn postpone(&self, pass: &Pass, object: &impl Resource) -> bool {
+        self.delays_deletion(pass, object)
     }
 }
+
+#[deprecated(note = "renamed to PendingCreates")]
+pub type Doubts = PendingCreates;
 
 #[cfg(test)]
 mod tests {
@@ -72,11 +97,15 @@ mod tests {
             (answer(500), true),
             (Err(Error::other("no answer")), true),
         ] {
-            let (doubts, object, (pass, wakes)) = (Doubts::default(), Node::default(), counting_pass());
-            assert_eq!(doubts.attempt(&object, async { outcome.clone() }).await, outcome);
-            assert_eq!(doubts.postpone(&pass, &object), is_unclear);
+            let (pending_creates, object, (pass, wakes)) =
+                (PendingCreates::default(), Node::default(), counting_pass());
+            assert_eq!(pending_creates.track(&object, async { outcome.clone() }).await, outcome);
+            assert_eq!(pending_creates.delays_deletion(&pass, &object), is_unclear);
             tokio::time::sleep(2 * GRACE).await;
-            assert_eq!((wakes(), doubts.postpone(&pass, &object)), (usize::from(is_unclear), false));
+            assert_eq!(
+                (wakes(), pending_creates.delays_deletion(&pass, &object)),
+                (usize::from(is_unclear), false)
+            );
         }
     }
 }

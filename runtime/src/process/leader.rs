@@ -1,6 +1,6 @@
 //! Leader election on a Lease, interoperable with client-go's.
 //!
-//! Every write carries the resource version that was read. Expiry is timed on the local monotonic
+//! Every write carries the resource version that was read. Staleness is timed on the local monotonic
 //! clock, never from another machine's timestamps. The leader stops at its renewal deadline, which
 //! comes before any rival may take over.
 

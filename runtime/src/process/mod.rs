@@ -16,15 +16,15 @@ use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::telemetry::logging::LogFlags;
-use crate::telemetry::metrics::Census;
+use crate::telemetry::metrics::Gauges;
 use crate::telemetry::traces;
 use flags::Ignored;
 use leader::Election;
 
 const USAGE_ERROR: u8 = 2;
 
-static LEASES: LazyLock<Census> = LazyLock::new(|| {
-    Census::new("leases", "Leases that this process holds or needs none for, and those that it awaits")
+static LEASES: LazyLock<Gauges> = LazyLock::new(|| {
+    Gauges::new("leases", "Leases that this process holds or needs none for, and those that it awaits")
 });
 
 #[derive(Default)]

@@ -65,17 +65,17 @@ impl Durations {
 }
 
 /// Gauges of how many things are in some state.
-pub struct Census(Family<Labels, Gauge>);
+pub struct Gauges(Family<Labels, Gauge>);
 
-impl Census {
+impl Gauges {
     pub fn new(name: &str, help: &str) -> Self {
         Self(registered(name, help, Family::default()))
     }
 
-    pub fn count(&self, labels: &[Label]) -> Counted {
+    pub fn count(&self, labels: &[Label]) -> GaugeGuard {
         let gauge = self.0.get_or_create(&labels.into()).clone();
         gauge.inc();
-        Counted(gauge)
+        GaugeGuard(gauge)
     }
 
     /// Exports the series, though nothing is counted in it yet.
@@ -85,10 +85,15 @@ impl Census {
 }
 
 /// Counts as one until it is dropped.
-pub struct Counted(Gauge);
+pub struct GaugeGuard(Gauge);
 
-impl Drop for Counted {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.dec();
     }
 }
+
+#[deprecated(note = "renamed to Gauges")]
+pub type Census = Gauges;
+#[deprecated(note = "renamed to GaugeGuard")]
+pub type Counted = GaugeGuard;

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use crate::client::Key;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sort {
+pub enum Class {
     New,
-    Busy,
-    Rested,
-    /// It had rested, and has been asked for twice. What wakes many keys wakes each once.
-    Insistent,
+    Active,
+    Idle,
+    /// It was idle, and has been asked for twice. What wakes many keys wakes each once.
+    IdleAskedTwice,
 }
 
-/// Lanes take turns. Each namespace has one for each sort of key.
+/// Lanes take turns. Each namespace has one for each class of key.
 #[derive(Default)]
 pub struct Lanes {
     /// Keys in the middle of a series of steps, which are finished first.
@@ -24,19 +24,19 @@ pub struct Lanes {
 
 /// Serves its oldest and its newest key in turn, so that one which follows a bulk job need not wait for it.
 struct Lane {
-    sort: Sort,
+    class: Class,
     keys: VecDeque<Arc<Key>>,
     serves_newest: bool,
 }
 
 impl Lanes {
-    pub fn push(&mut self, key: Arc<Key>, sort: Sort) {
+    pub fn push(&mut self, key: Arc<Key>, class: Class) {
         let is_its = |lane: &&mut Lane| {
-            lane.sort == sort && lane.keys.front().is_some_and(|other| other.namespace == key.namespace)
+            lane.class == class && lane.keys.front().is_some_and(|other| other.namespace == key.namespace)
         };
         match self.lanes.iter_mut().rev().find(is_its) {
             Some(lane) => lane.keys.push_back(key),
-            None => self.lanes.push_back(Lane { sort, keys: [key].into(), serves_newest: false }),
+            None => self.lanes.push_back(Lane { class, keys: [key].into(), serves_newest: false }),
         }
     }
 
@@ -62,10 +62,10 @@ mod tests {
     #[test]
     fn a_bulk_job_delays_no_other_namespace_or_sort_nor_what_follows_it() {
         let mut lanes = Lanes::default();
-        (0..100).for_each(|index| lanes.push(Key::new("bulk", &index.to_string()).into(), Sort::New));
-        lanes.push(Key::new("other", "new").into(), Sort::New);
-        lanes.push(Key::new("bulk", "old").into(), Sort::Rested);
-        lanes.push(Key::new("bulk", "last").into(), Sort::New);
+        (0..100).for_each(|index| lanes.push(Key::new("bulk", &index.to_string()).into(), Class::New));
+        lanes.push(Key::new("other", "new").into(), Class::New);
+        lanes.push(Key::new("bulk", "old").into(), Class::Idle);
+        lanes.push(Key::new("bulk", "last").into(), Class::New);
         let order: Vec<_> = std::iter::from_fn(|| lanes.pop()).map(|key| key.name.clone()).collect();
         assert_eq!(
             (&order[..5], order.len()),

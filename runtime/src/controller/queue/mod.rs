@@ -15,18 +15,18 @@ use tracing::Instrument;
 
 use super::pass::Pass;
 use crate::client::{Error, Key, Result};
-use crate::telemetry::metrics::{Census, Counted, Counters, Durations};
-use lanes::{Lanes, Sort};
+use crate::telemetry::metrics::{Counters, Durations, GaugeGuard, Gauges};
+use lanes::{Class, Lanes};
 
 static RECONCILES: LazyLock<Counters> =
     LazyLock::new(|| Counters::new("reconciles", "Passes over objects, by kind and result"));
 static DURATIONS: LazyLock<Durations> =
     LazyLock::new(|| Durations::short("reconcile_duration_seconds", "How long a pass takes"));
-static DEPTH: LazyLock<Census> =
-    LazyLock::new(|| Census::new("queue_depth", "Objects that wait for a worker"));
+static DEPTH: LazyLock<Gauges> =
+    LazyLock::new(|| Gauges::new("queue_depth", "Objects that wait for a worker"));
 
 /// A key that has been quiet for this long is not part of whatever fills the queue with new ones.
-const REST: Duration = Duration::from_secs(2);
+const IDLE_AFTER: Duration = Duration::from_secs(2);
 /// More steps in a row than this mean that something, such as a webhook, is undoing one of them.
 const MAX_STEPS: u32 = 16;
 const MIN_RETRY: Duration = Duration::from_millis(20);
@@ -74,10 +74,10 @@ struct Entry {
 #[derive(Default)]
 enum Phase {
     #[default]
-    Resting,
+    NotDue,
     Due {
-        sort: Sort,
-        _depth: Counted,
+        class: Class,
+        _depth: GaugeGuard,
     },
     Running {
         is_due: bool,
@@ -109,7 +109,7 @@ impl Queue {
             while running.len() < workers
                 && let Some(key) = self.due.pop()
             {
-                // An insistent key stands in two lanes.
+                // A key that was asked for twice stands in two lanes.
                 let Some(Entry { phase: phase @ Phase::Due { .. }, .. }) = self.entries.get_mut(&key) else {
                     continue;
                 };
@@ -134,20 +134,20 @@ impl Queue {
     fn request(&mut self, key: Arc<Key>) {
         let entry = self.entries.entry(key.clone()).or_default();
         match &mut entry.phase {
-            Phase::Due { sort: sort @ Sort::Rested, .. } => {
-                *sort = Sort::Insistent;
-                self.due.push(key, Sort::Insistent);
+            Phase::Due { class: class @ Class::Idle, .. } => {
+                *class = Class::IdleAskedTwice;
+                self.due.push(key, Class::IdleAskedTwice);
             }
             Phase::Due { .. } => {}
             Phase::Running { is_due } => *is_due = true,
-            Phase::Resting => {
-                let sort = match &entry.last_pass {
-                    None => Sort::New,
-                    Some((_, end)) if end.elapsed() > REST => Sort::Rested,
-                    Some(_) => Sort::Busy,
+            Phase::NotDue => {
+                let class = match &entry.last_pass {
+                    None => Class::New,
+                    Some((_, end)) if end.elapsed() > IDLE_AFTER => Class::Idle,
+                    Some(_) => Class::Active,
                 };
-                entry.phase = Phase::Due { sort, _depth: DEPTH.count(&[("kind", self.kind)]) };
-                self.due.push(key, sort);
+                entry.phase = Phase::Due { class, _depth: DEPTH.count(&[("kind", self.kind)]) };
+                self.due.push(key, class);
             }
         }
     }
@@ -157,7 +157,7 @@ impl Queue {
         let is_due = matches!(std::mem::take(&mut entry.phase), Phase::Running { is_due: true });
         let result = match &outcome {
             Ok(_) => "ok",
-            Err(error) => entry.delays.get_or_insert_default().complain(error),
+            Err(error) => entry.delays.get_or_insert_default().log_failure(error),
         };
         RECONCILES.add(&[("kind", self.kind), ("result", result)], 1);
         let next = outcome.unwrap_or(Next::Retry);
@@ -170,7 +170,7 @@ impl Queue {
         }
         entry.last_pass = Some((pass, Instant::now()));
         if delay == Some(Duration::ZERO) {
-            entry.phase = Phase::Due { sort: Sort::Busy, _depth: DEPTH.count(&[("kind", self.kind)]) };
+            entry.phase = Phase::Due { class: Class::Active, _depth: DEPTH.count(&[("kind", self.kind)]) };
             return self.due.resume(key);
         }
         if next == Next::Forget {
@@ -199,7 +199,7 @@ impl Default for Delays {
 
 impl Delays {
     /// Logs an error, unless it only repeats the last, and names its kind.
-    fn complain(&mut self, error: &Error) -> &'static str {
+    fn log_failure(&mut self, error: &Error) -> &'static str {
         if error.is_conflict() || error.is_not_found() {
             tracing::debug!(error = error.to_string(), "an object changed meanwhile; retrying");
             return "conflict";
@@ -271,7 +271,7 @@ mod tests {
         };
         let changes = async {
             add_all();
-            sleep(2 * REST).await;
+            sleep(2 * IDLE_AFTER).await;
             log.lock().clear();
             add_all();
             trigger.add(Key::new("", "50"));
