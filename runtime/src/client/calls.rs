@@ -6,8 +6,10 @@ use std::time::Duration;
 use capkv_api::meta::Meta;
 use capkv_api::names::{is_dns_label, is_object_name};
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview};
 use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::policy::v1::Eviction;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use kube::api::{
     DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
 };
@@ -93,10 +95,16 @@ impl Client {
     pub async fn may(&self, verbs: &[&str], resource: &str, namespace: &str) -> Result<bool> {
         let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
         for verb in verbs {
-            let attributes =
-                json!({ "namespace": namespace, "group": group, "resource": resource, "verb": verb });
-            let review: SelfSubjectAccessReview =
-                self.create("", &json!({ "spec": { "resourceAttributes": attributes } })).await?;
+            let attributes = ResourceAttributes {
+                namespace: Some(namespace.into()),
+                group: Some(group.into()),
+                resource: Some(resource.into()),
+                verb: Some((*verb).into()),
+                ..ResourceAttributes::default()
+            };
+            let mut question = SelfSubjectAccessReview::default();
+            question.spec.resource_attributes = Some(attributes);
+            let review: SelfSubjectAccessReview = self.create("", &question).await?;
             if !review.status.is_some_and(|status| status.allowed) {
                 return Ok(false);
             }
@@ -230,6 +238,16 @@ impl Client {
         self.send(request.patch_subresource("status", seen.name(), &patch_params(), &patch)).await
     }
 
+    /// As [`Self::patch`], with a typed body.
+    pub async fn merge<K: Kind>(&self, seen: &K, patch: &impl Serialize) -> Result<K> {
+        self.patch(seen, to_json(patch)?).await
+    }
+
+    /// As [`Self::patch_status`], with a typed body.
+    pub async fn merge_status<K: Kind>(&self, seen: &K, status: &impl Serialize) -> Result<K> {
+        self.patch_status(seen, to_json(status)?).await
+    }
+
     /// Deletes exactly the object that was `seen`, never a successor of the same name.
     pub async fn delete<K: Kind>(&self, seen: &K, params: DeleteParams) -> Result<()> {
         self.delete_at(seen, params, None).await
@@ -242,13 +260,16 @@ impl Client {
 
     /// Deletes the Pod that was `seen`, if its disruption budget allows.
     pub async fn evict<Pod: Kind>(&self, seen: &Pod) -> Result<()> {
-        let eviction = json!({
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": { "name": seen.name() },
-            "deleteOptions": { "preconditions": { "uid": seen.unique_id() } },
-        });
-        let (body, params) = (eviction.to_string().into_bytes(), PostParams::default());
+        let preconditions = meta::Preconditions { uid: seen.meta().uid.clone(), resource_version: None };
+        let eviction = Eviction {
+            metadata: meta::ObjectMeta { name: seen.meta().name.clone(), ..Default::default() },
+            delete_options: Some(meta::DeleteOptions {
+                preconditions: Some(preconditions),
+                ..Default::default()
+            }),
+        };
+        let body = to_json(&eviction)?.to_string().into_bytes();
+        let params = PostParams::default();
         let request =
             object_request::<Pod>(&Key::of(seen))?.create_subresource("eviction", seen.name(), &params, body);
         absent_if_not_found(self.send::<IgnoredAny>(request).await, seen.name()).map(drop)
@@ -294,6 +315,10 @@ impl Client {
         );
         within_deadline(self.inner.request(request)).instrument(span).await
     }
+}
+
+fn to_json(body: &impl Serialize) -> Result<Value> {
+    serde_json::to_value(body).map_err(|error| Error::other(error.to_string()))
 }
 
 async fn within_deadline<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {

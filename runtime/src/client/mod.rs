@@ -1,20 +1,24 @@
 //! One API server: calls, errors, transport and kubeconfigs.
 
+mod body;
 mod calls;
 pub(crate) mod crypto;
 mod error;
 mod key;
 pub mod kubeconfig;
-mod patch;
+mod proxy;
 mod request_metrics;
 mod retry;
 pub mod secret;
 mod size_limit;
 mod transport;
 
+pub use body::{Changes, NewObject, Patch, finalizers, selector};
 pub use calls::Client;
 pub(crate) use calls::PAGE_SIZE;
+pub(crate) use error::is_too_large;
 pub use error::{Error, Result};
 pub use key::{Key, Kind};
-pub use patch::finalizers;
 pub use request_metrics::Role;
+#[cfg(test)]
+pub(crate) use size_limit::TooLarge;

@@ -11,7 +11,9 @@ use http_body::Frame;
 use kube::client::{Body, DynBody};
 use tower::{BoxError, Service};
 
-pub const TOO_LARGE: &str = "its answer is too large";
+#[derive(Debug, thiserror::Error)]
+#[error("its answer is too large")]
+pub struct TooLarge;
 
 /// Limits each answer or, in a watch, each event.
 pub struct SizeLimit<S> {
@@ -58,7 +60,7 @@ impl HttpBody for LimitedBody {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         Poll::Ready(match ready!(Pin::new(&mut self.inner).poll_frame(context)) {
             Some(Ok(frame)) if frame.data_ref().is_some_and(|data| !self.meter.admits(data)) => {
-                Some(Err(TOO_LARGE.into()))
+                Some(Err(TooLarge.into()))
             }
             other => other,
         })

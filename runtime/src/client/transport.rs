@@ -10,7 +10,6 @@ use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_timeout::TimeoutConnector;
-use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ClientBuilder, ConfigExt, DynBody};
 use parking_lot::Mutex;
@@ -18,35 +17,34 @@ use tower::retry::RetryLayer;
 use tower::util::BoxService;
 use tower::{BoxError, ServiceBuilder};
 
+use super::proxy::{self, FirstHop};
 use super::retry::{Pauses, RetryPolicy};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(8);
+/// For an answer to begin, retries included. A watch that cannot start must not pass for a quiet one.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
 /// A connection is given up after this long without a frame and as long again without an answer to a ping.
 const PING_INTERVAL: Duration = Duration::from_secs(8);
 /// API servers allow 100 by default, and hyper would queue the next behind watches that never end.
 const STREAMS_PER_CONNECTION: usize = 64;
 
-type Connector = TimeoutConnector<HttpsConnector<HttpConnector>>;
+type Connector = TimeoutConnector<HttpsConnector<FirstHop>>;
 type Connection = Arc<hyper_util::client::legacy::Client<Connector, Body>>;
 type Stack = BoxService<Request<Body>, Response<Box<DynBody>>, BoxError>;
 
 pub fn builder(config: kube::Config) -> Result<ClientBuilder<Stack>, BoxError> {
-    if config.proxy_url.is_some() {
-        return Ok(ClientBuilder::try_from(config)?);
-    }
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
     let mut tls =
         HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    let mut connector = TimeoutConnector::new(tls.enable_all_versions().wrap_connector(tcp));
+    let mut connector =
+        TimeoutConnector::new(tls.enable_all_versions().wrap_connector(proxy::first_hop(&config)?));
     connector.set_connect_timeout(Some(CONNECT_DEADLINE));
     let pool = Arc::new(Pool { connector, connections: Mutex::default(), pauses: Pauses::default() });
     let stack = ServiceBuilder::new()
         .layer(config.base_uri_layer())
+        .timeout(ANSWER_DEADLINE)
         .layer(RetryLayer::new(RetryPolicy::default()))
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
@@ -74,7 +72,9 @@ impl Pool {
 
     fn with_room(&self) -> Connection {
         let mut connections = self.connections.lock();
-        if let Some(roomy) = connections.iter().find(|it| Arc::strong_count(it) <= STREAMS_PER_CONNECTION) {
+        if let Some(roomy) =
+            connections.iter().find(|connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION)
+        {
             return roomy.clone();
         }
         let connection = hyper_util::client::legacy::Client::builder(TokioExecutor::new())

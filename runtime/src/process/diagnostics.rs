@@ -12,9 +12,10 @@ use axum::routing::get;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
 use k8s_openapi::api::authentication::v1::TokenReview;
-use k8s_openapi::api::authorization::v1::SubjectAccessReview;
+use k8s_openapi::api::authorization::v1::{
+    NonResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
+};
 use parking_lot::Mutex;
-use serde_json::json;
 use tokio::sync::Semaphore;
 
 use crate::client::kubeconfig;
@@ -84,15 +85,26 @@ impl Guard {
 /// Reviews are rare, so connecting for each is the simplest way to follow rotated credentials.
 async fn review(kubeconfig: Option<&PathBuf>, token: &str) -> anyhow::Result<StatusCode> {
     let client = kubeconfig::connect(kubeconfig.map(PathBuf::as_path), None)?;
-    let identity: TokenReview = client.create("", &json!({ "spec": { "token": token } })).await?;
-    let Some(user) = identity.status.filter(|it| it.authenticated == Some(true)).and_then(|it| it.user)
-    else {
+    let mut question = TokenReview::default();
+    question.spec.token = Some(token.into());
+    let identity: TokenReview = client.create("", &question).await?;
+    let authenticated = identity.status.filter(|status| status.authenticated == Some(true));
+    let Some(user) = authenticated.and_then(|status| status.user) else {
         return Ok(StatusCode::UNAUTHORIZED);
     };
-    let question = json!({ "spec": {
-        "user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra,
-        "nonResourceAttributes": { "path": PATH, "verb": "get" },
-    } });
+    let spec = SubjectAccessReviewSpec {
+        user: user.username,
+        uid: user.uid,
+        groups: user.groups,
+        extra: user.extra,
+        non_resource_attributes: Some(NonResourceAttributes {
+            path: Some(PATH.into()),
+            verb: Some("get".into()),
+        }),
+        resource_attributes: None,
+    };
+    let question = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
     let answer: SubjectAccessReview = client.create("", &question).await?;
-    Ok(if answer.status.is_some_and(|it| it.allowed) { StatusCode::OK } else { StatusCode::FORBIDDEN })
+    let is_allowed = answer.status.is_some_and(|status| status.allowed);
+    Ok(if is_allowed { StatusCode::OK } else { StatusCode::FORBIDDEN })
 }

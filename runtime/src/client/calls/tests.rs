@@ -17,13 +17,17 @@ async fn a_credential_plugins_output_is_never_quoted() {
 }
 
 async fn client_of(routes: axum::Router) -> Client {
+    Client::new(config_of(routes).await).unwrap()
+}
+
+async fn config_of(routes: axum::Router) -> kube::Config {
     crate::install_crypto();
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(async move { axum::serve(listener, routes).await });
     let mut config = kube::Config::new(url.parse().unwrap());
     config.root_cert = Some(Vec::new());
-    Client::new(config).unwrap()
+    config
 }
 
 /// Answers every request alike, as a gateway does that has lost its route.
@@ -76,4 +80,48 @@ fn names_cannot_leave_their_path() {
     for (namespace, name) in [("a", "../b"), ("a", ".."), ("a", ""), ("a", "b?watch=1"), ("a/../b", "c")] {
         assert!(object_request::<Secret>(&Key::new(namespace, name)).is_err(), "{namespace} {name}");
     }
+}
+
+/// kube's own stack would repeat the creation, which may have landed.
+#[tokio::test]
+async fn a_proxied_call_follows_the_same_rules_as_a_direct_one() {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+    use tokio::net::{TcpListener, TcpStream};
+
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    let answer = async || match CALLS.fetch_add(1, Ordering::Relaxed) {
+        0 => http::StatusCode::GATEWAY_TIMEOUT,
+        _ => http::StatusCode::CONFLICT,
+    };
+    let mut config = config_of(axum::Router::new().fallback(answer)).await;
+    let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    config.proxy_url = Some(format!("http://a:b@{}", proxy.local_addr().unwrap()).parse().unwrap());
+    let (heads, mut received) = tokio::sync::mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        let mut caller = BufReader::new(proxy.accept().await.unwrap().0);
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            caller.read_line(&mut head).await.unwrap();
+        }
+        let mut server = TcpStream::connect(head.split(' ').nth(1).unwrap()).await.unwrap();
+        heads.send(head).unwrap();
+        caller.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+        tokio::io::copy_bidirectional(&mut caller, &mut server).await
+    });
+    let error = Client::new(config).unwrap().create::<Secret>("a", &Secret::default()).await.unwrap_err();
+    assert_eq!((error.code, CALLS.load(Ordering::Relaxed)), (Some(504), 1));
+    assert!(received.try_recv().unwrap().contains("Basic YTpi"));
+}
+
+#[tokio::test]
+async fn an_answer_over_the_limit_is_known_by_its_kind() {
+    for (length, is_too_large) in [(1, false), (100, true)] {
+        let page = format!(r#"{{"metadata": {{"name": "b"}}, "x": [{}0]}}"#, "{},".repeat(length));
+        let client = Client::with_limit(config_of(axum::Router::new().fallback(page)).await, 4000).unwrap();
+        let answer = client.get::<Secret>(&Key::new("a", "b")).await;
+        assert_eq!(answer.err().map(|error| error.is_too_large()), is_too_large.then_some(true));
+    }
+    assert!(!Error::other("its answer is too large").is_too_large());
 }

@@ -154,6 +154,13 @@ impl<K: Kind + PartialEq> Cache<K> {
         store.objects.all().to_vec()
     }
 
+    /// Wakes the pass when any object, or the cache's health, changes. Call it before a live list.
+    pub fn subscribe(&self, pass: &Pass) {
+        let mut store = self.store.lock();
+        store.subscribers.add(Topic::Any, pass);
+        store.subscribers.add(Topic::Health, pass);
+    }
+
     /// The object must match the watch's labels, or the cache would never hear of its end.
     pub async fn create(&self, pass: &Pass, namespace: &str, object: &impl Serialize) -> Result<K> {
         self.write(pass, self.client.create(namespace, object)).await
@@ -165,6 +172,16 @@ impl<K: Kind + PartialEq> Cache<K> {
 
     pub async fn patch_status(&self, pass: &Pass, seen: &K, status: Value) -> Result<K> {
         self.write(pass, self.client.patch_status(seen, status)).await
+    }
+
+    /// As [`Self::patch`], with a typed body.
+    pub async fn merge(&self, pass: &Pass, seen: &K, patch: &impl Serialize) -> Result<K> {
+        self.write(pass, self.client.merge(seen, patch)).await
+    }
+
+    /// As [`Self::patch_status`], with a typed body.
+    pub async fn merge_status(&self, pass: &Pass, seen: &K, status: &impl Serialize) -> Result<K> {
+        self.write(pass, self.client.merge_status(seen, status)).await
     }
 
     async fn write(&self, pass: &Pass, call: impl Future<Output = Result<K>>) -> Result<K> {
