@@ -7,19 +7,19 @@
 use std::cell::Cell;
 use std::pin::pin;
 use std::sync::OnceLock;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::core::ObjectMeta;
 use ring::rand::SystemRandom;
-use serde_json::json;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::flags::duration;
-use crate::client::{self, Client, Error, Key};
+use super::lease::{self, Standby, holder};
+use crate::client::{self, Client, Error, Key, Patch};
 
 const RELEASE_DEADLINE: Duration = Duration::from_secs(2);
 
@@ -82,14 +82,8 @@ impl Election {
         let (lease, asked_at) = self.acquire(standing_by).await;
         tracing::info!(lease = self.lease.to_string(), identity = self.identity, "leading");
         let deadline = Cell::new(asked_at + self.timing.renew_deadline);
-        let mut work = pin!(work);
-        // A process that was frozen must look at the clock before it does anything else.
-        let fenced = std::future::poll_fn(|context| match Instant::now() < deadline.get() {
-            true => work.as_mut().poll(context),
-            false => Poll::Pending,
-        });
         tokio::select! {
-            outcome = fenced => outcome,
+            outcome = fenced(&deadline, work) => outcome,
             cause = self.renew(lease, &deadline) => Err(anyhow!("lost the lease {}: {cause}", self.lease)),
         }
     }
@@ -100,7 +94,8 @@ impl Election {
             while let Some(lease) = self.client.get::<Lease>(&self.lease).await?
                 && holder(&lease) == self.identity
             {
-                match self.client.patch(&lease, json!({ "spec": { "holderIdentity": "" } })).await {
+                let free = LeaseSpec { holder_identity: Some(String::new()), ..LeaseSpec::default() };
+                match self.client.merge(&lease, &Patch::new().spec(free)).await {
                     // A renewal was still on its way.
                     Err(error) if error.is_conflict() => {}
                     other => return other.map(drop),
@@ -114,16 +109,12 @@ impl Election {
     }
 
     async fn acquire(&self, standing_by: impl Fn()) -> (Lease, Instant) {
-        let mut unchanged_since: Option<(Option<String>, Instant)> = None;
+        let mut standby = Standby::default();
         let mut last_obstacle = String::new();
         loop {
             let asked_at = Instant::now();
-            let expired = |lease: &Lease| {
-                let version = &lease.metadata.resource_version;
-                unchanged_since.take_if(|(seen, _)| seen != version);
-                let (_, since) = unchanged_since.get_or_insert_with(|| (version.clone(), Instant::now()));
-                since.elapsed() > self.stated_duration(lease)
-            };
+            let expired =
+                |lease: &Lease| standby.finds_expired(lease, self.timing.lease_duration, Instant::now());
             let obstacle = match self.attempt(None, expired).await {
                 Ok(Attempt::Won(lease)) => return (*lease, asked_at),
                 Ok(Attempt::HeldBy(leader)) => {
@@ -177,9 +168,13 @@ impl Election {
                 {
                     return Ok(Attempt::HeldBy(holder(&lease).to_owned()));
                 }
-                Some(lease) => self.client.patch(&lease, json!({ "spec": self.claim(Some(&lease)) })).await?,
+                Some(lease) => {
+                    self.client.merge(&lease, &Patch::new().spec(self.claim(Some(&lease)))).await?
+                }
                 None => {
-                    let lease = json!({ "metadata": { "name": self.lease.name }, "spec": self.claim(None) });
+                    let metadata =
+                        ObjectMeta { name: Some(self.lease.name.clone()), ..ObjectMeta::default() };
+                    let lease = Lease { metadata, spec: Some(self.claim(None)) };
                     self.client.create(&self.lease.namespace, &lease).await?
                 }
             };
@@ -191,24 +186,48 @@ impl Election {
     }
 
     fn claim(&self, current: Option<&Lease>) -> LeaseSpec {
-        let now = Some(MicroTime(Timestamp::now()));
-        let mut spec = current.and_then(|lease| lease.spec.clone()).unwrap_or_default();
-        if spec.holder_identity.as_ref() != Some(&self.identity) {
-            spec.holder_identity = Some(self.identity.clone());
-            spec.acquire_time.clone_from(&now);
-            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
-        }
-        spec.renew_time = now;
-        spec.lease_duration_seconds = Some(self.timing.lease_duration.as_secs_f64().ceil() as i32);
-        spec
-    }
-
-    fn stated_duration(&self, lease: &Lease) -> Duration {
-        let seconds = lease.spec.as_ref().and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
-        seconds.map_or(self.timing.lease_duration, Duration::from_secs)
+        lease::claim(current, &self.identity, self.timing.lease_duration, Timestamp::now())
     }
 }
 
-fn holder(lease: &Lease) -> &str {
-    lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
+/// Runs `work` only before the deadline. A process that was frozen must look at the clock before anything else.
+async fn fenced<T>(deadline: &Cell<Instant>, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    let poll = |context: &mut Context<'_>| {
+        if Instant::now() < deadline.get() { work.as_mut().poll(context) } else { Poll::Pending }
+    };
+    std::future::poll_fn(poll).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[tokio::test(start_paused = true)]
+    async fn no_work_is_done_after_the_deadline_unless_it_was_renewed() {
+        for (renewal, expected) in [(None, 4), (Some(19 * SECOND / 2), 9)] {
+            let (start, writes) = (Instant::now(), Cell::new(0));
+            let deadline = Cell::new(start + 9 * SECOND / 2);
+            let work = async {
+                loop {
+                    sleep(SECOND).await;
+                    writes.update(|count| count + 1);
+                    renewal.inspect(|renewal| deadline.set(start + *renewal));
+                }
+            };
+            timeout(60 * SECOND, fenced::<()>(&deadline, work)).await.unwrap_err();
+            assert_eq!(writes.get(), expected);
+        }
+    }
+
+    #[test]
+    fn the_leader_must_stop_before_a_standby_may_start() {
+        for (seconds, is_valid) in [([15, 10, 2], true), ([10, 10, 2], false), ([15, 2, 2], false)] {
+            let [lease_duration, renew_deadline, retry_period] = seconds.map(Duration::from_secs);
+            let flags = LeaseFlags { lease_duration, renew_deadline, retry_period };
+            assert_eq!(flags.validate().is_ok(), is_valid, "{seconds:?}");
+        }
+    }
 }

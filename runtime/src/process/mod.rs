@@ -3,6 +3,7 @@
 pub mod diagnostics;
 pub mod flags;
 pub mod leader;
+mod lease;
 pub mod server;
 
 use std::process::ExitCode;
