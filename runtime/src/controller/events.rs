@@ -1,13 +1,14 @@
 //! Says what was done, in the log and as a Kubernetes Event, without holding up the reconciler.
 
+use capkv_api::meta::Meta;
 use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::ObjectMeta;
-use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::mpsc;
 
+use super::pass::{Pass, Shared};
 use crate::client::{Client, Kind};
 
 /// Events are a courtesy, so a backlog beyond this is dropped rather than held in memory.
@@ -16,21 +17,22 @@ const SENDERS: usize = 4;
 
 pub struct Events {
     component: &'static str,
-    /// Each with its namespace. Text takes a third of the memory.
-    outbox: mpsc::Sender<(String, Box<RawValue>)>,
+    outbox: mpsc::Sender<Box<Event>>,
+    /// The warnings that still hold, by the object's UID, reason and message.
+    current_warnings: Shared<[String; 3], ()>,
 }
 
 impl Events {
     /// Also returns the future that delivers them, which must run beside the controllers.
     pub fn new(client: &Client, component: &'static str) -> (Self, impl Future<Output = ()>) {
-        let (outbox, mut inbox) = mpsc::channel::<(String, Box<RawValue>)>(BACKLOG);
+        let (outbox, mut inbox) = mpsc::channel::<Box<Event>>(BACKLOG);
         let queued = futures::stream::poll_fn(move |context| inbox.poll_recv(context));
-        let delivery = queued.for_each_concurrent(SENDERS, async |(namespace, event)| {
-            if let Err(error) = client.create::<Event>(&namespace, &event).await {
+        let delivery = queued.for_each_concurrent(SENDERS, async |event| {
+            if let Err(error) = client.create::<Event>(event.ns(), &event).await {
                 tracing::debug!(error = error.to_string(), "dropped an Event");
             }
         });
-        (Self { component, outbox }, delivery)
+        (Self { component, outbox, current_warnings: Shared::default() }, delivery)
     }
 
     pub fn normal(&self, object: &impl Kind, reason: &str, message: &str) {
@@ -43,13 +45,19 @@ impl Events {
         self.send(object, "Warning", reason, message);
     }
 
+    /// As [`Self::warning`], but says nothing if the last pass over the object gave the same warning.
+    pub fn warn_once(&self, pass: &Pass, object: &impl Kind, reason: &str, message: &str) {
+        let warning = [object.unique_id(), reason, message].map(String::from);
+        self.current_warnings.get_or_start(pass, warning, || self.warning(object, reason, message));
+    }
+
     fn send(&self, object: &impl Kind, severity: &str, reason: &str, message: &str) {
         let now = Some(Time(Timestamp::now()));
         let involved_object = object.object_ref(&());
         let generate_name = involved_object.name.as_ref().map(|name| format!("{name}-"));
         let namespace = involved_object.namespace.clone().unwrap_or_else(|| "default".into());
         let event = Event {
-            metadata: ObjectMeta { generate_name, ..ObjectMeta::default() },
+            metadata: ObjectMeta { generate_name, namespace: Some(namespace), ..ObjectMeta::default() },
             involved_object,
             type_: Some(severity.to_owned()),
             reason: Some(reason.to_owned()),
@@ -60,8 +68,6 @@ impl Events {
             last_timestamp: now,
             ..Event::default()
         };
-        if let Ok(event) = to_raw_value(&event) {
-            let _ = self.outbox.try_send((namespace, event));
-        }
+        let _ = self.outbox.try_send(Box::new(event));
     }
 }

@@ -4,6 +4,7 @@
 //! [`pass::Pass`], and whatever it reads from a [`cache::Cache`] queues it again on changing. So no
 //! controller maps events to objects, and none can forget to watch what it waits for.
 
+pub mod actions;
 pub mod cache;
 pub mod events;
 pub mod pass;

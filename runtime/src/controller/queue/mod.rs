@@ -198,13 +198,14 @@ impl Default for Delays {
 }
 
 impl Delays {
-    /// Logs an error, unless it only repeats the last, and names its kind.
+    /// Logs an error unless it has been told already, and returns its `result` for the metric.
     fn log_failure(&mut self, error: &Error) -> &'static str {
         if error.is_conflict() || error.is_not_found() {
             tracing::debug!(error = error.to_string(), "an object changed meanwhile; retrying");
             return "conflict";
         }
-        if self.last_error.replace(error.clone()).as_ref() != Some(error) {
+        let is_repeated = self.last_error.replace(error.clone()).as_ref() == Some(error);
+        if !is_repeated && !error.is_reported() {
             tracing::warn!(error = error.to_string(), "failed; retrying");
         }
         "error"
