@@ -49,11 +49,16 @@ impl KubevirtMachine {
 
     /// Whether the VM has ever come up. The provider ID is the record of that, as it survives a move.
     pub fn is_provisioned(&self) -> bool {
-        self.spec.provider_id.as_deref().and_then(names::vm_of_provider_id) == Some(self.name())
+        self.spec.is_provisioned_as(self.name())
     }
 }
 
 impl KubevirtMachineSpec {
+    /// Whether the provider ID names the VM of a machine with this name.
+    pub fn is_provisioned_as(&self, name: &str) -> bool {
+        self.provider_id.as_deref().and_then(names::vm_of_provider_id) == Some(name)
+    }
+
     pub fn check_strategy(&self) -> CheckStrategy {
         self.virtual_machine_bootstrap_check.as_ref().map(|check| check.check_strategy).unwrap_or_default()
     }

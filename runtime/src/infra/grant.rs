@@ -1,33 +1,10 @@
-//! Which infra cluster and namespace an object uses, and whether it may. The provider and a fleet's CCM
-//! both ask here.
+//! Whether an object may use an infra namespace.
 
-use capkv_api::meta::{Meta, ObjectReference};
+use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
 use k8s_openapi::api::core::v1::Secret;
 
 use crate::client::{Client, Key, secret};
-
-/// The infra Secret: the one referred to, else the one recorded, so that clean-up outlives a
-/// KubevirtCluster. `None` means the management cluster.
-pub fn secret(object: &impl Meta, references: [Option<&ObjectReference>; 2]) -> Option<Key> {
-    references.into_iter().find_map(|it| named_secret(object, it)).or_else(|| recorded_secret(object))
-}
-
-pub fn named_secret(object: &impl Meta, reference: Option<&ObjectReference>) -> Option<Key> {
-    let namespace = non_empty(reference?.namespace.as_deref()).unwrap_or(object.ns());
-    Some(Key::new(namespace, non_empty(reference?.name.as_deref())?))
-}
-
-pub fn recorded_secret(object: &impl Meta) -> Option<Key> {
-    let recorded = object.annotation(annotation::INFRA_SECRET)?;
-    let (namespace, name) = recorded.split_once('/').unwrap_or((object.ns(), recorded));
-    Some(Key::new(namespace, name))
-}
-
-/// The recorded namespace, else the template's, else the credentials' own.
-pub fn namespace<'a>(object: &'a impl Meta, from_template: Option<&'a str>, default: &'a str) -> &'a str {
-    object.annotation(annotation::INFRA_NAMESPACE).or(non_empty(from_template)).unwrap_or(default)
-}
 
 /// What an infra Secret lets its users do.
 #[derive(Clone, Debug, PartialEq)]
@@ -83,10 +60,6 @@ pub fn refusal(requester: &str, target: &str, grant: Option<&Grant>) -> Option<S
 /// cluster's Services at one gains the requester nothing only if it holds their credentials anyway.
 pub fn may_choose_backends(requester: &str, home_secret: Option<&Key>) -> bool {
     home_secret.is_some_and(|secret| secret.namespace == requester)
-}
-
-fn non_empty(text: Option<&str>) -> Option<&str> {
-    text.filter(|text| !text.is_empty())
 }
 
 #[cfg(test)]
