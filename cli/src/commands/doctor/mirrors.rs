@@ -1,0 +1,110 @@
+//! The check for what changes when capkv's CCM takes over from the Go one. No I/O.
+
+use capkv_api::addresses::backend_ip;
+use capkv_api::kubevirt::VirtualMachineInstance;
+use capkv_api::meta::Meta;
+use capkv_api::mirror::{FOLLOWED, is_always_denied};
+use capkv_api::names::{annotation, label};
+use k8s_openapi::api::core::v1::Service;
+use serde_json::json;
+
+use super::facts::Facts;
+use super::findings::{Findings, named};
+use super::flags::flag;
+use crate::read::kinds::Cluster;
+use crate::read::survey::is_mirror;
+
+pub fn check(facts: &Facts, findings: &mut Findings) {
+    let survey = &facts.survey;
+    cluster_names(facts, findings);
+    facts.sees_cluster_api(findings);
+    for cluster in &survey.inventory.clusters {
+        let Some(home) = survey.inventory.infrastructure(cluster).map(|it| survey.home(it)) else { continue };
+        let Some((_, site, _)) = facts.site(&home, findings) else { continue };
+        let services = findings.need(&site.services, "Services", &home).into_iter().flatten();
+        let unadopted = services.filter(|it| is_mirror(it) && it.annotation(annotation::COPIED).is_none());
+        let mirrors: Vec<_> = unadopted.filter(|it| is_of(cluster, *it)).collect();
+        if mirrors.is_empty() {
+            continue;
+        }
+        mirrors.iter().for_each(|mirror| forbidden_settings(mirror, findings));
+        held_back(facts, cluster, &mirrors, findings);
+        let vmis = findings.need(&site.vmis, "VM instances", &home).into_iter().flatten();
+        vmis.filter(|it| is_of(cluster, *it)).for_each(|vmi| unvouched_address(vmi, findings));
+    }
+}
+
+fn is_of(cluster: &Cluster, object: &impl Meta) -> bool {
+    object.label(label::CLUSTER_NAME) == Some(cluster.name())
+}
+
+fn cluster_names(facts: &Facts, findings: &mut Findings) {
+    for ccm in findings.need(&facts.ccms, "the CCMs' Deployments", "").into_iter().flatten() {
+        let stated = flag(ccm, "--cluster-name").unwrap_or("kubernetes").trim_matches(['"', '\'']);
+        if let Some(cluster) = ccm.label(label::CLUSTER_NAME).filter(|it| *it != stated)
+            && flag(ccm, "--cloud-config").is_some()
+            // Kubernetes fills in such a variable.
+            && !stated.contains("$(")
+        {
+            let message = format!("Its cluster name is {stated}, so capkv's CCM would find none of the VMs");
+            findings.fail(named(ccm), message, format!("Give it --cluster-name={cluster}"));
+        }
+    }
+}
+
+fn forbidden_settings(mirror: &Service, findings: &mut Findings) {
+    let has_external_ips = mirror.spec.iter().flat_map(|it| &it.external_ips).any(|it| !it.is_empty());
+    // MetalLB puts that one there itself.
+    let is_copied = |key: &&str| is_always_denied(key) && !key.ends_with("/ip-allocated-from-pool");
+    let keys = mirror.metadata.annotations.iter().flatten().map(|(key, _)| key.as_str()).filter(is_copied);
+    let settings: Vec<_> = has_external_ips.then_some("externalIPs").into_iter().chain(keys).collect();
+    if !settings.is_empty() {
+        findings.warn(
+            named(mirror),
+            format!("A tenant may not choose {}; each goes when the tenant next edits it", settings.join(", ")),
+            "Use loadBalancerIP in place of externalIPs, and the cloud-config's infraAnnotations for annotations",
+        );
+    }
+}
+
+fn held_back(facts: &Facts, cluster: &Cluster, mirrors: &[&Service], findings: &mut Findings) {
+    let tenant = match facts.survey.tenant(cluster) {
+        Ok(tenant) => tenant,
+        Err(obstacle) => return findings.not_checked(named(cluster), obstacle.cause(), obstacle.remedy()),
+    };
+    for service in
+        findings.need(&tenant.services, "the tenant's Services", named(cluster)).into_iter().flatten()
+    {
+        let Some(mirror) = mirrors.iter().find(|it| tenant.is_mirror_of(it, service)) else { continue };
+        let (wanted, present) = (json!(service.spec), json!(mirror.spec));
+        let fields = FOLLOWED.into_iter().filter(|it| !wanted[it].is_null() && wanted[it] != present[it]);
+        let annotations = service.metadata.annotations.iter().flatten();
+        let annotations = annotations
+            .filter(|(key, value)| !is_always_denied(key) && mirror.annotation(key) != Some(value));
+        let differing: Vec<_> = fields.chain(annotations.map(|(key, _)| key.as_str())).collect();
+        if !differing.is_empty() {
+            findings.warn(
+                named(*mirror),
+                format!(
+                    "It differs from the tenant's {} in {}, and stays so",
+                    named(service),
+                    differing.join(", ")
+                ),
+                "After the takeover, edit each of them in the tenant to have it applied",
+            );
+        }
+    }
+}
+
+fn unvouched_address(vmi: &VirtualMachineInstance, findings: &mut Findings) {
+    let address = |is_vouched| {
+        [false, true].into_iter().find_map(|ipv6| backend_ip(vmi, None, ipv6, true, |_| is_vouched))
+    };
+    if let (None, Some(address)) = (address(false), address(true)) {
+        findings.warn(
+            named(vmi),
+            format!("Only its guest agent reports {address}, so by default it would be no mirror's backend"),
+            "List that network's range in the cloud-config's loadBalancer.backendCIDRs",
+        );
+    }
+}

@@ -1,0 +1,8 @@
+//! What is read of the management, infra and tenant clusters.
+
+pub mod inventory;
+pub mod kinds;
+pub mod reader;
+pub mod rights;
+pub mod session;
+pub mod survey;
