@@ -11,9 +11,9 @@ use capkv_runtime::controller::queue::Trigger;
 use futures::future::join_all;
 use parking_lot::Mutex;
 
-use crate::config::CloudConfig;
-use crate::sites::Site;
-use crate::tenant::Tenant;
+use crate::config::cloud_config::CloudConfig;
+use crate::infra::vms::Site;
+use crate::run::tenant::Tenant;
 
 /// A failure domain that is down must not keep the rest from being served.
 const DOMAIN_PATIENCE: Duration = Duration::from_secs(2);

@@ -2,15 +2,10 @@
 
 mod config;
 mod context;
-mod files;
+mod controllers;
 mod flags;
-mod fleet;
-mod instance;
-mod load_balancer;
-mod node;
-mod single;
-mod sites;
-mod tenant;
+mod infra;
+mod run;
 
 use std::process::ExitCode;
 
@@ -19,6 +14,7 @@ use capkv_runtime::process::server::{self, Tls};
 use capkv_runtime::process::{self, Process};
 
 use crate::flags::Flags;
+use crate::run::{fleet, single};
 
 fn main() -> ExitCode {
     process::run(&flags::IGNORED, |flags: &Flags| &flags.log, run)

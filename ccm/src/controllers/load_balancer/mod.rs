@@ -1,12 +1,11 @@
 //! Gives each tenant LoadBalancer Service a mirror in the infra cluster, aimed at its NodePorts.
 
-mod backends;
+pub mod backends;
 mod copied;
 mod decide;
 mod mirror;
 mod policy;
 mod routing;
-mod slices;
 mod start;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -30,7 +29,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::context::Context;
-use backends::{Remote, Roster};
+use backends::candidates::{Remote, Roster};
 use decide::{Step, decide};
 use policy::Policy;
 

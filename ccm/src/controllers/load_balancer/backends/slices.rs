@@ -10,8 +10,8 @@ use capkv_api::names::label;
 use capkv_api::slice::{Endpoint, EndpointSlice};
 use k8s_openapi::api::core::v1::Service;
 
-use super::backends::Remote;
-use crate::config::LoadBalancer;
+use super::candidates::Remote;
+use crate::config::cloud_config::LoadBalancer;
 
 const MANAGER: &str = "capkv-ccm";
 const GO_MANAGER: &str = "kubevirt-eps-controller";

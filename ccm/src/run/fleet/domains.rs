@@ -14,7 +14,7 @@ use capkv_runtime::infra::{self, Grant};
 
 use super::Fleet;
 use super::assignment::{Obstacle, connect};
-use crate::sites::{Domain, Place};
+use crate::infra::vms::{Domain, Place};
 
 /// Each has a connection and caches, and users write the records.
 const MAX_PLACES: usize = 16;

@@ -7,10 +7,10 @@ use capkv_runtime::client::Role;
 use capkv_runtime::client::kubeconfig;
 use capkv_runtime::process::Process;
 
-use crate::config::CloudConfig;
-use crate::files::Files;
+use super::tenant::Tenant;
+use crate::config::cloud_config::CloudConfig;
+use crate::config::files::Files;
 use crate::flags::Flags;
-use crate::tenant::Tenant;
 
 pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     let path = flags.cloud_config.as_deref().context("give --cloud-config, or --fleet")?;

@@ -12,7 +12,7 @@ use capkv_runtime::yaml;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
-use crate::sites::{Domain, Place};
+use crate::infra::vms::{Domain, Place};
 
 /// A ConfigMap holds no more.
 const MAX_BYTES: u64 = 1024 * 1024;

@@ -9,7 +9,7 @@ use capkv_api::names::{label, role};
 use capkv_api::node::Node;
 use capkv_api::slice::EndpointSlice;
 
-use crate::instance;
+use crate::infra::instance;
 
 const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";

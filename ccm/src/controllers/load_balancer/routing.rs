@@ -12,9 +12,10 @@ use k8s_openapi::api::core::v1::{Endpoints, Service};
 use kube::api::DeleteParams;
 use serde_json::json;
 
+use super::backends::candidates;
+use super::backends::slices::{self, Write};
 use super::policy::Routing;
-use super::slices::{self, Write};
-use super::{LoadBalancers, backends, mirror};
+use super::{LoadBalancers, mirror};
 
 /// Enough for about 100,000 endpoints.
 const PLACEMENTS_BUDGET: usize = 32 * 1024 * 1024;
@@ -82,7 +83,7 @@ impl LoadBalancers<'_> {
             pods = (!slices.is_empty() || mirror::has_selector(service)).then_some(slices);
         }
         let roster = self.roster.get(pass);
-        let backends = roster.select(pods.as_deref().and_then(backends::hosting_nodes).as_ref());
+        let backends = roster.select(pods.as_deref().and_then(candidates::hosting_nodes).as_ref());
         let remote = self.remote.get(pass);
         let writes = slices::plan(mirror, existing, &backends, &remote, &self.context.config.load_balancer);
         for write in &writes {

@@ -11,8 +11,8 @@ use capkv_runtime::infra::{self, Grant};
 use k8s_openapi::api::core::v1::Secret;
 
 use super::Fleet;
-use crate::sites::Place;
-use crate::tenant::Tenant;
+use crate::infra::vms::Place;
+use crate::run::tenant::Tenant;
 
 const CACHE_BUDGET: usize = 16 * 1024 * 1024;
 

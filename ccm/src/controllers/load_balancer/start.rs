@@ -13,9 +13,10 @@ use capkv_runtime::controller::queue::{Next, Queue};
 use k8s_openapi::api::core::v1::{Event, Service};
 use k8s_openapi::jiff::Timestamp;
 
-use super::backends::{self, Remote, Roster};
+use super::backends::candidates::{self, Remote, Roster};
+use super::backends::slices;
 use super::policy::{Policy, Routing};
-use super::{LoadBalancers, MIRRORS, decide, routing, slices};
+use super::{LoadBalancers, MIRRORS, decide, routing};
 use crate::context::Context;
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
@@ -134,7 +135,7 @@ impl<'a> LoadBalancers<'a> {
             is_partly_blind || domain.is_some_and(|domain| !proven.contains(domain))
         };
         let doubtful: Vec<_> = nodes.iter().filter(may_be_out_of_sight).cloned().collect();
-        remote.unseen = backends::unseen_vms(&doubtful, &vmis);
+        remote.unseen = candidates::unseen_vms(&doubtful, &vmis);
         self.remote.set(remote);
         self.roster.set(Roster::of(&nodes, &vmis).remembering(&self.roster.get(&Pass::unwatched())));
     }

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::Nodes;
 use super::decide::taints_without;
-use crate::sites::Sighting;
+use crate::infra::vms::Sighting;
 
 const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 /// For a VM that lacks the cluster's label, and so cannot be watched.

@@ -8,12 +8,12 @@ use capkv_runtime::controller::queue::Queue;
 use capkv_runtime::process::Process;
 use capkv_runtime::process::leader::Election;
 
-use crate::config::CloudConfig;
+use crate::config::cloud_config::CloudConfig;
 use crate::context::Context;
+use crate::controllers::load_balancer::LoadBalancers;
+use crate::controllers::node::Nodes;
 use crate::flags::{Controller, Flags};
-use crate::load_balancer::LoadBalancers;
-use crate::node::Nodes;
-use crate::sites::Place;
+use crate::infra::vms::Place;
 
 #[derive(Clone)]
 pub struct Tenant {

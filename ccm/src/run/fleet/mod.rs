@@ -27,8 +27,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tracing::Instrument;
 
-use crate::config::CloudConfig;
-use crate::files::Files;
+use crate::config::cloud_config::CloudConfig;
+use crate::config::files::Files;
 use crate::flags::Flags;
 use assignment::{Assignment, Obstacle};
 

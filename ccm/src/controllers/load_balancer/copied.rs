@@ -114,8 +114,8 @@ fn compare<'a>(
 
 #[cfg(test)]
 mod tests {
-    use super::super::policy::tests::policy;
     use super::*;
+    use crate::controllers::load_balancer::policy::tests::policy;
 
     fn service(spec: Value, annotations: Value) -> Service {
         serde_json::from_value(json!({ "metadata": { "annotations": annotations }, "spec": spec })).unwrap()

@@ -77,8 +77,8 @@ fn with_allocated_node_ports(ports: &[ServicePort], mirror: &Service) -> Vec<Ser
 
 #[cfg(test)]
 mod tests {
-    use super::super::policy::tests::policy;
     use super::*;
+    use crate::controllers::load_balancer::policy::tests::policy;
 
     #[test]
     fn a_mirror_aims_at_the_node_ports_and_is_then_current() {

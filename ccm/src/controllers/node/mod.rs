@@ -17,8 +17,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::context::Context;
-use crate::instance::{self, NoMatch};
-use crate::sites::Place;
+use crate::infra::instance::{self, NoMatch};
+use crate::infra::vms::Place;
 use decide::{Step, UNINITIALIZED};
 use labels::Host;
 

@@ -9,7 +9,7 @@ use capkv_runtime::digest;
 use k8s_openapi::api::core::v1::Service;
 use serde_json::{Value, json};
 
-use crate::config::CloudConfig;
+use crate::config::cloud_config::CloudConfig;
 
 /// Who decides where a mirror's traffic goes.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -111,8 +111,8 @@ pub fn ingress(service: &Service) -> Vec<LoadBalancerIngress> {
 mod tests {
     use serde_json::json;
 
-    use super::super::policy::tests::policy;
     use super::*;
+    use crate::controllers::load_balancer::policy::tests::policy;
 
     #[test]
     fn only_a_live_read_deletes_and_only_our_own_mirror() {

@@ -1,0 +1,4 @@
+//! Which VMs take a mirror's traffic, and the EndpointSlices that say so.
+
+pub mod candidates;
+pub mod slices;

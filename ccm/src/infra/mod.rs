@@ -1,0 +1,4 @@
+//! The infra clusters of one tenant, their VMs, and which VM a Node is.
+
+pub mod instance;
+pub mod vms;
