@@ -1,4 +1,4 @@
-const PROTOCOL: &str = "src/autoscaler/protocol.proto";
+const PROTOCOL: &str = "src/servers/autoscaler/protocol.proto";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed={PROTOCOL}");

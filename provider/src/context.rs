@@ -22,12 +22,12 @@ use capkv_runtime::controller::secrets::Secrets;
 use capkv_runtime::infra::{self, recorded_secret};
 use k8s_openapi::api::core::v1::Secret;
 
-use crate::connection::Connection;
+use crate::connections::connection::Connection;
+use crate::connections::placement::Placement;
+use crate::connections::remotes::{self, Remotes};
+use crate::controllers::machine::Memory;
 use crate::flags::Flags;
-use crate::machine::Memory;
-use crate::placement::Placement;
-use crate::remote::{self, Remotes};
-use crate::verdict::{Halt, Verdict};
+use crate::status::verdict::{Halt, Verdict};
 
 pub struct Context<'a> {
     pub client: &'a Client,
@@ -162,7 +162,7 @@ impl<'a> Context<'a> {
         let (connection, grant) = match &secret {
             None => (self.local.clone(), None),
             Some(key) => {
-                let remote = self.remotes.get(pass, &self.secrets, key, remote::INFRA).await;
+                let remote = self.remotes.get(pass, &self.secrets, key, remotes::INFRA).await;
                 let remote = remote
                     .map_err(|error| Halt::Unwatched(invalid(format!("Cannot read Secret {key}: {error}"))))?
                     .map_err(|cause| Halt::Watched(invalid(cause)))?;
@@ -205,7 +205,7 @@ impl<'a> Context<'a> {
 
     pub async fn tenant_connection(&self, pass: &Pass, cluster: &Cluster) -> Result<Arc<Connection>, Halt> {
         let key = Key::new(cluster.ns(), &names::kubeconfig_secret(cluster.name()));
-        let remote = self.remotes.get(pass, &self.secrets, &key, remote::TENANT).await;
+        let remote = self.remotes.get(pass, &self.secrets, &key, remotes::TENANT).await;
         let remote = remote
             .map_err(|error| {
                 Halt::Unwatched(tenant_unreachable(format!("Cannot read Secret {key}: {error}")))

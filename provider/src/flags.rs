@@ -72,7 +72,7 @@ pub struct Flags {
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Serve Cluster Autoscaler's externalgrpc protocol for one cluster
-    Autoscaler(crate::autoscaler::Flags),
+    Autoscaler(crate::servers::autoscaler::Flags),
 }
 
 impl Flags {

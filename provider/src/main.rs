@@ -3,23 +3,13 @@
 //! Each reconciled kind has a module in three layers: `observe` gathers facts, `decide` is a pure
 //! function from facts to the next step, and the module's root performs that step.
 
-mod autoscaler;
-mod cluster;
-mod connection;
+mod connections;
 mod context;
-mod control_plane;
+mod controllers;
 mod flags;
-mod infra_secret;
-mod machine;
-mod movable;
-mod pause;
-mod placement;
-mod quantity;
-mod remediation;
-mod remote;
-mod template;
-mod verdict;
-mod webhook;
+mod servers;
+mod status;
+mod vm;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -37,7 +27,9 @@ use capkv_runtime::process::server::{self, Tls};
 use capkv_runtime::process::{self, Process};
 
 use crate::context::{Context, Triggers};
+use crate::controllers::{cluster, infra_secret, machine, remediation, template};
 use crate::flags::{Command, Flags};
+use crate::servers::{autoscaler, webhook};
 
 /// The Go provider's lease, so that the two never run at once.
 const LEASE: &str = "controller-leader-election-capk";

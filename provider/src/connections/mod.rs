@@ -1,0 +1,5 @@
+//! Infra and tenant clusters, their watches, and where an object has its infrastructure.
+
+pub mod connection;
+pub mod placement;
+pub mod remotes;

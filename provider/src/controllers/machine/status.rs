@@ -1,0 +1,167 @@
+//! The whole status of a KubevirtMachine. No I/O.
+
+use capkv_api::addresses;
+use capkv_api::condition::{self, Condition, READY, Truth};
+use capkv_api::kubestellar::presumed_instance;
+use capkv_api::kubevirt::VirtualMachineInstance;
+use capkv_api::machine::{KubevirtMachine, KubevirtMachineStatus, MachineAddress};
+use capkv_api::meta::{Initialization, Meta};
+use capkv_api::names;
+use capkv_api::node::{Node, NodeStatus};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::NodeAddress;
+
+use super::decide::{Observed, bootstrap_check};
+use crate::status::pause;
+use crate::status::verdict::Verdict;
+
+pub const EVACUATED: &str = "HostEvacuated";
+pub const MEMBER_SAFE: &str = "MemberSafe";
+pub const USER_DATA: &str = "UserDataUpToDate";
+
+/// What a pass found out, beyond what it observed.
+#[derive(Default)]
+pub struct Findings<'a> {
+    pub node: Option<&'a Node>,
+    /// Without it, the stored verdict on the Node stays.
+    pub node_verdict: Option<Verdict>,
+    pub evacuation: Option<Verdict>,
+    pub member: Option<Verdict>,
+    pub user_data: Option<Verdict>,
+}
+
+impl Findings<'_> {
+    /// The conditions that are there only while they are false.
+    pub fn transient(&self) -> impl Iterator<Item = (&'static str, &Verdict)> {
+        [(EVACUATED, &self.evacuation), (MEMBER_SAFE, &self.member), (USER_DATA, &self.user_data)]
+            .into_iter()
+            .filter_map(|(kind, it)| Some((kind, it.as_ref()?)))
+    }
+}
+
+/// Also returns the verdict on readiness.
+pub fn status(
+    seen: &Observed,
+    vm: &Verdict,
+    found: &Findings,
+    now: Timestamp,
+) -> (KubevirtMachineStatus, Verdict) {
+    let (machine, node) = (seen.machine.as_ref(), found.node_verdict.as_ref());
+    let stored = machine.status.clone().unwrap_or_default();
+    let bootstrap = bootstrap_check(seen);
+    let ready = Verdict::summary([vm, &bootstrap]);
+    let conditions = [
+        Some(ready.condition(READY)),
+        Some(vm.condition("VMProvisioned")),
+        Some(bootstrap.condition("BootstrapExecSucceeded")),
+        seen.our_vmi().and_then(live_migratable),
+        node.map(|node| node.condition("NodeProviderIDSet")),
+        Some(pause::condition(false)),
+    ];
+    let transient = found.transient().map(|(kind, verdict)| verdict.condition(kind));
+    let conditions = conditions.into_iter().flatten().chain(transient).collect();
+    // A rebooting guest reports no addresses, so an empty list is not news.
+    let delivered = seen.our_vm().filter(|_| seen.is_delivered());
+    let presumed = delivered.and_then(|vm| presumed_instance(vm, found.node, None));
+    let addresses = seen
+        .our_vmi()
+        .or(presumed.as_ref())
+        .and_then(|vmi| reported_addresses(machine, vmi, found.node, stored.addresses.as_deref()));
+    let generation = machine.metadata.generation;
+    let status = KubevirtMachineStatus {
+        ready: ready.is_good(),
+        initialization: machine.is_provisioned().then_some(Initialization { provisioned: Some(true) }),
+        addresses: addresses.or(stored.addresses),
+        conditions: condition::merge_transient(
+            &stored.conditions,
+            conditions,
+            &[EVACUATED, MEMBER_SAFE, USER_DATA],
+            generation,
+            now,
+        ),
+        failure_domain: machine.annotation(names::annotation::FAILURE_DOMAIN).map(Into::into),
+        node_updated: node.map(Verdict::is_good).or(stored.node_updated),
+        load_balancer_configured: stored.load_balancer_configured,
+        failure_reason: stored.failure_reason.filter(|_| !ready.is_good()),
+        failure_message: stored.failure_message.filter(|_| !ready.is_good()),
+        observed_generation: generation,
+    };
+    (status, ready)
+}
+
+/// Whether the new status differs from the stored one in nothing but messages.
+pub fn is_progress(machine: &KubevirtMachine, new: &KubevirtMachineStatus) -> bool {
+    let wordless = |mut status: KubevirtMachineStatus| {
+        status.conditions.iter_mut().for_each(|condition| condition.message = None);
+        status
+    };
+    machine.status.clone().is_some_and(|stored| stored != *new && wordless(stored) == wordless(new.clone()))
+}
+
+pub fn paused(machine: &KubevirtMachine, now: Timestamp) -> KubevirtMachineStatus {
+    let mut status = machine.status.clone().unwrap_or_default();
+    status.conditions =
+        condition::merge(&status.conditions, [pause::condition(true)], machine.metadata.generation, now);
+    status
+}
+
+pub fn node_verdict(machine: &KubevirtMachine, node: Option<&Node>) -> Verdict {
+    match node.map(|node| (node.name(), node.provider_id())) {
+        None => {
+            Verdict::waiting("WaitingForNode", "No Node of this machine's name has registered in the tenant")
+        }
+        Some((name, None)) => {
+            Verdict::waiting("SettingProviderID", format!("Node {name} has no provider ID yet"))
+        }
+        Some((_, Some(id))) if id == names::provider_id(machine.name()) => Verdict::good("ProviderIDSet", ""),
+        Some((name, Some(id))) if name != machine.name() && names::vm_of_provider_id(id).is_some() => {
+            let message = format!(
+                "Node {name} has provider ID {id}, so another VM has this one's hostname. Delete the Machine \
+                 to replace it"
+            );
+            Verdict::problem("ForeignProviderID", message)
+        }
+        Some((name, Some(id))) => Verdict::problem(
+            "ForeignProviderID",
+            format!(
+                "Node {name} has provider ID {id}, so Cluster API will not find it. Check the kubelet's flags"
+            ),
+        ),
+    }
+}
+
+/// While the Node cannot be seen, the address that led before stands in for its kubelet's.
+fn reported_addresses(
+    machine: &KubevirtMachine,
+    vmi: &VirtualMachineInstance,
+    node: Option<&Node>,
+    stored: Option<&[MachineAddress]>,
+) -> Option<Vec<MachineAddress>> {
+    let remembered = stored.map(|stored| {
+        let addresses =
+            stored.iter().map(|it| NodeAddress { type_: it.kind.clone(), address: it.address.clone() });
+        Node {
+            status: Some(NodeStatus { addresses: addresses.collect(), ..NodeStatus::default() }),
+            ..Node::default()
+        }
+    });
+    let entry = |kind: &str, address: String| MachineAddress { kind: kind.into(), address };
+    let ips = addresses::node_addresses(vmi, node.or(remembered.as_ref()));
+    let hostname = vmi.spec.hostname.as_deref().filter(|it| !it.is_empty()).unwrap_or(machine.name());
+    (!ips.is_empty()).then(|| {
+        std::iter::once(entry("Hostname", hostname.into()))
+            .chain(ips.iter().map(|(kind, ip)| entry(kind.as_str(), ip.to_string())))
+            .chain([entry("InternalDNS", hostname.into())])
+            .collect()
+    })
+}
+
+fn live_migratable(vmi: &VirtualMachineInstance) -> Option<Condition> {
+    const KIND: &str = "VMLiveMigratable";
+    let reported = vmi.condition("LiveMigratable")?;
+    Some(match reported.reason.as_str() {
+        _ if reported.is_true() => Condition::new(KIND, Truth::True, KIND, ""),
+        "" => Condition::new(KIND, Truth::False, "NotMigratable", &reported.message),
+        reason => Condition::new(KIND, Truth::False, reason, &reported.message),
+    })
+}

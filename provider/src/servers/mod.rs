@@ -1,0 +1,4 @@
+//! What the provider serves to others.
+
+pub mod autoscaler;
+pub mod webhook;

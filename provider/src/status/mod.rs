@@ -1,0 +1,4 @@
+//! How the state of an object is told.
+
+pub mod pause;
+pub mod verdict;

@@ -1,0 +1,13 @@
+//! What every controller needs to know of a machine's VM.
+
+pub mod boot_disk;
+pub mod capacity;
+pub mod control_plane;
+pub mod failure_domain;
+pub mod hostname;
+pub mod kubestellar;
+pub mod movable;
+pub mod network_config;
+pub mod quantity;
+pub mod readiness;
+pub mod spec;
