@@ -74,6 +74,10 @@ pub struct MachineProgress {
 }
 
 impl Machine {
+    pub fn is_control_plane(&self) -> bool {
+        self.label(crate::names::label::CONTROL_PLANE).is_some()
+    }
+
     /// Whether Cluster API has ever found its Node.
     pub fn has_joined(&self) -> bool {
         self.status.as_ref().is_some_and(|status| status.node_ref.is_some())

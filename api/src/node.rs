@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{NodeAddress, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 resource! {
     Node(NodeSpec, NodeStatus) in "", "v1", "nodes", ClusterResourceScope
@@ -14,6 +14,17 @@ pub struct NodeSpec {
     #[serde(rename = "providerID")]
     provider_id: String,
     pub unschedulable: bool,
+    pub taints: Option<Vec<Taint>>,
+}
+
+/// The fields of a Node's spec that a patch sets.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct NodeSpecPatch {
+    #[serde(rename = "providerID", skip_serializing_if = "Option::is_none")]
+    pub provider_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unschedulable: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub taints: Option<Vec<Taint>>,
 }
 

@@ -4,30 +4,26 @@ use std::sync::Arc;
 
 use capkv_api::capi::{Cluster, Machine};
 use capkv_api::cluster::KubevirtCluster;
-use capkv_api::drain_rule::MachineDrainRule;
-use capkv_api::ipam::IPAddressClaim;
 use capkv_api::machine::{KubevirtMachine, KubevirtMachineTemplate};
 use capkv_api::meta::{Meta, keep_annotations, keep_labels};
-use capkv_api::names::{self, annotation, finalizer, is_dns_label, label};
-use capkv_api::node::Node;
+use capkv_api::names::{self, annotation, label};
 use capkv_api::remediation::KubevirtRemediation;
-use capkv_api::workload::Deployment;
-use capkv_runtime::client::{Client, Error, Key, Kind};
+use capkv_runtime::client::{self, Client, Key, Kind, Role};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
 use capkv_runtime::controller::events::Events;
 use capkv_runtime::controller::pass::{Pass, Shared};
-use capkv_runtime::controller::pending_creates::PendingCreates;
 use capkv_runtime::controller::queue::Trigger;
 use capkv_runtime::controller::secrets::Secrets;
-use capkv_runtime::infra::{self, recorded_secret};
+use capkv_runtime::infra::{Location, recorded_secret};
 use k8s_openapi::api::core::v1::Secret;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::connections::connection::Connection;
-use crate::connections::placement::Placement;
-use crate::connections::remotes::{self, Remotes};
-use crate::controllers::machine::Memory;
+use crate::connections::remotes::{Remote, Remotes};
+use crate::connections::target::InfraTarget;
+use crate::connections::tenant::Tenant;
 use crate::flags::Flags;
-use crate::status::verdict::{Halt, Verdict};
+use crate::status::{Blocked, Reason, Verdict};
 
 pub struct Context<'a> {
     pub client: &'a Client,
@@ -45,17 +41,10 @@ pub struct Context<'a> {
     pub kubevirt_machines: Cache<KubevirtMachine>,
     pub remediations: Cache<KubevirtRemediation>,
     pub templates: Cache<KubevirtMachineTemplate>,
-    /// Watches on the CCM Deployments of clusters that are being deleted.
-    pub extra_deployments: Shared<Key, Cache<Deployment>>,
-    /// Watches on the namespaces in which a machine has static addresses.
-    pub address_claims: Shared<String, Cache<IPAddressClaim>>,
-    /// Watches on the namespaces in which a Node is being drained.
-    pub drain_rules: Shared<String, Cache<MachineDrainRule>>,
-    pub memory: Memory,
-    pub pending_creates: PendingCreates,
-    polling_warnings: Shared<String, ()>,
+    cluster_locks: Shared<Key, Mutex<()>>,
     local: Arc<Connection>,
-    remotes: Remotes,
+    infra_clusters: Remotes,
+    tenants: Remotes,
 }
 
 pub struct Triggers {
@@ -64,15 +53,6 @@ pub struct Triggers {
     pub remediations: Trigger,
     pub templates: Trigger,
     pub infra_secrets: Trigger,
-}
-
-/// An infra cluster as one object may use it.
-pub struct Site {
-    pub connection: Arc<Connection>,
-    pub namespace: String,
-    watches_all_namespaces: bool,
-    secret: Option<Key>,
-    pub refusal: Option<Verdict>,
 }
 
 impl<'a> Context<'a> {
@@ -109,14 +89,10 @@ impl<'a> Context<'a> {
                 Watch::all().trigger(triggers.remediations.clone()),
             ),
             templates: Cache::namespaced(client, namespace, Watch::all().trigger(triggers.templates.clone())),
-            extra_deployments: Shared::default(),
-            address_claims: Shared::default(),
-            drain_rules: Shared::default(),
-            memory: Memory::default(),
-            pending_creates: PendingCreates::default(),
-            polling_warnings: Shared::default(),
+            cluster_locks: Shared::default(),
             local: Connection::new(client.clone()),
-            remotes: Remotes::default(),
+            infra_clusters: Remotes::new(Role::Infra),
+            tenants: Remotes::new(Role::Tenant),
             client,
             events,
             flags,
@@ -126,24 +102,7 @@ impl<'a> Context<'a> {
         context.machines.synced().await;
         context.kubevirt_clusters.synced().await;
         context.kubevirt_machines.synced().await;
-        context.doubt_the_unfinished();
         context
-    }
-
-    /// A former leader may have been in the middle of making a VM or a Service.
-    fn doubt_the_unfinished(&self) {
-        for machine in self.kubevirt_machines.all(&Pass::unwatched()) {
-            if machine.has_finalizer(finalizer::MACHINE) && !machine.is_provisioned() {
-                self.pending_creates.assume_pending(machine.as_ref());
-            }
-        }
-        for cluster in self.kubevirt_clusters.all(&Pass::unwatched()) {
-            if cluster.has_finalizer(finalizer::CLUSTER)
-                && !cluster.status.as_ref().is_some_and(|it| it.ready)
-            {
-                self.pending_creates.assume_pending(cluster.as_ref());
-            }
-        }
     }
 
     pub fn passes_filter(&self, object: &impl Meta) -> bool {
@@ -151,136 +110,107 @@ impl<'a> Context<'a> {
             || object.label(label::WATCH_FILTER) == Some(&self.flags.watch_filter)
     }
 
-    pub async fn site(
+    /// Makes an Event about what has been done.
+    pub fn tell(&self, object: &impl Kind, reason: Reason, message: &str) {
+        self.events.normal(object, reason.as_str(), message);
+    }
+
+    pub fn warn(&self, object: &impl Kind, reason: Reason, message: &str) {
+        self.events.warning(object, reason.as_str(), message);
+    }
+
+    /// Says once, in an Event, that these credentials make the provider slow.
+    pub fn warn_of_polling(&self, pass: &Pass, object: &impl Kind, kinds: &str) {
+        let message =
+            format!("The infra credentials may not list and watch {kinds}, so changes are seen late");
+        self.events.warn_once(pass, object, Reason::Polling.as_str(), &message);
+    }
+
+    /// Held while one of a Cluster's machines takes its turn to leave a host, and while a member is restarted.
+    pub async fn lock_cluster(&self, pass: &Pass, cluster: Key) -> OwnedMutexGuard<()> {
+        self.cluster_locks.get_or_start(pass, cluster, Mutex::default).lock_owned().await
+    }
+
+    /// The infra cluster and namespace at an object's location.
+    pub async fn infra(
         &self,
         pass: &Pass,
         object: &impl Meta,
-        secret: Option<Key>,
-        template_namespace: Option<&str>,
-    ) -> Result<Site, Halt> {
-        let invalid = |cause: String| Verdict::problem("InvalidInfraCredentials", cause);
-        let (connection, grant) = match &secret {
+        location: Location,
+    ) -> Result<InfraTarget, Blocked> {
+        let (connection, grant) = match &location.secret {
             None => (self.local.clone(), None),
             Some(key) => {
-                let remote = self.remotes.get(pass, &self.secrets, key, remotes::INFRA).await;
-                let remote = remote
-                    .map_err(|error| Halt::Unwatched(invalid(format!("Cannot read Secret {key}: {error}"))))?
-                    .map_err(|cause| Halt::Watched(invalid(cause)))?;
+                let remote = self.infra_clusters.get(pass, &self.secrets, key).await;
+                let invalid = |cause| Verdict::problem(Reason::InvalidInfraCredentials, cause);
+                let remote = usable(remote, key, invalid)?;
                 (remote.connection, Some(remote.grant))
             }
         };
-        let default = grant.as_ref().map_or(object.ns(), |grant| &grant.namespace);
-        let namespace = infra::namespace(object, template_namespace, default).to_owned();
-        if !is_dns_label(&namespace) {
+        let Some(target) = location.resolve(object.ns(), grant.as_ref(), self.flags.allow_cross_namespace)
+        else {
             let message =
                 "The infra namespace, given by the template or the infra Secret, is not a valid name";
-            return Err(Halt::Watched(Verdict::problem("InvalidNamespace", message)));
+            return Err(Blocked::UntilChange(Verdict::problem(Reason::InvalidNamespace, message)));
+        };
+        if target.refusal.is_none() {
+            self.queue_unmarked_secret(object);
         }
-        let refusal = infra::refusal(object.ns(), &namespace, grant.as_ref())
-            .map(|cause| Verdict::problem("NamespaceNotAllowed", cause));
-        let refusal = refusal.filter(|_| !self.flags.allow_cross_namespace);
-        if let Some(key) = recorded_secret(object).filter(|_| refusal.is_none())
+        Ok(InfraTarget {
+            connection,
+            namespace: target.namespace,
+            watches_all_namespaces: location.secret.is_none() && self.flags.namespace().is_none(),
+            secret: location.secret,
+            refusal: target.refusal.map(|cause| Verdict::problem(Reason::NamespaceNotAllowed, cause)),
+        })
+    }
+
+    /// An infra Secret is watched only once it has our label, so its first user has to queue it.
+    fn queue_unmarked_secret(&self, user: &impl Meta) {
+        if let Some(key) = recorded_secret(user)
             && self.flags.namespace().is_none_or(|watched| watched == key.namespace)
             && self.infra_secrets.get(&Pass::unwatched(), &key).is_none()
         {
             self.triggers.infra_secrets.add(key);
         }
-        Ok(Site {
-            watches_all_namespaces: secret.is_none() && self.flags.namespace().is_none(),
-            refusal,
-            connection,
-            namespace,
-            secret,
-        })
     }
 
-    /// Says once, in an Event, that these credentials make the provider slow.
-    pub fn warn_of_polling(&self, pass: &Pass, object: &impl Kind, kinds: &str) {
-        self.polling_warnings.get_or_start(pass, object.unique_id().into(), || {
-            let message =
-                format!("The infra credentials may not list and watch {kinds}, so changes are seen late");
-            self.events.warning(object, "Polling", &message);
-        });
-    }
-
-    pub async fn tenant_connection(&self, pass: &Pass, cluster: &Cluster) -> Result<Arc<Connection>, Halt> {
-        let key = Key::new(cluster.ns(), &names::kubeconfig_secret(cluster.name()));
-        let remote = self.remotes.get(pass, &self.secrets, &key, remotes::TENANT).await;
-        let remote = remote
-            .map_err(|error| {
-                Halt::Unwatched(tenant_unreachable(format!("Cannot read Secret {key}: {error}")))
-            })?
-            .map_err(|cause| Halt::Watched(tenant_unreachable(cause)))?;
-        Ok(remote.connection)
-    }
-
-    /// The tenant cluster and its Nodes, once they can be seen.
-    pub async fn tenant(
+    pub async fn tenant_connection(
         &self,
         pass: &Pass,
         cluster: &Cluster,
-    ) -> Result<(Arc<Connection>, Arc<Cache<Node>>), Halt> {
+    ) -> Result<Arc<Connection>, Blocked> {
+        let key = Key::new(cluster.ns(), &names::kubeconfig_secret(cluster.name()));
+        let remote = self.tenants.get(pass, &self.secrets, &key).await;
+        Ok(usable(remote, &key, tenant_unreachable)?.connection)
+    }
+
+    /// The tenant cluster, once its Nodes can be seen.
+    pub async fn tenant(&self, pass: &Pass, cluster: &Cluster) -> Result<Tenant, Blocked> {
         let connection = self.tenant_connection(pass, cluster).await?;
         let nodes = connection.nodes(pass);
         match nodes.health_as_whole(pass) {
-            Health::Synced => Ok((connection, nodes)),
-            Health::Loading => Err(Halt::Loading),
+            Health::Synced => Ok(Tenant { connection, nodes }),
+            Health::Loading => Err(Blocked::Loading),
             Health::Failing(error) => {
-                Err(Halt::Watched(tenant_unreachable(format!("Cannot watch Nodes: {error}"))))
+                Err(Blocked::UntilChange(tenant_unreachable(format!("Cannot watch Nodes: {error}"))))
             }
         }
     }
 }
 
-impl Site {
-    /// Remote credentials are usually good for one namespace only.
-    pub fn scope(&self) -> Option<&str> {
-        (!self.watches_all_namespaces).then_some(&self.namespace)
+fn usable(
+    remote: client::Result<Result<Remote, String>>,
+    secret: &Key,
+    verdict: fn(String) -> Verdict,
+) -> Result<Remote, Blocked> {
+    match remote {
+        Ok(Ok(remote)) => Ok(remote),
+        Ok(Err(cause)) => Err(Blocked::UntilChange(verdict(cause))),
+        Err(error) => Err(Blocked::UntilRetry(verdict(format!("Cannot read Secret {secret}: {error}")))),
     }
-
-    /// Call this only after [`require_synced`], so that a dead cluster does not hold up a worker.
-    pub async fn placement(&self) -> Result<Placement, Halt> {
-        let cluster = match (self.connection.uid().await.map_err(unreachable)?, &self.secret) {
-            (Some(uid), _) => uid,
-            (None, Some(_)) => self.connection.client.server(),
-            // Seen from a Pod, every cluster has the same URL.
-            (None, None) => {
-                return Err(unreachable(Error::other(
-                    "the provider's role may not get namespace kube-system",
-                )));
-            }
-        };
-        Ok(Placement {
-            cluster: cluster.to_owned(),
-            namespace: self.namespace.clone(),
-            secret: self.secret.clone(),
-            refusal: self.refusal.clone(),
-        })
-    }
-}
-
-/// A cache that may not list is as good, because reads from it then poll.
-pub fn require_synced<K: Kind + PartialEq>(cache: &Cache<K>, pass: &Pass) -> Result<(), Halt> {
-    let cause = match cache.health_as_whole(pass) {
-        Health::Synced => return Ok(()),
-        Health::Loading => return Err(Halt::Loading),
-        Health::Failing(error) if error.is_forbidden() => return Ok(()),
-        Health::Failing(error) if error.is_not_found() => {
-            "they are not served; is KubeVirt installed?".into()
-        }
-        Health::Failing(error) => error.to_string(),
-    };
-    let message = format!("Cannot watch {} in the infra cluster: {cause}", K::plural(&()));
-    Err(Halt::Watched(Verdict::unknown("InfraClusterUnreachable", message)))
 }
 
 fn tenant_unreachable(cause: String) -> Verdict {
-    Verdict::unknown("TenantUnreachable", cause)
-}
-
-pub fn unreachable(error: Error) -> Halt {
-    Halt::Unwatched(Verdict::unknown(
-        "InfraClusterUnreachable",
-        format!("Cannot read the infra cluster: {error}"),
-    ))
+    Verdict::unknown(Reason::TenantUnreachable, cause)
 }

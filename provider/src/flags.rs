@@ -1,10 +1,12 @@
 //! The command line, a superset of the Go provider's.
 
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use capkv_api::names::is_dns_label;
-use capkv_runtime::process::flags::{Ignored, Listen, listen, switch};
+use capkv_api::names::{is_dns_label, is_label_value, is_object_name};
+use capkv_runtime::process::flags::{Ignored, Listen, duration, listen, switch};
 use capkv_runtime::process::leader::LeaseFlags;
 use capkv_runtime::process::server::TlsVersion;
 use capkv_runtime::telemetry::logging::LogFlags;
@@ -72,7 +74,34 @@ pub struct Flags {
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Serve Cluster Autoscaler's externalgrpc protocol for one cluster
-    Autoscaler(crate::servers::autoscaler::Flags),
+    Autoscaler(AutoscalerFlags),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct AutoscalerFlags {
+    /// Credentials for the management cluster [default: $KUBECONFIG, the Pod's, ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The Cluster's namespace [default: the credentials']
+    #[arg(long, value_parser = one_namespace)]
+    pub namespace: Option<String>,
+    /// The one Cluster that callers may scale
+    #[arg(long, value_parser = cluster_name, value_name = "NAME")]
+    pub cluster_name: String,
+    /// Where to serve gRPC
+    #[arg(long, default_value = ":8086", value_parser = address, value_name = "ADDRESS")]
+    pub listen: SocketAddr,
+    /// Where the server's tls.crt and tls.key are, and ca.crt, which signs its callers' certificates
+    #[arg(long, value_name = "FOLDER")]
+    pub cert_dir: PathBuf,
+    /// How long a VM may find no host, or no quota, before it is reported as out of resources
+    #[arg(long, default_value = "5m", value_parser = duration, value_name = "DURATION")]
+    pub placement_timeout: Duration,
+    /// Where to serve /healthz and /readyz; 0 turns them off
+    #[arg(long, default_value = "0", value_parser = listen, value_name = "ADDRESS")]
+    pub health_addr: Listen,
+    #[command(flatten)]
+    pub log: LogFlags,
 }
 
 impl Flags {
@@ -87,4 +116,16 @@ impl Flags {
 
 fn namespace(text: &str) -> Result<String, &'static str> {
     (text.is_empty() || is_dns_label(text)).then(|| text.to_owned()).ok_or("not a valid namespace name")
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    listen(text)?.0.ok_or_else(|| "expected host:port or :port".into())
+}
+
+fn one_namespace(text: &str) -> Result<String, &'static str> {
+    is_dns_label(text).then(|| text.to_owned()).ok_or("not a valid namespace name")
+}
+
+fn cluster_name(text: &str) -> Result<String, &'static str> {
+    (is_object_name(text) && is_label_value(text)).then(|| text.to_owned()).ok_or("not a valid cluster name")
 }

@@ -1,7 +1,6 @@
 //! The Cluster API infrastructure provider for KubeVirt.
 //!
-//! Each reconciled kind has a module in three layers: `observe` gathers facts, `decide` is a pure
-//! function from facts to the next step, and the module's root performs that step.
+//! Each controller observes, decides, acts and reports; see `docs/architecture.md`.
 
 mod connections;
 mod context;
@@ -92,12 +91,14 @@ async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::R
     };
     let (events, delivery) = Events::new(client, "capkv-provider");
     let context = Context::start(client, flags, events, triggers).await;
+    let cluster_state = cluster::State::start(&context);
+    let machine_state = machine::State::start(&context);
     process.set_ready();
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
     let workers = flags.concurrency.get();
     tokio::join!(
-        clusters.run(workers, |key, pass| cluster::reconcile(&context, key, pass)),
-        machines.run(workers, |key, pass| machine::reconcile(&context, key, pass)),
+        clusters.run(workers, |key, pass| cluster::reconcile(&context, &cluster_state, key, pass)),
+        machines.run(workers, |key, pass| machine::reconcile(&context, &machine_state, key, pass)),
         remediations.run(workers, |key, pass| remediation::reconcile(&context, key, pass)),
         templates.run(workers, |key, pass| template::reconcile(&context, key, pass)),
         secrets.run(workers, |key, pass| infra_secret::reconcile(&context, key, pass)),

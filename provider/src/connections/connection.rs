@@ -16,7 +16,7 @@ use capkv_api::names::{annotation, label};
 use capkv_api::node::Node;
 use capkv_api::slice::EndpointSlice;
 use capkv_api::workload::{Namespace, Pod};
-use capkv_runtime::client::{self, Client, Key};
+use capkv_runtime::client::{self, Client, Key, selector};
 use capkv_runtime::controller::cache::{Cache, Watch};
 use capkv_runtime::controller::pass::{Pass, Shared};
 use k8s_openapi::api::core::v1::{Event, Service};
@@ -143,8 +143,9 @@ impl Connection {
     /// The provider's own, grouped by their Service.
     pub fn slices(&self, pass: &Pass, namespace: &str) -> Arc<Cache<EndpointSlice>> {
         self.watches.slices.get_or_start(pass, namespace.into(), || {
-            let watch = Watch::<EndpointSlice>::labelled(format!("{}={SLICE_MANAGER}", label::SLICE_MANAGER))
-                .group_by(|slice| Some(Key::new(slice.ns(), slice.label(label::SLICE_SERVICE)?)));
+            let watch =
+                Watch::<EndpointSlice>::labelled(selector([(label::SLICE_MANAGER, Some(SLICE_MANAGER))]))
+                    .group_by(|slice| Some(Key::new(slice.ns(), slice.label(label::SLICE_SERVICE)?)));
             Cache::namespaced(&self.client, Some(namespace), watch)
         })
     }

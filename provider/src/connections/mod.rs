@@ -3,3 +3,5 @@
 pub mod connection;
 pub mod placement;
 pub mod remotes;
+pub mod target;
+pub mod tenant;

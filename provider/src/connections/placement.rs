@@ -5,11 +5,10 @@
 
 use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
-use capkv_runtime::client::{Key, finalizers};
+use capkv_runtime::client::{Key, Patch};
 use capkv_runtime::infra::recorded_secret;
-use serde_json::{Value, json};
 
-use crate::status::verdict::{Halt, Verdict};
+use crate::status::{Blocked, Reason, Verdict};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
@@ -23,7 +22,7 @@ pub struct Placement {
 
 impl Placement {
     /// Whether the object has `finalizer` and records exactly this place.
-    pub fn is_claimed_by(&self, object: &impl Meta, finalizer: &str) -> bool {
+    pub fn is_recorded_with_finalizer(&self, object: &impl Meta, finalizer: &str) -> bool {
         object.has_finalizer(finalizer)
             && self.is_recorded_by(object)
             && recorded_secret(object) == self.secret
@@ -34,34 +33,31 @@ impl Placement {
             && object.annotation(annotation::INFRA_NAMESPACE) == Some(&self.namespace)
     }
 
-    /// The merge patch that makes [`Self::is_claimed_by`] true.
-    pub fn claim(&self, object: &impl Meta, finalizer: &str) -> Value {
-        let secret = self.secret.as_ref().map(|secret| match secret.namespace == object.ns() {
-            true => secret.name.clone(),
-            false => secret.to_string(),
+    /// The patch that makes [`Self::is_recorded_with_finalizer`] true.
+    pub fn record(&self, object: &impl Meta, finalizer: &str) -> Patch {
+        let secret = self.secret.as_ref().map(|secret| {
+            if secret.namespace == object.ns() { secret.name.clone() } else { secret.to_string() }
         });
-        json!({ "metadata": {
-            "finalizers": finalizers(object, finalizer, true),
-            "annotations": {
-                annotation::CLAIMED_BY: object.unique_id(),
-                annotation::INFRA_CLUSTER: self.cluster,
-                annotation::INFRA_NAMESPACE: self.namespace,
-                annotation::INFRA_SECRET: secret,
-                annotation::NOTHING_MADE: null,
-            },
-        } })
+        Patch::new()
+            .add_finalizer(object, finalizer)
+            .annotation(annotation::CLAIMED_BY, object.unique_id())
+            .annotation(annotation::INFRA_CLUSTER, self.cluster.as_str())
+            .annotation(annotation::INFRA_NAMESPACE, self.namespace.as_str())
+            .annotation(annotation::INFRA_SECRET, secret.as_deref())
+            .annotation(annotation::NOTHING_MADE, None)
     }
 
     /// A verdict if the object's infrastructure was made in another cluster than this one.
     pub fn elsewhere(&self, object: &impl Meta) -> Option<Verdict> {
-        let recorded = object.annotation(annotation::INFRA_CLUSTER).filter(|it| *it != self.cluster)?;
+        let recorded =
+            object.annotation(annotation::INFRA_CLUSTER).filter(|recorded| *recorded != self.cluster)?;
         let message = format!(
             "This was made in infra cluster {recorded}, but the credentials in use lead to {}. Point \
              infraClusterSecretRef at the former or, if they are one cluster, remove the annotation {}",
             self.cluster,
             annotation::INFRA_CLUSTER,
         );
-        Some(Verdict::unknown("InfraClusterChanged", message))
+        Some(Verdict::unknown(Reason::InfraClusterChanged, message))
     }
 }
 
@@ -84,7 +80,7 @@ pub fn stale_owner(object: &impl Meta, kind: &str, owner: Option<&impl Meta>) ->
     );
     owner
         .is_none_or(|owner| owner.unique_id() != reference.uid)
-        .then(|| Verdict::problem("StaleOwner", message))
+        .then(|| Verdict::problem(Reason::StaleOwner, message))
 }
 
 /// Whether the operator has said to let this object go without cleaning up in an infra cluster that
@@ -94,8 +90,8 @@ pub fn is_abandoned(object: &impl Meta) -> bool {
 }
 
 /// For a deletion that waits on an infra cluster which may never be seen again.
-pub fn with_way_out(halt: Halt) -> Halt {
-    halt.adding(&format!(
+pub fn with_abandon_hint(blocked: Blocked) -> Blocked {
+    blocked.adding(&format!(
         "If it is lost for good, abandon what is there: annotate this object, or its KubevirtCluster, with {}=true",
         annotation::ABANDON
     ))

@@ -2,32 +2,28 @@
 
 use std::sync::Arc;
 
-use capkv_runtime::client::kubeconfig;
-use capkv_runtime::client::secret;
-use capkv_runtime::client::{self, Client, Key, Role};
+use capkv_runtime::client::{self, Key, Role};
 use capkv_runtime::controller::pass::{Pass, Shared, Staleness};
 use capkv_runtime::controller::secrets::Secrets;
-use capkv_runtime::infra::Grant;
-use k8s_openapi::api::core::v1::Secret;
+use capkv_runtime::infra::{self, Credentials, Grant};
 use tokio::sync::Mutex;
 
 use super::connection::Connection;
-
-/// The keys under which the two kinds of Secret hold their kubeconfig.
-pub const INFRA: &str = "kubeconfig";
-pub const TENANT: &str = "value";
 
 /// A cluster reached through a kubeconfig in a Secret.
 #[derive(Clone)]
 pub struct Remote {
     pub connection: Arc<Connection>,
     pub grant: Grant,
-    kubeconfig: Arc<[u8]>,
+    /// Of the kubeconfig.
+    digest: Vec<u8>,
 }
 
 /// Connections by Secret, rebuilt when the kubeconfig changes and dropped when no pass uses them.
-#[derive(Default)]
-pub struct Remotes(Shared<(Key, &'static str), Mutex<Option<Loaded>>>);
+pub struct Remotes {
+    role: Role,
+    loaded: Shared<Key, Mutex<Option<Loaded>>>,
+}
 
 struct Loaded {
     remote: Result<Remote, String>,
@@ -35,48 +31,40 @@ struct Loaded {
 }
 
 impl Remotes {
+    pub fn new(role: Role) -> Self {
+        Self { role, loaded: Shared::default() }
+    }
+
     /// The inner error says what is wrong with the Secret; mending it wakes the pass.
     pub async fn get(
         &self,
         pass: &Pass,
         secrets: &Secrets,
         key: &Key,
-        field: &'static str,
     ) -> client::Result<Result<Remote, String>> {
         secrets.follow(pass, key);
-        let slot = self.0.get_or_start(pass, (key.clone(), field), Mutex::default);
+        let slot = self.loaded.get_or_start(pass, key.clone(), Mutex::default);
         let mut slot = slot.lock().await;
         if let Some(loaded) = slot.as_ref().filter(|loaded| !loaded.staleness.is_stale()) {
             return Ok(loaded.remote.clone());
         }
         let staleness = Staleness::default();
-        let secret = secrets.read(staleness.pass(), key).await?;
+        let credentials = match secrets.read(staleness.pass(), key).await? {
+            Some(secret) => infra::connect(&secret, self.role),
+            None => Err(format!("Secret {key} does not exist")),
+        };
         let previous = slot.take().and_then(|loaded| loaded.remote.ok());
-        let remote = connect(key, secret.as_ref(), field, previous);
+        let remote = credentials.map(|credentials| succeed(previous, credentials));
         *slot = Some(Loaded { remote: remote.clone(), staleness });
         Ok(remote)
     }
 }
 
-fn connect(
-    key: &Key,
-    secret: Option<&Secret>,
-    field: &str,
-    previous: Option<Remote>,
-) -> Result<Remote, String> {
-    let secret = secret.ok_or_else(|| format!("Secret {key} does not exist"))?;
-    let kubeconfig =
-        secret::value(secret, field).ok_or_else(|| format!("Secret {key} has no key {field}"))?;
-    let unusable = |cause: String| format!("The kubeconfig in Secret {key} cannot be used: {cause}");
-    let connection = match previous.filter(|previous| *previous.kubeconfig == *kubeconfig) {
-        Some(unchanged) => unchanged.connection,
-        None => {
-            let config =
-                kubeconfig::untrusted(kubeconfig).map_err(|refusal| unusable(refusal.to_string()))?;
-            let client = Client::untrusted(config).map_err(|error| unusable(error.to_string()))?;
-            Connection::new(client.in_role(if field == TENANT { Role::Tenant } else { Role::Infra }))
-        }
+/// The connection and its watches last for as long as the kubeconfig is the same.
+fn succeed(previous: Option<Remote>, Credentials { client, grant, digest }: Credentials) -> Remote {
+    let connection = match previous {
+        Some(previous) if previous.digest == digest => previous.connection,
+        _ => Connection::new(client),
     };
-    let grant = Grant::of(secret, &connection.client);
-    Ok(Remote { connection, grant, kubeconfig: kubeconfig.into() })
+    Remote { connection, grant, digest }
 }

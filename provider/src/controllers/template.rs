@@ -1,79 +1,95 @@
 //! KubevirtMachineTemplate: tells autoscalers what a machine would offer, with no VM running.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use capkv_api::capi::{self, Cluster, is_paused};
-use capkv_api::condition;
+use capkv_api::condition::{self, Condition};
 use capkv_api::instancetype::InstancetypeSpec;
-use capkv_api::machine::KubevirtMachineTemplate;
+use capkv_api::machine::{KubevirtMachineTemplate, KubevirtMachineTemplateStatus, NodeInfo};
 use capkv_api::meta::Meta;
 use capkv_api::names::{is_object_name, label};
-use capkv_runtime::client::{Key, Kind, Result};
+use capkv_runtime::client::{self, Key, Kind, Patch};
+use capkv_runtime::controller::actions::{Actions, Outcome};
 use capkv_runtime::controller::cache::{Cache, Health};
 use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::controller::queue::Next;
-use capkv_runtime::infra;
+use capkv_runtime::infra::locate_machine;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 
 use crate::context::Context;
-use crate::controllers::machine::cluster_namespace;
-use crate::status::verdict::{Halt, Verdict};
+use crate::status::{Blocked, Failure, Reason, Verdict, conclude};
 use crate::vm::{capacity, movable};
 
-const KNOWN: &str = "CapacityKnown";
+const CAPACITY_KNOWN: &str = "CapacityKnown";
 
-pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
-    let template = context.templates.get(&pass, &key);
-    let Some(template) = template.filter(|it| context.passes_filter(it.as_ref()) && !it.is_deleting()) else {
-        return Ok(Next::Forget);
+struct Facts {
+    template: Arc<KubevirtMachineTemplate>,
+    network_data: Option<Secret>,
+    /// `None` if the template names none.
+    instancetype: Result<Option<InstancetypeSpec>, Blocked>,
+    now: Timestamp,
+}
+
+#[derive(Debug, PartialEq)]
+enum Action<'a> {
+    /// Has `clusterctl move` take the template's network data along.
+    MarkMovable(&'a Secret, Patch),
+}
+
+struct Plan<'a> {
+    actions: Actions<Action<'a>>,
+    /// `None` while a watch is starting.
+    status: Option<KubevirtMachineTemplateStatus>,
+    outcome: Outcome,
+}
+
+/// The status as a merge patch, in which a null removes what is no longer offered.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct StatusPatch<'a> {
+    capacity: Option<BTreeMap<&'a String, Option<&'a IntOrString>>>,
+    node_info: &'a Option<NodeInfo>,
+    conditions: &'a [Condition],
+    observed_generation: Option<i64>,
+}
+
+pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> client::Result<Next> {
+    let template = match context.templates.get(&pass, &key) {
+        Some(template) if context.passes_filter(template.as_ref()) && !template.is_deleting() => template,
+        _ => return Ok(Next::Forget),
     };
-    let name = capi::owner(template.as_ref(), "Cluster").or(template.label(label::CLUSTER_NAME));
-    let cluster = name.and_then(|name| context.clusters.get(&pass, &Key::new(&key.namespace, name)));
+    let Some(facts) = observe(context, &pass, template).await? else { return Ok(Next::OnChange) };
+    let plan = decide(&facts);
+    let performed = plan.actions.perform(async |action| act(context, action).await).await;
+    if let Some(status) = &plan.status {
+        report(context, &pass, &facts.template, status).await?;
+    }
+    conclude(plan.outcome, &performed)?.next()
+}
+
+/// `None` while the template is paused.
+async fn observe(
+    context: &Context<'_>,
+    pass: &Pass,
+    template: Arc<KubevirtMachineTemplate>,
+) -> client::Result<Option<Facts>> {
+    let beside = |name: &str| Key::new(template.ns(), name);
+    let cluster_name = capi::owner(template.as_ref(), "Cluster").or(template.label(label::CLUSTER_NAME));
+    let cluster = cluster_name.and_then(|name| context.clusters.get(pass, &beside(name)));
     if is_paused(template.as_ref(), cluster.as_deref()) {
-        return Ok(Next::OnChange);
+        return Ok(None);
     }
-    if let Some(name) = template.spec.template.spec.network_data_source().filter(|name| is_object_name(name))
-        && let Some(secret) = context.secrets.read(&pass, &Key::new(&key.namespace, name)).await?
-    {
-        movable::mark(context.client, &secret).await?;
-    }
-    let vm = Value::Object(template.spec.template.spec.vm_spec());
-    let stored = template.status.clone().unwrap_or_default();
-    let mut status = stored.clone();
-    let (verdict, next) = match instancetype(context, &pass, &template, cluster.as_deref(), &vm).await {
-        Err(Halt::Loading) => return Ok(Next::OnChange),
-        Err(Halt::Watched(verdict)) => (verdict, Next::OnChange),
-        Err(Halt::Unwatched(verdict)) => (verdict, Next::Retry),
-        Ok(instancetype) => {
-            let capacity = capacity::capacity(&vm, instancetype.as_ref());
-            let verdict = match capacity.contains_key("memory") {
-                true => Verdict::good(KNOWN, ""),
-                false => Verdict::waiting("MemoryNotStated", "The template gives no valid amount of memory"),
-            };
-            status.capacity =
-                Some(capacity.into_iter().map(|(name, it)| (name, IntOrString::String(it))).collect());
-            status.node_info = Some(capacity::node_info(&vm, instancetype.as_ref()));
-            (verdict, Next::OnChange)
-        }
+    let network_data = match template.spec.template.spec.network_data_source() {
+        Some(name) if is_object_name(name) => context.secrets.read(pass, &beside(name)).await?,
+        _ => None,
     };
-    status.observed_generation = template.metadata.generation;
-    status.conditions = condition::merge(
-        &stored.conditions,
-        [verdict.condition(KNOWN)],
-        status.observed_generation,
-        Timestamp::now(),
-    );
-    if status != stored {
-        let mut patch = json!(status);
-        for (name, _) in stored.capacity.iter().flatten() {
-            // Indexing adds a null, by which a merge patch removes what is no longer offered.
-            let _ = &mut patch["capacity"][name];
-        }
-        context.templates.patch_status(&pass, &template, patch).await?;
-    }
-    Ok(next)
+    let instancetype = instancetype(context, pass, &template, cluster.as_deref()).await;
+    Ok(Some(Facts { template, network_data, instancetype, now: Timestamp::now() }))
 }
 
 /// Looks in the infra cluster of the template's own Secret, else in its cluster's.
@@ -82,48 +98,157 @@ async fn instancetype(
     pass: &Pass,
     template: &KubevirtMachineTemplate,
     cluster: Option<&Cluster>,
-    vm: &Value,
-) -> std::result::Result<Option<InstancetypeSpec>, Halt> {
-    let (reference, machine) = (&vm["instancetype"], &template.spec.template.spec);
+) -> Result<Option<InstancetypeSpec>, Blocked> {
+    let machine = &template.spec.template.spec;
+    let reference = machine.vm_spec().remove("instancetype").unwrap_or_default();
     if reference.is_null() {
         return Ok(None);
     }
-    let name = reference["name"].as_str().filter(|name| is_object_name(name));
-    let name = name.ok_or_else(|| unknown("The template gives no name for its instancetype".into()))?;
+    let Some(name) = reference["name"].as_str().filter(|name| is_object_name(name)) else {
+        return Err(unknown("The template gives no name for its instancetype".into()));
+    };
     if capi::owner(template, "ClusterClass").is_some() {
         return Err(unknown("Only a Cluster's own copy of this template has an infra cluster to ask".into()));
     }
-    let parent = cluster.and_then(|it| {
-        context.kubevirt_clusters.get(pass, &Key::new(it.ns(), &it.spec.infrastructure_ref.name))
-    });
-    let inherited = parent.as_ref().and_then(|parent| parent.spec.infra_cluster_secret_ref.as_ref());
-    let secret = infra::secret(template, [machine.infra_cluster_secret_ref.as_ref(), inherited]);
-    let stated = machine.vm_metadata().and_then(|it| it.namespace.as_deref()).filter(|it| !it.is_empty());
-    let namespace = stated.or(cluster_namespace(parent.as_deref(), secret.as_ref()));
-    let site = context.site(pass, template, secret, namespace).await?;
-    if let Some(refusal) = site.refusal {
-        return Err(Halt::Watched(refusal));
+    let parent_key = cluster.map(|cluster| Key::new(cluster.ns(), &cluster.spec.infrastructure_ref.name));
+    let parent = parent_key.and_then(|key| context.kubevirt_clusters.get(pass, &key));
+    let location =
+        locate_machine(template, machine, parent.as_deref().map(|parent| (parent, &parent.spec)), None);
+    let target = context.infra(pass, template, location).await?;
+    if let Some(refusal) = target.refusal {
+        return Err(Blocked::UntilChange(refusal));
     }
     // KubeVirt takes the kind in any case, singular or plural.
     let kind = reference["kind"].as_str().unwrap_or_default().to_lowercase();
-    Ok(Some(match kind.starts_with("virtualmachineinstancetype") {
-        true => {
-            let cache = site.connection.instancetypes(pass, &site.namespace);
-            read(&cache, pass, &Key::new(&site.namespace, name))?.spec.clone()
-        }
-        false => read(&site.connection.cluster_instancetypes(pass), pass, &Key::new("", name))?.spec.clone(),
-    }))
+    let spec = if kind.starts_with("virtualmachineinstancetype") {
+        let cache = target.connection.instancetypes(pass, &target.namespace);
+        read(&cache, pass, &Key::new(&target.namespace, name))?.spec.clone()
+    } else {
+        read(&target.connection.cluster_instancetypes(pass), pass, &Key::new("", name))?.spec.clone()
+    };
+    Ok(Some(spec))
 }
 
-fn read<K: Kind + PartialEq>(cache: &Cache<K>, pass: &Pass, key: &Key) -> std::result::Result<Arc<K>, Halt> {
+fn read<K: Kind + PartialEq>(cache: &Cache<K>, pass: &Pass, key: &Key) -> Result<Arc<K>, Blocked> {
     let kind = K::kind(&());
     match cache.health(pass) {
-        Health::Loading => Err(Halt::Loading),
+        Health::Loading => Err(Blocked::Loading),
         Health::Failing(error) => Err(unknown(format!("Cannot watch {kind}s in the infra cluster: {error}"))),
         Health::Synced => cache.get(pass, key).ok_or_else(|| unknown(format!("{kind} {key} does not exist"))),
     }
 }
 
-fn unknown(message: String) -> Halt {
-    Halt::Watched(Verdict::waiting("InstancetypeUnknown", message))
+fn unknown(message: String) -> Blocked {
+    Blocked::UntilChange(Verdict::waiting(Reason::InstancetypeUnknown, message))
+}
+
+fn decide(facts: &Facts) -> Plan<'_> {
+    let mark = facts
+        .network_data
+        .as_ref()
+        .and_then(|secret| Some(Action::MarkMovable(secret, movable::mark(secret)?)));
+    Plan {
+        actions: Actions::in_order(mark),
+        status: status(facts),
+        outcome: facts.instancetype.as_ref().err().map(Blocked::outcome).unwrap_or_default(),
+    }
+}
+
+/// While the instancetype cannot be read, the last known capacity stays.
+fn status(Facts { template, instancetype, now, .. }: &Facts) -> Option<KubevirtMachineTemplateStatus> {
+    let mut status = template.status.clone().unwrap_or_default();
+    let verdict = match instancetype {
+        Err(blocked) => blocked.verdict()?.clone(),
+        Ok(instancetype) => {
+            let vm = Value::Object(template.spec.template.spec.vm_spec());
+            let capacity = capacity::capacity(&vm, instancetype.as_ref());
+            let has_memory = capacity.contains_key("memory");
+            let amounts = capacity.into_iter().map(|(name, amount)| (name, IntOrString::String(amount)));
+            status.capacity = Some(amounts.collect());
+            status.node_info = Some(capacity::node_info(&vm, instancetype.as_ref()));
+            if has_memory {
+                Verdict::good(Reason::CapacityKnown, "")
+            } else {
+                Verdict::waiting(Reason::MemoryNotStated, "The template gives no valid amount of memory")
+            }
+        }
+    };
+    status.observed_generation = template.metadata.generation;
+    let fresh = [verdict.condition(CAPACITY_KNOWN)];
+    status.conditions = condition::merge(&status.conditions, fresh, status.observed_generation, *now);
+    Some(status)
+}
+
+async fn act(context: &Context<'_>, action: &Action<'_>) -> Result<Outcome, Failure> {
+    match action {
+        Action::MarkMovable(secret, patch) => context.client.merge(*secret, patch).await?,
+    };
+    Ok(Outcome::Settled)
+}
+
+async fn report(
+    context: &Context<'_>,
+    pass: &Pass,
+    template: &KubevirtMachineTemplate,
+    status: &KubevirtMachineTemplateStatus,
+) -> client::Result<()> {
+    let stored = template.status.clone().unwrap_or_default();
+    if *status == stored {
+        return Ok(());
+    }
+    let capacity = status.capacity.as_ref().map(|capacity| {
+        let names = capacity.keys().chain(stored.capacity.iter().flat_map(BTreeMap::keys));
+        names.map(|name| (name, capacity.get(name))).collect()
+    });
+    let KubevirtMachineTemplateStatus { capacity: _, node_info, conditions, observed_generation } = status;
+    let patch = StatusPatch { capacity, node_info, conditions, observed_generation: *observed_generation };
+    context.templates.merge_status(pass, template, &patch).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn facts(instancetype: Result<Option<InstancetypeSpec>, Blocked>, metadata: Value) -> Facts {
+        let template = json!({ "status": { "capacity": { "memory": "1Gi" } } });
+        Facts {
+            template: Arc::new(serde_json::from_value(template).unwrap()),
+            network_data: serde_json::from_value(json!({ "metadata": metadata })).unwrap(),
+            instancetype,
+            now: Timestamp::UNIX_EPOCH,
+        }
+    }
+
+    #[test]
+    fn the_last_known_capacity_stays_only_while_the_instancetype_is_unknown() {
+        for (instancetype, expected) in [
+            (Err(Blocked::Loading), None),
+            (Err(unknown(String::new())), Some(("InstancetypeUnknown".into(), true))),
+            (Ok(None), Some(("MemoryNotStated".into(), false))),
+        ] {
+            let status = decide(&facts(instancetype, json!({}))).status;
+            let found = status.map(|status| {
+                (
+                    status.conditions[0].reason.clone().unwrap(),
+                    status.capacity.unwrap().contains_key("memory"),
+                )
+            });
+            assert_eq!(found, expected);
+        }
+    }
+
+    #[test]
+    fn network_data_is_marked_only_if_nothing_else_moves_it() {
+        let owner =
+            json!({ "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "c", "uid": "u" });
+        for (metadata, marks) in [
+            (json!({}), 1),
+            (json!({ "labels": { label::MOVE: "" } }), 0),
+            (json!({ "ownerReferences": [owner] }), 0),
+        ] {
+            assert_eq!(decide(&facts(Ok(None), metadata)).actions.iter().count(), marks);
+        }
+    }
 }

@@ -1,4 +1,10 @@
 //! How the state of an object is told.
 
+mod blocked;
 pub mod pause;
-pub mod verdict;
+mod reason;
+mod verdict;
+
+pub use blocked::{Blocked, Failure, conclude, has_outdated_facts};
+pub use reason::Reason;
+pub use verdict::{Severity, Verdict};

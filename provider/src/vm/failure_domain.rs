@@ -6,13 +6,11 @@ use capkv_api::capi::Machine;
 use capkv_api::cluster::{DomainSpec, KubevirtCluster};
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::{annotation, finalizer};
-use capkv_runtime::client::Key;
+use capkv_api::names::annotation;
 use capkv_runtime::infra;
 
 use crate::connections::placement::Placement;
-use crate::controllers::machine::is_control_plane;
-use crate::status::verdict::Verdict;
+use crate::status::{Reason, Verdict};
 
 /// The Machine's domain, if the list has it.
 pub fn listed<'a>(owner: Option<&Machine>, parent: Option<&'a KubevirtCluster>) -> Option<&'a DomainSpec> {
@@ -20,24 +18,10 @@ pub fn listed<'a>(owner: Option<&Machine>, parent: Option<&'a KubevirtCluster>) 
     parent?.spec.failure_domains().iter().find(|domain| domain.name == *wanted)
 }
 
-/// Where to look for the machine's VM: the infra Secret and, for KubeStellar, the destination.
-pub fn whereabouts<'a>(
-    machine: &'a KubevirtMachine,
-    owner: Option<&Machine>,
-    parent: Option<&'a KubevirtCluster>,
-) -> (Option<Key>, Option<&'a str>) {
-    let is_placed = machine.has_finalizer(finalizer::MACHINE)
-        || machine.is_provisioned()
-        || machine.annotation(annotation::INFRA_NAMESPACE).is_some();
-    let domain = listed(owner, parent).filter(|_| !is_placed);
-    let of_cluster = parent
-        .filter(|_| !machine.has_domain_credentials())
-        .and_then(|parent| parent.spec.infra_cluster_secret_ref.as_ref());
-    let inherited = domain.and_then(|it| it.infra_cluster_secret_ref.as_ref()).or(of_cluster);
-    (
-        infra::secret(machine, [machine.spec.infra_cluster_secret_ref.as_ref(), inherited]),
-        machine.annotation(annotation::DESTINATION).or(domain.and_then(destination)),
-    )
+/// Whether KubeStellar delivers the machine's VM, or is to.
+pub fn is_delivered(machine: &KubevirtMachine, domain: Option<&DomainSpec>) -> bool {
+    machine.annotation(annotation::DESTINATION).is_some()
+        || (domain.and_then(destination).is_some() && !infra::is_placed(machine, &machine.spec))
 }
 
 /// Why no VM can be made in the Machine's domain.
@@ -58,18 +42,18 @@ pub fn obstacle(
             "KubevirtCluster {} has no failure domain {name:?}. Add it to spec.failureDomains, or name another",
             parent.name()
         );
-        return (!is_known).then(|| Verdict::problem("UnknownFailureDomain", message));
+        return (!is_known).then(|| Verdict::problem(Reason::UnknownFailureDomain, message));
     };
     let secret = infra::named_secret(machine, domain.infra_cluster_secret_ref.as_ref());
     let conflict = if secret.as_ref().map_or(machine.has_domain_credentials(), |_| secret != placement.secret)
     {
         "has other infra credentials than this machine. Name none in its template, and replace the Machine"
-    } else if is_control_plane(owner) && !parent.spec.suits_control_plane(domain) {
+    } else if owner.is_control_plane() && !parent.spec.suits_control_plane(domain) {
         "is KubeStellar's, where the cluster's Service could not find a control plane. Use it for workers"
     } else {
         return None;
     };
-    Some(Verdict::problem("FailureDomainConflict", format!("Failure domain {name:?} {conflict}")))
+    Some(Verdict::problem(Reason::FailureDomainConflict, format!("Failure domain {name:?} {conflict}")))
 }
 
 /// The annotations by which a machine remembers its domain.

@@ -3,9 +3,12 @@
 pub mod boot_disk;
 pub mod capacity;
 pub mod control_plane;
+pub mod facts;
 pub mod failure_domain;
 pub mod hostname;
 pub mod kubestellar;
+pub mod look_up;
+pub mod member;
 pub mod movable;
 pub mod network_config;
 pub mod quantity;

@@ -16,7 +16,7 @@ pub struct Interface {
 }
 
 /// An address that a pool gave.
-pub struct Lease<'a> {
+pub struct AssignedAddress<'a> {
     pub request: &'a StaticAddress,
     pub address: IpNet,
     pub gateway: Option<IpAddr>,
@@ -47,19 +47,19 @@ pub fn validate(spec: &KubevirtMachineSpec, interfaces: &[Interface]) -> Result<
 }
 
 /// JSON, which is also YAML.
-pub fn render(kind: CloudInitKind, interfaces: &[Interface], leases: &[Lease]) -> String {
+pub fn render(kind: CloudInitKind, interfaces: &[Interface], addresses: &[AssignedAddress]) -> String {
     let has_pod_network = interfaces.iter().any(|it| it.is_on_pod_network);
     let mut routed_families = Vec::new();
     let mut links = Vec::new();
     for (index, interface) in interfaces.iter().enumerate() {
         let mut link =
             Link { id: format!("nic{index}"), mac: &interface.mac, uses_dhcp: false, addresses: Vec::new() };
-        for lease in leases.iter().filter(|lease| lease.request.network == interface.network) {
-            let is_ipv6 = lease.address.addr().is_ipv6();
+        for assigned in addresses.iter().filter(|assigned| assigned.request.network == interface.network) {
+            let is_ipv6 = assigned.address.addr().is_ipv6();
             let by_default = !has_pod_network && !routed_families.contains(&is_ipv6);
-            let gateway = lease.gateway.filter(|_| lease.request.default_route.unwrap_or(by_default));
+            let gateway = assigned.gateway.filter(|_| assigned.request.default_route.unwrap_or(by_default));
             routed_families.extend(gateway.map(|_| is_ipv6));
-            link.addresses.push((lease, gateway));
+            link.addresses.push((assigned, gateway));
         }
         // Network data replaces cloud-init's own choice, which is DHCP on the main interface.
         link.uses_dhcp =
@@ -80,19 +80,20 @@ struct Link<'a> {
     mac: &'a str,
     uses_dhcp: bool,
     /// Each with the gateway of its default route, if it has that.
-    addresses: Vec<(&'a Lease<'a>, Option<IpAddr>)>,
+    addresses: Vec<(&'a AssignedAddress<'a>, Option<IpAddr>)>,
 }
 
 fn netplan(links: &[Link]) -> Value {
     let mut ethernets = json!({});
     for link in links {
         let mut settings = json!({ "match": { "macaddress": link.mac }, "dhcp4": link.uses_dhcp });
-        let addresses: Vec<_> = link.addresses.iter().map(|(lease, _)| lease.address.to_string()).collect();
+        let addresses: Vec<_> =
+            link.addresses.iter().map(|(assigned, _)| assigned.address.to_string()).collect();
         let gateways = link.addresses.iter().filter_map(|(_, gateway)| *gateway);
         let routes: Vec<_> =
             gateways.map(|via| json!({ "to": format!("{}/0", everywhere(via)), "via": via })).collect();
         let servers: Vec<_> =
-            link.addresses.iter().flat_map(|(lease, _)| nameservers(lease.request)).collect();
+            link.addresses.iter().flat_map(|(assigned, _)| nameservers(assigned.request)).collect();
         if !addresses.is_empty() {
             (settings["addresses"], settings["routes"]) = (json!(addresses), json!(routes));
             settings["nameservers"] = json!({ "addresses": servers });
@@ -108,19 +109,20 @@ fn openstack(links: &[Link]) -> Value {
         if link.uses_dhcp {
             networks.push(json!({ "id": link.id, "link": link.id, "type": "ipv4_dhcp" }));
         }
-        for (index, (lease, gateway)) in link.addresses.iter().enumerate() {
+        for (index, (assigned, gateway)) in link.addresses.iter().enumerate() {
             let route = gateway
                 .map(|via| json!({ "network": everywhere(via), "netmask": everywhere(via), "gateway": via }));
             networks.push(json!({
                 "id": format!("{}-{index}", link.id),
                 "link": link.id,
-                "type": if lease.address.addr().is_ipv6() { "ipv6" } else { "ipv4" },
-                "ip_address": lease.address.addr(),
-                "netmask": lease.address.netmask(),
+                "type": if assigned.address.addr().is_ipv6() { "ipv6" } else { "ipv4" },
+                "ip_address": assigned.address.addr(),
+                "netmask": assigned.address.netmask(),
                 "routes": Vec::from_iter(route),
             }));
-            services
-                .extend(nameservers(lease.request).map(|server| json!({ "type": "dns", "address": server })));
+            services.extend(
+                nameservers(assigned.request).map(|server| json!({ "type": "dns", "address": server })),
+            );
         }
     }
     let links: Vec<_> = links
@@ -156,13 +158,13 @@ mod tests {
         };
         let requests = [request("a", stated), request("b", None), request("b", None)];
         let given = [("10.0.0.2/24", "10.0.0.1"), ("10.1.0.2/24", "10.1.0.1"), ("fd00::2/64", "fd00::1")];
-        let leases = requests.iter().zip(given).map(|(request, (address, gateway))| Lease {
+        let assigned = requests.iter().zip(given).map(|(request, (address, gateway))| AssignedAddress {
             request,
             address: address.parse().unwrap(),
             gateway: gateway.parse().ok(),
         });
         let data: Value =
-            render(CloudInitKind::ConfigDrive, &interfaces, &leases.collect::<Vec<_>>()).parse().unwrap();
+            render(CloudInitKind::ConfigDrive, &interfaces, &assigned.collect::<Vec<_>>()).parse().unwrap();
         let networks = data["networks"].as_array().unwrap();
         networks.iter().filter_map(|it| it["routes"][0]["gateway"].as_str()).map(Into::into).collect()
     }

@@ -6,11 +6,8 @@ use capkv_api::kubevirt::{Condition, DataVolume, VirtualMachine, VirtualMachineI
 use capkv_api::meta::Meta;
 use capkv_api::names::{OUT_OF_SERVICE_TAINT, label};
 
-use crate::status::verdict::{Tone, Verdict};
+use crate::status::{Reason, Severity, Verdict};
 
-pub const TERMINAL: &str = "VMTerminal";
-pub const NOT_FOUND: &str = "VMNotFound";
-const NOT_READY: &str = "VMNotReady";
 /// Of each end of a long error. libvirt's begin with a command line, and end with the cause.
 const KEPT_BYTES: usize = 300;
 const PASST_ADVICE: &str = "With no `ports` on its interface, passt opens a socket for every port. Raise the \
@@ -25,7 +22,7 @@ pub fn terminal(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>) -> Op
         }
         None => return None,
     };
-    Some(Verdict::problem(TERMINAL, format!("The VM {cause}. Delete the Machine to replace it")))
+    Some(Verdict::problem(Reason::VMTerminal, format!("The VM {cause}. Delete the Machine to replace it")))
 }
 
 /// `last_error` is one that KubeVirt may no longer show.
@@ -37,7 +34,7 @@ pub fn why_not_ready(
 ) -> Verdict {
     // A VM keeps the conditions of its last VMI, so the state decides whether this still applies.
     if let Some(cause) = vm.condition("PodScheduled").filter(|_| vm.state() == "ErrorUnschedulable") {
-        return Verdict::problem("Unschedulable", format!("No host can run the VM: {}", cause.message));
+        return Verdict::problem(Reason::Unschedulable, format!("No host can run the VM: {}", cause.message));
     }
     let failure = vm.condition("Failure").filter(|failure| failure.is_true());
     // With no instance in sight, these states mean that there is one.
@@ -48,7 +45,7 @@ pub fn why_not_ready(
         error => (failure, last_error.or(error.map(|it| it.message.as_str()))),
     };
     let disk = data_volumes.iter().find_map(|volume| unfinished(volume));
-    if let Some(disk) = disk.as_ref().filter(|disk| disk.tone == Tone::Problem || present.is_none()) {
+    if let Some(disk) = disk.as_ref().filter(|disk| disk.severity == Severity::Problem || present.is_none()) {
         return disk.clone();
     }
 
@@ -76,7 +73,11 @@ pub fn why_not_ready(
     for sentence in disk.map(|it| it.message).into_iter().chain(advice(vm, vmi, error)) {
         message = format!("{}. {sentence}", message.trim_end_matches('.'));
     }
-    if is_problem { Verdict::problem(NOT_READY, message) } else { Verdict::waiting(NOT_READY, message) }
+    if is_problem {
+        Verdict::problem(Reason::VMNotReady, message)
+    } else {
+        Verdict::waiting(Reason::VMNotReady, message)
+    }
 }
 
 /// What KubeVirt could not do for the instance. The VM has a copy, which is late and outlasts the instance.
@@ -151,10 +152,12 @@ fn unfinished(volume: &DataVolume) -> Option<Verdict> {
     let message = format!("DataVolume {} is not ready: {}", volume.name(), details.join(", "));
     Some(match (status.phase.as_str(), obstacle.map(|it| it.reason.as_str())) {
         ("Succeeded", _) => return None,
-        (_, Some("ImagePullFailed")) => Verdict::problem("DVImagePullFailed", message),
-        ("Failed", _) | (_, Some("Error" | "CrashLoopBackOff")) => Verdict::problem("DVFailed", message),
-        ("" | "Pending", _) => Verdict::waiting("DVPending", message),
-        _ => Verdict::waiting("DVNotReady", message),
+        (_, Some("ImagePullFailed")) => Verdict::problem(Reason::DVImagePullFailed, message),
+        ("Failed", _) | (_, Some("Error" | "CrashLoopBackOff")) => {
+            Verdict::problem(Reason::DVFailed, message)
+        }
+        ("" | "Pending", _) => Verdict::waiting(Reason::DVPending, message),
+        _ => Verdict::waiting(Reason::DVNotReady, message),
     })
 }
 

@@ -4,22 +4,24 @@ use std::collections::BTreeMap;
 
 use capkv_api::capi::Machine;
 use capkv_api::cluster::DomainSpec;
+use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::{CloudInitKind, KubevirtMachine};
 use capkv_api::meta::{Meta, is_tracking_key, string_map, without_tracking_keys};
 use capkv_api::names::{self, annotation, is_label_value, label, role};
+use capkv_runtime::client::NewObject;
 use ipnet::IpNet;
+use kube::core::ObjectMeta;
 use serde_json::{Map, Value, json};
 
 use super::network_config::{self, Interface};
 use super::{boot_disk, hostname};
-use crate::controllers::machine::is_control_plane;
 
 type Object = Map<String, Value>;
 
 const CLOUD_INIT_VOLUME: &str = "cloudinitvolume";
 
 pub struct Built {
-    pub object: Value,
+    pub object: NewObject<Object>,
     pub cloud_init: CloudInitKind,
     /// Filled only for a machine with static addresses.
     pub interfaces: Vec<Interface>,
@@ -44,7 +46,7 @@ pub fn build(
     let ownership = string_map([
         ("kubevirt.io/vm", name),
         ("name", name),
-        (label::ROLE, if is_control_plane(owner) { role::CONTROL_PLANE } else { role::WORKER }),
+        (label::ROLE, if owner.is_control_plane() { role::CONTROL_PLANE } else { role::WORKER }),
         (label::CLUSTER_NAME, &owner.spec.cluster_name),
         (label::MACHINE_NAME, name),
         (label::MACHINE_NAMESPACE, machine.ns()),
@@ -79,12 +81,13 @@ pub fn build(
     );
     let mut annotations = without_tracking_keys(metadata.annotations);
     annotations.insert(annotation::MADE_FOR.into(), machine.unique_id().into());
-    let object = json!({
-        "apiVersion": "kubevirt.io/v1",
-        "kind": "VirtualMachine",
-        "metadata": { "name": name, "labels": labels, "annotations": annotations },
-        "spec": spec,
-    });
+    let metadata = ObjectMeta {
+        name: Some(name.into()),
+        labels: Some(labels),
+        annotations: Some(annotations),
+        ..ObjectMeta::default()
+    };
+    let object = NewObject::of::<VirtualMachine>(metadata, spec);
     Ok(Built { object, cloud_init, interfaces })
 }
 
@@ -263,7 +266,7 @@ mod tests {
         });
         let owner = serde_json::from_value(json!({ "spec": { "clusterName": "c" } })).unwrap();
         build(&serde_json::from_value(machine).unwrap(), &owner, None, "boot-userdata", false)
-            .map(|built| built.object)
+            .map(|built| json!(built.object))
     }
 
     #[test]

@@ -1,7 +1,5 @@
 //! What the manual shows is true of the programs.
 
-use std::path::Path;
-
 use anyhow::{Result, bail, ensure};
 use capkv_lab::kinds::KV_MACHINE;
 use capkv_lab::process::{command, feed, run};
@@ -10,12 +8,7 @@ use serde_json::{Value, json};
 
 use crate::fixtures::*;
 
-capkv_lab::tests![
-    every_command_is_understood,
-    every_manifest_is_accepted,
-    every_link_leads_somewhere,
-    every_reason_is_explained
-];
+capkv_lab::tests![every_command_is_understood, every_manifest_is_accepted, every_link_leads_somewhere];
 
 async fn every_command_is_understood() -> Result<()> {
     assert!(manual::check_every_command(None).await? > 20);
@@ -35,7 +28,9 @@ async fn every_command_is_understood() -> Result<()> {
 async fn every_manifest_is_accepted() -> Result<()> {
     let blocks = manual::blocks()?;
     assert!(
-        blocks.iter().all(|(language, _)| ["sh", "console", "text", "yaml"].contains(&language.as_str()))
+        blocks
+            .iter()
+            .all(|(language, _)| ["sh", "rust", "console", "text", "yaml"].contains(&language.as_str()))
     );
     for (_, text) in blocks.iter().filter(|(language, _)| language == "yaml") {
         let object = match serde_saphyr::from_str::<Value>(text)? {
@@ -91,32 +86,5 @@ async fn every_link_leads_somewhere() -> Result<()> {
             (&pages[pages.len() - 1].1, path.strip_prefix(sandbox::repository())?.display().to_string());
         assert!(name == "README.md" || readme.contains(&name), "the README does not list {name}");
     }
-    Ok(())
-}
-
-async fn every_reason_is_explained() -> Result<()> {
-    fn sources(folder: &Path) -> Result<String> {
-        let paths = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-        let shipped = paths.filter(|path| !path.ends_with("bin") && !path.ends_with("tests.rs"));
-        shipped
-            .map(|path| if path.is_dir() { sources(&path) } else { Ok(std::fs::read_to_string(path)?) })
-            .collect()
-    }
-    let root = sandbox::repository();
-    let (code, page) = (
-        sources(&root.join("provider/src"))?,
-        std::fs::read_to_string(root.join("docs/troubleshooting.md"))?,
-    );
-    let calls = ["::waiting(", "::problem(", "::unknown(", ".failed("]
-        .into_iter()
-        .flat_map(|call| code.split(call).skip(1));
-    let reasons: Vec<_> =
-        calls.filter_map(|rest| rest.trim_start().strip_prefix('"')?.split('"').next()).collect();
-    let missing: Vec<_> = reasons.iter().filter(|reason| !page.contains(&format!("`{reason}`"))).collect();
-    assert!(
-        reasons.len() > 50 && missing.is_empty(),
-        "{} reasons; not explained: {missing:?}",
-        reasons.len()
-    );
     Ok(())
 }

@@ -1,266 +1,151 @@
-//! The next step for a KubevirtCluster, and its status, from what was observed. No I/O.
+//! What to do for a KubevirtCluster, from what was observed. No I/O.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use capkv_api::capi::is_paused;
-use capkv_api::capi::{self, Cluster};
-use capkv_api::cluster::{FailureDomain, KubevirtCluster, KubevirtClusterStatus};
-use capkv_api::condition::{self, READY};
-use capkv_api::meta::{Initialization, Meta};
-use capkv_api::names::{annotation, finalizer, is_label_value, is_object_name, label};
-use capkv_runtime::client::Key;
-use jiff::Timestamp;
+use capkv_api::cluster::KubevirtCluster;
+use capkv_api::meta::Meta;
+use capkv_api::names::{annotation, finalizer};
+use capkv_runtime::client::{Error, Patch};
+use capkv_runtime::controller::actions::{Actions, Outcome};
 use k8s_openapi::api::core::v1::Service;
 
-use super::service::{self, Ownership};
-use crate::connections::placement::{Placement, is_abandoned, is_original, stale_owner, with_way_out};
-use crate::status::pause;
-use crate::status::verdict::{Halt, Verdict};
+use super::action::Action;
+use super::cleanup::decide::{self as cleanup, Progress};
+use super::lifecycle::{self, ClusterFacts, Stage, finalizer_of, is_managed};
+use super::service::endpoint::{self, Endpoint};
+use super::service::{backends, template};
+use super::status::Findings;
+use crate::connections::placement::Placement;
+use crate::status::{Blocked, Verdict};
 
-/// Apart from Ready, because a cluster that is not ready has its health checks suspended.
-pub const UP_TO_DATE: &str = "ServiceUpToDate";
-pub const DOMAINS_SERVED: &str = "DomainsServed";
-
-/// A condition that is there only while it is false.
-pub type Note = (&'static str, Verdict);
-
-#[derive(Clone, Debug)]
-pub struct Observed {
-    pub object: Arc<KubevirtCluster>,
-    pub cluster: Option<Arc<Cluster>>,
-    pub infra: Result<Infra, Halt>,
-    /// The Cluster and the Service were read from their API servers rather than from caches.
-    pub live: bool,
+/// What is observed beyond the cluster and its Service. Each part is read only in the stage that needs it.
+#[derive(Default)]
+pub struct Facts {
+    /// A creation that got no clear answer may still land.
+    pub is_creation_pending: bool,
+    pub backends: Option<backends::Facts>,
+    pub leftovers: Option<Result<cleanup::Leftovers, Error>>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Infra {
-    pub placement: Placement,
-    /// What has the Service's name, whoever it belongs to.
-    pub service: Option<Arc<Service>>,
-    /// Whether the VMs that an unstamped Service selects are this cluster's. `None` if there are none.
-    pub selects_our_vms: Option<bool>,
+#[derive(Debug, Default)]
+pub struct Plan<'a> {
+    pub actions: Actions<Action<'a>>,
+    /// As they are if no action fails.
+    pub findings: Findings,
+    /// What is told in Events only.
+    pub notices: Vec<Verdict>,
+    pub is_paused: bool,
+    pub wake_after: Option<Duration>,
+    pub outcome: Outcome,
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Step<'a> {
-    Nothing,
-    ReportPaused,
-    /// Write the status, with this verdict on the Service.
-    Report(Verdict),
-    Halt(Halt),
-    /// Observe again, live: the step that would follow cannot be undone, or rests on an absence.
-    Confirm,
-    /// Add the finalizer though nothing can be made, so that the extra resources are still removed.
-    Hold,
-    Claim(&'a Placement),
-    CreateService(&'a Placement),
-    /// Keep the Service up to date, and publish its endpoint.
-    Serve(&'a Service),
-    DeleteService(&'a Service),
-    /// Delete the CCM and, in this place, its mirrors; then drop the finalizer.
-    Release(Option<&'a Placement>),
+impl Plan<'_> {
+    pub fn is_working(&self) -> bool {
+        self.findings.service.as_ref().is_some_and(Verdict::is_good)
+    }
+
+    fn block(&mut self, blocked: &Blocked) {
+        self.findings.service = blocked.verdict().cloned();
+        self.outcome = blocked.outcome();
+    }
 }
 
-/// The owning Cluster's name. The label still gives it once the owner reference has been removed.
-pub fn cluster_name(object: &KubevirtCluster) -> Option<&str> {
-    let from_label =
-        || object.label(label::CLUSTER_NAME).filter(|_| object.has_finalizer(finalizer::CLUSTER));
-    capi::owner(object, "Cluster")
-        .or_else(from_label)
-        .filter(|name| is_object_name(name) && is_label_value(name))
-}
-
-pub fn decide(seen: &Observed) -> Step<'_> {
+pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
     let object = seen.object.as_ref();
-    let has_finalizer = object.has_finalizer(finalizer::CLUSTER);
-    if object.is_deleting() && !has_finalizer {
-        return Step::Nothing;
-    }
-    if is_paused(object, seen.cluster.as_deref()) {
-        return Step::ReportPaused;
-    }
-    let step = match (&seen.infra, cluster_name(object)) {
-        (_, None) if object.is_deleting() => Step::Release(None),
-        (_, None) => Step::Report(waiting_for_owner(object)),
-        (Err(halt), _) => out_of_sight(object, halt.clone()),
-        (Ok(infra), Some(cluster)) => in_sight(seen, infra, cluster),
-    };
-    match step {
-        Step::CreateService(_) | Step::DeleteService(_) | Step::Release(_) if !seen.live => Step::Confirm,
-        Step::Report(_) | Step::Halt(Halt::Watched(_) | Halt::Unwatched(_))
-            if !has_finalizer && seen.cluster.is_some() =>
-        {
-            Step::Hold
+    let mut plan = Plan::default();
+    let stage = lifecycle::stage(seen);
+    match &stage {
+        Stage::Ignored => {}
+        Stage::Paused => plan.is_paused = true,
+        Stage::Blocked(blocked) => plan.block(blocked),
+        Stage::Steady(verdict) => plan.findings.service = Some(verdict.clone()),
+        Stage::NeedsFinalizer => plan.actions.add_each([add_finalizer(object)]),
+        Stage::Unrecorded(placement) => plan.actions.add_each([record_placement(object, placement)]),
+        Stage::Creating(cluster) => {
+            let service =
+                template::build(object, cluster.name(), cluster.spec.cluster_network.api_server_port);
+            plan.actions.add_each([Action::CreateService(Box::new(service))]);
         }
-        step => step,
+        Stage::Serving(placement, service) => serve(object, placement, service, facts, &mut plan),
+        Stage::DeletingService(..) | Stage::Releasing(Some(_)) if facts.is_creation_pending => {
+            plan.findings.service = Some(Verdict::postponed());
+        }
+        Stage::DeletingService(_, service) => {
+            clean_up(seen, &stage, facts, Action::DeleteService(service), &mut plan)
+        }
+        Stage::Releasing(_) => {
+            clean_up(seen, &stage, facts, Action::RemoveFinalizer(finalizer_of(object)), &mut plan)
+        }
     }
+    plan
 }
 
-fn out_of_sight<'a>(object: &KubevirtCluster, halt: Halt) -> Step<'a> {
-    let may_go = is_abandoned(object) || object.annotation(annotation::NOTHING_MADE).is_some();
-    match halt {
-        Halt::Watched(_) | Halt::Unwatched(_) if object.is_deleting() && may_go => Step::Release(None),
-        halt if object.is_deleting() => Step::Halt(with_way_out(halt)),
-        halt => Step::Halt(halt),
-    }
+fn add_finalizer<'a>(object: &KubevirtCluster) -> Action<'a> {
+    let is_new = object.annotation(annotation::INFRA_CLUSTER).is_none();
+    let patch = Patch::new().add_finalizer(object, finalizer::CLUSTER);
+    Action::AddFinalizer(patch.annotation(annotation::NOTHING_MADE, is_new.then_some("")))
 }
 
-fn in_sight<'a>(seen: &'a Observed, infra: &'a Infra, cluster: &str) -> Step<'a> {
-    let (object, placement) = (seen.object.as_ref(), &infra.placement);
-    if let Some(verdict) = stale_owner(object, "Cluster", seen.cluster.as_deref()) {
-        return out_of_sight(object, Halt::Watched(verdict));
+fn record_placement<'a>(object: &KubevirtCluster, placement: &Placement) -> Action<'a> {
+    let mut patch = placement.record(object, finalizer_of(object));
+    // A move or a restore gives the object a new creation time, and the first tells which volumes may be its own.
+    if !is_managed(object) && object.annotation(annotation::CREATED).is_none() {
+        let created = object.metadata.creation_timestamp.as_ref().map(|time| time.0.to_string());
+        patch = patch.annotation(annotation::CREATED, created.as_deref());
     }
-    let ours = infra.service.as_deref().filter(|it| match service::ownership(it, object, cluster) {
-        Ownership::Ours => true,
-        Ownership::Unstamped => infra.selects_our_vms.unwrap_or(placement.refusal.is_none()),
-        Ownership::Foreign => false,
-    });
-    if ours.is_none()
-        && let Some(elsewhere) = placement.elsewhere(object)
-    {
-        return out_of_sight(object, Halt::Watched(elsewhere));
-    }
-    let claimed = placement.is_claimed_by(object, finalizer::CLUSTER);
-    match (ours, &infra.service) {
-        _ if claimed && !is_original(object) && !object.is_deleting() => Step::Claim(placement),
-        (Some(_), _) if !claimed => Step::Claim(placement),
-        (Some(service), _) if service.is_deleting() => {
-            let reason = if object.is_deleting() { "Deleting" } else { "ServiceTerminating" };
-            Step::Report(Verdict::waiting(reason, format!("Waiting for Service {} to go", Key::of(service))))
-        }
-        (Some(service), _) if object.is_deleting() => Step::DeleteService(service),
-        // Mirrors and disks do not name a management namespace, so they are ours only where we may create.
-        (None, _) if object.is_deleting() => {
-            Step::Release(Some(placement).filter(|it| claimed && it.refusal.is_none()))
-        }
-        (Some(service), _) => Step::Serve(service),
-        (None, Some(other)) if object.spec.wants_service() && placement.refusal.is_none() => {
-            let key = Key::of(other.as_ref());
-            let message =
-                format!("Service {key} exists and is not this cluster's. Remove it, or rename the Cluster");
-            Step::Halt(Halt::Unwatched(Verdict::problem("ServiceNameConflict", message)))
-        }
-        (None, _) => match &placement.refusal {
-            Some(refusal) => Step::Report(refusal.clone()),
-            None if seen.cluster.is_none() => Step::Report(waiting_for_owner(object)),
-            None if !claimed => Step::Claim(placement),
-            None if object.spec.wants_service() => Step::CreateService(placement),
-            None => Step::Report(Verdict::good("ServiceNotWanted", "The Service's type is None")),
-        },
-    }
+    Action::RecordPlacement(patch)
 }
 
-pub fn waiting_for_owner(object: &KubevirtCluster) -> Verdict {
-    if capi::owner(object, "Cluster").is_some_and(|name| !is_label_value(name)) {
-        return Verdict::problem(
-            "InvalidClusterName",
-            "The Cluster's name goes into labels, so it must be at most 63 characters",
-        );
-    }
-    Verdict::waiting(
-        "WaitingForCluster",
-        "Waiting for a Cluster to refer to this one in spec.infrastructureRef",
-    )
-}
-
-/// Without a verdict the object is paused, and nothing else in the status changes.
-pub fn status(
+fn serve<'a>(
     object: &KubevirtCluster,
-    verdict: Option<&Verdict>,
-    notes: &[Note],
-    now: Timestamp,
-) -> KubevirtClusterStatus {
-    let mut status = object.status.clone().unwrap_or_default();
-    let mut conditions = Vec::new();
-    if let Some(verdict) = verdict {
-        conditions =
-            vec![Verdict::summary([verdict]).condition(READY), verdict.condition("LoadBalancerAvailable")];
-        conditions.extend(notes.iter().map(|(kind, note)| note.condition(kind)));
-        let published = object.spec.failure_domains().iter().map(|domain| FailureDomain {
-            name: domain.name.clone(),
-            control_plane: Some(
-                domain.control_plane.unwrap_or(true) && object.spec.suits_control_plane(domain),
-            ),
-            attributes: None,
-        });
-        status.failure_domains = Some(published.collect()).filter(|all: &Vec<_>| !all.is_empty());
-        if status.ready || verdict.is_good() {
-            status.initialization = Some(Initialization { provisioned: Some(true) });
+    home: &Placement,
+    service: &'a Service,
+    facts: &'a Facts,
+    plan: &mut Plan<'a>,
+) {
+    match template::edit(object, service) {
+        Ok(patch) => {
+            plan.actions.add_each(patch.map(|patch| Action::UpdateService(service, Box::new(patch))))
         }
-        status.ready = verdict.is_good();
-        status.observed_generation = object.metadata.generation;
+        Err(verdict) => plan.findings.template = Some(verdict),
     }
-    conditions.push(pause::condition(verdict.is_none()));
-    let transient: &[&str] = if verdict.is_some() { &[UP_TO_DATE, DOMAINS_SERVED] } else { &[] };
-    status.conditions = condition::merge_transient(
-        &status.conditions,
-        conditions,
-        transient,
-        object.metadata.generation,
-        now,
-    );
-    status
+    match endpoint::decide(object, service) {
+        Endpoint::Unpublished(patch) => return plan.actions.add_each([Action::PublishEndpoint(patch)]),
+        Endpoint::Judged(verdict) => plan.findings.service = Some(verdict),
+    }
+    let Some(facts) = &facts.backends else { return };
+    let routing = backends::decide(object, home, service, facts);
+    plan.actions.add_each(routing.actions);
+    plan.wake_after = routing.wake_after;
+    if let Some(trouble) = routing.trouble {
+        plan.findings.backends = trouble.verdict().cloned();
+        plan.outcome = trouble.outcome();
+    }
+}
+
+/// `last` follows only once nothing else is left.
+fn clean_up<'a>(
+    seen: &'a ClusterFacts,
+    stage: &Stage<'a>,
+    facts: &'a Facts,
+    last: Action<'a>,
+    plan: &mut Plan<'a>,
+) {
+    let Some(extent) = cleanup::extent(&seen.object, stage) else { return plan.actions.add_each([last]) };
+    let mut cleanup = match &facts.leftovers {
+        None => return,
+        Some(Err(error)) => return plan.block(&Blocked::UntilRetry(cleanup::failed(error))),
+        Some(Ok(leftovers)) => cleanup::decide(&seen.object, &extent, leftovers),
+    };
+    match cleanup.progress {
+        Progress::Unread(_) => plan.outcome = Outcome::Waiting,
+        Progress::Waiting(verdict) => plan.findings.service = Some(verdict),
+        Progress::Failed(verdict) => plan.block(&Blocked::UntilRetry(verdict)),
+        Progress::Finished => cleanup.actions.push(last),
+    }
+    plan.actions.add_in_order(cleanup.actions);
+    plan.notices = cleanup.notices;
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    /// A deleted KubevirtCluster `ns/c`, read live, and a Service with this namespace stamp.
-    fn deleting(stamp: Option<&str>, selects_our_vms: Option<bool>, refused: bool) -> Observed {
-        let object = json!({ "metadata": {
-            "namespace": "ns",
-            "deletionTimestamp": "2026-01-01T00:00:00Z",
-            "finalizers": [finalizer::CLUSTER],
-            "labels": { label::CLUSTER_NAME: "c" },
-            "annotations": { annotation::INFRA_CLUSTER: "here", annotation::INFRA_NAMESPACE: "vms" },
-        } });
-        let mut service = json!({
-            "metadata": { "labels": { label::CLUSTER_NAME: "c" } },
-            "spec": { "selector": { label::CLUSTER_NAME: "c" } },
-        });
-        if let Some(stamp) = stamp {
-            service["metadata"]["labels"][label::CLUSTER_NAMESPACE] = json!(stamp);
-        }
-        let refusal = refused.then(|| Verdict::problem("NamespaceNotAllowed", ""));
-        let infra = Infra {
-            placement: Placement { cluster: "here".into(), namespace: "vms".into(), secret: None, refusal },
-            service: Some(Arc::new(serde_json::from_value(service).unwrap())),
-            selects_our_vms,
-        };
-        Observed {
-            object: Arc::new(serde_json::from_value(object).unwrap()),
-            cluster: None,
-            infra: Ok(infra),
-            live: true,
-        }
-    }
-
-    #[test]
-    fn only_our_own_service_is_deleted() {
-        for (stamp, selects_our_vms, refused, deleted) in [
-            (Some("ns"), None, true, true),
-            (Some("namesake"), Some(true), false, false),
-            (None, None, false, true),
-            (None, None, true, false),
-            (None, Some(true), true, true),
-            (None, Some(false), false, false),
-        ] {
-            let mut seen = deleting(stamp, selects_our_vms, refused);
-            let step = decide(&seen);
-            assert!(
-                if deleted {
-                    matches!(step, Step::DeleteService(_))
-                } else {
-                    matches!(step, Step::Release(_))
-                },
-                "{seen:?}"
-            );
-            seen.live = false;
-            assert_eq!(decide(&seen), Step::Confirm);
-        }
-    }
-}
+mod tests;

@@ -8,11 +8,10 @@ use capkv_runtime::client::Key;
 use capkv_runtime::controller::pass::Pass;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Event;
-use parking_lot::Mutex;
 
-use super::decide::Observed;
+use super::scope::Scope;
 use crate::connections::connection::Connection;
-use crate::context::Context;
+use crate::status::Reason;
 use crate::vm::readiness;
 
 /// Listing Events is dear, so an instance gets this long to start before they are watched for it.
@@ -20,14 +19,10 @@ const USUAL_START: SignedDuration = SignedDuration::from_secs(10);
 /// Marks the launcher's own refusal. The host's later errors mostly follow from it.
 const REFUSAL: &str = "SyncVMI";
 
-/// Brings `remembered` up to date, and returns it. It is forgotten once the VM runs.
-pub fn follow(
-    context: &Context<'_>,
-    pass: &Pass,
-    seen: &Observed,
-    infra: &Connection,
-    remembered: &Mutex<Option<String>>,
-) -> Option<String> {
+/// Brings the remembered error up to date, and returns it. It is forgotten once the VM runs.
+pub fn follow(scope: &Scope<'_>, infra: &Connection) -> Option<String> {
+    let Scope { context, pass, seen, .. } = scope;
+    let remembered = &scope.remembered.last_error;
     let vmi = seen.our_vmi();
     let runs = |vm: &VirtualMachine| match seen.is_delivered() {
         true => vm.is_ready(),
@@ -44,7 +39,7 @@ pub fn follow(
     if let Some(error) = shown.map(|it| it.message.clone()).or(logged)
         && remembered.replace(error.clone()).is_none()
     {
-        context.events.warning(seen.machine.as_ref(), "VMStartFailed", &readiness::shortened(&error));
+        context.warn(seen.machine.as_ref(), Reason::VMStartFailed, &readiness::shortened(&error));
     }
     remembered.clone()
 }

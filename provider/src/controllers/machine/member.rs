@@ -7,62 +7,39 @@
 use std::net::IpAddr;
 
 use capkv_api::addresses::pod_addresses;
-use capkv_api::departure::may_lose_data;
-use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, label, role};
-use serde_json::{Value, json};
+use capkv_runtime::client::Patch;
+use serde::Serialize;
 
-use super::decide::{Observed, is_control_plane};
-use crate::status::verdict::Verdict;
-use crate::vm::control_plane::{ControlPlane, Member, Sight, VmState};
+use crate::status::{Reason, Verdict};
+use crate::vm::control_plane::{ControlPlane, Member, Visibility, VmState};
+use crate::vm::facts::MachineFacts;
+use crate::vm::member::{fragile_vm, has_lost_disk};
 
 /// Stands for the UID of an instance that had stopped before it could be recorded.
 const GONE: &str = "gone";
 
-/// The VM's own role counts too, so that a machine which has lost its Machine is still protected.
-pub fn is_member(seen: &Observed) -> bool {
-    seen.owner.as_deref().is_some_and(is_control_plane)
-        || seen.our_vm().is_some_and(|vm| vm.label(label::ROLE) == Some(role::CONTROL_PLANE))
-}
-
-/// The VM, if it is a member's whose disk lasts only as long as one instance.
-fn fragile_vm(seen: &Observed) -> Option<&VirtualMachine> {
-    seen.our_vm()
-        .filter(|vm| vm.forgets_on_restart() && is_member(seen) && !may_lose_data(seen.machine.as_ref()))
-}
-
-pub fn has_lost_disk(seen: &Observed) -> bool {
-    let Some(vm) = fragile_vm(seen).filter(|_| !seen.is_delivered()) else { return false };
-    let recorded = seen.machine.annotation(annotation::MEMBER_INSTANCE);
-    let has_run = recorded.is_some()
-        || seen.machine.is_provisioned()
-        || vm.annotation(annotation::STATED_RUN_STRATEGY).is_some();
-    match seen.our_vmi().filter(|vmi| vmi.is_running()) {
-        Some(vmi) => {
-            vmi.label(label::ROLE) == Some(role::WIPED) || recorded.is_some_and(|uid| uid != vmi.unique_id())
-        }
-        None => has_run,
-    }
-}
-
 /// The annotations that the machine needs, to tell later what its guest has lost.
-pub fn record(seen: &Observed, control_plane: &ControlPlane) -> Option<Value> {
+pub fn record(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<Patch> {
     let stored = seen.machine.annotation(annotation::MEMBER_INSTANCE);
     let instance = fragile_vm(seen).and_then(|_| stored.or_else(|| first_instance(seen, control_plane)));
     let address = working_address(seen, control_plane).or(recorded_address(seen));
-    let is_current = stored == instance && recorded_address(seen) == address;
-    (!is_current)
-        .then(|| json!({ annotation::MEMBER_INSTANCE: instance, annotation::MEMBER_ADDRESS: address }))
+    if stored == instance && recorded_address(seen) == address {
+        return None;
+    }
+    let address = address.map(|address| address.to_string());
+    let patch = Patch::new().annotation(annotation::MEMBER_INSTANCE, instance);
+    Some(patch.annotation(annotation::MEMBER_ADDRESS, address.as_deref()))
 }
 
 /// The instance that has the member's data, once that can be told. A machine that is taken over from another
 /// provider may have lost it already.
-fn first_instance<'a>(seen: &'a Observed, control_plane: &ControlPlane) -> Option<&'a str> {
+fn first_instance<'a>(seen: &'a MachineFacts, control_plane: &ControlPlane) -> Option<&'a str> {
     if has_lost_disk(seen) {
         return Some(GONE);
     }
-    let vmi = seen.our_vmi().filter(|vmi| vmi.is_running() && control_plane.tenant != Sight::Loading)?;
+    let vmi = seen.our_vmi().filter(|vmi| vmi.is_running() && control_plane.tenant != Visibility::Loading)?;
     let silent = control_plane.member(seen.machine.name()).filter(|member| !control_plane.answers(member));
     let joined_at = silent.and_then(|member| member.node.as_ref()?.metadata.creation_timestamp.as_ref());
     let is_younger_than_node =
@@ -71,7 +48,7 @@ fn first_instance<'a>(seen: &'a Observed, control_plane: &ControlPlane) -> Optio
 }
 
 /// The guest's first address on the pod network, or a later one at which it is known to work.
-fn working_address(seen: &Observed, control_plane: &ControlPlane) -> Option<IpAddr> {
+fn working_address(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<IpAddr> {
     let addresses = pod_addresses(seen.our_vmi().filter(|vmi| vmi.is_running())?);
     let is_same_family =
         |address: &IpAddr| recorded_address(seen).is_none_or(|old| old.is_ipv6() == address.is_ipv6());
@@ -82,13 +59,23 @@ fn working_address(seen: &Observed, control_plane: &ControlPlane) -> Option<IpAd
     listed.or(first.filter(|_| recorded_address(seen).is_none() || answers_unlisted))
 }
 
-fn recorded_address(seen: &Observed) -> Option<IpAddr> {
+fn recorded_address(seen: &MachineFacts) -> Option<IpAddr> {
     seen.machine.annotation(annotation::MEMBER_ADDRESS)?.parse().ok()
+}
+
+/// The fields of a VM's spec that [`guard`] sets.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VmGuard {
+    run_strategy: String,
+    /// A null, which removes it: KubeVirt refuses it beside `runStrategy`.
+    running: (),
+    template: Patch,
 }
 
 /// The patch that keeps KubeVirt from starting the VM blank, or that allows it again. It holds while the
 /// provider is down, and changes nothing for the instance that runs.
-pub fn guard(seen: &Observed) -> Option<Value> {
+pub fn guard(seen: &MachineFacts) -> Option<Patch<VmGuard>> {
     let vm = seen.our_vm().filter(|vm| !vm.is_deleting() && !seen.is_delivered())?;
     let stated = vm.annotation(annotation::STATED_RUN_STRATEGY);
     let has_run = seen.machine.annotation(annotation::MEMBER_INSTANCE).is_some();
@@ -100,14 +87,9 @@ pub fn guard(seen: &Observed) -> Option<Value> {
         (Some(_), _) => ("Manual", Some(vm.run_strategy()), role::WIPED),
         (None, None) => return None,
     };
-    Some(json!({
-        "metadata": { "annotations": { annotation::STATED_RUN_STRATEGY: stated } },
-        "spec": {
-            "runStrategy": strategy,
-            "running": null,
-            "template": { "metadata": { "labels": { label::ROLE: next_role } } },
-        },
-    }))
+    let template = Patch::new().label(label::ROLE, next_role);
+    let spec = VmGuard { run_strategy: strategy.into(), running: (), template };
+    Some(Patch::new().annotation(annotation::STATED_RUN_STRATEGY, stated).spec(spec))
 }
 
 /// A member that cannot be one again.
@@ -118,11 +100,11 @@ pub struct Loss {
     pub may_be_replaced: bool,
 }
 
-pub fn loss(seen: &Observed, control_plane: &ControlPlane) -> Option<Loss> {
+pub fn loss(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<Loss> {
     if has_lost_disk(seen) { Some(lost_disk(seen, control_plane)) } else { lost_address(seen, control_plane) }
 }
 
-fn lost_disk(seen: &Observed, control_plane: &ControlPlane) -> Loss {
+fn lost_disk(seen: &MachineFacts, control_plane: &ControlPlane) -> Loss {
     let others: Vec<&Member> =
         control_plane.members.iter().filter(|member| member.name() != seen.machine.name()).collect();
     let intact = |members: &[&Member]| members.iter().filter(|it| it.vm_state() != VmState::DiskLost).count();
@@ -151,10 +133,10 @@ fn lost_disk(seen: &Observed, control_plane: &ControlPlane) -> Loss {
     let message = format!(
         "The VM has stopped once, which wiped its disk, and it is kept off the API address. {outlook}"
     );
-    Loss { verdict: Verdict::problem("DiskLost", message), may_be_replaced }
+    Loss { verdict: Verdict::problem(Reason::DiskLost, message), may_be_replaced }
 }
 
-fn lost_address(seen: &Observed, control_plane: &ControlPlane) -> Option<Loss> {
+fn lost_address(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<Loss> {
     let (old, vmi) = (recorded_address(seen)?, seen.our_vmi().filter(|vmi| vmi.is_ready())?);
     let addresses = pod_addresses(vmi);
     let new = addresses.iter().find(|new| new.is_ipv6() == old.is_ipv6() && !addresses.contains(&old))?;
@@ -176,19 +158,22 @@ fn lost_address(seen: &Observed, control_plane: &ControlPlane) -> Option<Loss> {
         "The VM's address has changed from {old}, to which etcd is bound, to {new}, and its API server does not \
          answer. {outlook}"
     );
-    Some(Loss { verdict: Verdict::problem("AddressChanged", message), may_be_replaced: quorum.can_spare() })
+    Some(Loss {
+        verdict: Verdict::problem(Reason::AddressChanged, message),
+        may_be_replaced: quorum.can_spare(),
+    })
 }
 
 /// A warning about how the VM is made, if there is one to give.
-pub fn warning(seen: &Observed) -> Option<Verdict> {
+pub fn warning(seen: &MachineFacts) -> Option<Verdict> {
     seen.our_vmi().filter(|vmi| vmi.is_masqueraded() && vmi.spec.networks.len() == 1)?;
     let message = "With the masquerade binding every guest has the same private address, which a control plane \
                    would advertise to Pods and to other members. Use a template with the bridge binding";
-    Some(Verdict::problem("BehindMasquerade", message))
+    Some(Verdict::problem(Reason::BehindMasquerade, message))
 }
 
 /// The command that has Cluster API replace the machine now.
-pub fn delete_command(seen: &Observed) -> String {
+pub fn delete_command(seen: &MachineFacts) -> String {
     let name = seen.owner.as_deref().map_or(seen.machine.name(), Meta::name);
     format!("kubectl delete machine -n {} {name}", seen.machine.ns())
 }
@@ -214,7 +199,8 @@ mod tests {
                 (None, Some(format!("kubevirt://{name}")));
             control_plane.members[0].seen = Some(seen.clone());
             assert_eq!(
-                record(&seen, &control_plane).unwrap()[annotation::MEMBER_INSTANCE],
+                serde_json::json!(record(&seen, &control_plane))["metadata"]["annotations"]
+                    [annotation::MEMBER_INSTANCE],
                 expected,
                 "{name}"
             );

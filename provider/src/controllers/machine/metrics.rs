@@ -7,7 +7,7 @@ use capkv_runtime::telemetry::metrics::{Durations, GaugeGuard, Gauges};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use crate::status::verdict::{Tone, Verdict};
+use crate::status::{Severity, Verdict};
 
 static MACHINES: LazyLock<Gauges> = LazyLock::new(|| {
     Gauges::new("machines", "KubevirtMachines, by the state and reason of their Ready condition")
@@ -21,19 +21,21 @@ static PROVISIONING: LazyLock<Durations> = LazyLock::new(|| {
 
 /// A machine's place in the count.
 #[derive(Default)]
-pub struct Tally(Mutex<Option<GaugeGuard>>);
+pub struct MachineGauge(Mutex<Option<GaugeGuard>>);
 
-impl Tally {
+impl MachineGauge {
     /// Without a verdict the machine is paused.
     pub fn set(&self, ready: Option<&Verdict>) {
-        let state = ready.map_or("paused", |verdict| match verdict.tone {
-            Tone::Good => "ready",
-            Tone::Waiting => "waiting",
-            Tone::Problem => "failing",
-            Tone::Unknown => "unknown",
+        let state = ready.map_or("paused", |verdict| match verdict.severity {
+            Severity::Good => "ready",
+            Severity::Waiting => "waiting",
+            Severity::Problem => "failing",
+            Severity::Unknown => "unknown",
         });
-        *self.0.lock() =
-            Some(MACHINES.count(&[("state", state), ("reason", ready.map_or("Paused", |it| it.reason))]));
+        *self.0.lock() = Some(MACHINES.count(&[
+            ("state", state),
+            ("reason", ready.map_or("Paused", |verdict| verdict.reason.as_str())),
+        ]));
     }
 }
 

@@ -11,17 +11,19 @@ use capkv_api::node::{Node, NodeStatus};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::NodeAddress;
 
-use super::decide::{Observed, bootstrap_check};
-use crate::status::pause;
-use crate::status::verdict::Verdict;
+use crate::status::{Verdict, pause};
+use crate::vm::facts::MachineFacts;
 
-pub const EVACUATED: &str = "HostEvacuated";
-pub const MEMBER_SAFE: &str = "MemberSafe";
-pub const USER_DATA: &str = "UserDataUpToDate";
+const EVACUATED: &str = "HostEvacuated";
+const MEMBER_SAFE: &str = "MemberSafe";
+const USER_DATA: &str = "UserDataUpToDate";
 
-/// What a pass found out, beyond what it observed.
-#[derive(Default)]
+/// What the conditions of a machine are to say.
+#[derive(Clone, Debug, Default)]
 pub struct Findings<'a> {
+    /// Without it there is nothing to tell yet, and no status is written.
+    pub vm: Option<Verdict>,
+    pub bootstrap: Option<Verdict>,
     pub node: Option<&'a Node>,
     /// Without it, the stored verdict on the Node stays.
     pub node_verdict: Option<Verdict>,
@@ -35,21 +37,21 @@ impl Findings<'_> {
     pub fn transient(&self) -> impl Iterator<Item = (&'static str, &Verdict)> {
         [(EVACUATED, &self.evacuation), (MEMBER_SAFE, &self.member), (USER_DATA, &self.user_data)]
             .into_iter()
-            .filter_map(|(kind, it)| Some((kind, it.as_ref()?)))
+            .filter_map(|(kind, verdict)| Some((kind, verdict.as_ref()?)))
     }
 }
 
 /// Also returns the verdict on readiness.
 pub fn status(
-    seen: &Observed,
-    vm: &Verdict,
+    seen: &MachineFacts,
     found: &Findings,
     now: Timestamp,
-) -> (KubevirtMachineStatus, Verdict) {
-    let (machine, node) = (seen.machine.as_ref(), found.node_verdict.as_ref());
+) -> Option<(KubevirtMachineStatus, Verdict)> {
+    let (vm, bootstrap) = found.vm.as_ref().zip(found.bootstrap.as_ref())?;
+    let machine = seen.machine.as_ref();
+    let node = found.node_verdict.as_ref();
     let stored = machine.status.clone().unwrap_or_default();
-    let bootstrap = bootstrap_check(seen);
-    let ready = Verdict::summary([vm, &bootstrap]);
+    let ready = Verdict::summary([vm, bootstrap]);
     let conditions = [
         Some(ready.condition(READY)),
         Some(vm.condition("VMProvisioned")),
@@ -86,7 +88,7 @@ pub fn status(
         failure_message: stored.failure_message.filter(|_| !ready.is_good()),
         observed_generation: generation,
     };
-    (status, ready)
+    Some((status, ready))
 }
 
 /// Whether the new status differs from the stored one in nothing but messages.
@@ -103,31 +105,6 @@ pub fn paused(machine: &KubevirtMachine, now: Timestamp) -> KubevirtMachineStatu
     status.conditions =
         condition::merge(&status.conditions, [pause::condition(true)], machine.metadata.generation, now);
     status
-}
-
-pub fn node_verdict(machine: &KubevirtMachine, node: Option<&Node>) -> Verdict {
-    match node.map(|node| (node.name(), node.provider_id())) {
-        None => {
-            Verdict::waiting("WaitingForNode", "No Node of this machine's name has registered in the tenant")
-        }
-        Some((name, None)) => {
-            Verdict::waiting("SettingProviderID", format!("Node {name} has no provider ID yet"))
-        }
-        Some((_, Some(id))) if id == names::provider_id(machine.name()) => Verdict::good("ProviderIDSet", ""),
-        Some((name, Some(id))) if name != machine.name() && names::vm_of_provider_id(id).is_some() => {
-            let message = format!(
-                "Node {name} has provider ID {id}, so another VM has this one's hostname. Delete the Machine \
-                 to replace it"
-            );
-            Verdict::problem("ForeignProviderID", message)
-        }
-        Some((name, Some(id))) => Verdict::problem(
-            "ForeignProviderID",
-            format!(
-                "Node {name} has provider ID {id}, so Cluster API will not find it. Check the kubelet's flags"
-            ),
-        ),
-    }
 }
 
 /// While the Node cannot be seen, the address that led before stands in for its kubelet's.

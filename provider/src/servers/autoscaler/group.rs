@@ -6,7 +6,8 @@ use std::sync::Arc;
 use capkv_api::capi::{self, MachineDeployment, PoolMember};
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation};
-use serde_json::{Value, json};
+use capkv_runtime::client::Patch;
+use serde::Serialize;
 use tonic::Status;
 
 use super::protocol::NodeName;
@@ -25,11 +26,17 @@ pub struct Group {
 
 #[derive(Debug, Default)]
 pub struct Plan<'a> {
-    pub doomed: Vec<&'a PoolMember>,
+    pub removed: Vec<&'a PoolMember>,
     /// Lowers the replicas and records for whom, in one write, so that a retry lowers nothing twice.
-    pub patch: Option<Value>,
+    pub patch: Option<Patch<Size>>,
     /// Another Machine carries the mark, so a scale-down that came first could take that one.
     pub deletes_first: bool,
+}
+
+/// The part of a MachineDeployment's spec that is written.
+#[derive(Debug, Serialize)]
+pub struct Size {
+    replicas: i32,
 }
 
 /// The least and the greatest size, if the deployment opts in.
@@ -54,10 +61,10 @@ pub fn has_node(member: &PoolMember) -> bool {
 }
 
 impl Group {
-    pub fn increase(&self, delta: i32) -> Result<Value, Status> {
+    pub fn increase(&self, delta: i32) -> Result<Patch<Size>, Status> {
         match self.deployment.spec.replicas.checked_add(delta) {
             _ if delta <= 0 => Err(Status::invalid_argument("the increase must be above zero")),
-            Some(size) if size <= self.max => Ok(json!({ "spec": { "replicas": size } })),
+            Some(size) if size <= self.max => Ok(Patch::new().spec(Size { replicas: size })),
             _ => Err(Status::out_of_range(format!("the group's greatest size is {}", self.max))),
         }
     }
@@ -77,23 +84,23 @@ impl Group {
     }
 
     pub fn remove(&self, nodes: &[NodeName]) -> Result<Plan<'_>, Status> {
-        let mut doomed = Vec::new();
+        let mut removed = Vec::new();
         for vm in nodes.iter().map(vm_named_by).collect::<BTreeSet<_>>() {
             match self.members.iter().find(|member| Some(vm_of(member)) == vm) {
-                Some(member) => doomed.push(member.as_ref()),
+                Some(member) => removed.push(member.as_ref()),
                 None if self.record().any(|entry| entry.split('/').next() == vm) => {}
                 None => return Err(Status::not_found("one of the nodes is not in this group")),
             }
         }
-        let uncounted = doomed.iter().filter(|member| !self.is_counted(member)).count();
+        let uncounted = removed.iter().filter(|member| !self.is_counted(member)).count();
         let lowered = self.deployment.spec.replicas.saturating_sub(uncounted.try_into().unwrap_or(i32::MAX));
         // Someone else may have lowered the replicas for one of them already.
         let is_spared = |it: &&Arc<PoolMember>| {
-            !self.is_leaving(it) && doomed.iter().all(|doomed| doomed.name() != it.name())
+            !self.is_leaving(it) && removed.iter().all(|removed| removed.name() != it.name())
         };
         let spared = self.members.iter().filter(is_spared).count().try_into().unwrap_or(i32::MAX);
         let size = lowered.max(spared.min(self.deployment.spec.replicas));
-        self.shrink(doomed, (uncounted > 0).then_some(size))
+        self.shrink(removed, (uncounted > 0).then_some(size))
     }
 
     /// How many Machines a removal could take now.
@@ -118,8 +125,8 @@ impl Group {
         member.is_deleting() || self.is_counted(member)
     }
 
-    fn shrink<'a>(&'a self, doomed: Vec<&'a PoolMember>, size: Option<i32>) -> Result<Plan<'a>, Status> {
-        let Some(size) = size else { return Ok(Plan { doomed, patch: None, deletes_first: false }) };
+    fn shrink<'a>(&'a self, removed: Vec<&'a PoolMember>, size: Option<i32>) -> Result<Plan<'a>, Status> {
+        let Some(size) = size else { return Ok(Plan { removed, patch: None, deletes_first: false }) };
         if size < self.min {
             return Err(Status::out_of_range(format!("the group's least size is {}", self.min)));
         }
@@ -131,17 +138,19 @@ impl Group {
         let present: Vec<_> = self.members.iter().map(|member| entry(member)).collect();
         let (mut record, gone): (Vec<_>, Vec<_>) =
             self.record().map(String::from).partition(|it| present.contains(it));
-        record.extend(doomed.iter().filter(|it| !self.is_counted(it)).map(|it| entry(it)));
+        record.extend(removed.iter().filter(|it| !self.is_counted(it)).map(|it| entry(it)));
         let record = [&gone[gone.len().saturating_sub(REMEMBERED)..], &record].concat().join(",");
         let mut spared =
-            self.members.iter().filter(|it| doomed.iter().all(|doomed| doomed.name() != it.name()));
+            self.members.iter().filter(|it| removed.iter().all(|removed| removed.name() != it.name()));
         Ok(Plan {
             deletes_first: spared
                 .any(|it| it.annotation(annotation::DELETE_MACHINE).is_some() && !self.is_leaving(it)),
             patch: Some(
-                json!({ "metadata": { "annotations": { annotation::SCALED_DOWN: record } }, "spec": { "replicas": size } }),
+                Patch::new()
+                    .annotation(annotation::SCALED_DOWN, record.as_str())
+                    .spec(Size { replicas: size }),
             ),
-            doomed,
+            removed,
         })
     }
 
@@ -160,6 +169,7 @@ fn entry(member: &PoolMember) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
     use tonic::Code;
 
     use super::*;
@@ -189,8 +199,8 @@ mod tests {
 
     fn outcome(plan: Result<Plan, Status>) -> Result<(String, Option<i64>, bool), Code> {
         let plan = plan.map_err(|status| status.code())?;
-        let size = plan.patch.and_then(|patch| patch["spec"]["replicas"].as_i64());
-        Ok((plan.doomed.iter().map(|it| it.name()).collect(), size, plan.deletes_first))
+        let size = plan.patch.and_then(|patch| json!(patch)["spec"]["replicas"].as_i64());
+        Ok((plan.removed.iter().map(|it| it.name()).collect(), size, plan.deletes_first))
     }
 
     #[test]

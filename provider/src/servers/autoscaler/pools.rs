@@ -10,17 +10,18 @@ use capkv_api::condition::{self, READY};
 use capkv_api::machine::{KubevirtMachine, KubevirtMachineTemplate};
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, label};
+use capkv_runtime::client::Patch;
 use capkv_runtime::client::{self, Client, Key};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
 use capkv_runtime::controller::pass::Pass;
 use kube::api::DeleteParams;
 use parking_lot::Mutex;
-use serde_json::json;
 use tonic::Status;
 
 use super::group::{self, Group, Plan};
 use super::node_template;
 use super::protocol::{Failure, Node, failure};
+use crate::status::Reason;
 
 /// Cluster API writes to a MachineDeployment several times after each change of its size.
 const ATTEMPTS: usize = 10;
@@ -112,14 +113,15 @@ impl Pools {
         let machine = self.machines.get(&pass, &key)?;
         let ready = condition::find(&machine.status.as_ref()?.conditions, READY)?;
         let mut since = self.unplaced_since.lock();
-        let (code, class) = match ready.reason.as_deref()? {
-            code @ "Unschedulable" => (code, failure::Class::OutOfResources),
+        let (code, class) = match ready.reason.as_deref()?.parse() {
+            Ok(reason @ Reason::Unschedulable) => (reason.as_str(), failure::Class::OutOfResources),
+            // Kubernetes tells a full quota from any other refusal only in words.
             _ if ready.message.as_deref()?.contains("exceeded quota") => {
                 ("QuotaExceeded", failure::Class::OutOfResources)
             }
-            code @ ("VMCreateFailed" | "InvalidVMTemplate" | "UnknownFailureDomain") => {
-                (code, failure::Class::Other)
-            }
+            Ok(
+                reason @ (Reason::VMCreateFailed | Reason::InvalidVMTemplate | Reason::UnknownFailureDomain),
+            ) => (reason.as_str(), failure::Class::Other),
             _ => return since.remove(&key).and(None),
         };
         (since.entry(key).or_insert_with(Instant::now).elapsed() >= self.placement_timeout).then(|| Failure {
@@ -136,7 +138,7 @@ impl Pools {
         is_paused(group.deployment.as_ref(), self.clusters.get(&Pass::unwatched(), &self.cluster).as_deref())
     }
 
-    pub fn forget_the_departed(&self) {
+    pub fn forget_deleted_machines(&self) {
         let pass = Pass::unwatched();
         self.unplaced_since.lock().retain(|key, _| self.machines.get(&pass, key).is_some());
     }
@@ -175,7 +177,7 @@ impl Pools {
     /// The mark steers Cluster API's scale-down. The deletion is for when that removes nothing, because
     /// another Machine is already on its way out.
     async fn apply(&self, group: &Group, plan: Plan<'_>) -> client::Result<()> {
-        let living = || plan.doomed.iter().copied().filter(|member| !member.is_deleting());
+        let living = || plan.removed.iter().copied().filter(|member| !member.is_deleting());
         let delete = async || {
             for member in living() {
                 self.client.delete(member, DeleteParams::background()).await?;
@@ -184,15 +186,14 @@ impl Pools {
             client::Result::Ok(())
         };
         for member in living().filter(|member| member.annotation(annotation::DELETE_MACHINE).is_none()) {
-            let mark = json!({ "metadata": { "annotations": { annotation::DELETE_MACHINE: "capkv" } } });
-            self.client.patch(member, mark).await?;
+            let mark = Patch::new().annotation(annotation::DELETE_MACHINE, "capkv");
+            self.client.merge(member, &mark).await?;
         }
         if plan.deletes_first {
             delete().await?;
         }
         if let Some(patch) = &plan.patch {
-            let resized =
-                self.deployments.patch(&Pass::unwatched(), &group.deployment, patch.clone()).await?;
+            let resized = self.deployments.merge(&Pass::unwatched(), &group.deployment, patch).await?;
             tracing::info!(group = resized.name(), replicas = resized.spec.replicas, "resized");
         }
         if plan.deletes_first { Ok(()) } else { delete().await }

@@ -42,7 +42,7 @@ impl CloudProvider for Pools {
     }
 
     async fn refresh(&self, _: Request<Empty>) -> Answer<Empty> {
-        self.forget_the_departed();
+        self.forget_deleted_machines();
         self.groups().map(|_| Empty {}.into())
     }
 

@@ -1,11 +1,14 @@
-use capkv_api::names::role;
+use std::sync::Arc;
+
+use capkv_api::capi::Machine;
+use capkv_api::names::{annotation, label, role};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::*;
 use crate::connections::placement::Placement;
-use crate::controllers::machine::Infra;
-use crate::status::verdict::Halt;
+use crate::status::Blocked;
+use crate::vm::facts::{Infra, MachineFacts};
 
 fn parse<T: DeserializeOwned>(value: Value) -> Arc<T> {
     Arc::new(serde_json::from_value(value).unwrap())
@@ -13,7 +16,7 @@ fn parse<T: DeserializeOwned>(value: Value) -> Arc<T> {
 
 /// Each member is named for its traits. Without any, it has joined, has a container disk, and answers.
 pub fn control_plane(names: &[&str]) -> ControlPlane {
-    let mut control_plane = ControlPlane { tenant: Sight::Current, ..ControlPlane::default() };
+    let mut control_plane = ControlPlane { tenant: Visibility::Current, ..ControlPlane::default() };
     for (index, name) in names.iter().enumerate() {
         let is = |traits: &[&str]| traits.iter().any(|word| name.contains(word));
         let address = format!("192.0.2.{index}");
@@ -57,17 +60,15 @@ pub fn control_plane(names: &[&str]) -> ControlPlane {
             annotation::MEMBER_INSTANCE: "first",
             annotation::MEMBER_ADDRESS: if is(&["readdressed"]) { "198.51.100.1" } else { &address },
         });
-        let seen = Observed {
+        let seen = MachineFacts {
             machine: parse(json!({ "metadata": { "name": name, "annotations": annotations } })),
             owner: Some(owner.clone()),
             cluster: Some(parse(
                 json!({ "status": { "initialization": { "controlPlaneInitialized": true } } }),
             )),
             parent: None,
-            infra: if is(&["unseen"]) { Err(Halt::Loading) } else { Ok(infra) },
-            check: None,
-            last_error: None,
-            live: false,
+            infra: if is(&["unseen"]) { Err(Blocked::Loading) } else { Ok(infra) },
+            is_live: false,
         };
         let ready = json!({ "type": "Ready", "status": "True", "lastHeartbeatTime": "2026-01-02T00:00:00Z" });
         let status =
@@ -92,7 +93,7 @@ fn only_members_that_answer_and_stay_count_for_the_quorum() {
         assert!(control_plane(&["a", others[0], others[1]]).quorum("a").can_spare(), "{others:?}");
     }
     assert!(control_plane(&["unlisted-a", "unlisted-b", "unlisted-c"]).quorum("unlisted-a").can_spare());
-    let silent = ControlPlane { tenant: Sight::Recent, ..control_plane(&["a", "b", "c"]) };
+    let silent = ControlPlane { tenant: Visibility::Recent, ..control_plane(&["a", "b", "c"]) };
     assert_eq!(silent.quorum("a").steady, 0);
 }
 

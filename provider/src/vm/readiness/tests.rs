@@ -24,9 +24,12 @@ impl World {
     }
 
     #[track_caller]
-    fn assert(&self, tone: Tone, words: &str) {
+    fn assert(&self, severity: Severity, words: &str) {
         let verdict = self.verdict();
-        assert!(verdict.tone == tone && verdict.message.contains(words), "{words}: {verdict:?} for {self:?}");
+        assert!(
+            verdict.severity == severity && verdict.message.contains(words),
+            "{words}: {verdict:?} for {self:?}"
+        );
     }
 }
 
@@ -62,31 +65,34 @@ fn kubevirts_cause_is_given_in_every_state() {
         for reason in ["FailedCreate", "FailedPvcNotFound", "Synchronizing with the Domain failed."] {
             let error = condition("Synchronized", "False", reason, "the cause");
             let on_instance = World { vmi: instance("Pending", &error), ..world.clone() };
-            on_instance.assert(Tone::Problem, "the cause");
+            on_instance.assert(Severity::Problem, "the cause");
             World { disk_phase: Some("WaitForFirstConsumer"), ..on_instance }
-                .assert(Tone::Problem, "the cause");
-            World { vm_condition: Some(error), ..world.clone() }.assert(Tone::Problem, "the cause");
+                .assert(Severity::Problem, "the cause");
+            World { vm_condition: Some(error), ..world.clone() }.assert(Severity::Problem, "the cause");
         }
-        World { last_error: Some("the cause"), ..world }.assert(Tone::Problem, "last error: the cause");
+        World { last_error: Some("the cause"), ..world }.assert(Severity::Problem, "last error: the cause");
     }
 }
 
 #[test]
 fn other_states_are_explained() {
     let with = |state, condition| World { vm_condition: Some(condition), ..at(state) };
-    at("Starting").assert(Tone::Waiting, "The VM is not ready: Starting");
+    at("Starting").assert(Severity::Waiting, "The VM is not ready: Starting");
     with("Starting", condition("Synchronized", "False", "BackendStorageNotReady", "PVC pending"))
-        .assert(Tone::Waiting, "PVC pending");
-    with("Paused", condition("Paused", "True", "PausedIOError", "low-level IO")).assert(Tone::Problem, "IO");
-    with("Paused", condition("Paused", "True", "PausedByUser", "by user")).assert(Tone::Waiting, "by user");
+        .assert(Severity::Waiting, "PVC pending");
+    with("Paused", condition("Paused", "True", "PausedIOError", "low-level IO"))
+        .assert(Severity::Problem, "IO");
+    with("Paused", condition("Paused", "True", "PausedByUser", "by user"))
+        .assert(Severity::Waiting, "by user");
     let probe = condition("Ready", "False", "ContainersNotReady", "unready: [compute]");
-    World { vmi: instance("Running", &probe), ..at("Running") }.assert(Tone::Waiting, "unready: [compute]");
+    World { vmi: instance("Running", &probe), ..at("Running") }
+        .assert(Severity::Waiting, "unready: [compute]");
 
     let importing =
         World { disk_phase: Some("ImportInProgress"), last_error: Some("old"), ..at("Provisioning") };
-    assert_eq!(importing.verdict().reason, "DVNotReady");
+    assert_eq!(importing.verdict().reason, Reason::DVNotReady);
     let failure = condition("Failure", "True", "FailedCreate", "no second disk");
-    World { vm_condition: Some(failure), ..importing }.assert(Tone::Problem, "no second disk");
+    World { vm_condition: Some(failure), ..importing }.assert(Severity::Problem, "no second disk");
 }
 
 #[test]
@@ -95,7 +101,7 @@ fn a_host_that_may_be_lost_is_named_with_the_way_out() {
         let mut vmi = instance("Running", &condition("Ready", "False", reason, "")).unwrap();
         vmi["metadata"]["deletionTimestamp"] = json!(deleted);
         let world = World { vmi: Some(vmi), ..at("Running") };
-        world.assert(Tone::Waiting, "host rack-1. If that host is lost");
+        world.assert(Severity::Waiting, "host rack-1. If that host is lost");
     }
 }
 

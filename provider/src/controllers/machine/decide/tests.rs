@@ -1,136 +1,22 @@
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use proptest::test_runner::{RngSeed, TestRunner};
+use strum::VariantNames;
 
+use super::world::*;
 use super::*;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Thing {
-    Absent,
-    Foreign,
-    Ours,
-    OursTerminating,
-}
-
-/// The facts that a decision can depend on.
-#[derive(Clone, Debug)]
-struct World {
-    deleting: bool,
-    finalizer: bool,
-    recorded: Option<&'static str>,
-    provisioned: bool,
-    pause: Option<&'static str>,
-    ssh: bool,
-    owned: bool,
-    cluster_ready: bool,
-    bootstrap_data: bool,
-    reachable: bool,
-    refused: bool,
-    vm: Thing,
-    vmi: Thing,
-    address: bool,
-    live: bool,
-}
-
-const RUNNING: World = World {
-    deleting: false,
-    finalizer: true,
-    recorded: Some("here"),
-    provisioned: true,
-    pause: None,
-    ssh: false,
-    owned: true,
-    cluster_ready: true,
-    bootstrap_data: true,
-    reachable: true,
-    refused: false,
-    vm: Thing::Ours,
-    vmi: Thing::Ours,
-    address: true,
-    live: true,
-};
-const GONE: World = World { vm: Thing::Absent, vmi: Thing::Absent, ..RUNNING };
-const NEW: World = World { finalizer: false, recorded: None, provisioned: false, ..GONE };
-const SOME_TIME: &str = "2026-01-01T00:00:00Z";
-
-fn parse<T: DeserializeOwned>(value: Value) -> Arc<T> {
-    Arc::new(serde_json::from_value(value).unwrap())
-}
-
-fn thing<T: DeserializeOwned>(thing: Thing, status: Value) -> Option<Arc<T>> {
-    let namespace = if thing == Thing::Foreign { "other" } else { "ns" };
-    let metadata = json!({
-        "labels": { label::MACHINE_NAME: "m", label::MACHINE_NAMESPACE: namespace },
-        "deletionTimestamp": (thing == Thing::OursTerminating).then_some(SOME_TIME),
-    });
-    (thing != Thing::Absent).then(|| parse(json!({ "metadata": metadata, "status": status })))
-}
+use crate::controllers::machine::orphans::decide as orphans;
 
 impl World {
-    fn observed(&self) -> Observed {
-        let mut annotations = json!({});
-        if let Some(cluster) = self.recorded {
-            annotations = json!({
-                annotation::CLAIMED_BY: "uid",
-                annotation::INFRA_CLUSTER: cluster,
-                annotation::INFRA_NAMESPACE: "ns",
-                annotation::USER_DATA_SECRET: "boot-userdata",
-            });
-        }
-        if let Some(key) = self.pause.filter(|pause| *pause != "cluster") {
-            annotations[key] = json!("");
-        }
-        let machine = parse(json!({
-            "metadata": {
-                "name": "m", "namespace": "ns", "uid": "uid", "annotations": annotations,
-                "finalizers": self.finalizer.then_some([finalizer::MACHINE]),
-                "deletionTimestamp": self.deleting.then_some(SOME_TIME),
-            },
-            "spec": {
-                "providerID": self.provisioned.then_some("kubevirt://m"),
-                "virtualMachineBootstrapCheck": (!self.ssh).then(|| json!({ "checkStrategy": "none" })),
-            },
-        }));
-        let bootstrap = json!({ "dataSecretName": self.bootstrap_data.then_some("boot") });
-        let cluster = parse(json!({
-            "spec": { "paused": self.pause == Some("cluster") },
-            "status": { "initialization": { "infrastructureProvisioned": self.cluster_ready } },
-        }));
-        let vmi_status = json!({
-            "phase": "Running",
-            "nodeName": "rack-1",
-            "conditions": [{ "type": "Ready", "status": "True" }],
-            "interfaces": [{ "name": "default", "ipAddress": if self.address { "192.0.2.1" } else { "" } }],
-        });
-        let refusal = self.refused.then(|| Verdict::problem("NamespaceNotAllowed", ""));
-        let infra = Infra {
-            destinations: None,
-            placement: Placement { cluster: "here".into(), namespace: "ns".into(), secret: None, refusal },
-            vm: thing(self.vm, json!({})),
-            vmi: thing(self.vmi, vmi_status),
-            data_volumes: Vec::new(),
-        };
-        Observed {
-            machine,
-            owner: self.owned.then(|| parse(json!({ "spec": { "bootstrap": bootstrap } }))),
-            cluster: Some(cluster),
-            parent: None,
-            check: None,
-            last_error: None,
-            infra: self.reachable.then_some(infra).ok_or(Halt::Watched(Verdict::unknown("Down", ""))),
-            live: self.live,
-        }
-    }
-
-    /// The reason reported, or else the name of the step.
-    fn outcome(&self) -> String {
-        match decide(&self.observed()) {
-            Step::Report(verdict) | Step::Halt(Halt::Watched(verdict) | Halt::Unwatched(verdict)) => {
-                verdict.reason.into()
-            }
-            step => format!("{step:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
-        }
+    /// The reason that is reported of the VM, or else the name of the last action that is not upkeep.
+    fn outcome(&self) -> &'static str {
+        let (seen, facts) = (self.seen(), Facts { upkeep: None, ..self.facts() });
+        let plan = decide(&seen, &facts);
+        plan.findings
+            .vm
+            .map_or_else(|| plan.actions.iter().last().unwrap().into(), |verdict| verdict.reason.as_str())
     }
 }
 
@@ -143,95 +29,137 @@ fn each_state_has_its_step() {
         (World { refused: true, ..NEW }, "NamespaceNotAllowed"),
         (World { vm: Thing::Foreign, ..NEW }, "VMNameConflict"),
         (World { vm: Thing::Foreign, refused: true, ..NEW }, "NamespaceNotAllowed"),
-        (NEW, "Claim"),
+        (NEW, "RecordPlacement"),
         (World { provisioned: false, ..GONE }, "CreateVm"),
         (World { provisioned: false, address: false, ..RUNNING }, "WaitingForAddress"),
         (World { provisioned: false, ..RUNNING }, "SetProviderId"),
         (World { provisioned: false, ssh: true, ..RUNNING }, "VMProvisioned"),
         (World { address: false, refused: true, cluster_ready: false, ..RUNNING }, "VMProvisioned"),
         (World { vmi: Thing::Absent, ..RUNNING }, "VMNotReady"),
-        (World { recorded: None, ..RUNNING }, "Claim"),
-        (World { live: false, ..GONE }, "Confirm"),
+        (World { recorded: None, ..RUNNING }, "RecordPlacement"),
         (GONE, "VMNotFound"),
         (World { deleting: true, owned: false, ..RUNNING }, "DeleteVm"),
         (World { deleting: true, vm: Thing::OursTerminating, ..RUNNING }, "Deleting"),
         (World { deleting: true, vm: Thing::Absent, ..RUNNING }, "DeleteVmi"),
-        (World { deleting: true, ..GONE }, "Release"),
-        (World { deleting: true, vm: Thing::Foreign, ..GONE }, "Release"),
+        (World { deleting: true, ..GONE }, "RemoveFinalizer"),
+        (World { deleting: true, vm: Thing::Foreign, ..GONE }, "RemoveFinalizer"),
         (World { deleting: true, recorded: Some("there"), ..GONE }, "InfraClusterChanged"),
+        (World { deleting: true, pending: true, ..GONE }, "Deleting"),
+        (World { deleting: true, reachable: false, abandoned: Some("parent"), ..RUNNING }, "Abandon"),
+        (World { provisioned: false, parent: Some("other"), ..GONE }, "NamespaceConflict"),
+        (World { provisioned: false, has_namesake: true, ..GONE }, "ClusterNameConflict"),
+        (World { provisioned: false, claim: Some(Claim::Waiting), ..GONE }, "WaitingForIPAddress"),
     ] {
         assert_eq!(world.outcome(), expected, "{world:?}");
     }
+    assert!(lifecycle::needs_live_facts(&GONE.seen()) && !lifecycle::needs_live_facts(&RUNNING.seen()));
 }
 
 #[test]
 fn a_deletion_names_the_host_and_the_way_out_if_it_is_lost() {
     for vm in [Thing::OursTerminating, Thing::Absent] {
-        let seen = World { deleting: true, vm, vmi: Thing::OursTerminating, ..RUNNING }.observed();
-        let Step::Report(Verdict { message, .. }) = decide(&seen) else { panic!("{seen:?}") };
+        let world = World { deleting: true, vm, vmi: Thing::OursTerminating, ..RUNNING };
+        let message = decide(&world.seen(), &world.facts()).findings.vm.unwrap().message;
         assert!(message.contains("host rack-1") && message.contains("out-of-service"), "{message}");
     }
 }
 
-fn worlds() -> impl Strategy<Value = World> {
-    use proptest::bool::weighted;
-    use proptest::sample::select;
-    let things = || select(&[Thing::Absent, Thing::Foreign, Thing::Ours, Thing::OursTerminating][..]);
-    let pauses = proptest::option::weighted(
-        0.2,
-        select(&["cluster", annotation::PAUSED, annotation::DELETE_FOR_MOVE][..]),
-    );
-    let recorded = select(&[None, Some("here"), Some("here"), Some("there")][..]);
-    (any::<[bool; 4]>(), [weighted(0.8); 7], pauses, recorded, things(), things()).prop_map(
-        |([deleting, provisioned, ssh, live], usual, pause, recorded, vm, vmi)| {
-            let [finalizer, owned, cluster_ready, bootstrap_data, reachable, allowed, address] = usual;
-            let refused = !allowed;
-            World {
-                deleting,
-                finalizer,
-                recorded,
-                provisioned,
-                pause,
-                ssh,
-                owned,
-                cluster_ready,
-                bootstrap_data,
-                reachable,
-                refused,
-                vm,
-                vmi,
-                address,
-                live,
-            }
-        },
-    )
+/// Whether this action is right in this world. `is_live` says that its facts are read from the API servers.
+fn is_right(action: &Action, world: &World, is_live: bool) -> bool {
+    let is_ours = |thing| matches!(thing, Thing::Ours | Thing::OursTerminating);
+    let is_in_place = world.reachable && world.recorded != Some("there");
+    let is_abandoned =
+        world.abandoned == Some("machine") || (world.abandoned.is_some() && world.parent.is_some());
+    let may_destroy = world.reachable && world.deleting && is_live && !world.pending;
+    let may_clean_up = may_destroy && is_in_place && !is_ours(world.vm) && !is_ours(world.vmi);
+    let may_create = !world.deleting
+        && !world.provisioned
+        && !world.refused
+        && !world.has_namesake
+        && world.reachable
+        && world.finalizer
+        && world.recorded == Some("here")
+        && world.parent != Some("other")
+        && world.vm == Thing::Absent;
+    let has_address = world.claim.is_none_or(|claim| claim == Claim::Bound);
+    let lives = !world.deleting;
+    let has_lost_disk = is_ours(world.vm)
+        && world.member.is_some()
+        && (world.member == Some(Some("earlier")) || !is_ours(world.vmi));
+    match action {
+        Action::AdoptUserData(_) => {
+            world.reachable && world.secrets == Some("go") && (is_ours(world.vm) || may_clean_up)
+        }
+        Action::RecordPlacement(_) => world.reachable && (is_in_place || is_ours(world.vm)),
+        Action::CreateClaim(_) => may_create && world.claim == Some(Claim::Absent),
+        Action::CreateNetworkData(_) => may_create && has_address && world.secrets.is_none(),
+        Action::UpdateNetworkData(..) => may_create && has_address && world.secrets == Some("ns"),
+        Action::WriteUserData { .. } | Action::CreateVm(_) => may_create && has_address,
+        Action::SetProviderId(_) => {
+            lives && !world.ssh && world.vm == Thing::Ours && world.address && !has_lost_disk
+        }
+        Action::SetNodeProviderId(_) => lives && world.provisioned && is_ours(world.vm) && !world.node_has_id,
+        Action::RecordMember(_) => lives && world.member.is_some(),
+        Action::GuardVm(..) => lives && world.vm == Thing::Ours && world.member.flatten().is_some(),
+        Action::RequestReplacement(..) => {
+            let is_gone =
+                is_live && world.provisioned && world.vm == Thing::Absent && world.recorded == Some("here");
+            lives && world.reachable && world.marked.is_none() && (is_gone || has_lost_disk)
+        }
+        Action::WithdrawReplacement(_) => {
+            lives && world.marked == Some("capkv: VMNotFound") && world.vm == Thing::Ours && !has_lost_disk
+        }
+        Action::Evacuate { .. } => lives && world.has_turn && is_in_place && !is_ours(world.vm),
+        Action::OwnClaim(_) => lives && world.claim != Some(Claim::Foreign),
+        Action::RefreshUserData { .. } => lives && world.vm == Thing::Ours && world.bootstrap_data,
+        Action::DeleteVm(_) => may_destroy && world.vm == Thing::Ours,
+        Action::DeleteVmi(_) => may_destroy && world.vmi == Thing::Ours && !is_ours(world.vm),
+        Action::DeleteOrphanVm(_) => may_destroy && world.vm == Thing::Ours && world.made_for_it,
+        Action::DeleteSecret(secret) => {
+            let is_unused = match secret.name() {
+                "boot-userdata" => world.secrets != Some("other") && !world.user_data_in_use,
+                _ => world.secrets == Some("ns"),
+            };
+            may_clean_up && is_unused && world.vm == Thing::Absent
+        }
+        Action::ReleaseClaim(_) if lives => may_create && world.claim == Some(Claim::Deleting),
+        Action::ReleaseClaim(_) => {
+            world.claim != Some(Claim::Foreign) && (may_clean_up || (is_live && is_abandoned))
+        }
+        Action::RemoveFinalizer(_) => may_clean_up,
+        Action::Abandon => world.deleting && is_live && is_abandoned && !is_in_place,
+    }
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-    #[test]
-    fn no_state_destroys_or_leaks_a_vm(world in worlds()) {
-        let may_act = world.pause.is_none() && world.reachable;
-        let may_destroy = may_act && world.deleting && world.live;
-        let not_ours = |thing| matches!(thing, Thing::Absent | Thing::Foreign);
-        match decide(&world.observed()) {
-            Step::DeleteVm(_) => prop_assert!(may_destroy && world.vm == Thing::Ours),
-            Step::DeleteVmi(_) => prop_assert!(may_destroy && world.vmi == Thing::Ours),
-            Step::Release(_) => {
-                prop_assert!(may_destroy && not_ours(world.vm) && not_ours(world.vmi) && world.recorded != Some("there"));
-            }
-            Step::CreateVm { .. } => {
-                prop_assert!(may_act && !world.deleting && !world.provisioned && !world.refused);
-                prop_assert!(world.finalizer && world.recorded == Some("here") && world.vm == Thing::Absent);
-            }
-            Step::SetProviderId => prop_assert!(may_act && !world.ssh && world.vm == Thing::Ours && world.address),
-            Step::Claim { .. } => prop_assert!(may_act && (world.recorded != Some("there") || !not_ours(world.vm))),
-            Step::Confirm => prop_assert!(!world.live),
-            Step::Abandon => prop_assert!(false, "nobody asked for it"),
-            Step::Nothing | Step::ReportPaused | Step::Report(_) | Step::Halt(_) => {}
+#[test]
+fn no_state_destroys_or_leaks_a_vm() {
+    let config = ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+    let kinds = RefCell::new(BTreeSet::<&str>::new());
+    let check = |world: World| {
+        let (seen, facts) = (world.seen(), world.facts());
+        let plan = decide(&seen, &facts);
+        // The same world, had the machine gone in spite of its finalizer.
+        let leftovers = world.leftovers(true);
+        let has_vanished = world.deleting && !world.pending;
+        let orphaned = if has_vanished { orphans::clean_up(&seen, Some(&leftovers)).0 } else { Vec::new() };
+        let is_live = lifecycle::needs_live_facts(&seen);
+        for action in plan.actions.iter().chain(&orphaned) {
+            kinds.borrow_mut().insert(action.into());
+            prop_assert!(world.pause.is_none() && is_right(action, &world, is_live), "{action:?}");
         }
-    }
+        let names: Vec<&str> = plan.actions.iter().map(Into::into).collect();
+        if names.contains(&"RemoveFinalizer") {
+            let leaves_secrets =
+                world.secrets == Some("ns") && world.vm == Thing::Absent && !names.contains(&"DeleteSecret");
+            let holds_claim =
+                world.claim.is_some_and(|claim| ![Claim::Absent, Claim::Foreign].contains(&claim));
+            prop_assert!(!leaves_secrets && holds_claim == names.contains(&"ReleaseClaim"));
+            prop_assert_eq!(names.last(), Some(&"RemoveFinalizer"));
+        }
+        Ok(())
+    };
+    TestRunner::new(config).run(&worlds(), check).unwrap();
+    assert_eq!(kinds.take(), Action::VARIANTS.iter().copied().collect());
 }
 
 /// What can happen between two passes.
@@ -269,27 +197,28 @@ impl World {
         [self.vm, self.vmi].iter().any(|it| matches!(it, Thing::Ours | Thing::OursTerminating))
     }
 
-    /// Runs one pass that starts from the `cached` VM and VMI, and applies its step.
+    /// Runs one pass that starts from the `cached` VM and VMI, and applies its actions.
     fn pass(&mut self, (vm, vmi): (Thing, Thing)) {
-        let mut seen = World { vm, vmi, live: false, ..self.clone() }.observed();
-        if decide(&seen) == Step::Confirm {
-            seen = World { live: true, ..self.clone() }.observed();
-        }
+        let cached = World { vm, vmi, ..self.clone() };
+        let observed = if lifecycle::needs_live_facts(&cached.seen()) { self.clone() } else { cached };
+        let (seen, facts) = (observed.seen(), observed.facts());
         let may_destroy = self.deleting && self.pause.is_none();
-        match decide(&seen) {
-            Step::Claim { .. } => (self.finalizer, self.recorded) = (true, Some("here")),
-            Step::CreateVm { .. } if self.vm == Thing::Absent => self.vm = Thing::Ours,
-            Step::SetProviderId => self.provisioned = true,
-            Step::DeleteVm(_) => {
-                assert!(may_destroy && self.vm == Thing::Ours, "{self:?}");
-                self.vm = Thing::OursTerminating;
+        for action in decide(&seen, &facts).actions.iter() {
+            match action {
+                Action::RecordPlacement(_) => (self.finalizer, self.recorded) = (true, Some("here")),
+                Action::CreateVm(_) if self.vm == Thing::Absent => self.vm = Thing::Ours,
+                Action::SetProviderId(_) => self.provisioned = true,
+                Action::DeleteVm(_) => {
+                    assert!(may_destroy && self.vm == Thing::Ours, "{self:?}");
+                    self.vm = Thing::OursTerminating;
+                }
+                Action::DeleteVmi(_) => {
+                    assert!(may_destroy && self.vmi == Thing::Ours, "{self:?}");
+                    self.vmi = Thing::OursTerminating;
+                }
+                Action::RemoveFinalizer(_) | Action::Abandon => self.finalizer = false,
+                _ => {}
             }
-            Step::DeleteVmi(_) => {
-                assert!(may_destroy && self.vmi == Thing::Ours, "{self:?}");
-                self.vmi = Thing::OursTerminating;
-            }
-            Step::Release(_) | Step::Abandon => self.finalizer = false,
-            _ => {}
         }
         assert!(self.finalizer || !self.has_vm(), "a VM has no finalizer to guard it: {self:?}");
     }

@@ -2,242 +2,226 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use capkv_api::capi::{Machine, MachineHealth};
 use capkv_api::condition::{self, READY};
 use capkv_api::departure::rollout_command;
 use capkv_api::drain_rule::MachineDrainRule;
-use capkv_api::kubevirt::VirtualMachineInstanceMigration;
+use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstanceMigration};
+use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::{self, annotation, label};
+use capkv_api::names::{annotation, label};
 use capkv_api::node::Node;
-use capkv_runtime::client::{Error, Key, Result};
+use capkv_runtime::client::{Error, Key, Kind, Result};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
-use capkv_runtime::digest;
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::decide::{self, Facts, Migration, NodeState, Plan, Step};
+use super::decide;
+use super::facts::{Facts, Migration, NodeState, Subjects};
 use super::pods::{self, Labels, Remaining};
 use super::turn::{Peers, Worker};
-use super::{TENANT_PATIENCE, concerns};
-use crate::controllers::machine::decide::{is_control_plane, owns};
-use crate::controllers::machine::observe::Tenant;
-use crate::controllers::machine::{Actor, member};
+use crate::connections::tenant::node_of;
+use crate::controllers::machine::scope::Scope;
+use crate::controllers::machine::{member, node};
 use crate::vm::control_plane::ControlPlane;
+use crate::vm::facts::owns;
 
-impl Actor<'_> {
-    /// `control_plane` is `None` for a worker.
-    pub(in crate::controllers::machine) async fn plan_evacuation(
-        &self,
-        tenant: Option<&Tenant>,
-        control_plane: Option<&ControlPlane>,
-    ) -> Plan {
-        let Self { seen, machine, .. } = *self;
-        let Some(vm) = seen.our_vm().filter(|vm| !vm.is_deleting() && concerns(seen)) else {
-            let is_gone = seen.our_vm().is_none() && !seen.is_out_of_sight();
-            return if is_gone && machine.label(label::EVACUATING).is_some() {
-                Step::EndTurn
-            } else {
-                Step::Rest
-            }
-            .into();
-        };
-        let migration = match self.migration().await {
-            Ok(None) => Migration::Absent,
-            Ok(Some(migration)) => Migration::of(&migration),
-            Err(_) => Migration::Unseen,
-        };
-        let node = match tenant {
-            Some(tenant) => self.node_state(tenant).await,
-            None => NodeState::Unseen,
-        };
-        let start = seen.our_vmi().and_then(|vmi| vmi.metadata.creation_timestamp.as_ref());
-        let provider = seen.cluster.as_ref().map(|it| it.spec.control_plane_ref.clone()).unwrap_or_default();
-        decide::decide(&Facts {
-            machine,
-            vmi: seen.our_vmi(),
-            guest: seen.guest().unwrap_or_default(),
-            starts_by_itself: vm.starts_by_itself(),
-            is_doomed: seen.owner.as_deref().is_some_and(Meta::is_deleting),
-            has_health_check: self.has_health_check().await,
-            limits: seen
-                .parent
-                .as_ref()
-                .and_then(|parent| parent.spec.evacuation.clone())
-                .unwrap_or_default(),
-            migration,
-            node,
-            is_rebooting: tenant
-                .and_then(|it| self.own_node(it))
-                .is_some_and(|it| it.is_ready_only_from_before(start)),
-            quorum: control_plane.map(|control_plane| control_plane.quorum(machine.name())),
-            peers: self.peers(tenant, control_plane.is_none()),
-            delete_command: member::delete_command(seen),
-            rollout_command: rollout_command(machine.ns(), &provider.kind, &provider.name),
-            now: Timestamp::now(),
-        })
+const RETRY_DELAY: Duration = Duration::from_secs(3);
+
+/// `found_node` has the machine's provider ID or name. `control_plane` is `None` for a worker.
+pub async fn observe(
+    scope: &Scope<'_>,
+    vm: &VirtualMachine,
+    found_node: Option<Arc<Node>>,
+    control_plane: Option<&ControlPlane>,
+) -> (Facts, Subjects) {
+    let seen = &scope.seen;
+    let machine = scope.machine();
+    let found_migration = find_migration(scope).await;
+    let migration = match &found_migration {
+        Ok(None) => Migration::Absent,
+        Ok(Some(migration)) => Migration::of(migration),
+        Err(_) => Migration::Unseen,
+    };
+    let mut subjects = Subjects {
+        node: found_node.clone().filter(|found| node::is_own(machine, found)),
+        migration: found_migration.ok().flatten(),
+        pods: None,
+    };
+    let node = subjects.node.as_deref();
+    if let Some(node) = node.filter(|node| node.spec.unschedulable)
+        && machine.annotation(annotation::DRAIN_DEADLINE).is_some()
+    {
+        subjects.pods = remaining_pods(scope, node).await.transpose();
     }
-
-    /// The name is new for each evacuation and the same in each of its passes, so exactly one is made.
-    pub(super) fn migration_key(&self) -> Option<Key> {
-        let vmi = self.seen.our_vmi()?;
-        let (identity, deadline) =
-            (decide::identity(vmi)?, self.machine.annotation(annotation::MIGRATION_DEADLINE)?);
-        let suffix = digest::hex(&[identity.as_bytes(), deadline.as_bytes()], 10);
-        Some(Key::new(vmi.ns(), &format!("{:.50}-{suffix}", vmi.name().replace('.', "-"))))
-    }
-
-    pub(super) async fn migration(&self) -> Result<Option<Arc<VirtualMachineInstanceMigration>>> {
-        let Some(key) =
-            self.migration_key().filter(|_| self.machine.annotation(annotation::DRAIN_DEADLINE).is_none())
-        else {
-            return Ok(None);
-        };
-        let migrations = self.access()?.connection.migrations(self.pass, &key.namespace);
-        match migrations.health(self.pass) {
-            Health::Loading => return Err(Error::other("the watch is starting")),
-            Health::Failing(error) if !error.is_forbidden() => return Err(error),
-            Health::Synced | Health::Failing(_) => {}
+    // A kubelet may state another provider ID, and a kubeconfig may lead to the wrong cluster.
+    let may_have_node = scope.tenant.is_none()
+        || found_node.is_some()
+        || seen.owner.as_ref().is_some_and(|owner| owner.has_joined());
+    let node_state = match node {
+        None if may_have_node => NodeState::Unseen,
+        None => NodeState::Absent,
+        Some(node) if !node.spec.unschedulable => NodeState::Schedulable,
+        Some(_) => {
+            NodeState::Cordoned { is_empty: matches!(&subjects.pods, Some(Ok(pods)) if pods.is_empty()) }
         }
-        match migrations.read(self.pass, &key, false).await {
-            Err(error) if error.is_forbidden() => Ok(None),
-            other => Ok(other?.filter(|migration| owns(self.machine, migration.as_ref()))),
-        }
-    }
+    };
 
-    /// A Node that has the machine's name and another provider ID is somebody else's.
-    pub(super) fn own_node<'t>(&self, tenant: &'t Tenant) -> Option<&'t Node> {
-        let id = names::provider_id(self.machine.name());
-        tenant.node.as_deref().filter(|node| node.provider_id().is_none_or(|stated| stated == id))
-    }
+    let vmi = seen.our_vmi().cloned().map(Arc::new);
+    let start = vmi.as_ref().and_then(|vmi| vmi.metadata.creation_timestamp.as_ref());
+    let provider =
+        seen.cluster.as_ref().map(|cluster| cluster.spec.control_plane_ref.clone()).unwrap_or_default();
+    let facts = Facts {
+        machine: seen.machine.clone(),
+        guest: seen.guest().unwrap_or_default(),
+        starts_by_itself: vm.starts_by_itself(),
+        is_owner_deleting: seen.owner.as_deref().is_some_and(Meta::is_deleting),
+        has_health_check: has_health_check(scope).await,
+        limits: seen.parent.as_ref().and_then(|parent| parent.spec.evacuation.clone()).unwrap_or_default(),
+        migration,
+        node: node_state,
+        is_rebooting: node.is_some_and(|node| node.is_ready_only_from_before(start)),
+        quorum: control_plane.map(|control_plane| control_plane.quorum(machine.name())),
+        peers: peers(scope, node, control_plane.is_none()),
+        delete_command: member::delete_command(seen),
+        rollout_command: rollout_command(machine.ns(), &provider.kind, &provider.name),
+        now: Timestamp::now(),
+        vmi,
+    };
+    (facts, subjects)
+}
 
-    async fn node_state(&self, tenant: &Tenant) -> NodeState {
-        let Some(node) = self.own_node(tenant) else {
-            // A kubelet may state another provider ID, and a kubeconfig may lead to the wrong cluster.
-            let may_have_one =
-                tenant.node.is_some() || self.seen.owner.as_ref().is_some_and(|it| it.has_joined());
-            return if may_have_one { NodeState::Unseen } else { NodeState::Absent };
-        };
-        if !node.spec.unschedulable {
-            return NodeState::Schedulable;
-        }
-        let is_empty = self.machine.annotation(annotation::DRAIN_DEADLINE).is_some()
-            && self.remaining_pods(tenant, node).await.is_ok_and(|it| it.is_some_and(|pods| pods.is_empty()));
-        NodeState::Cordoned { is_empty }
+async fn find_migration(scope: &Scope<'_>) -> Result<Option<Arc<VirtualMachineInstanceMigration>>> {
+    let machine = scope.machine();
+    let is_draining = machine.annotation(annotation::DRAIN_DEADLINE).is_some();
+    let Some(key) = decide::migration_key(&scope.seen).filter(|_| !is_draining) else { return Ok(None) };
+    let migrations = scope.infra()?.connection.migrations(scope.pass, &key.namespace);
+    match migrations.health(scope.pass) {
+        Health::Loading => return Err(Error::other("the watch is starting")),
+        Health::Failing(error) if !error.is_forbidden() => return Err(error),
+        Health::Synced | Health::Failing(_) => {}
     }
-
-    /// `None` while a watch is starting.
-    pub(super) async fn remaining_pods(&self, tenant: &Tenant, node: &Node) -> Result<Option<Remaining>> {
-        let owner = self.seen.owner.as_deref();
-        if owner.is_some_and(|owner| owner.annotation(annotation::EXCLUDE_NODE_DRAINING).is_some()) {
-            return Ok(Some(Remaining::default()));
-        }
-        let pods = self.all_of(&tenant.connection.pods_to_drain(self.pass, node.name()))?;
-        let Some((pods, rules)) = pods.zip(self.drain_rules().await?) else { return Ok(None) };
-        let namespaces = match rules.is_empty() {
-            true => Some(Vec::new()),
-            false => self.all_of(&tenant.connection.namespaces(self.pass))?,
-        };
-        let Some(namespaces) = namespaces else { return Ok(None) };
-        let labels: HashMap<&str, &Labels> = namespaces.iter().map(|it| (it.name(), it.labels())).collect();
-        Ok(Some(Remaining::of(pods.into_iter().map(|pod| {
-            let drain = pods::treatment(&pod, labels.get(pod.ns()).unwrap_or(&&Labels::new()), &rules);
-            (pod, drain)
-        }))))
+    match migrations.read(scope.pass, &key, false).await {
+        Err(error) if error.is_forbidden() => Ok(None),
+        read => Ok(read?.filter(|migration| owns(machine, migration.as_ref()))),
     }
+}
 
-    /// Those that are for this Machine. Without the right to watch them there are none, and the watch has warned.
-    async fn drain_rules(&self) -> Result<Option<Vec<Arc<MachineDrainRule>>>> {
-        let Self { context, pass, machine, seen, .. } = *self;
-        let start = || Cache::namespaced(context.client, Some(machine.ns()), Watch::all());
-        let mut rules = match self.all_of(&context.drain_rules.get_or_start(pass, machine.ns().into(), start))
-        {
+/// `None` while a watch is starting.
+async fn remaining_pods(scope: &Scope<'_>, node: &Node) -> Result<Option<Remaining>> {
+    let owner = scope.seen.owner.as_deref();
+    if owner.is_some_and(|owner| owner.annotation(annotation::EXCLUDE_NODE_DRAINING).is_some()) {
+        return Ok(Some(Remaining::default()));
+    }
+    let tenant = &scope.tenant()?.connection;
+    let pods = all_of(scope, &tenant.pods_to_drain(scope.pass, node.name()))?;
+    let Some((pods, rules)) = pods.zip(drain_rules(scope).await?) else { return Ok(None) };
+    let namespaces =
+        if rules.is_empty() { Some(Vec::new()) } else { all_of(scope, &tenant.namespaces(scope.pass))? };
+    let Some(namespaces) = namespaces else { return Ok(None) };
+    let labels: HashMap<&str, &Labels> =
+        namespaces.iter().map(|namespace| (namespace.name(), namespace.labels())).collect();
+    Ok(Some(Remaining::of(pods.into_iter().map(|pod| {
+        let drain = pods::treatment(&pod, labels.get(pod.ns()).unwrap_or(&&Labels::new()), &rules);
+        (pod, drain)
+    }))))
+}
+
+/// Those that are for this Machine. Without the right to watch them there are none, and the watch has warned.
+async fn drain_rules(scope: &Scope<'_>) -> Result<Option<Vec<Arc<MachineDrainRule>>>> {
+    let client = scope.context.client;
+    let namespace = scope.machine().ns();
+    let start = || Cache::namespaced(client, Some(namespace), Watch::all());
+    let mut rules =
+        match all_of(scope, &scope.state.drain_rules.get_or_start(scope.pass, namespace.into(), start)) {
             Ok(Some(rules)) => rules,
             Err(error) if error.is_forbidden() => Vec::new(),
             other => return other,
         };
-        // The cache keeps few of a Machine's labels.
-        let needs_labels = rules.iter().any(|rule| !rule.spec.machines.is_empty());
-        let owner = match seen.owner.as_deref().filter(|_| needs_labels) {
-            Some(owner) => context.client.get::<Machine>(&Key::of(owner)).await?.unwrap_or_default(),
-            None => Machine::default(),
-        };
-        let cluster = seen.cluster.clone().unwrap_or_default();
-        rules.retain(|rule| pods::applies_to_machine(rule, owner.labels(), cluster.labels()));
-        Ok(Some(rules))
+    // The cache keeps few of a Machine's labels.
+    let needs_labels = rules.iter().any(|rule| !rule.spec.machines.is_empty());
+    let owner = match scope.seen.owner.as_deref() {
+        Some(owner) if needs_labels => client.get::<Machine>(&Key::of(owner)).await?.unwrap_or_default(),
+        _ => Machine::default(),
+    };
+    let cluster = scope.seen.cluster.clone().unwrap_or_default();
+    rules.retain(|rule| pods::applies_to_machine(rule, owner.labels(), cluster.labels()));
+    Ok(Some(rules))
+}
+
+/// `None` while the watch is starting.
+fn all_of<K: Kind + PartialEq>(scope: &Scope<'_>, cache: &Cache<K>) -> Result<Option<Vec<Arc<K>>>> {
+    match cache.health_as_whole(scope.pass) {
+        Health::Synced => Ok(Some(cache.all(scope.pass))),
+        Health::Loading => Ok(None),
+        Health::Failing(error) => Err(error),
+    }
+}
+
+/// Whether a MachineHealthCheck looks after the Machine. It matters only once that is marked for replacement.
+async fn has_health_check(scope: &Scope<'_>) -> bool {
+    let Some(owner) = scope.seen.owner.as_deref() else { return false };
+    if owner.annotation(annotation::REMEDIATE_MACHINE).is_none() || owner.is_deleting() {
+        return true;
+    }
+    let Ok(owner) = scope.context.client.get::<MachineHealth>(&Key::of(owner)).await else {
+        scope.pass.wake_after(RETRY_DELAY);
+        return true;
+    };
+    let conditions = owner.and_then(|owner| owner.status).unwrap_or_default().conditions;
+    condition::find(&conditions, "HealthCheckSucceeded").is_some()
+}
+
+fn peers(scope: &Scope<'_>, own_node: Option<&Node>, is_worker: bool) -> Peers {
+    let machine = scope.machine();
+    let is_waiting = machine.label(label::EVACUATING).is_none();
+    let Some(cluster) = scope.seen.cluster.as_deref().filter(|_| is_waiting) else { return Peers::default() };
+    let mut others = scope.context.kubevirt_machines.all(scope.pass);
+    others.retain(|other| other.ns() == machine.ns() && other.name() != machine.name());
+    let holder = others.iter().find(|other| other.label(label::EVACUATING) == Some(cluster.name()));
+    let mut peers = Peers { has_turn: holder.map(|holder| holder.name().into()), ..Peers::default() };
+    if !is_worker {
+        return peers;
     }
 
-    fn all_of<K: capkv_runtime::client::Kind + PartialEq>(
-        &self,
-        cache: &Cache<K>,
-    ) -> Result<Option<Vec<Arc<K>>>> {
-        match cache.health_as_whole(self.pass) {
-            Health::Synced => Ok(Some(cache.all(self.pass))),
-            Health::Loading => Ok(None),
-            Health::Failing(error) => Err(error),
+    let mut owners = scope.context.machines.all(scope.pass);
+    owners.retain(|owner| {
+        owner.ns() == cluster.ns()
+            && owner.spec.cluster_name == cluster.name()
+            && !owner.is_control_plane()
+            && !owner.is_deleting()
+    });
+    let desired = cluster.status.as_ref().map_or(0, |status| status.workers.desired_replicas);
+    peers.missing = desired.saturating_sub(owners.len());
+    // With no network plugin no Node is Ready, and there is nothing to wait for.
+    let can_be_ready = own_node.is_some_and(Node::is_ready);
+    for owner in owners {
+        let reference = &owner.spec.infrastructure_ref;
+        if reference.kind == "KubevirtMachine" && reference.name != machine.name() {
+            let other = others.iter().find(|other| other.name() == reference.name);
+            peers.workers.push(worker(scope, &owner, other.map(Arc::as_ref), can_be_ready));
         }
     }
+    peers
+}
 
-    /// Whether a MachineHealthCheck looks after the Machine. It matters only once that is marked for replacement.
-    async fn has_health_check(&self) -> bool {
-        let is_marked = |owner: &&Machine| owner.annotation(annotation::REMEDIATE_MACHINE).is_some();
-        let Some(owner) = self.seen.owner.as_deref() else { return false };
-        if !is_marked(&owner) || owner.is_deleting() {
-            return true;
-        }
-        match self.context.client.get::<MachineHealth>(&Key::of(owner)).await {
-            Ok(owner) => {
-                let conditions = owner.and_then(|owner| owner.status).unwrap_or_default().conditions;
-                condition::find(&conditions, "HealthCheckSucceeded").is_some()
-            }
-            Err(_) => {
-                self.pass.wake_after(TENANT_PATIENCE);
-                true
-            }
-        }
-    }
-
-    fn peers(&self, tenant: Option<&Tenant>, is_worker: bool) -> Peers {
-        let Self { context, pass, machine, seen, .. } = *self;
-        let is_waiting = machine.label(label::EVACUATING).is_none();
-        let Some(cluster) = seen.cluster.as_deref().filter(|_| is_waiting) else { return Peers::default() };
-        let mut machines = context.kubevirt_machines.all(pass);
-        machines.retain(|other| other.ns() == machine.ns() && other.name() != machine.name());
-        let has_turn = machines.iter().find(|other| other.label(label::EVACUATING) == Some(cluster.name()));
-        let mut peers = Peers { has_turn: has_turn.map(|other| other.name().into()), ..Peers::default() };
-        if !is_worker {
-            return peers;
-        }
-
-        let mut owners = context.machines.all(pass);
-        owners.retain(|owner| {
-            (owner.ns(), owner.spec.cluster_name.as_str()) == (cluster.ns(), cluster.name())
-                && !is_control_plane(owner)
-                && !owner.is_deleting()
-        });
-        let desired = cluster.status.as_ref().map_or(0, |status| status.workers.desired_replicas);
-        peers.missing = desired.saturating_sub(owners.len());
-        // With no network plugin no Node is Ready, and there is nothing to wait for.
-        let is_ready = tenant.and_then(|tenant| self.own_node(tenant)).is_some_and(Node::is_ready);
-        for owner in owners {
-            let name = &owner.spec.infrastructure_ref.name;
-            if owner.spec.infrastructure_ref.kind != "KubevirtMachine" || name == machine.name() {
-                continue;
-            }
-            let node = tenant.map(|it| it.nodes.group(pass, &Key::new("", &names::provider_id(name))).pop());
-            let status = machines.iter().find(|other| other.name() == name).and_then(|it| it.status.as_ref());
-            let changed_at = status
-                .and_then(|status| condition::find(&status.conditions, READY))
-                .and_then(|ready| ready.last_transition_time.as_ref());
-            let has_unready_node = node.iter().flatten().any(|node| !node.is_ready());
-            peers.workers.push(Worker {
-                name: name.clone(),
-                is_to_be_replaced: owner.annotation(annotation::REMEDIATE_MACHINE).is_some(),
-                lacks_node: node.map_or(!owner.has_joined(), |node| node.is_none()),
-                unready_since: changed_at.filter(|_| is_ready && has_unready_node).map(|time| time.0),
-            });
-        }
-        peers
+fn worker(
+    scope: &Scope<'_>,
+    owner: &Machine,
+    machine: Option<&KubevirtMachine>,
+    can_be_ready: bool,
+) -> Worker {
+    let name = &owner.spec.infrastructure_ref.name;
+    let node = scope.tenant.as_ref().and_then(|tenant| node_of(scope.pass, &tenant.nodes, name));
+    let ready = machine.and_then(|machine| condition::find(&machine.status.as_ref()?.conditions, READY));
+    let changed_at = ready.and_then(|ready| ready.last_transition_time.as_ref()).map(|time| time.0);
+    let is_unready = can_be_ready && node.as_ref().is_some_and(|node| !node.is_ready());
+    Worker {
+        name: name.clone(),
+        is_to_be_replaced: owner.annotation(annotation::REMEDIATE_MACHINE).is_some(),
+        lacks_node: if scope.tenant.is_some() { node.is_none() } else { !owner.has_joined() },
+        unready_since: changed_at.filter(|_| is_unready),
     }
 }

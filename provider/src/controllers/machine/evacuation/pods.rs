@@ -44,7 +44,7 @@ fn matches(selector: &LabelSelector, labels: &Labels) -> bool {
 }
 
 /// The Pods that a drain waits for.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Remaining(Vec<(Arc<Pod>, Drain)>);
 
 impl Remaining {

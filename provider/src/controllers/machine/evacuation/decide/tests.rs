@@ -1,8 +1,17 @@
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use capkv_api::cluster::Evacuation;
+use capkv_api::control_plane::Quorum;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
+use serde_json::json;
+use strum::VariantNames;
 
 use super::*;
+use crate::controllers::machine::evacuation::turn::Peers;
 
 const PAST: &str = "2026-01-01T00:00:00Z";
 const NOW: &str = "2026-01-01T01:00:00Z";
@@ -32,7 +41,7 @@ struct World {
     has_turn: bool,
     another_has_turn: bool,
     has_health_check: bool,
-    is_doomed: bool,
+    is_owner_deleting: bool,
     is_rebooting: bool,
     down_since: Option<&'static str>,
 }
@@ -57,7 +66,7 @@ const MARKED: World = World {
     has_turn: true,
     another_has_turn: false,
     has_health_check: false,
-    is_doomed: false,
+    is_owner_deleting: false,
     is_rebooting: false,
     down_since: None,
 };
@@ -95,8 +104,8 @@ impl World {
         let labels = if self.has_turn { json!({ EVACUATING: "c" }) } else { json!({}) };
         let machine = json!({ "metadata": { "annotations": annotations, "labels": labels }, "status": { "conditions": [ready] } });
         decide(&Facts {
-            machine: &serde_json::from_value(machine).unwrap(),
-            vmi: Some(&serde_json::from_value(vmi).unwrap()),
+            machine: Arc::new(serde_json::from_value(machine).unwrap()),
+            vmi: Some(Arc::new(serde_json::from_value(vmi).unwrap())),
             guest: Guest {
                 can_migrate: self.migratable,
                 forgets_on_restart: self.forgets,
@@ -105,7 +114,7 @@ impl World {
                 may_lose_data: self.may_lose_data,
             },
             starts_by_itself: self.starts_by_itself,
-            is_doomed: self.is_doomed,
+            is_owner_deleting: self.is_owner_deleting,
             has_health_check: self.has_health_check,
             limits: Evacuation::default(),
             migration: self.migration,
@@ -125,62 +134,62 @@ impl World {
     }
 }
 
+fn record(key: &str, value: &str) -> Option<Action> {
+    Some(Action::Record(Patch::new().annotation(key, value)))
+}
+
 #[test]
 fn each_state_has_its_step() {
-    let drain_begins = || Step::Record(json!({ DRAIN_DEADLINE: "2026-01-01T01:10:00Z" }));
-    let reset = json!({
-        EVACUATION: "uid/host", MIGRATION_DEADLINE: null, MIGRATION_QUOTA_DEADLINE: null,
-        MIGRATION_RUN_DEADLINE: null, DRAIN_DEADLINE: null,
-    });
+    let drain_begins = || record(DRAIN_DEADLINE, "2026-01-01T01:10:00Z");
+    let reset = [MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE, MIGRATION_RUN_DEADLINE, DRAIN_DEADLINE]
+        .into_iter()
+        .fold(Patch::new().annotation(EVACUATION, "uid/host"), |patch, key| patch.annotation(key, None));
     for (world, expected) in [
-        (World { recorded: None, ..DRAINING }, Step::Record(json!({ EVACUATION: "uid/host" }))),
-        (World { recorded: Some("uid/earlier"), ..OVERDUE }, Step::Record(reset)),
-        (
-            World { migratable: true, ..MARKED },
-            Step::Record(json!({ MIGRATION_DEADLINE: "2026-01-01T01:15:00Z" })),
-        ),
-        (MIGRATING, Step::Migrate),
-        (World { migration: Migration::UnderWay, run_deadline: Some(FUTURE), ..MIGRATING }, Step::Rest),
+        (World { recorded: None, ..DRAINING }, record(EVACUATION, "uid/host")),
+        (World { recorded: Some("uid/earlier"), ..OVERDUE }, Some(Action::Record(reset))),
+        (World { migratable: true, ..MARKED }, record(MIGRATION_DEADLINE, "2026-01-01T01:15:00Z")),
+        (MIGRATING, Some(Action::Migrate)),
+        (World { migration: Migration::UnderWay, run_deadline: Some(FUTURE), ..MIGRATING }, None),
         (
             World { migration: Migration::UnderWay, run_deadline: Some(PAST), ..MIGRATING },
-            Step::AbortMigration,
+            Some(Action::AbortMigration),
         ),
         (World { migration: Migration::Failed, ..MIGRATING }, drain_begins()),
         (World { migration_deadline: Some(PAST), ..MIGRATING }, drain_begins()),
         (World { drain_deadline: Some("soon"), ..MARKED }, drain_begins()),
-        (World { our_cordon: false, ..DRAINING }, Step::Record(json!({ NODE_CORDONED: "true" }))),
-        (DRAINING, Step::Cordon),
-        (World { our_cordon: false, node: BUSY, ..DRAINING }, Step::Evict),
-        (World { node: NodeState::Unseen, ..DRAINING }, Step::Rest),
-        (World { node: EMPTY, ..DRAINING }, Step::Restart),
-        (World { node: EMPTY, forgets: true, ..DRAINING }, Step::Rest),
-        (World { node: NodeState::Absent, forgets: true, ..DRAINING }, Step::Restart),
-        (OVERDUE, Step::Restart),
-        (World { has_health_check: true, ..OVERDUE }, Step::Rest),
-        (World { has_health_check: true, is_doomed: true, ..OVERDUE }, Step::Restart),
-        (World { has_turn: false, ..OVERDUE }, Step::TakeTurn),
-        (World { has_turn: false, another_has_turn: true, ..OVERDUE }, Step::Rest),
-        (World { has_turn: false, another_has_turn: true, ..MIGRATING }, Step::Migrate),
-        (World { control_plane: Some((1, 0)), has_turn: false, ..OVERDUE }, Step::Rest),
-        (World { control_plane: Some((3, 1)), ..OVERDUE }, Step::EndTurn),
-        (World { control_plane: Some((3, 2)), ..OVERDUE }, Step::Rest),
-        (World { control_plane: Some((3, 2)), forgets: false, ..OVERDUE }, Step::Rest),
+        (World { our_cordon: false, ..DRAINING }, record(NODE_CORDONED, "true")),
+        (DRAINING, Some(Action::Cordon)),
+        (World { our_cordon: false, node: BUSY, ..DRAINING }, Some(Action::Evict)),
+        (World { node: NodeState::Unseen, ..DRAINING }, None),
+        (World { node: EMPTY, ..DRAINING }, Some(Action::Restart)),
+        (World { node: EMPTY, forgets: true, ..DRAINING }, None),
+        (World { node: NodeState::Absent, forgets: true, ..DRAINING }, Some(Action::Restart)),
+        (OVERDUE, Some(Action::Restart)),
+        (World { has_health_check: true, ..OVERDUE }, None),
+        (World { has_health_check: true, is_owner_deleting: true, ..OVERDUE }, Some(Action::Restart)),
+        (World { has_turn: false, ..OVERDUE }, Some(Action::TakeTurn)),
+        (World { has_turn: false, another_has_turn: true, ..OVERDUE }, None),
+        (World { has_turn: false, another_has_turn: true, ..MIGRATING }, Some(Action::Migrate)),
+        (World { control_plane: Some((1, 0)), has_turn: false, ..OVERDUE }, None),
+        (World { control_plane: Some((3, 1)), ..OVERDUE }, Some(Action::EndTurn)),
+        (World { control_plane: Some((3, 2)), ..OVERDUE }, None),
+        (World { control_plane: Some((3, 2)), forgets: false, ..OVERDUE }, None),
         (
             World { control_plane: Some((3, 2)), forgets: false, keeps_address: true, ..OVERDUE },
-            Step::Restart,
+            Some(Action::Restart),
         ),
-        (World { control_plane: Some((3, 2)), ..MIGRATING }, Step::Rest),
-        (World { control_plane: Some((3, 2)), keeps_address: true, ..MIGRATING }, Step::Migrate),
-        (World { control_plane: Some((1, 0)), may_lose_data: true, ..OVERDUE }, Step::Restart),
-        (BACK, Step::Rest),
-        (World { our_cordon: true, has_turn: true, ..BACK }, Step::Uncordon),
-        (World { our_cordon: true, is_rebooting: true, ..BACK }, Step::Rest),
-        (World { has_turn: true, is_rebooting: true, ..BACK }, Step::Rest),
-        (World { has_turn: true, is_rebooting: true, down_since: Some(NOW), ..BACK }, Step::Rest),
-        (World { has_turn: true, is_rebooting: true, down_since: Some(PAST), ..BACK }, Step::EndTurn),
-        (World { has_turn: true, ..BACK }, Step::EndTurn),
+        (World { control_plane: Some((3, 2)), ..MIGRATING }, None),
+        (World { control_plane: Some((3, 2)), keeps_address: true, ..MIGRATING }, Some(Action::Migrate)),
+        (World { control_plane: Some((1, 0)), may_lose_data: true, ..OVERDUE }, Some(Action::Restart)),
+        (BACK, None),
+        (World { our_cordon: true, has_turn: true, ..BACK }, Some(Action::Uncordon)),
+        (World { our_cordon: true, is_rebooting: true, ..BACK }, None),
+        (World { has_turn: true, is_rebooting: true, ..BACK }, None),
+        (World { has_turn: true, is_rebooting: true, down_since: Some(NOW), ..BACK }, None),
+        (World { has_turn: true, is_rebooting: true, down_since: Some(PAST), ..BACK }, Some(Action::EndTurn)),
+        (World { has_turn: true, ..BACK }, Some(Action::EndTurn)),
     ] {
-        assert_eq!(world.plan().step, expected, "{world:?}");
+        assert_eq!(world.plan().action, expected, "{world:?}");
     }
 }
 
@@ -188,26 +197,30 @@ fn each_state_has_its_step() {
 fn waiting_spends_none_of_a_migrations_time() {
     use Migration::*;
     let late = |migration| World { migration, migration_deadline: Some(PAST), ..MIGRATING };
-    let starts = |key: &str| Step::Record(json!({ key: "2026-01-01T01:15:00Z" }));
-    let drain_begins = Step::Record(json!({ DRAIN_DEADLINE: "2026-01-01T01:10:00Z" }));
+    let starts = |key: &str| record(key, "2026-01-01T01:15:00Z");
+    let drain_begins = record(DRAIN_DEADLINE, "2026-01-01T01:10:00Z");
     for (world, step, reason) in [
-        (World { migration: Queued, ..MIGRATING }, Step::Rest, Some("Migrating")),
-        (late(Queued), Step::Rest, Some("MigrationNotStarted")),
-        (late(Unseen), Step::Rest, Some("Migrating")),
+        (World { migration: Queued, ..MIGRATING }, None, Some("Migrating")),
+        (late(Queued), None, Some("MigrationNotStarted")),
+        (late(Unseen), None, Some("Migrating")),
         (late(UnderWay), starts(MIGRATION_RUN_DEADLINE), None),
-        (World { run_deadline: Some(FUTURE), ..late(UnderWay) }, Step::Rest, Some("Migrating")),
+        (World { run_deadline: Some(FUTURE), ..late(UnderWay) }, None, Some("Migrating")),
         (late(OverQuota), starts(MIGRATION_QUOTA_DEADLINE), None),
-        (World { quota_deadline: Some(FUTURE), ..late(OverQuota) }, Step::Rest, Some("MigrationOverQuota")),
+        (World { quota_deadline: Some(FUTURE), ..late(OverQuota) }, None, Some("MigrationOverQuota")),
         (
             World { quota_deadline: Some(PAST), ..late(OverQuota) },
-            Step::AbortMigration,
+            Some(Action::AbortMigration),
             Some("MigrationOverQuota"),
         ),
         (World { quota_deadline: Some(PAST), ..late(UnderWay) }, starts(MIGRATION_RUN_DEADLINE), None),
         (World { run_deadline: Some(PAST), ..MIGRATING }, drain_begins, None),
     ] {
         let plan = world.plan();
-        assert_eq!((plan.step, plan.verdict.map(|it| it.reason)), (step, reason), "{world:?}");
+        assert_eq!(
+            (plan.action, plan.verdict.map(|verdict| verdict.reason.as_str())),
+            (step, reason),
+            "{world:?}"
+        );
     }
     assert_eq!(late(Queued).plan().deadline, None, "a deadline in the past would wake it again and again");
 }
@@ -247,14 +260,14 @@ fn the_message_claims_only_what_will_happen() {
         (World { is_stopping: true, ..manual }, "Stopping", "to stop on host host"),
     ] {
         let verdict = world.plan().verdict.unwrap();
-        assert!(verdict.reason == reason && verdict.message.contains(words), "{verdict:?}");
+        assert!(verdict.reason.as_str() == reason && verdict.message.contains(words), "{verdict:?}");
     }
 }
 
 fn worlds() -> impl Strategy<Value = World> {
     let deadlines = || select(&[None, Some(PAST), Some(FUTURE), Some("soon")][..]);
     (
-        any::<([bool; 5], [bool; 5])>(),
+        (any::<[bool; 5]>(), any::<[bool; 5]>(), [proptest::bool::weighted(0.2); 3], deadlines()),
         select(&[None, Some("uid/host"), Some("uid/host"), Some("other/host")][..]),
         [deadlines(), deadlines(), deadlines(), deadlines()],
         select(
@@ -273,13 +286,14 @@ fn worlds() -> impl Strategy<Value = World> {
         .prop_map(|(flags, recorded, deadlines, migration, node, control_plane)| {
             let [migration_deadline, quota_deadline, run_deadline, drain_deadline] = deadlines;
             let [marked, migratable, forgets, may_lose_data, our_cordon] = flags.0;
-            let [keeps_address, has_turn, another_has_turn, has_health_check, is_doomed] = flags.1;
+            let [keeps_address, has_turn, another_has_turn, has_health_check, is_owner_deleting] = flags.1;
+            let [stays_off, is_stopping, is_rebooting] = flags.2;
             World {
                 keeps_address,
                 has_turn,
                 another_has_turn,
                 has_health_check,
-                is_doomed,
+                is_owner_deleting,
                 marked,
                 migratable,
                 forgets,
@@ -293,44 +307,69 @@ fn worlds() -> impl Strategy<Value = World> {
                 migration,
                 node,
                 control_plane,
-                ..MARKED
+                starts_by_itself: !stays_off,
+                is_stopping,
+                is_rebooting,
+                down_since: flags.3.filter(|time| *time != "soon"),
             }
         })
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-    #[test]
-    fn no_state_restarts_or_uncordons_what_it_should_not(world in worlds()) {
+#[test]
+fn no_state_restarts_or_uncordons_what_it_should_not() {
+    let config = ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+    let seen = RefCell::new(BTreeSet::<&str>::new());
+    let check = |world: World| {
         let (plan, member) = (world.plan(), world.control_plane.filter(|_| !world.may_lose_data));
-        match plan.step {
-            Step::Restart => {
+        seen.borrow_mut().extend(plan.action.as_ref().map(<&str>::from));
+        match plan.action {
+            Some(Action::Restart) => {
                 prop_assert!(world.marked && world.recorded == Some("uid/host"));
-                prop_assert!(world.drain_deadline == Some(PAST) || [EMPTY, NodeState::Absent].contains(&world.node));
-                let survives = |(members, steady)| steady > members / 2 && world.keeps_address && !world.forgets;
+                prop_assert!(world.starts_by_itself && !world.is_stopping);
+                prop_assert!(
+                    world.drain_deadline == Some(PAST) || [EMPTY, NodeState::Absent].contains(&world.node)
+                );
+                let survives =
+                    |(members, steady)| steady > members / 2 && world.keeps_address && !world.forgets;
                 prop_assert!(member.is_none_or(survives));
                 if world.node != NodeState::Absent {
-                    prop_assert!(world.has_turn && (!world.forgets || !world.has_health_check || world.is_doomed));
+                    prop_assert!(
+                        world.has_turn
+                            && (!world.forgets || !world.has_health_check || world.is_owner_deleting)
+                    );
                 }
             }
-            Step::Migrate => {
+            Some(Action::Migrate) => {
                 let is_spared = |(members, steady)| steady > members / 2 || steady + 1 == members;
-                prop_assert!(member.is_none_or(|member| is_spared(member) && world.keeps_address && world.has_turn));
+                prop_assert!(
+                    member.is_none_or(|member| is_spared(member) && world.keeps_address && world.has_turn)
+                );
             }
-            Step::TakeTurn => {
-                let next = World { has_turn: true, ..world.clone() }.plan().step;
-                prop_assert!(!world.another_has_turn && next != Step::EndTurn);
+            Some(Action::TakeTurn) => {
+                let next = World { has_turn: true, ..world.clone() }.plan().action;
+                prop_assert!(!world.another_has_turn && next != Some(Action::EndTurn));
             }
-            Step::AbortMigration => {
-                let overdue = [(Migration::UnderWay, world.run_deadline), (Migration::OverQuota, world.quota_deadline)];
+            Some(Action::AbortMigration) => {
+                let overdue =
+                    [(Migration::UnderWay, world.run_deadline), (Migration::OverQuota, world.quota_deadline)];
                 prop_assert!(overdue.contains(&(world.migration, Some(PAST))));
             }
-            Step::Cordon => prop_assert!(world.marked && world.our_cordon && world.has_turn),
-            Step::Uncordon => prop_assert!(!world.marked && world.our_cordon),
-            _ => {}
+            Some(Action::Cordon) => prop_assert!(world.marked && world.our_cordon && world.has_turn),
+            Some(Action::Uncordon) => prop_assert!(!world.marked && world.our_cordon && !world.is_rebooting),
+            Some(Action::Evict) => prop_assert!(world.marked && world.has_turn && world.node == BUSY),
+            Some(Action::EndTurn) => prop_assert!(world.has_turn),
+            Some(Action::Record(_)) | None => {}
         }
-        prop_assert!(!plan.wants_replacement || (world.marked && world.has_turn && (world.forgets || member.is_some())));
-        prop_assert!(!plan.wants_replacement || member.is_none_or(|(members, steady)| members > 1 && steady + 1 == members));
-    }
+        prop_assert!(
+            !plan.wants_replacement
+                || (world.marked && world.has_turn && (world.forgets || member.is_some()))
+        );
+        prop_assert!(
+            !plan.wants_replacement
+                || member.is_none_or(|(members, steady)| members > 1 && steady + 1 == members)
+        );
+        Ok(())
+    };
+    TestRunner::new(config).run(&worlds(), check).unwrap();
+    assert_eq!(seen.take(), Action::VARIANTS.iter().copied().collect());
 }

@@ -1,0 +1,67 @@
+//! The whole status of a KubevirtCluster. No I/O.
+
+use capkv_api::cluster::{FailureDomain, KubevirtCluster, KubevirtClusterStatus};
+use capkv_api::condition::{self, READY};
+use capkv_api::meta::Initialization;
+use jiff::Timestamp;
+
+use crate::status::{Verdict, pause};
+
+/// Apart from Ready, because a cluster that is not ready has its health checks suspended.
+const UP_TO_DATE: &str = "ServiceUpToDate";
+const DOMAINS_SERVED: &str = "DomainsServed";
+
+/// What the conditions of a cluster are to say.
+#[derive(Clone, Debug, Default)]
+pub struct Findings {
+    /// Without it there is nothing to tell yet, and no status is written.
+    pub service: Option<Verdict>,
+    pub template: Option<Verdict>,
+    pub backends: Option<Verdict>,
+}
+
+impl Findings {
+    /// The conditions that are there only while they are false.
+    pub fn transient(&self) -> impl Iterator<Item = (&'static str, &Verdict)> {
+        [(UP_TO_DATE, &self.template), (DOMAINS_SERVED, &self.backends)]
+            .into_iter()
+            .filter_map(|(kind, verdict)| Some((kind, verdict.as_ref()?)))
+    }
+}
+
+pub fn status(
+    object: &KubevirtCluster,
+    findings: &Findings,
+    now: Timestamp,
+) -> Option<KubevirtClusterStatus> {
+    let service = findings.service.as_ref()?;
+    let mut status = object.status.clone().unwrap_or_default();
+    let domains = object.spec.failure_domains().iter().map(|domain| FailureDomain {
+        name: domain.name.clone(),
+        control_plane: Some(domain.control_plane.unwrap_or(true) && object.spec.suits_control_plane(domain)),
+        attributes: None,
+    });
+    status.failure_domains = Some(domains.collect()).filter(|domains: &Vec<_>| !domains.is_empty());
+    if status.ready || service.is_good() {
+        status.initialization = Some(Initialization { provisioned: Some(true) });
+    }
+    status.ready = service.is_good();
+    status.observed_generation = object.metadata.generation;
+
+    let mut fresh =
+        vec![Verdict::summary([service]).condition(READY), service.condition("LoadBalancerAvailable")];
+    fresh.extend(findings.transient().map(|(kind, verdict)| verdict.condition(kind)));
+    fresh.push(pause::condition(false));
+    let transient = [UP_TO_DATE, DOMAINS_SERVED];
+    status.conditions =
+        condition::merge_transient(&status.conditions, fresh, &transient, object.metadata.generation, now);
+    Some(status)
+}
+
+/// Nothing else in the status changes.
+pub fn paused(object: &KubevirtCluster, now: Timestamp) -> KubevirtClusterStatus {
+    let mut status = object.status.clone().unwrap_or_default();
+    status.conditions =
+        condition::merge(&status.conditions, [pause::condition(true)], object.metadata.generation, now);
+    status
+}

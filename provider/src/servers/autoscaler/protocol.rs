@@ -1,0 +1,3 @@
+//! The code that is generated from `protocol.proto`.
+
+tonic::include_proto!("clusterautoscaler.cloudprovider.v1.externalgrpc");
