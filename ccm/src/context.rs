@@ -1,22 +1,27 @@
 //! What the controllers of one tenant share.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use capkv_api::kubestellar::presumed_instance;
+use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
+use capkv_api::meta::Meta;
 use capkv_api::node::Node;
 use capkv_runtime::client::{Client, Key, Kind};
-use capkv_runtime::controller::cache::{Cache, Watch};
+use capkv_runtime::controller::cache::{Cache, Health, Watch};
 use capkv_runtime::controller::events::Events;
+use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::controller::queue::Trigger;
 use futures::future::join_all;
-use parking_lot::Mutex;
 
 use crate::config::cloud_config::CloudConfig;
-use crate::infra::vms::Site;
-use crate::run::tenant::Tenant;
+use crate::infra::target::InfraTarget;
+use crate::infra::tenant::Tenant;
+use crate::infra::vms::InfraVms;
+use crate::reason::Reason;
 
 /// A failure domain that is down must not keep the rest from being served.
-const DOMAIN_PATIENCE: Duration = Duration::from_secs(2);
+const DOMAIN_SYNC_TIMEOUT: Duration = Duration::from_secs(2);
 const SOLE_TENANT_BUDGET: usize = 64 * 1024 * 1024;
 
 pub struct Context<'a> {
@@ -29,12 +34,12 @@ pub struct Context<'a> {
     /// The bytes that each cache of infra objects may hold, and each of the tenant's own.
     pub cache_budget: Option<usize>,
     pub tenant_budget: Option<usize>,
-    pub events: Events,
     pub nodes: Cache<Node>,
-    pub sites: Vec<Site<'a>>,
+    /// For each infra cluster, first the one that has the mirrors.
+    pub vms: Vec<InfraVms<'a>>,
     pub has_unusable_domain: bool,
     pub spans_clusters: bool,
-    last_warnings: Mutex<HashMap<Key, String>>,
+    events: Events,
 }
 
 impl<'a> Context<'a> {
@@ -45,42 +50,70 @@ impl<'a> Context<'a> {
         events: Events,
         node_trigger: Trigger,
     ) -> Self {
-        let Tenant { name: cluster, client, home, domains, has_unusable_domain, cache_budget, .. } = tenant;
-        let tenant_budget = cache_budget.or(Some(SOLE_TENANT_BUDGET));
+        let tenant_budget = tenant.cache_budget.or(Some(SOLE_TENANT_BUDGET));
         let nodes =
             Watch::all().trim(Node::keep_readiness).within_budget(tenant_budget).trigger(node_trigger);
-        let nodes = Cache::cluster_scoped(client, nodes);
-        let watch = |place| Site::watch(place, cluster, *cache_budget);
-        let (first, others): (_, Vec<_>) = (watch(home), domains.iter().map(watch).collect());
+        let nodes = Cache::cluster_scoped(&tenant.client, nodes);
+        let watch = |target| InfraVms::watch(target, &tenant.name, tenant.cache_budget);
+        let home = watch(&tenant.home);
+        let domains: Vec<_> = tenant.domains.iter().map(watch).collect();
         nodes.synced().await;
-        first.synced().await;
-        let _ = tokio::time::timeout(DOMAIN_PATIENCE, join_all(others.iter().map(Site::synced))).await;
-        let (cache_budget, last_warnings) = (*cache_budget, Mutex::default());
+        home.synced().await;
+        let _ =
+            tokio::time::timeout(DOMAIN_SYNC_TIMEOUT, join_all(domains.iter().map(InfraVms::synced))).await;
         Self {
-            tenant: client,
-            infra: &home.client,
+            tenant: &tenant.client,
+            infra: &tenant.home.client,
             config,
-            cluster,
-            namespace: &home.namespace,
-            cache_budget,
+            cluster: &tenant.name,
+            namespace: &tenant.home.namespace,
+            cache_budget: tenant.cache_budget,
             tenant_budget,
-            events,
             nodes,
-            sites: std::iter::once(first).chain(others).collect(),
+            vms: std::iter::once(home).chain(domains).collect(),
             spans_clusters: tenant.spans_clusters,
-            has_unusable_domain: *has_unusable_domain,
-            last_warnings,
+            has_unusable_domain: tenant.has_unusable_domain,
+            events,
         }
     }
 
-    /// Warns about a tenant object, but not again for the same trouble on each retry.
-    pub fn warn(&self, object: &impl Kind, reason: &str, message: &str) {
-        if self.last_warnings.lock().insert(Key::of(object), message.to_owned()).as_deref() != Some(message) {
-            self.events.warning(object, reason, message);
-        }
+    /// Makes an Event in the tenant about what has been done.
+    pub fn tell(&self, object: &impl Kind, reason: Reason, message: &str) {
+        self.events.normal(object, reason.as_str(), message);
     }
 
-    pub fn clear_warning(&self, key: &Key) {
-        self.last_warnings.lock().remove(key);
+    /// Warns about a tenant's object, but not again for the same trouble on each pass.
+    pub fn warn(&self, pass: &Pass, object: &impl Kind, reason: Reason, message: &str) {
+        self.events.warn_once(pass, object, reason.as_str(), message);
+    }
+
+    /// The instance of this name, and where it is.
+    pub fn instance(&self, pass: &Pass, name: &str) -> Option<(Arc<VirtualMachineInstance>, &InfraTarget)> {
+        self.vms
+            .iter()
+            .find_map(|vms| Some((vms.instance(pass, name, |vm| self.presume(pass, vm))?, vms.target)))
+    }
+
+    /// Every instance and where it is, ordered by name.
+    pub fn instances(&self, pass: &Pass) -> Vec<(Arc<VirtualMachineInstance>, &InfraTarget)> {
+        let mut all = Vec::new();
+        for vms in &self.vms {
+            let vmis = vms.instances(pass, |vm| self.presume(pass, vm));
+            all.extend(vmis.into_iter().map(|vmi| (vmi, vms.target)));
+        }
+        all.sort_by(|(first, _), (second, _)| first.name().cmp(second.name()));
+        all.dedup_by(|(first, _), (second, _)| first.name() == second.name());
+        all
+    }
+
+    /// Whether a VM could be running in a failure domain that cannot be seen.
+    pub fn has_unseen_domain(&self, pass: &Pass) -> bool {
+        self.has_unusable_domain || self.vms.iter().skip(1).any(|vms| vms.health(pass) != Health::Synced)
+    }
+
+    fn presume(&self, pass: &Pass, vm: &VirtualMachine) -> Option<Arc<VirtualMachineInstance>> {
+        let node =
+            [vm.name(), vm.hostname()].into_iter().find_map(|name| self.nodes.get(pass, &Key::new("", name)));
+        presumed_instance(vm, node.as_deref(), self.config.load_balancer.network.as_deref()).map(Arc::new)
     }
 }

@@ -5,37 +5,21 @@ mod context;
 mod controllers;
 mod flags;
 mod infra;
+mod reason;
 mod run;
 
 use std::process::ExitCode;
 
-use capkv_runtime::process::diagnostics::{self, Access};
-use capkv_runtime::process::server::{self, Tls};
 use capkv_runtime::process::{self, Process};
 
 use crate::flags::Flags;
 use crate::run::{fleet, single};
 
 fn main() -> ExitCode {
-    process::run(&flags::IGNORED, |flags: &Flags| &flags.log, run)
+    process::run(&flags::IGNORED, |flags: &Flags| &flags.log, start)
 }
 
-async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
+async fn start(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     flags.lease.validate()?;
     if flags.fleet { fleet::run(flags, process).await } else { single::run(flags, process).await }
-}
-
-fn serve_probes(flags: &Flags, process: &Process) -> anyhow::Result<()> {
-    if flags.secure_port == 0 {
-        return Ok(());
-    }
-    let tls = match (&flags.tls_cert_file, &flags.tls_private_key_file) {
-        (Some(certificate), Some(key)) => Tls::from_files(certificate, key, flags.tls_min_version)?,
-        _ => Tls::self_signed(flags.tls_min_version)?,
-    };
-    let reviewer =
-        flags.authentication_kubeconfig.clone().or(flags.kubeconfig.clone().filter(|_| flags.fleet));
-    let access = if flags.insecure_diagnostics { Access::Open } else { Access::Reviewed(reviewer) };
-    let routes = process.probes().merge(diagnostics::routes(access));
-    server::serve((flags.bind_address, flags.secure_port).into(), routes, Some(tls))
 }

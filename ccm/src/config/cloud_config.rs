@@ -6,13 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
-use capkv_runtime::client::Role;
-use capkv_runtime::client::kubeconfig;
 use capkv_runtime::yaml;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
-
-use crate::infra::vms::{Domain, Place};
 
 /// A ConfigMap holds no more.
 const MAX_BYTES: u64 = 1024 * 1024;
@@ -46,13 +42,13 @@ const KEYS: [&str; 22] = [
 pub struct CloudConfig {
     /// A path or, in the oldest form, the kubeconfig itself.
     #[serde(deserialize_with = "or_default")]
-    kubeconfig: String,
+    pub kubeconfig: String,
     #[serde(deserialize_with = "or_default")]
     pub namespace: String,
     /// Gives the namespace if it exists, as the optional key of a mounted infra Secret may.
     namespace_file: Option<PathBuf>,
     #[serde(deserialize_with = "or_default")]
-    failure_domains: Vec<FailureDomain>,
+    pub failure_domains: Vec<FailureDomain>,
     #[serde(deserialize_with = "or_default")]
     pub infra_labels: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
@@ -66,12 +62,12 @@ pub struct CloudConfig {
 /// A further infra cluster with VMs of the tenant.
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct FailureDomain {
-    name: String,
-    kubeconfig: String,
+pub struct FailureDomain {
+    pub name: String,
+    pub kubeconfig: String,
     #[serde(deserialize_with = "or_default")]
-    namespace: String,
-    kube_stellar: bool,
+    pub namespace: String,
+    pub kube_stellar: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -233,28 +229,13 @@ impl CloudConfig {
         Ok(())
     }
 
-    /// The place of the mirrors, and those of the failure domains.
-    pub fn connect(&self) -> anyhow::Result<(Place, Vec<Place>)> {
-        let domains = self.failure_domains.iter().map(|it| {
-            let domain = Domain {
-                name: it.name.clone(),
-                is_space: it.kube_stellar,
-                is_believed: true,
-                identity: None,
-            };
-            connect(&it.kubeconfig, &it.namespace, Some(domain))
-                .with_context(|| format!("failure domain {:?}", it.name))
-        });
-        Ok((connect(&self.kubeconfig, &self.namespace, None)?, domains.collect::<Result<_, _>>()?))
-    }
-
     /// The other files that this one names.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
         let kubeconfigs = self.failure_domains.iter().map(|it| &it.kubeconfig).chain([&self.kubeconfig]);
         kubeconfigs.filter_map(|it| as_file(it)).chain(self.namespace_file.as_deref())
     }
 
-    pub fn names_a_place(&self) -> bool {
+    pub fn names_an_infra_cluster(&self) -> bool {
         !self.kubeconfig.is_empty()
             || !self.namespace.is_empty()
             || self.namespace_file.is_some()
@@ -262,19 +243,8 @@ impl CloudConfig {
     }
 }
 
-fn connect(kubeconfig: &str, namespace: &str, domain: Option<Domain>) -> anyhow::Result<Place> {
-    let client = match as_file(kubeconfig) {
-        Some(path) => kubeconfig::connect(Some(path), None),
-        None if kubeconfig.trim().is_empty() => {
-            kubeconfig::connect_in_cluster(None).context("it names no kubeconfig")
-        }
-        None => kubeconfig::connect_inline(kubeconfig),
-    }?;
-    let namespace = if namespace.is_empty() { client.default_namespace() } else { namespace }.into();
-    Ok(Place { client: client.in_role(Role::Infra), namespace, domain })
-}
-
-fn as_file(kubeconfig: &str) -> Option<&Path> {
+/// A kubeconfig setting is a path, unless it is the kubeconfig itself.
+pub fn as_file(kubeconfig: &str) -> Option<&Path> {
     Some(kubeconfig.trim()).filter(|text| !text.is_empty() && !text.contains(['\n', '{'])).map(Path::new)
 }
 

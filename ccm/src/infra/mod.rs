@@ -1,4 +1,6 @@
 //! The infra clusters of one tenant, their VMs, and which VM a Node is.
 
 pub mod instance;
+pub mod target;
+pub mod tenant;
 pub mod vms;

@@ -7,10 +7,13 @@ use capkv_runtime::client::Role;
 use capkv_runtime::client::kubeconfig;
 use capkv_runtime::process::Process;
 
-use super::tenant::Tenant;
+use super::probes;
+use super::tenant::{control, election};
 use crate::config::cloud_config::CloudConfig;
 use crate::config::files::Files;
 use crate::flags::Flags;
+use crate::infra::target;
+use crate::infra::tenant::Tenant;
 
 pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     let path = flags.cloud_config.as_deref().context("give --cloud-config, or --fleet")?;
@@ -20,10 +23,10 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     );
     let mut files = Files::default();
     let loaded = load(flags, path, &mut files)?;
-    crate::serve_probes(flags, process)?;
+    probes::serve(flags, process)?;
     let serve = async |(config, tenant): &(CloudConfig, Tenant)| {
-        let election = flags.leader_elect.then(|| tenant.election(flags)).transpose()?;
-        process.lead(election, tenant.control(flags, config, process)).await
+        let election = flags.leader_elect.then(|| election(tenant, flags)).transpose()?;
+        process.lead(election, control(tenant, flags, config, process)).await
     };
     files.follow(loaded, |files| load(flags, path, files), serve).await
 }
@@ -33,7 +36,7 @@ fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudC
     files.note([path].into_iter().chain(flags.kubeconfig.as_deref()));
     let config = CloudConfig::load(path).with_context(in_config)?;
     files.note(config.files());
-    let (home, domains) = config.connect().with_context(in_config)?;
+    let (home, domains) = target::from_config(&config).with_context(in_config)?;
     let tenant = Tenant {
         name: flags.cluster_name.clone(),
         client: kubeconfig::connect_to_tenant(flags.kubeconfig.as_deref(), flags.master.as_ref())?

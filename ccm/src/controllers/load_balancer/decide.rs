@@ -1,140 +1,145 @@
-//! The next step for a tenant Service. No I/O.
+//! What to do for a tenant Service, from what was observed. No I/O.
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use capkv_api::meta::Meta;
-use capkv_api::names::{finalizer, label};
-use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service};
-use serde_json::Value;
+use capkv_runtime::client::Error;
+use capkv_runtime::controller::actions::{Actions, Outcome};
+use k8s_openapi::api::core::v1::{Event, Service, ServicePort};
+use k8s_openapi::jiff::Timestamp;
 
-use super::mirror::{self, Update};
-use super::policy::{Policy, class_of};
+use super::action::Action;
+use super::backends::routing;
+use super::lifecycle::{self, Stage, ingress};
+use super::mirror;
+use super::policy::{Policy, Routing};
+use crate::reason::Reason;
 
-#[derive(Debug, PartialEq)]
-pub enum Step<'a> {
-    Nothing,
-    /// Read both Services live: a stale view must neither delete a mirror nor bring one back.
-    Confirm,
-    /// A mirror that exists is still routed.
-    Refuse(String, Option<&'a Service>),
-    AddFinalizer,
-    Create(Value),
-    Update(&'a Service, Update),
-    /// The mirror is right; see to its backends, then to the tenant's status.
-    Route(&'a Service),
-    Delete(&'a Service),
-    ClearStatus,
-    RemoveFinalizer,
+/// The same patch is needed twice running only if something undoes it, and that must not become a race.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Facts {
+    pub service: Arc<Service>,
+    pub mirror_name: String,
+    /// Whatever has that name.
+    pub mirror: Option<Arc<Service>>,
+    /// The tenant may have no more mirrors.
+    pub is_at_limit: bool,
+    /// A creation that got no clear answer may still land.
+    pub is_creation_pending: bool,
+    /// The digest of the mirror's last patch, and its age.
+    pub last_patch: Option<(Vec<u8>, Duration)>,
+    /// `None` unless a mirror is served and its slices are ours to write.
+    pub routing: Option<routing::Facts>,
+    /// The infra cluster's about the mirror.
+    pub infra_warnings: Vec<Arc<Event>>,
+    /// When this process began to serve the tenant.
+    pub started: Timestamp,
 }
 
-pub fn is_load_balancer(service: &Service) -> bool {
-    service.spec.as_ref().and_then(|spec| spec.type_.as_deref()) == Some("LoadBalancer")
-}
-
-pub fn wants_mirror(service: &Service, policy: &Policy) -> bool {
-    is_load_balancer(service) && !service.is_deleting() && policy.infra_class(service).is_some()
-}
-
-pub fn finalizer_for(service: &Service) -> &'static str {
-    if class_of(service).is_some() || service.has_finalizer(finalizer::CLASSED_LOAD_BALANCER) {
-        finalizer::CLASSED_LOAD_BALANCER
-    } else {
-        finalizer::LOAD_BALANCER
+impl Facts {
+    pub fn stage(&self, policy: &Policy) -> Stage<'_> {
+        lifecycle::stage(&self.service, self.mirror.as_deref(), self.is_at_limit, policy)
     }
 }
 
-/// `found` is whatever has the mirror's `name`.
-pub fn decide<'a>(
-    service: &Service,
-    name: &str,
-    found: Option<&'a Service>,
-    live: bool,
-    policy: &Policy,
-) -> Step<'a> {
-    let confirmed = |step| if live { step } else { Step::Confirm };
-    let ours = found.filter(|mirror| policy.owns(mirror));
-    let has_finalizer = service.has_finalizer(finalizer_for(service));
-    if !wants_mirror(service, policy) {
-        return match ours {
-            // A mirror whose class is no longer mapped keeps working until its Service goes.
-            Some(mirror) if has_finalizer && is_load_balancer(service) && !service.is_deleting() => {
-                Step::Route(mirror)
-            }
-            _ if !has_finalizer || (is_load_balancer(service) && !service.is_deleting()) => Step::Nothing,
-            Some(mirror) if mirror.is_deleting() => Step::Nothing,
-            Some(mirror) => confirmed(Step::Delete(mirror)),
-            None if !service.is_deleting() && !ingress(service).is_empty() => confirmed(Step::ClearStatus),
-            None => confirmed(Step::RemoveFinalizer),
-        };
-    }
-    let Some(ports) = mirror::ports(service) else {
-        return Step::Refuse(
-            "Every port needs a NodePort; remove allocateLoadBalancerNodePorts: false".into(),
-            ours,
-        );
+#[derive(Debug, Default)]
+pub struct Plan<'a> {
+    pub actions: Actions<Action<'a>>,
+    pub warnings: Vec<(Reason, String)>,
+    /// Why the backends cannot be worked out.
+    pub failure: Option<Error>,
+    pub wake_after: Option<Duration>,
+    pub outcome: Outcome,
+}
+
+pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
+    let create = |ports: &[ServicePort]| {
+        Action::CreateMirror(mirror::build(&facts.mirror_name, &facts.service, ports, policy))
     };
-    match (ours, found) {
-        (None, Some(_)) => {
-            Step::Refuse(format!("Infra Service {name} exists and is not this cluster's"), None)
+    let mut plan = Plan::default();
+    let stage = facts.stage(policy);
+    match &stage {
+        Stage::Idle | Stage::Serving(_, None) => {}
+        Stage::Refused(cause, _) => {
+            plan.warnings.push((Reason::SyncLoadBalancerFailed, cause.clone()));
+            plan.outcome = Outcome::Waiting;
         }
-        _ if !has_finalizer => Step::AddFinalizer,
-        (Some(mirror), _) if mirror.is_deleting() => Step::Nothing,
-        (Some(mirror), _) => mirror::update(mirror, service, &ports, policy)
-            .map_or(Step::Route(mirror), |it| Step::Update(mirror, it)),
-        // The address went with the old mirror, and may already be someone else's.
-        (None, None) if !ingress(service).is_empty() => confirmed(Step::ClearStatus),
-        (None, None) => confirmed(Step::Create(mirror::build(name, service, &ports, policy))),
+        Stage::NeedsFinalizer(ports) => {
+            plan.actions.add_in_order([Action::AddFinalizer].into_iter().chain(ports.as_deref().map(create)));
+        }
+        Stage::Creating(ports) => plan.actions.add_each([create(ports)]),
+        Stage::Serving(mirror, Some(ports)) => update(facts, mirror, ports, policy, &mut plan),
+        Stage::Deleting(_) | Stage::Releasing if facts.is_creation_pending => {}
+        Stage::Deleting(mirror) => plan.actions.add_each([Action::DeleteMirror(mirror)]),
+        Stage::ClearingAddress => plan.actions.add_each([Action::ClearAddress]),
+        Stage::Releasing => plan.actions.add_each([Action::RemoveFinalizer]),
+    }
+    if let Some(mirror) = stage.served_mirror() {
+        serve(facts, mirror, policy, &mut plan);
+    }
+    plan
+}
+
+fn update<'a>(
+    facts: &Facts,
+    mirror: &'a Service,
+    ports: &[ServicePort],
+    policy: &Policy,
+    plan: &mut Plan<'a>,
+) {
+    let Some(update) = mirror::update(mirror, &facts.service, ports, policy) else { return };
+    let repeated = facts.last_patch.as_ref().filter(|(digest, _)| *digest == update.digest());
+    plan.wake_after = repeated.and_then(|(_, age)| REPEAT_INTERVAL.checked_sub(*age));
+    if plan.wake_after.is_none() {
+        plan.actions.add_each([Action::UpdateMirror(mirror, update)]);
     }
 }
 
-/// Whether a mirror stamped by this tenant has outlived the Service that its labels name.
-pub fn is_orphan(mirror: &Service, service: Option<&Service>, policy: &Policy) -> bool {
-    // While the finalizer is there, the Service's own pass does the deleting, and reports it.
-    let looked_after = |service: &Service| {
-        policy.names(service).iter().any(|name| name == mirror.name())
-            && (wants_mirror(service, policy) || service.has_finalizer(finalizer_for(service)))
+/// A refused update keeps no backends stale, and a failure of the backends keeps no address from the tenant.
+fn serve<'a>(facts: &'a Facts, mirror: &'a Service, policy: &Policy, plan: &mut Plan<'a>) {
+    if policy.spans_clusters && policy.routing == Routing::Selector {
+        let message = "The CCM gives mirrors a selector, which reaches no VM in another infra cluster";
+        plan.warnings.push((Reason::DomainsNotServed, message.into()));
+    }
+    match facts.routing.as_ref().map(|routing| routing::decide(mirror, routing, policy)) {
+        None => {}
+        Some(Err(error)) => plan.failure = Some(error),
+        Some(Ok(routed)) => {
+            plan.actions.add_in_order(routed.actions);
+            plan.warnings
+                .extend(routed.unavailable.map(|cause| (Reason::UnAvailableLoadBalancer, cause.into())));
+        }
+    }
+    plan.warnings.extend(latest_warning(facts, mirror).map(|message| (Reason::InfraWarning, message)));
+    if ingress(&facts.service) != ingress(mirror) {
+        plan.actions.add_each([Action::PublishAddress(ingress(mirror))]);
+    }
+}
+
+/// The load-balancer implementation explains itself in Events that the tenant cannot see.
+fn latest_warning(facts: &Facts, mirror: &Service) -> Option<String> {
+    // An earlier process has told of those before our start, and the load balancer has got over them.
+    let is_past = |event: &Event| {
+        last_seen(event).is_some_and(|time| time.as_second() < facts.started.as_second())
+            && !ingress(mirror).is_empty()
     };
-    mirror.label(label::TENANT_UID) == Some(&policy.tenant_uid)
-        && !mirror.is_deleting()
-        && !service.is_some_and(looked_after)
+    let current = facts.infra_warnings.iter().map(Arc::as_ref).filter(|event| !is_past(event));
+    let latest = current.max_by_key(|event| (last_seen(event), event.name()))?;
+    Some(format!(
+        "{}: {}",
+        latest.reason.as_deref().unwrap_or_default(),
+        latest.message.as_deref().unwrap_or_default()
+    ))
 }
 
-/// With the default that API servers apply, so that those of different versions compare equal.
-pub fn ingress(service: &Service) -> Vec<LoadBalancerIngress> {
-    let status = service.status.as_ref().and_then(|status| status.load_balancer.as_ref());
-    let mut ingress = status.and_then(|status| status.ingress.clone()).unwrap_or_default();
-    for entry in ingress.iter_mut().filter(|entry| entry.ip.is_some()) {
-        entry.ip_mode.get_or_insert_with(|| "VIP".into());
-    }
-    ingress
+fn last_seen(event: &Event) -> Option<Timestamp> {
+    let repeated = event.series.as_ref().and_then(|series| series.last_observed_time.as_ref());
+    let precise = repeated.or(event.event_time.as_ref()).map(|time| time.0);
+    event.last_timestamp.as_ref().map(|time| time.0).or(precise)
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::controllers::load_balancer::policy::tests::policy;
-
-    #[test]
-    fn only_a_live_read_deletes_and_only_our_own_mirror() {
-        let policy = policy(json!({}));
-        let retyped =
-            json!({ "metadata": { "uid": "1", "finalizers": [finalizer::LOAD_BALANCER] }, "spec": {} });
-        let retyped: Service = serde_json::from_value(retyped).unwrap();
-        for (cluster, stamp, deleted, orphaned) in [
-            ("c", Some("t"), true, true),
-            ("c", None, true, false),
-            ("c", Some("other"), false, false),
-            ("d", None, false, false),
-        ] {
-            let mut labels = json!({ label::CLUSTER_NAME: cluster, label::TENANT_SERVICE_NAME: "web" });
-            stamp.into_iter().for_each(|stamp| labels[label::TENANT_UID] = json!(stamp));
-            let mirror =
-                serde_json::from_value(json!({ "metadata": { "name": "a1", "labels": labels } })).unwrap();
-            let expected = if deleted { Step::Delete(&mirror) } else { Step::RemoveFinalizer };
-            assert_eq!(decide(&retyped, "a1", Some(&mirror), true, &policy), expected);
-            assert_eq!(decide(&retyped, "a1", Some(&mirror), false, &policy), Step::Confirm);
-            assert_eq!(is_orphan(&mirror, None, &policy), orphaned);
-            assert!(!is_orphan(&mirror, Some(&retyped), &policy));
-        }
-    }
-}
+mod tests;

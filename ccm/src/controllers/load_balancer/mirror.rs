@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use capkv_api::meta::Meta;
+use capkv_runtime::digest;
 use k8s_openapi::api::core::v1::{Service, ServicePort};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::{Value, json};
@@ -14,6 +15,12 @@ use super::policy::{Policy, Routing};
 pub struct Update {
     pub patch: Value,
     pub held_back: Vec<String>,
+}
+
+impl Update {
+    pub fn digest(&self) -> Vec<u8> {
+        digest::bytes(&[self.patch.to_string().as_bytes()])
+    }
 }
 
 /// The mirror's ports, or `None` unless every port of the Service has a NodePort to aim at.

@@ -1,116 +1,266 @@
-//! The next step for a Node that runs on one of our VMs. No I/O.
+//! What to do for a tenant's Node, from what was observed. No I/O.
 
-use std::net::IpAddr;
+use std::sync::Arc;
 
-use capkv_api::addresses;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation};
-use capkv_api::node::Node;
-use k8s_openapi::api::core::v1::NodeAddress;
-use serde_json::{Value, json};
+use capkv_api::node::{Node, NodeSpecPatch};
+use capkv_runtime::client::{Error, Patch};
+use k8s_openapi::api::core::v1::{NodeAddress, Taint};
 
+use super::addresses::{self, Step, UNINITIALIZED};
 use super::labels::{self, Host};
+use crate::infra::instance::NoMatch;
+use crate::reason::Reason;
 
-pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
+
+pub struct Facts<'a> {
+    pub cluster: &'a str,
+    pub node: Arc<Node>,
+    /// `None` if Nodes are not ours to initialise.
+    pub instance: Option<Result<Instance, NoMatch>>,
+    /// `None` if Nodes' lives are not ours to follow, or this one's provider ID names no VM. Only that is sure
+    /// enough a link to act on.
+    pub vm: Option<Vm>,
+}
+
+pub struct Instance {
+    pub vmi: Arc<VirtualMachineInstance>,
+    /// `None` where the mirrors are.
+    pub domain: Option<String>,
+    /// The operator wants labels to follow the VM.
+    pub syncs_labels: bool,
+    /// Read only if [`needs_host`].
+    pub host: Host,
+}
+
+/// What is known of the VM that a Node names.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Vm {
+    /// It runs, or its Node is Ready and so it was not looked for.
+    Running,
+    Stopped,
+    /// Every infra cluster that can be asked has said, live, that it does not exist.
+    Absent {
+        /// This process has seen it.
+        was_seen: bool,
+        /// The Node's own failure domain has other VMs of the cluster.
+        has_neighbours: bool,
+        has_unusable_domain: bool,
+    },
+    Unknown(Error),
+}
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
-    Nothing,
+#[cfg_attr(test, derive(strum::IntoStaticStr, strum::VariantNames))]
+pub enum Action {
     SetAddresses(Vec<NodeAddress>),
-    /// Note on the Node which of the VM's addresses it was last given.
-    RecordAddresses(String),
-    Initialize,
-    /// The kubelet was given this address, and the VM does not have it.
-    WaitForAddress(IpAddr),
+    /// Notes on the Node which of its VM's addresses it was last given.
+    RecordAddresses(Patch),
+    /// One patch sets the provider ID and labels and lifts the taint, so no Pod sees the Node half done.
+    Initialize(Patch<NodeSpecPatch>),
+    SetLabels(Patch),
+    /// Adds or removes the shutdown taint.
+    SetTaints(Vec<Taint>),
+    DeleteNode,
 }
 
-/// Addresses come first, so that no Pod lands on a Node that has none.
-///
-/// A kubelet that was not told of an external cloud provider sets addresses itself. To avoid a fight
-/// with it, they are written only when the VM's have changed or the Node has none.
-pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
-    if let Some(missing) = addresses::missing_provided_ip(vmi, node) {
-        return Step::WaitForAddress(missing);
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub action: Option<Action>,
+    pub warnings: Vec<(Reason, String)>,
+    /// Why it is not known whether the VM is gone.
+    pub failure: Option<Error>,
+}
+
+pub fn decide(facts: &Facts) -> Plan {
+    let node = facts.node.as_ref();
+    let mut plan = Plan::default();
+    match &facts.instance {
+        None => {}
+        Some(Err(NoMatch::Missing)) if !node.has_taint(UNINITIALIZED) => {}
+        Some(Err(cause)) => plan.warnings.push((Reason::InstanceNotFound, explain(cause, facts.cluster))),
+        Some(Ok(instance)) => plan.action = describe(node, instance, &mut plan.warnings),
     }
-    let current = node.addresses();
-    let ips = addresses::node_addresses(vmi, Some(node));
-    let record = ips.iter().map(|(_, ip)| ip.to_string()).collect::<Vec<_>>().join(",");
-    let recorded = ips.is_empty() || node.annotation(annotation::VM_ADDRESSES) == Some(&record);
-    let has_ip = current.iter().any(|address| address.type_.ends_with("IP"));
-    let is_settled = ips.is_empty() || (recorded && has_ip);
-    if !is_settled {
-        let typed =
-            ips.iter().map(|(kind, ip)| NodeAddress { type_: kind.as_str().into(), address: ip.to_string() });
-        let hostnames = current.iter().filter(|address| address.type_ == "Hostname").cloned();
-        let wanted: Vec<NodeAddress> = typed.chain(hostnames).collect();
-        if wanted != current {
-            return Step::SetAddresses(wanted);
+    if plan.action.is_none()
+        && let Some(vm) = &facts.vm
+    {
+        match follow(node, vm) {
+            Ok(action) => plan.action = action,
+            Err(error) => plan.failure = Some(error),
         }
     }
-    match (recorded, node.has_taint(UNINITIALIZED)) {
-        (false, _) => Step::RecordAddresses(record),
-        // Until it runs it has no host, and so no zone.
-        (true, true) if vmi.is_running() => Step::Initialize,
-        (true, _) => Step::Nothing,
+    plan
+}
+
+/// Whether the next action takes the labels of the VM's host.
+pub fn needs_host(node: &Node, instance: &Instance) -> bool {
+    match addresses::decide(node, &instance.vmi) {
+        Step::Initialize => true,
+        Step::Nothing | Step::WaitForAddress(_) => has_stale_labels(node, instance),
+        Step::SetAddresses(_) | Step::RecordAddresses(_) => false,
     }
 }
 
-/// One patch sets the provider ID and labels and lifts the taint, so no Pod sees the Node half done.
-pub fn initialization(node: &Node, vmi: &VirtualMachineInstance, host: &Host) -> Value {
-    let spec = json!({ "providerID": names::provider_id(vmi.name()), "taints": taints_without(node, UNINITIALIZED) });
-    json!({ "metadata": labels::patch(vmi, host), "spec": spec })
+fn has_stale_labels(node: &Node, instance: &Instance) -> bool {
+    instance.syncs_labels && instance.vmi.is_running() && labels::are_stale(node, &instance.vmi)
 }
 
-pub fn taints_without(node: &Node, key: &str) -> Vec<Value> {
-    let taints = node.spec.taints.iter().flatten();
-    taints.filter(|taint| taint.key != key).map(|taint| json!(taint)).collect()
+/// Gives the Node its VM's addresses, provider ID and labels.
+fn describe(node: &Node, instance: &Instance, warnings: &mut Vec<(Reason, String)>) -> Option<Action> {
+    let vmi = instance.vmi.as_ref();
+    if instance.host == Host::Forbidden {
+        let message = "The CCM may not get infra Nodes, so only a VM's node selector can give its zone and \
+                       region. Allow that, or set instancesV2.zoneAndRegionEnabled to false";
+        warnings.push((Reason::ZoneUnknown, message.into()));
+    }
+    match addresses::decide(node, vmi) {
+        Step::SetAddresses(addresses) => return Some(Action::SetAddresses(addresses)),
+        Step::RecordAddresses(record) => {
+            let patch = Patch::new().annotation(annotation::VM_ADDRESSES, record.as_str());
+            return Some(Action::RecordAddresses(
+                patch.annotation(annotation::FAILURE_DOMAIN, instance.domain.as_deref()),
+            ));
+        }
+        Step::Initialize => {
+            let spec = NodeSpecPatch {
+                provider_id: Some(names::provider_id(vmi.name())),
+                taints: Some(taints_without(node, UNINITIALIZED)),
+                unschedulable: None,
+            };
+            return Some(Action::Initialize(labels::from_vm(vmi, &instance.host).spec(spec)));
+        }
+        Step::WaitForAddress(ip) if vmi.is_running() => {
+            let message = format!("The kubelet was given the address {ip}, which its VM does not report");
+            warnings.push((Reason::NodeIPNotFound, message));
+        }
+        Step::WaitForAddress(_) | Step::Nothing => {}
+    }
+    if has_stale_labels(node, instance) {
+        return Some(Action::SetLabels(labels::from_vm(vmi, &instance.host)));
+    }
+    labels::from_twins(node).map(Action::SetLabels)
+}
+
+/// Taints the Node of a stopped VM, and deletes that of a VM which is gone.
+fn follow(node: &Node, vm: &Vm) -> Result<Option<Action>, Error> {
+    if node.is_ready() {
+        return Ok(node.has_taint(SHUTDOWN).then(|| Action::SetTaints(taints_without(node, SHUTDOWN))));
+    }
+    Ok(match *vm {
+        Vm::Stopped if !node.has_taint(SHUTDOWN) => {
+            let mut taints = taints_without(node, SHUTDOWN);
+            taints.push(Taint { key: SHUTDOWN.into(), effect: "NoSchedule".into(), ..Taint::default() });
+            Some(Action::SetTaints(taints))
+        }
+        Vm::Running | Vm::Stopped => None,
+        Vm::Absent { was_seen, has_neighbours, has_unusable_domain } => {
+            // A VM in a cluster that we were not told of seems gone too, and with the wrong namespace all do.
+            let was_here = has_neighbours && node.annotation(annotation::VM_ADDRESSES).is_some();
+            ((was_seen || was_here) && !has_unusable_domain).then_some(Action::DeleteNode)
+        }
+        Vm::Unknown(ref error) => return Err(error.clone()),
+    })
+}
+
+fn taints_without(node: &Node, key: &str) -> Vec<Taint> {
+    node.spec.taints.iter().flatten().filter(|taint| taint.key != key).cloned().collect()
+}
+
+fn explain(cause: &NoMatch, cluster: &str) -> String {
+    match cause {
+        NoMatch::Missing => format!("No running VM of cluster {cluster} matches this Node"),
+        NoMatch::Ambiguous => {
+            "Several VMs have this Node's hostname or system UUID; give each its own".into()
+        }
+        NoMatch::ForeignProviderId => "This Node's provider ID does not name a KubeVirt VM".into(),
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::{RngSeed, TestRunner};
+    use serde_json::json;
+    use strum::VariantNames;
+
     use super::*;
 
-    fn step(annotations: Value, node_ip: &str, vm_ips: &[&str]) -> Step {
-        let addresses = json!([{ "type": "InternalIP", "address": node_ip }]);
-        let node =
-            json!({ "metadata": { "annotations": annotations }, "status": { "addresses": addresses } });
-        let vmi = json!({ "status": { "interfaces": [{ "name": "default", "ipAddresses": vm_ips }] } });
-        decide(&serde_json::from_value(node).unwrap(), &serde_json::from_value(vmi).unwrap())
-    }
-
-    fn set(ips: &[&str]) -> Step {
-        Step::SetAddresses(
-            ips.iter().map(|ip| NodeAddress { type_: "InternalIP".into(), address: (*ip).into() }).collect(),
-        )
+    fn vms() -> impl Strategy<Value = Vm> {
+        let absent = any::<[bool; 3]>().prop_map(|[was_seen, has_neighbours, has_unusable_domain]| {
+            Vm::Absent { was_seen, has_neighbours, has_unusable_domain }
+        });
+        prop_oneof![Just(Vm::Running), Just(Vm::Stopped), Just(Vm::Unknown(Error::other(""))), absent]
     }
 
     #[test]
-    fn addresses_follow_the_vm_without_fighting_the_kubelet() {
-        let recorded = || json!({ annotation::VM_ADDRESSES: "10.0.0.1" });
-        assert_eq!(step(json!({}), "10.0.2.2", &["10.0.0.1"]), set(&["10.0.0.1"]));
-        assert_eq!(step(json!({}), "10.0.0.1", &["10.0.0.1"]), Step::RecordAddresses("10.0.0.1".into()));
-        assert_eq!(step(recorded(), "10.0.2.2", &["10.0.0.1"]), Step::Nothing);
-        assert_eq!(step(recorded(), "10.0.0.1", &["10.0.0.9"]), set(&["10.0.0.9"]));
-        assert_eq!(step(recorded(), "10.0.0.1", &[]), Step::Nothing);
-    }
+    fn no_state_deletes_the_node_of_a_vm_that_may_exist_or_drops_a_foreign_taint() {
+        let config =
+            ProptestConfig { cases: 5_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+        let kinds = RefCell::new(BTreeSet::<&str>::new());
+        let check = |(flags, vm): ([bool; 8], Option<Vm>)| {
+            let [is_ready, is_new, is_shut_down, has_address, is_recorded, has_old_label, has_instance, runs] =
+                flags;
+            let taints = [Some("theirs"), is_new.then_some(UNINITIALIZED), is_shut_down.then_some(SHUTDOWN)];
+            let taints: Vec<_> =
+                taints.iter().flatten().map(|key| json!({ "key": key, "effect": "NoSchedule" })).collect();
+            let node = json!({
+                "metadata": {
+                    "annotations": is_recorded.then(|| json!({ annotation::VM_ADDRESSES: "10.0.0.1" })),
+                    "labels": has_old_label.then(|| json!({ "beta.kubernetes.io/instance-type": "small" })),
+                },
+                "spec": { "taints": taints },
+                "status": {
+                    "conditions": [{ "type": "Ready", "status": if is_ready { "True" } else { "Unknown" } }],
+                    "addresses": Vec::from_iter(has_address.then(|| json!({ "type": "InternalIP", "address": "10.0.0.1" }))),
+                },
+            });
+            let interfaces = json!([{ "name": "default", "ipAddress": "10.0.0.1" }]);
+            let vmi = json!({ "status": { "phase": if runs { "Running" } else { "Scheduled" }, "interfaces": interfaces } });
+            let vmi = Arc::new(serde_json::from_value(vmi).unwrap());
+            let instance = Instance { vmi, domain: None, syncs_labels: true, host: Host::NotWanted };
+            let node = Arc::new(serde_json::from_value(node).unwrap());
+            let reads_host = has_instance && needs_host(&node, &instance);
+            let instance = Some(has_instance.then_some(instance).ok_or(NoMatch::Missing));
+            let Some(action) = decide(&Facts { cluster: "c", node, instance, vm: vm.clone() }).action else {
+                return Ok(());
+            };
 
-    #[test]
-    fn only_a_running_vm_initialises_its_node() {
-        let node = json!({ "spec": { "taints": [{ "key": UNINITIALIZED, "effect": "NoSchedule" }] } });
-        for (phase, expected) in [("Scheduling", Step::Nothing), ("Running", Step::Initialize)] {
-            let vmi = serde_json::from_value(json!({ "status": { "phase": phase } })).unwrap();
-            assert_eq!(decide(&serde_json::from_value(node.clone()).unwrap(), &vmi), expected);
-        }
-    }
-
-    #[test]
-    fn the_kubelets_choice_is_the_address_or_is_waited_for() {
-        let provided = || json!({ addresses::PROVIDED_NODE_IP: "10.1.0.1" });
-        assert_eq!(step(provided(), "10.0.0.1", &["10.0.0.1", "10.1.0.1"]), set(&["10.1.0.1"]));
-        assert_eq!(
-            step(provided(), "10.0.0.1", &["10.0.0.1"]),
-            Step::WaitForAddress("10.1.0.1".parse().unwrap())
-        );
+            kinds.borrow_mut().insert((&action).into());
+            let is_right = match &action {
+                Action::SetAddresses(_) => has_instance && !has_address,
+                Action::RecordAddresses(_) => has_instance && has_address,
+                Action::Initialize(patch) => {
+                    let kept = json!(patch)["spec"]["taints"].as_array().map(Vec::len);
+                    is_new
+                        && runs
+                        && has_address
+                        && is_recorded
+                        && reads_host
+                        && kept == Some(taints.len() - 1)
+                }
+                Action::SetLabels(_) => has_instance && has_old_label && reads_host == runs,
+                Action::SetTaints(new) => {
+                    let is_added = new.iter().any(|taint| taint.key == SHUTDOWN);
+                    let is_due = if is_added { !is_ready && vm == Some(Vm::Stopped) } else { is_ready };
+                    is_due && is_added != is_shut_down && new.len().abs_diff(taints.len()) == 1
+                }
+                Action::DeleteNode => match vm {
+                    Some(Vm::Absent { was_seen, has_neighbours, has_unusable_domain: false }) => {
+                        !is_ready && (was_seen || (has_neighbours && is_recorded))
+                    }
+                    _ => false,
+                },
+            };
+            prop_assert!(is_right, "{action:?}");
+            Ok(())
+        };
+        TestRunner::new(config).run(&(any::<[bool; 8]>(), proptest::option::of(vms())), check).unwrap();
+        assert_eq!(kinds.take(), Action::VARIANTS.iter().copied().collect());
     }
 }

@@ -4,8 +4,8 @@ use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, is_label_value};
 use capkv_api::node::Node;
+use capkv_runtime::client::Patch;
 use capkv_runtime::digest;
-use serde_json::{Map, Value, json};
 
 /// Each is a stable key and its old twin.
 type Pair = (&'static str, &'static str);
@@ -13,9 +13,11 @@ const INSTANCE_TYPE: Pair = ("node.kubernetes.io/instance-type", "beta.kubernete
 const ZONE: Pair = ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone");
 const REGION: Pair = ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region");
 
+#[derive(Debug, PartialEq)]
 pub enum Host {
     NotWanted,
-    Unreadable,
+    Forbidden,
+    Missing,
     Read(Box<Node>),
 }
 
@@ -27,32 +29,33 @@ pub fn are_stale(node: &Node, vmi: &VirtualMachineInstance) -> bool {
     }
 }
 
-/// The metadata to patch.
-pub fn patch(vmi: &VirtualMachineInstance, host: &Host) -> Value {
-    let mut labels = json!({});
-    let mut set = |(stable, old): Pair, value: Option<&str>| {
-        let value = value.filter(|value| !value.is_empty() && is_label_value(value));
-        (labels[stable], labels[old]) = (json!(value), json!(value));
+pub fn from_vm(vmi: &VirtualMachineInstance, host: &Host) -> Patch {
+    let of_host = |(stable, _): Pair| match host {
+        Host::NotWanted => None,
+        Host::Forbidden | Host::Missing => vmi.spec.node_selector.get(stable).map(String::as_str),
+        Host::Read(host) => host.label(stable),
     };
-    instance_type(vmi).into_iter().for_each(|name| set(INSTANCE_TYPE, Some(name)));
-    for pair in [ZONE, REGION] {
-        let value = match host {
-            Host::NotWanted => None,
-            Host::Unreadable => vmi.spec.node_selector.get(pair.0).map(String::as_str),
-            Host::Read(host) => host.label(pair.0),
-        };
+    let mut patch = Patch::new().annotation(annotation::VM_LABELS, sources(vmi).as_str());
+    for ((stable, old), value) in
+        [(INSTANCE_TYPE, instance_type(vmi)), (ZONE, of_host(ZONE)), (REGION, of_host(REGION))]
+    {
         // Where the hosts have no zones, one that the kubelet was given stays.
-        value.into_iter().for_each(|value| set(pair, Some(value)));
+        let Some(value) = value else { continue };
+        let valid = (!value.is_empty() && is_label_value(value)).then_some(value);
+        patch = patch.label(stable, valid).label(old, valid);
     }
-    json!({ "labels": labels, "annotations": { annotation::VM_LABELS: sources(vmi) } })
+    patch
 }
 
-/// The stable labels that disagree with their twins, which win, as with every cloud provider.
-pub fn from_twins(node: &Node) -> Map<String, Value> {
-    let pairs = [INSTANCE_TYPE, ZONE, REGION]
-        .into_iter()
-        .filter(|(stable, old)| node.label(stable) != node.label(old));
-    pairs.filter_map(|(stable, old)| Some((stable.into(), json!(node.label(old)?)))).collect()
+/// Sets the stable labels that disagree with their twins, which win, as with every cloud provider.
+pub fn from_twins(node: &Node) -> Option<Patch> {
+    let mut patch = None;
+    for (stable, old) in [INSTANCE_TYPE, ZONE, REGION] {
+        if let Some(value) = node.label(old).filter(|value| node.label(stable) != Some(value)) {
+            patch = Some(patch.unwrap_or_else(Patch::new).label(stable, value));
+        }
+    }
+    patch
 }
 
 /// A digest, since the host's name is not the tenant's to know.

@@ -1,156 +1,97 @@
 //! Initialises tenant Nodes, and keeps them true to their VMs.
 
+mod addresses;
 mod decide;
 mod labels;
-mod lifecycle;
+mod observe;
 
-use std::collections::HashSet;
-
-use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
-use capkv_api::names::annotation;
-use capkv_api::node::Node;
-use capkv_runtime::client::{Key, Result};
+use capkv_api::names;
+use capkv_api::node::{Node, NodeSpecPatch};
+use capkv_runtime::client::{Key, Patch, Result};
+use capkv_runtime::controller::actions::Outcome;
 use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::controller::queue::Next;
-use parking_lot::Mutex;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::NodeStatus;
+use kube::api::DeleteParams;
 
 use crate::context::Context;
-use crate::infra::instance::{self, NoMatch};
-use crate::infra::vms::Place;
-use decide::{Step, UNINITIALIZED};
-use labels::Host;
+use crate::reason::Reason;
+use decide::{Action, Plan, decide};
+pub use observe::State;
+use observe::observe;
 
-pub struct Nodes<'a> {
-    context: &'a Context<'a>,
-    initialises: bool,
-    follows_vms: bool,
-    /// The Nodes whose VM has been seen.
-    seen: Mutex<HashSet<String>>,
+pub async fn reconcile(context: &Context<'_>, state: &State, key: Key, pass: Pass) -> Result<Next> {
+    let Some(node) = context.nodes.get(&pass, &key).filter(|node| !node.is_deleting()) else {
+        state.forget(&key.name);
+        return Ok(Next::Forget);
+    };
+    let facts = observe(context, state, &pass, node).await?;
+    let plan = decide(&facts);
+    let outcome = match &plan.action {
+        Some(action) => act(context, &pass, &facts.node, action).await,
+        None => plan.failure.clone().map_or(Ok(Outcome::Settled), Err),
+    };
+    report(context, &pass, &facts.node, &plan, outcome)?.next()
 }
 
-impl<'a> Nodes<'a> {
-    pub fn new(context: &'a Context<'a>, initialises: bool, follows_vms: bool) -> Self {
-        Self { context, initialises, follows_vms, seen: Mutex::default() }
-    }
-
-    pub async fn reconcile(&self, key: Key, pass: Pass) -> Result<Next> {
-        let Some(node) = self.context.nodes.get(&pass, &key).filter(|node| !node.is_deleting()) else {
-            self.context.clear_warning(&key);
-            self.seen.lock().remove(&key.name);
-            return Ok(Next::Forget);
-        };
-        if self.initialises && self.describe(&pass, &node).await? {
-            return Ok(Next::Now);
+async fn act(context: &Context<'_>, pass: &Pass, node: &Node, action: &Action) -> Result<Outcome> {
+    let nodes = &context.nodes;
+    match action {
+        Action::SetAddresses(addresses) => {
+            let status = NodeStatus { addresses: Some(addresses.clone()), ..NodeStatus::default() };
+            nodes.merge_status(pass, node, &status).await?;
+            tracing::info!("set the Node's addresses");
         }
-        if self.follows_vms {
-            self.follow_vm(&pass, &node).await.inspect_err(|error| {
-                if !error.is_conflict() {
-                    self.context.warn(
-                        node.as_ref(),
-                        "DeletingNodeFailed",
-                        &format!("Cannot tell whether its VM is gone: {error}"),
-                    );
-                }
-            })?;
+        Action::RecordAddresses(patch) => _ = nodes.merge(pass, node, patch).await?,
+        Action::Initialize(patch) => {
+            let initialized = nodes.merge(pass, node, patch).await?;
+            context.tell(node, Reason::Synced, &format!("Initialised from VM {}", vm_of(&initialized)));
         }
-        Ok(Next::OnChange)
-    }
-
-    /// Returns whether it changed the Node.
-    async fn describe(&self, pass: &Pass, node: &Node) -> Result<bool> {
-        let context = self.context;
-        let (vmis, places): (Vec<_>, Vec<_>) = match instance::stated_name(node) {
-            Ok(Some(name)) => context.instance(pass, name).into_iter().unzip(),
-            Ok(None) => context.instances(pass).into_iter().unzip(),
-            Err(_) => Default::default(),
-        };
-        let vmi = match instance::find(node, &vmis) {
-            Ok(vmi) => vmi.as_ref(),
-            Err(NoMatch::Missing) if !node.has_taint(UNINITIALIZED) => return Ok(false),
-            Err(cause) => {
-                context.warn(node, "InstanceNotFound", &self.explain(&cause));
-                return Ok(false);
-            }
-        };
-        let Some((_, place)) = vmis.iter().zip(places).find(|(it, _)| it.name() == vmi.name()) else {
-            return Ok(false);
-        };
-        let patch = match decide::decide(node, vmi) {
-            Step::SetAddresses(addresses) => {
-                context.nodes.patch_status(pass, node, json!({ "addresses": addresses })).await?;
-                tracing::info!("set the Node's addresses");
-                return Ok(true);
-            }
-            Step::RecordAddresses(record) => {
-                let domain = place.domain.as_ref().map(|domain| &domain.name);
-                let annotations =
-                    json!({ annotation::VM_ADDRESSES: record, annotation::FAILURE_DOMAIN: domain });
-                json!({ "metadata": { "annotations": annotations } })
-            }
-            Step::Initialize => {
-                context
-                    .nodes
-                    .patch(pass, node, decide::initialization(node, vmi, &self.host(node, vmi, place).await?))
-                    .await?;
-                context.events.normal(node, "Synced", &format!("Initialised from VM {}", vmi.name()));
-                return Ok(true);
-            }
-            step @ (Step::Nothing | Step::WaitForAddress(_)) => {
-                if let (Step::WaitForAddress(ip), true) = (step, vmi.is_running()) {
-                    context.warn(
-                        node,
-                        "NodeIPNotFound",
-                        &format!("The kubelet was given the address {ip}, which its VM does not report"),
-                    );
-                }
-                let Some(patch) = self.relabelling(node, vmi, place).await? else { return Ok(false) };
-                tracing::info!("updating the Node's labels");
-                patch
-            }
-        };
-        context.nodes.patch(pass, node, patch).await.map(|_| true)
-    }
-
-    async fn relabelling(
-        &self,
-        node: &Node,
-        vmi: &VirtualMachineInstance,
-        place: &Place,
-    ) -> Result<Option<Value>> {
-        if self.context.config.instances_v2.sync_labels && vmi.is_running() && labels::are_stale(node, vmi) {
-            return Ok(Some(json!({ "metadata": labels::patch(vmi, &self.host(node, vmi, place).await?) })));
+        Action::SetLabels(patch) => {
+            nodes.merge(pass, node, patch).await?;
+            tracing::info!("updated the Node's labels");
         }
-        let labels = labels::from_twins(node);
-        Ok((!labels.is_empty()).then(|| json!({ "metadata": { "labels": labels } })))
-    }
-
-    async fn host(&self, node: &Node, vmi: &VirtualMachineInstance, place: &Place) -> Result<Host> {
-        let Some(name) = vmi.host().filter(|_| self.context.config.instances_v2.zone_and_region_enabled)
-        else {
-            return Ok(Host::NotWanted);
-        };
-        match place.client.get::<Node>(&Key::new("", name)).await {
-            Err(error) if error.is_forbidden() => {
-                let message = "The CCM may not get infra Nodes, so only a VM's node selector can give its zone and \
-                               region. Allow that, or set instancesV2.zoneAndRegionEnabled to false";
-                self.context.warn(node, "ZoneUnknown", message);
-                Ok(Host::Unreadable)
-            }
-            read => Ok(read?.map_or(Host::Unreadable, |host| Host::Read(host.into()))),
+        Action::SetTaints(taints) => {
+            let spec = NodeSpecPatch { taints: Some(taints.clone()), ..NodeSpecPatch::default() };
+            nodes.merge(pass, node, &Patch::new().spec(spec)).await?;
+            tracing::info!("changed the Node's shutdown taint");
+            return Ok(Outcome::Settled);
+        }
+        Action::DeleteNode => {
+            context.tenant.delete_unchanged(node, DeleteParams::default()).await?;
+            context.tell(
+                node,
+                Reason::DeletingNode,
+                &format!("Deleted the Node, since VM {} no longer exists", vm_of(node)),
+            );
+            return Ok(Outcome::Settled);
         }
     }
+    Ok(Outcome::Changed)
+}
 
-    fn explain(&self, cause: &NoMatch) -> String {
-        match cause {
-            NoMatch::Missing => {
-                format!("No running VM of cluster {} matches this Node", self.context.cluster)
-            }
-            NoMatch::Ambiguous => {
-                "Several VMs have this Node's hostname or system UUID; give each its own".into()
-            }
-            NoMatch::ForeignProviderId => "This Node's provider ID does not name a KubeVirt VM".into(),
-        }
+fn vm_of(node: &Node) -> &str {
+    node.provider_id().and_then(names::vm_of_provider_id).unwrap_or_default()
+}
+
+fn report(
+    context: &Context<'_>,
+    pass: &Pass,
+    node: &Node,
+    plan: &Plan,
+    outcome: Result<Outcome>,
+) -> Result<Outcome> {
+    for (reason, message) in &plan.warnings {
+        context.warn(pass, node, *reason, message);
     }
+    let message = match (&outcome, &plan.action) {
+        (Err(error), None) => format!("Cannot tell whether its VM is gone: {error}"),
+        (Err(error), Some(Action::DeleteNode)) if !error.is_conflict() => {
+            format!("Cannot delete the Node: {error}")
+        }
+        _ => return outcome,
+    };
+    context.warn(pass, node, Reason::DeletingNodeFailed, &message);
+    Ok(Outcome::Failed)
 }

@@ -2,19 +2,19 @@
 //! of its list of failure domains.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::{Meta, keep_annotations};
-use capkv_api::names::{annotation, is_dns_label, label};
-use capkv_runtime::client::{Key, Role};
+use capkv_api::names::{annotation, label};
+use capkv_runtime::client::Key;
 use capkv_runtime::controller::cache::Watch;
 use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::digest;
-use capkv_runtime::infra::{self, Grant};
+use capkv_runtime::infra::{Location, locate_recorded};
 
-use super::Fleet;
-use super::assignment::{Obstacle, connect};
-use crate::infra::vms::{Domain, Place};
+use super::state::{Fleet, Obstacle};
+use crate::infra::target::{Domain, InfraTarget};
 
 /// Each has a connection and caches, and users write the records.
 const MAX_PLACES: usize = 16;
@@ -29,7 +29,7 @@ const RECORD: [&str; 6] = [
 
 #[derive(Default)]
 pub struct Domains {
-    pub places: Vec<Place>,
+    pub targets: Vec<InfraTarget>,
     /// Why others cannot be used.
     pub faults: Vec<String>,
     pub fingerprint: Vec<u8>,
@@ -45,78 +45,94 @@ pub fn watch() -> Watch<KubevirtMachine> {
         .group_by(|machine| Some(Key::new(machine.ns(), machine.label(label::CLUSTER_NAME)?)))
 }
 
-impl Fleet<'_> {
-    /// `home` is the identity and namespace of the place that holds the mirrors.
-    pub(super) async fn domains(
-        &self,
-        pass: &Pass,
-        cluster: &Key,
-        home: (Option<&str>, &str),
-        is_believed: bool,
-    ) -> Result<Domains, Obstacle> {
-        let machines = self.machines.group(pass, cluster);
-        let mut records: Vec<_> = machines
-            .iter()
-            .filter_map(|it| {
-                let [identity, namespace, name] =
-                    [annotation::INFRA_CLUSTER, annotation::INFRA_NAMESPACE, annotation::FAILURE_DOMAIN]
-                        .map(|key| it.annotation(key));
-                let place = (identity, namespace?, infra::recorded_secret(it.as_ref())?);
-                ((identity, namespace?) != home)
-                    .then_some((place, (name?, it.annotation(annotation::DESTINATION).is_some())))
-            })
-            .collect();
-        // Domains that share a place go by one of their names, whichever machines they have.
-        records.sort();
-        let by_place = BTreeMap::from_iter(records);
-        let mut domains = Domains::default();
-        if by_place.len() > MAX_PLACES {
-            domains
-                .faults
-                .push(format!("Its VMs are in more than {MAX_PLACES} other infra clusters and namespaces"));
-            domains.fingerprint = vec![0];
-        }
-        for ((identity, namespace, key), (name, is_space)) in by_place.into_iter().take(MAX_PLACES) {
-            let domain =
-                Domain { name: name.into(), is_space, is_believed, identity: identity.map(Into::into) };
-            let description = format!("{domain:?} {namespace}");
-            let kubeconfig = match self.place(pass, &cluster.namespace, &key, namespace, domain).await {
-                Ok((place, kubeconfig)) => {
-                    domains.places.push(place);
-                    kubeconfig
-                }
-                Err(Obstacle::Invalid(cause)) => {
-                    domains.faults.push(format!("Failure domain {name:?}: {cause}"));
-                    Vec::new()
-                }
-                Err(other) => return Err(other),
-            };
-            domains.fingerprint = digest::bytes(&[&domains.fingerprint, description.as_bytes(), &kubeconfig]);
-        }
-        Ok(domains)
+/// `home` is the identity and namespace of the place that holds the mirrors.
+pub async fn find(
+    fleet: &Fleet<'_>,
+    pass: &Pass,
+    cluster: &Key,
+    home: (Option<&str>, &str),
+    is_believed: bool,
+) -> Result<Domains, Obstacle> {
+    let recorded = recorded(&fleet.machines.group(pass, cluster), home, is_believed);
+    let mut domains = Domains::default();
+    if recorded.len() > MAX_PLACES {
+        domains
+            .faults
+            .push(format!("Its VMs are in more than {MAX_PLACES} other infra clusters and namespaces"));
+        domains.fingerprint = vec![0];
     }
-
-    async fn place(
-        &self,
-        pass: &Pass,
-        requester: &str,
-        key: &Key,
-        namespace: &str,
-        domain: Domain,
-    ) -> Result<(Place, Vec<u8>), Obstacle> {
-        let secret = self.secrets.read(pass, key).await.map_err(Obstacle::Unreadable)?;
-        let secret = secret.ok_or_else(|| Obstacle::Invalid(format!("Secret {key} does not exist")))?;
-        let (client, kubeconfig) = connect(&secret, Role::Infra)?;
-        let refusal = match is_dns_label(namespace) {
-            true => infra::refusal(requester, namespace, Some(&Grant::of(&secret, &client)))
-                .filter(|_| !self.flags.allow_cross_namespace),
-            false => Some("its infra namespace is not a valid name".into()),
-        };
-        match refusal {
-            Some(refusal) => Err(Obstacle::Invalid(refusal)),
-            None => {
-                Ok((Place { client, namespace: namespace.into(), domain: Some(domain) }, kubeconfig.into()))
+    for (location, domain) in recorded.into_iter().take(MAX_PLACES) {
+        let description = format!("{domain:?} {:?}", location.namespace);
+        let credentials = match fleet.infra(pass, &cluster.namespace, &location).await {
+            Ok((target, digest)) => {
+                domains.targets.push(InfraTarget { domain: Some(domain), ..target });
+                digest
             }
+            Err(Obstacle::Invalid(cause)) => {
+                domains.faults.push(format!("Failure domain {:?}: {cause}", domain.name));
+                Vec::new()
+            }
+            Err(other) => return Err(other),
+        };
+        domains.fingerprint = digest::bytes(&[&domains.fingerprint, description.as_bytes(), &credentials]);
+    }
+    Ok(domains)
+}
+
+/// Each place but `home` that a machine has recorded. Domains that share one go by the last of their names,
+/// whichever machines they have.
+fn recorded(
+    machines: &[Arc<KubevirtMachine>],
+    home: (Option<&str>, &str),
+    is_believed: bool,
+) -> Vec<(Location, Domain)> {
+    let mut names = BTreeMap::new();
+    for machine in machines.iter().map(Arc::as_ref) {
+        let identity = machine.annotation(annotation::INFRA_CLUSTER);
+        if let Some((secret, namespace)) = locate_recorded(machine)
+            && let Some(name) = machine.annotation(annotation::FAILURE_DOMAIN)
+            && (identity, namespace) != home
+        {
+            let domain = (name, machine.annotation(annotation::DESTINATION).is_some());
+            let last = names.entry((identity, namespace, secret)).or_insert(domain);
+            *last = domain.max(*last);
+        }
+    }
+    let mut places = Vec::new();
+    for ((identity, namespace, secret), (name, is_space)) in names {
+        let location = Location { secret: Some(secret), namespace: Some(namespace.into()) };
+        places.push((
+            location,
+            Domain { name: name.into(), is_space, is_believed, identity: identity.map(Into::into) },
+        ));
+    }
+    places
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn each_place_but_home_is_one_domain_in_whatever_order_its_machines_come() {
+        let mut machines =
+            [("a", "far"), ("b", "far"), ("c", "home"), ("d", "other")].map(|(domain, cluster)| {
+                let annotations = json!({
+                    annotation::FAILURE_DOMAIN: domain,
+                    annotation::INFRA_CLUSTER: cluster,
+                    annotation::INFRA_NAMESPACE: "vms",
+                    annotation::INFRA_SECRET: cluster,
+                });
+                Arc::new(
+                    serde_json::from_value(json!({ "metadata": { "annotations": annotations } })).unwrap(),
+                )
+            });
+        for _ in 0..2 {
+            let found = recorded(&machines, (Some("home"), "vms"), false);
+            assert_eq!(Vec::from_iter(found.into_iter().map(|(_, domain)| domain.name)), ["b", "d"]);
+            machines.reverse();
         }
     }
 }

@@ -3,18 +3,16 @@
 mod assignment;
 mod domains;
 mod session;
+mod state;
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use capkv_api::capi::{Cluster, is_paused};
 use capkv_api::cluster::KubevirtCluster;
-use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::{Meta, keep_annotations};
 use capkv_api::names::{annotation, label};
-use capkv_runtime::client::kubeconfig;
-use capkv_runtime::client::{Client, Key, Result};
+use capkv_runtime::client::{Client, Key, Result, kubeconfig, selector};
 use capkv_runtime::controller::cache::{Cache, Watch};
 use capkv_runtime::controller::events::Events;
 use capkv_runtime::controller::pass::Pass;
@@ -22,40 +20,23 @@ use capkv_runtime::controller::queue::{Next, Queue};
 use capkv_runtime::controller::secrets::Secrets;
 use capkv_runtime::process::Process;
 use futures::StreamExt;
-use futures::channel::mpsc;
-use parking_lot::Mutex;
-use tokio::sync::watch;
 use tracing::Instrument;
 
+use super::probes;
 use crate::config::cloud_config::CloudConfig;
 use crate::config::files::Files;
 use crate::flags::Flags;
-use assignment::{Assignment, Obstacle};
+use crate::reason::Reason;
+use session::Sessions;
+use state::{Fleet, Obstacle};
 
 const WORKERS: usize = 4;
-
-type Assignments = watch::Receiver<Option<Assignment>>;
-
-struct Fleet<'a> {
-    flags: &'a Flags,
-    process: &'a Process,
-    config: &'a CloudConfig,
-    client: &'a Client,
-    events: Events,
-    secrets: Secrets,
-    clusters: Cache<Cluster>,
-    kubevirt_clusters: Cache<KubevirtCluster>,
-    /// Those with a failure domain's own credentials, grouped by their Cluster.
-    machines: Cache<KubevirtMachine>,
-    sessions: Mutex<HashMap<Key, watch::Sender<Option<Assignment>>>>,
-    new_sessions: mpsc::UnboundedSender<(Key, Assignments)>,
-}
 
 pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     ensure!(flags.leader_elect, "--fleet always takes each tenant's lease; remove --leader-elect=false");
     let mut files = Files::default();
     let loaded = load(flags, &mut files)?;
-    crate::serve_probes(flags, process)?;
+    probes::serve(flags, process)?;
     files
         .follow(
             loaded,
@@ -82,7 +63,7 @@ fn load(flags: &Flags, files: &mut Files) -> anyhow::Result<(CloudConfig, Client
         None => CloudConfig::default(),
     };
     ensure!(
-        !config.names_a_place(),
+        !config.names_an_infra_cluster(),
         "with --fleet each Cluster gives its own kubeconfig and namespace; remove them from the cloud-config"
     );
     Ok((config, kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?))
@@ -95,81 +76,90 @@ async fn serve(
     client: &Client,
 ) -> anyhow::Result<()> {
     let (queue, namespace) = (Queue::new("Cluster"), flags.namespace.as_deref());
-    let clusters = Watch::<Cluster>::labelled(format!("{}=fleet", label::CLOUD_CONTROLLER))
+    let clusters = Watch::<Cluster>::labelled(selector([(label::CLOUD_CONTROLLER, Some("fleet"))]))
         .trim(|cluster| keep_annotations(cluster, &[annotation::PAUSED, annotation::DELETE_FOR_MOVE]))
         .trigger(queue.trigger());
     let kubevirt_clusters = Watch::<KubevirtCluster>::all().trim(|object| object.status = None);
-    let ((events, delivery), (new_sessions, sessions)) =
-        (Events::new(client, "capkv-ccm"), mpsc::unbounded());
+    let (events, delivery) = Events::new(client, "capkv-ccm");
+    let (sessions, new_sessions) = Sessions::new();
     let fleet = Fleet {
         secrets: Secrets::watch(client, namespace),
         clusters: Cache::namespaced(client, namespace, clusters),
         kubevirt_clusters: Cache::namespaced(client, namespace, kubevirt_clusters),
         machines: Cache::namespaced(client, namespace, domains::watch()),
-        sessions: Mutex::default(),
         client,
         flags,
         process,
         config,
         events,
-        new_sessions,
     };
     fleet.clusters.synced().await;
     fleet.kubevirt_clusters.synced().await;
     fleet.machines.synced().await;
     process.set_ready();
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "watching for Clusters");
-    let tenants = sessions.for_each_concurrent(None, |(key, assignments): (Key, Assignments)| {
-        Box::pin(
-            fleet.session(assignments).instrument(tracing::error_span!("tenant", cluster = key.to_string())),
-        )
+    let tenants = new_sessions.for_each_concurrent(None, |(key, assignments)| {
+        let span = tracing::error_span!("tenant", cluster = key.to_string());
+        Box::pin(session::run(&fleet, assignments).instrument(span))
     });
-    tokio::join!(queue.run(WORKERS, |key, pass| fleet.reconcile(key, pass)), tenants, delivery);
+    tokio::join!(queue.run(WORKERS, |key, pass| reconcile(&fleet, &sessions, key, pass)), tenants, delivery);
     Ok(())
 }
 
-impl Fleet<'_> {
-    async fn reconcile(&self, key: Key, pass: Pass) -> Result<Next> {
-        let Some(cluster) = self.clusters.get(&pass, &key) else {
-            self.sessions.lock().remove(&key);
-            return Ok(Next::Forget);
-        };
-        let reference = Some(&cluster.spec.infrastructure_ref).filter(|it| it.kind == "KubevirtCluster");
-        let object =
-            reference.and_then(|it| self.kubevirt_clusters.get(&pass, &Key::new(&key.namespace, &it.name)));
-        // The provider removes the mirrors of a deleted cluster, and they must not come back.
-        let object = object.filter(|it| {
-            !it.is_deleting() && !is_paused(it.as_ref(), Some(&cluster)) && !is_paused(cluster.as_ref(), None)
-        });
-        let assignment = match object {
-            Some(object) => self.assign(&pass, &key.name, &object).await,
-            None => Err(Obstacle::NotYet),
-        };
-        let assignment = match assignment {
-            Ok(assignment) => Some(assignment),
-            Err(Obstacle::NotYet) => None,
-            Err(Obstacle::Invalid(cause)) => {
-                self.events.warning(cluster.as_ref(), "CloudControllerRefused", &cause);
-                None
-            }
-            // The tenant is served as before meanwhile.
-            Err(Obstacle::Unreadable(error)) => return Err(error),
-        };
-        self.hand_over(key, assignment);
-        Ok(Next::OnChange)
-    }
+/// Writes nothing but Events. Its one action is to hand a Cluster's session what it is to serve.
+async fn reconcile(fleet: &Fleet<'_>, sessions: &Sessions, key: Key, pass: Pass) -> Result<Next> {
+    let Some(cluster) = fleet.clusters.get(&pass, &key) else {
+        sessions.end(&key);
+        return Ok(Next::Forget);
+    };
+    let reference = &cluster.spec.infrastructure_ref;
+    let assignment = match fleet.kubevirt_clusters.get(&pass, &Key::new(&key.namespace, &reference.name)) {
+        Some(object) if is_served(&cluster, &object) => {
+            assignment::find(fleet, &pass, &key.name, &object).await
+        }
+        _ => Err(Obstacle::NotYet),
+    };
+    let assignment = match assignment {
+        Ok(assignment) => Some(assignment),
+        Err(Obstacle::NotYet) => None,
+        Err(Obstacle::Invalid(cause)) => {
+            fleet.events.warn_once(&pass, cluster.as_ref(), Reason::CloudControllerRefused.as_str(), &cause);
+            None
+        }
+        // The tenant is served as before meanwhile.
+        Err(Obstacle::Unreadable(error)) => return Err(error),
+    };
+    sessions.assign(key, assignment);
+    Ok(Next::OnChange)
+}
 
-    fn hand_over(&self, key: Key, assignment: Option<Assignment>) {
-        let mut sessions = self.sessions.lock();
-        let session = sessions.entry(key).or_insert_with_key(|key| {
-            let (sender, receiver) = watch::channel(None);
-            // This fails only at shutdown.
-            let _ = self.new_sessions.unbounded_send((key.clone(), receiver));
-            sender
-        });
-        let fingerprint = |it: &Option<Assignment>| it.as_ref().map(|it| it.fingerprint.clone());
-        if fingerprint(&session.borrow()) != fingerprint(&assignment) {
-            session.send_replace(assignment);
+/// The provider removes the mirrors of a deleted cluster, and they must not come back.
+fn is_served(cluster: &Cluster, object: &KubevirtCluster) -> bool {
+    cluster.spec.infrastructure_ref.kind == "KubevirtCluster"
+        && !object.is_deleting()
+        && !is_paused(object, Some(cluster))
+        && !is_paused(cluster, None)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_cluster_that_is_paused_or_going_is_not_served() {
+        let paused = || json!({ "annotations": { annotation::PAUSED: "" } });
+        for (kind, cluster, object, expected) in [
+            ("KubevirtCluster", json!({}), json!({}), true),
+            ("OtherCluster", json!({}), json!({}), false),
+            ("KubevirtCluster", paused(), json!({}), false),
+            ("KubevirtCluster", json!({}), paused(), false),
+            ("KubevirtCluster", json!({}), json!({ "deletionTimestamp": "2026-01-01T00:00:00Z" }), false),
+        ] {
+            let cluster = json!({ "metadata": cluster, "spec": { "infrastructureRef": { "kind": kind } } });
+            let object = serde_json::from_value(json!({ "metadata": object })).unwrap();
+            assert_eq!(is_served(&serde_json::from_value(cluster).unwrap(), &object), expected, "{object:?}");
         }
     }
 }

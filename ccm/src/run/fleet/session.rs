@@ -1,68 +1,112 @@
 //! Serves one tenant of a fleet, through changes of its credentials and losses of its lease.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use capkv_runtime::client::Key;
+use capkv_runtime::infra::leads_to;
 use capkv_runtime::process::leader::Election;
+use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::Fleet;
 use super::assignment::Assignment;
+use super::state::Fleet;
+use crate::run::tenant;
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 
-impl Fleet<'_> {
-    /// Rests while there is no assignment, and ends when the sender has gone.
-    pub(super) async fn session(&self, mut assignments: watch::Receiver<Option<Assignment>>) {
-        let mut election = None;
-        loop {
-            let assignment = assignments.borrow_and_update().clone();
-            let work = async {
-                match &assignment {
-                    Some(assignment) => self.keep_serving(assignment, &mut election).await,
-                    None => hand_back(&mut election).await,
-                }
-                std::future::pending().await
-            };
-            let changed = tokio::select! {
-                () = work => Ok(()),
-                changed = assignments.changed() => changed,
-            };
-            if changed.is_err() {
-                return hand_back(&mut election).await;
-            }
+/// What one session is to serve, as it changes.
+type Assignments = watch::Receiver<Option<Assignment>>;
+
+/// By Cluster.
+pub struct Sessions {
+    running: Mutex<HashMap<Key, watch::Sender<Option<Assignment>>>>,
+    new: UnboundedSender<(Key, Assignments)>,
+}
+
+impl Sessions {
+    /// Also returns the sessions that are to be [run], as they come.
+    pub fn new() -> (Self, UnboundedReceiver<(Key, Assignments)>) {
+        let (new, to_run) = mpsc::unbounded();
+        (Self { running: Mutex::default(), new }, to_run)
+    }
+
+    /// The session starts over only if its assignment differs.
+    pub fn assign(&self, cluster: Key, assignment: Option<Assignment>) {
+        let mut running = self.running.lock();
+        let session = running.entry(cluster).or_insert_with_key(|cluster| {
+            let (sender, receiver) = watch::channel(None);
+            // This fails only at shutdown.
+            let _ = self.new.unbounded_send((cluster.clone(), receiver));
+            sender
+        });
+        let fingerprint = |assignment: &Assignment| assignment.fingerprint.clone();
+        if session.borrow().as_ref().map(fingerprint) != assignment.as_ref().map(fingerprint) {
+            session.send_replace(assignment);
         }
     }
 
-    async fn keep_serving(&self, assignment: &Assignment, election: &mut Option<Arc<Election>>) {
-        let mut last_error = String::new();
-        loop {
-            if let Err(error) = self.serve(assignment, election).await.map_err(|error| format!("{error:#}"))
-                && error != last_error
-            {
-                tracing::warn!(error, "cannot serve this tenant; retrying");
-                last_error = error;
-            }
-            tokio::time::sleep(RETRY_DELAY).await;
-        }
+    pub fn end(&self, cluster: &Key) {
+        self.running.lock().remove(cluster);
     }
+}
 
-    async fn serve(
-        &self,
-        Assignment { tenant, infra_identity, .. }: &Assignment,
-        election: &mut Option<Arc<Election>>,
-    ) -> anyhow::Result<()> {
-        // After a move, the cluster in which every VM seems to be gone may simply be the wrong one.
-        if let Some(expected) = infra_identity.as_deref().filter(|it| *it != tenant.home.client.server()) {
-            ensure!(
-                tenant.home.client.cluster_uid().await? == expected,
-                "the credentials lead to another infra cluster than the one that has its VMs"
-            );
+/// Rests while there is no assignment, and returns when the session has been ended.
+pub async fn run(fleet: &Fleet<'_>, mut assignments: Assignments) {
+    let mut election = None;
+    loop {
+        let assignment = assignments.borrow_and_update().clone();
+        let work = async {
+            match &assignment {
+                Some(assignment) => keep_serving(fleet, assignment, &mut election).await,
+                None => hand_back(&mut election).await,
+            }
+            std::future::pending().await
+        };
+        let changed = tokio::select! {
+            () = work => Ok(()),
+            changed = assignments.changed() => changed,
+        };
+        if changed.is_err() {
+            return hand_back(&mut election).await;
         }
-        *election = Some(tenant.election(self.flags)?);
-        self.process.lead(election.clone(), tenant.control(self.flags, self.config, self.process)).await
     }
+}
+
+async fn keep_serving(fleet: &Fleet<'_>, assignment: &Assignment, election: &mut Option<Arc<Election>>) {
+    let mut last_error = String::new();
+    loop {
+        if let Err(error) = serve(fleet, assignment, election).await.map_err(|error| format!("{error:#}"))
+            && error != last_error
+        {
+            tracing::warn!(error, "cannot serve this tenant; retrying");
+            last_error = error;
+        }
+        tokio::time::sleep(RETRY_DELAY).await;
+    }
+}
+
+async fn serve(
+    fleet: &Fleet<'_>,
+    assignment: &Assignment,
+    election: &mut Option<Arc<Election>>,
+) -> anyhow::Result<()> {
+    let tenant = &assignment.tenant;
+    // After a move, the cluster in which every VM seems to be gone may simply be the wrong one.
+    if let Some(expected) = &assignment.infra_identity {
+        ensure!(
+            leads_to(&tenant.home.client, expected).await?,
+            "the credentials lead to another infra cluster than the one that has its VMs"
+        );
+    }
+    *election = Some(tenant::election(tenant, fleet.flags)?);
+    fleet
+        .process
+        .lead(election.clone(), tenant::control(tenant, fleet.flags, fleet.config, fleet.process))
+        .await
 }
 
 async fn hand_back(election: &mut Option<Arc<Election>>) {

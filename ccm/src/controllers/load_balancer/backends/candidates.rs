@@ -26,7 +26,7 @@ pub fn hosting_nodes(slices: &[Arc<EndpointSlice>]) -> Option<BTreeSet<&str>> {
 
 /// What is special about VMs in other infra clusters than the mirrors'.
 #[derive(Debug, Default, PartialEq)]
-pub struct Remote {
+pub struct RemoteVms {
     /// By the VM's name: whether its cluster's word for its address is enough.
     pub is_believed: BTreeMap<String, bool>,
     /// The VMs of Ready Nodes that cannot be seen. Those of other clusters stay backends where they already are.
@@ -43,7 +43,7 @@ pub fn unseen_vms(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> 
 
 /// The VMs that could take traffic. It is the same for every Service, so it is worked out once.
 #[derive(Debug, Default, PartialEq)]
-pub struct Roster(Vec<Candidate>);
+pub struct Candidates(Vec<Candidate>);
 
 #[derive(Debug, PartialEq)]
 struct Candidate {
@@ -54,7 +54,7 @@ struct Candidate {
     is_last_resort: bool,
 }
 
-impl Roster {
+impl Candidates {
     pub fn of(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> Self {
         let running = |node: &Node| instance::find(node, vmis).ok().filter(|vmi| vmi.is_running());
 
@@ -174,7 +174,7 @@ mod tests {
             nodes.into_iter().map(|it| Arc::new(serde_json::from_value(it).unwrap())).collect();
         let vmis: Vec<_> = vmis.into_iter().map(|it| Arc::new(serde_json::from_value(it).unwrap())).collect();
         let hosting = hosting.map(|names| names.iter().copied().collect());
-        Roster::of(&nodes, &vmis)
+        Candidates::of(&nodes, &vmis)
             .select(hosting.as_ref())
             .into_iter()
             .map(|vmi| vmi.name().to_owned())

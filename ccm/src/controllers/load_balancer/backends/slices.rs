@@ -1,62 +1,63 @@
 //! The writes that make a mirror's EndpointSlices list exactly its backends. No I/O.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use capkv_api::addresses::backend_ip;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
 use capkv_api::slice::{Endpoint, EndpointSlice};
+use capkv_runtime::client::Key;
 use k8s_openapi::api::core::v1::Service;
+use kube::core::{Expression, Selector};
 
-use super::candidates::Remote;
+use super::candidates::RemoteVms;
 use crate::config::cloud_config::LoadBalancer;
+use crate::controllers::load_balancer::action::Action;
 
 const MANAGER: &str = "capkv-ccm";
 const GO_MANAGER: &str = "kubevirt-eps-controller";
-const KUBERNETES_MANAGERS: &str = "endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io";
+const KUBERNETES_MANAGERS: [&str; 2] =
+    ["endpointslice-controller.k8s.io", "endpointslicemirroring-controller.k8s.io"];
 /// Only an endpoint in another infra cluster names its VM.
 const REMOTE_KIND: &str = "VirtualMachine";
 const MAX_ENDPOINTS: usize = 100;
 
 /// Selects a cluster's slices that are ours to write, and those that Kubernetes makes for a selector.
 pub fn selector(cluster: &str) -> String {
-    format!(
-        "{}={cluster},{} in ({MANAGER},{GO_MANAGER},{KUBERNETES_MANAGERS})",
-        label::CLUSTER_NAME,
-        label::SLICE_MANAGER
-    )
+    let managers = [MANAGER, GO_MANAGER].into_iter().chain(KUBERNETES_MANAGERS).map(String::from).collect();
+    let expressions = [
+        Expression::Equal(label::CLUSTER_NAME.into(), cluster.into()),
+        Expression::In(label::SLICE_MANAGER.into(), managers),
+    ];
+    Selector::from_iter(expressions).to_string()
 }
 
 pub fn is_ours(slice: &EndpointSlice) -> bool {
     matches!(slice.label(label::SLICE_MANAGER), Some(MANAGER | GO_MANAGER))
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Write<'a> {
-    Create(EndpointSlice),
-    Update(&'a EndpointSlice, EndpointSlice),
-    Delete(&'a EndpointSlice),
+pub fn by_service(slice: &EndpointSlice) -> Option<Key> {
+    Some(Key::new(slice.ns(), slice.label(label::SLICE_SERVICE)?))
 }
 
 /// An endpoint stays in the slice that holds it, so one node's change rewrites one slice.
 /// Deletions come last.
 pub fn plan<'a>(
     mirror: &Service,
-    existing: &'a [Arc<EndpointSlice>],
+    existing: &[&'a EndpointSlice],
     backends: &[&VirtualMachineInstance],
-    remote: &Remote,
+    remote: &RemoteVms,
     config: &LoadBalancer,
-) -> Vec<Write<'a>> {
+) -> Vec<Action<'a>> {
     let families = mirror.spec.as_ref().and_then(|spec| spec.ip_families.as_deref()).unwrap_or_default();
     let mut writes = Vec::new();
     let mut unwanted: Vec<_> =
-        existing.iter().filter(|slice| !families.contains(&slice.address_type)).collect();
+        existing.iter().copied().filter(|slice| !families.contains(&slice.address_type)).collect();
     for family in families {
         let mut unplaced = endpoints(backends, family, remote, config);
         let mut slices = Vec::new();
-        for slice in existing.iter().filter(|slice| slice.address_type == *family) {
+        for slice in existing.iter().copied().filter(|slice| slice.address_type == *family) {
             let staying = slice.endpoints.iter().filter_map(|old| {
                 let address = old.addresses.first()?;
                 let is_unseen = old.target(REMOTE_KIND).is_some_and(|name| remote.unseen.contains(name));
@@ -73,24 +74,30 @@ pub fn plan<'a>(
             }
             let wanted = EndpointSlice::of(mirror, MANAGER, slice.name(), family, endpoints);
             if slice.differs_from(&wanted) {
-                writes.push(Write::Update(slice, wanted));
+                writes.push(Action::UpdateSlice(slice, Box::new(wanted)));
             }
         }
         // Fixed names make a repeated creation fail rather than double the slice.
         let names = (0..).map(|index: usize| format!("{}-{}-{index}", mirror.name(), family.to_lowercase()));
         let free_names = names.filter(|name| existing.iter().all(|slice| slice.name() != name));
         for (endpoints, name) in unplaced.collect::<Vec<_>>().chunks(MAX_ENDPOINTS).zip(free_names) {
-            writes.push(Write::Create(EndpointSlice::of(mirror, MANAGER, &name, family, endpoints.to_vec())));
+            writes.push(Action::CreateSlice(Box::new(EndpointSlice::of(
+                mirror,
+                MANAGER,
+                &name,
+                family,
+                endpoints.to_vec(),
+            ))));
         }
     }
-    writes.extend(unwanted.into_iter().map(|slice| Write::Delete(slice)));
+    writes.extend(unwanted.into_iter().map(Action::DeleteSlice));
     writes
 }
 
 fn endpoints(
     backends: &[&VirtualMachineInstance],
     family: &str,
-    remote: &Remote,
+    remote: &RemoteVms,
     config: &LoadBalancer,
 ) -> BTreeMap<String, Endpoint> {
     let endpoint = |vmi: &&VirtualMachineInstance| {
@@ -113,6 +120,7 @@ fn endpoints(
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
+    use std::sync::Arc;
 
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
@@ -128,18 +136,18 @@ mod tests {
         let before = slices.clone();
         let writes = plan(
             &serde_json::from_value(mirror).unwrap(),
-            &before,
+            &before.iter().map(Arc::as_ref).collect::<Vec<_>>(),
             &vmis.iter().collect::<Vec<_>>(),
-            &Remote::default(),
+            &RemoteVms::default(),
             &LoadBalancer::default(),
         );
         for write in &writes {
-            if let Write::Update(old, _) | Write::Delete(old) = write {
+            if let Action::UpdateSlice(old, _) | Action::DeleteSlice(old) = write {
                 slices.retain(|slice| slice.name() != old.name());
             }
-            if let Write::Create(new) | Write::Update(_, new) = write {
+            if let Action::CreateSlice(new) | Action::UpdateSlice(_, new) = write {
                 assert!(slices.iter().all(|slice| slice.name() != new.name()));
-                slices.push(Arc::new(new.clone()));
+                slices.push(Arc::new(new.as_ref().clone()));
             }
         }
         writes.len()
@@ -178,9 +186,11 @@ mod tests {
             { "addresses": ["192.0.2.3"], "nodeName": "host" },
         ]);
         let slice = serde_json::json!({ "addressType": "IPv4", "endpoints": endpoints });
-        let existing = [Arc::new(serde_json::from_value(slice).unwrap())];
-        let remote = Remote { unseen: ["far".into(), "near".into()].into(), ..Remote::default() };
+        let existing = [&serde_json::from_value(slice).unwrap()];
+        let remote = RemoteVms { unseen: ["far".into(), "near".into()].into(), ..RemoteVms::default() };
         let writes = plan(&mirror, &existing, &[], &remote, &LoadBalancer::default());
-        assert!(matches!(&writes[..], [Write::Update(old, new)] if new.endpoints == old.endpoints[..1]));
+        assert!(
+            matches!(&writes[..], [Action::UpdateSlice(old, new)] if new.endpoints == old.endpoints[..1])
+        );
     }
 }

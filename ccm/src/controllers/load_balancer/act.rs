@@ -1,0 +1,150 @@
+//! Performs one action for a tenant Service.
+
+use std::time::Instant;
+
+use capkv_api::meta::Meta;
+use capkv_runtime::client::{Error, Key, Patch, Result};
+use capkv_runtime::controller::actions::Outcome;
+use capkv_runtime::controller::pass::Pass;
+use k8s_openapi::api::core::v1::{
+    Endpoints, LoadBalancerIngress, LoadBalancerStatus, Service, ServiceStatus,
+};
+use kube::api::DeleteParams;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::action::Action;
+use super::lifecycle::{at_limit, finalizer_for};
+use super::mirror::Update;
+use super::state::State;
+use crate::reason::Reason;
+
+#[derive(Serialize)]
+struct NoSelector {
+    /// A null, which removes it.
+    selector: (),
+}
+
+pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Action<'_>) -> Result<Outcome> {
+    let context = state.context;
+    let slices = || state.slices.as_ref().ok_or_else(|| Error::other("EndpointSlices are not ours to write"));
+    match action {
+        Action::AddFinalizer => {
+            state
+                .services
+                .merge(pass, service, &Patch::new().add_finalizer(service, finalizer_for(service)))
+                .await?;
+            return Ok(Outcome::Changed);
+        }
+        Action::CreateMirror(mirror) => return create_mirror(state, pass, service, mirror).await,
+        Action::UpdateMirror(mirror, update) => {
+            return update_mirror(state, pass, service, mirror, update).await;
+        }
+        Action::PublishAddress(ingress) => set_address(state, pass, service, ingress).await?,
+        Action::CreateSlice(slice) => {
+            let too_many =
+                |excess| Error::other(format!("{excess} in the infra cluster, so no more are made"));
+            slices()?.require_whole(pass).map_err(too_many)?;
+            slices()?.create(pass, context.namespace, slice).await?;
+            tracing::info!(
+                slice = slice.name(),
+                backends = slice.endpoints.len(),
+                "created an EndpointSlice"
+            );
+        }
+        Action::UpdateSlice(old, new) => {
+            slices()?.merge(pass, old, new).await?;
+            tracing::info!(slice = new.name(), backends = new.endpoints.len(), "updated an EndpointSlice");
+        }
+        Action::DeleteSlice(slice) => {
+            context.infra.delete(*slice, DeleteParams::background()).await?;
+            tracing::info!(slice = slice.name(), "deleted an EndpointSlice");
+        }
+        Action::DropSelector(mirror) => {
+            state.mirrors.merge(pass, mirror, &Patch::new().spec(NoSelector { selector: () })).await?;
+            tracing::info!("the mirror now has our EndpointSlices in place of its selector");
+        }
+        Action::DeleteEndpoints(mirror) => {
+            if let Some(endpoints) = context.infra.get::<Endpoints>(&Key::of(*mirror)).await? {
+                context.infra.delete(&endpoints, DeleteParams::default()).await?;
+            }
+        }
+        Action::DeleteMirror(mirror) => {
+            context.infra.delete(*mirror, DeleteParams::background()).await?;
+            context.tell(
+                service,
+                Reason::DeletingLoadBalancer,
+                &format!("Deleting infra Service {}", mirror.name()),
+            );
+        }
+        Action::ClearAddress => {
+            set_address(state, pass, service, &[]).await?;
+            return Ok(Outcome::Changed);
+        }
+        Action::RemoveFinalizer => {
+            state
+                .services
+                .merge(pass, service, &Patch::new().remove_finalizer(service, finalizer_for(service)))
+                .await?;
+            context.tell(service, Reason::DeletedLoadBalancer, "The load balancer is gone");
+        }
+    }
+    Ok(Outcome::Settled)
+}
+
+async fn create_mirror(state: &State<'_>, pass: &Pass, service: &Service, mirror: &Value) -> Result<Outcome> {
+    // Other passes may have made some since this one looked.
+    if state.is_at_limit() {
+        return Err(Error::other(at_limit(&state.policy)));
+    }
+    let _under_way = state.creations.clone();
+    let creation = state.mirrors.create(pass, state.context.namespace, mirror);
+    let created = state.pending_creates.track(service, creation).await?;
+    state.orphan_check.add(Key::of(&created));
+    let message = format!("Created infra Service {}; waiting for its address", created.name());
+    state.context.tell(service, Reason::EnsuringLoadBalancer, &message);
+    Ok(Outcome::Changed)
+}
+
+async fn update_mirror(
+    state: &State<'_>,
+    pass: &Pass,
+    service: &Service,
+    mirror: &Service,
+    update: &Update,
+) -> Result<Outcome> {
+    // A patch that seems to fail may have been applied, and then the last one is no longer the last.
+    state.last_patches.lock().remove(&Key::of(service));
+    state.mirrors.merge(pass, mirror, &update.patch).await?;
+    state.last_patches.lock().insert(Key::of(service), (update.digest(), Instant::now()));
+    state.context.tell(
+        service,
+        Reason::UpdatedLoadBalancer,
+        &format!("Updated infra Service {}", mirror.name()),
+    );
+    if !update.held_back.is_empty() {
+        let message = format!(
+            "The load balancer was taken over as it is. These differ from it, and apply once they are next edited: {}",
+            update.held_back.join(", ")
+        );
+        state.context.warn(pass, service, Reason::SettingsHeldBack, &message);
+    }
+    Ok(Outcome::Changed)
+}
+
+async fn set_address(
+    state: &State<'_>,
+    pass: &Pass,
+    service: &Service,
+    ingress: &[LoadBalancerIngress],
+) -> Result<()> {
+    let load_balancer = LoadBalancerStatus { ingress: Some(ingress.to_vec()) };
+    state
+        .services
+        .merge_status(pass, service, &ServiceStatus { load_balancer: Some(load_balancer), conditions: None })
+        .await?;
+    if let Some(address) = ingress.first().and_then(|first| first.ip.as_ref().or(first.hostname.as_ref())) {
+        state.context.tell(service, Reason::EnsuredLoadBalancer, &format!("The address is {address}"));
+    }
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! The caches that mirroring needs, and what it keeps between passes.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
+
+use capkv_api::slice::EndpointSlice;
+use capkv_runtime::client::Key;
+use capkv_runtime::controller::cache::Cache;
+use capkv_runtime::controller::pass::{Derived, Pass, Shared};
+use capkv_runtime::controller::pending_creates::PendingCreates;
+use capkv_runtime::controller::queue::Trigger;
+use capkv_runtime::telemetry::metrics::{GaugeGuard, Gauges};
+use k8s_openapi::api::core::v1::{Event, Service};
+use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
+
+use super::backends::candidates::{Candidates, RemoteVms};
+use super::policy::Policy;
+use crate::context::Context;
+
+pub static MIRRORS: LazyLock<Gauges> = LazyLock::new(|| {
+    Gauges::new("mirrors", "Tenant Services that are to have a mirror, by whether they have an address")
+});
+
+pub struct State<'a> {
+    pub context: &'a Context<'a>,
+    pub policy: Policy<'a>,
+    pub services: Cache<Service>,
+    pub mirrors: Cache<Service>,
+    /// The mirrors', if they are ours to write.
+    pub slices: Option<Cache<EndpointSlice>>,
+    /// The infra cluster's about Services, by their UID, if the role can see them.
+    pub warnings: Option<Cache<Event>>,
+    pub may_drop_selectors: bool,
+    /// Watched only while some Service keeps its traffic local.
+    pub tenant_slices: Shared<(), Cache<EndpointSlice>>,
+    pub candidates: Derived<Candidates>,
+    pub remote_vms: Derived<RemoteVms>,
+    /// The failure domains that have shown the VM of one of this tenant's Nodes. The credentials of any other
+    /// may lead to the wrong cluster, where every VM seems to be gone.
+    pub proven_domains: Mutex<HashSet<String>>,
+    /// Each creation that is under way holds a reference, and so counts towards the limit.
+    pub creations: Arc<()>,
+    pub pending_creates: PendingCreates,
+    pub started: Timestamp,
+    /// Our own creation of a mirror does not queue it.
+    pub orphan_check: Trigger,
+    /// For each Service, the digest of its mirror's last patch, and when that was applied.
+    pub last_patches: Mutex<HashMap<Key, (Vec<u8>, Instant)>>,
+    pub gauges: Mutex<HashMap<Key, GaugeGuard>>,
+}
+
+impl State<'_> {
+    pub fn forget(&self, service: &Key) {
+        self.gauges.lock().remove(service);
+        self.last_patches.lock().remove(service);
+    }
+
+    pub fn is_at_limit(&self) -> bool {
+        let under_way = Arc::strong_count(&self.creations) - 1;
+        let room = self.policy.config.load_balancer.max_mirrors().saturating_sub(under_way);
+        let owned =
+            || self.mirrors.all(&Pass::unwatched()).iter().filter(|mirror| self.policy.owns(mirror)).count();
+        self.mirrors.count() >= room && owned() >= room
+    }
+}
