@@ -6,9 +6,9 @@ use std::fmt;
 use capkv_api::capi::{self, MachineDeployment};
 use capkv_api::cluster::DomainSpec;
 use capkv_api::meta::Meta;
-use capkv_api::names::{annotation, finalizer, label};
+use capkv_api::names::{annotation, label};
 use capkv_runtime::client::Key;
-use capkv_runtime::infra;
+use capkv_runtime::infra::{self, Location};
 
 use super::kinds::{Cluster, KubevirtCluster, KubevirtMachine, Machine};
 use super::reader::{Reader, Seen};
@@ -20,15 +20,6 @@ pub struct Inventory {
     pub pools: Vec<MachineDeployment>,
     pub kubevirt_clusters: Vec<KubevirtCluster>,
     pub kubevirt_machines: Vec<KubevirtMachine>,
-}
-
-/// Where an object says that its infrastructure is.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Address {
-    /// `None` means the management cluster.
-    pub secret: Option<Key>,
-    /// `None` leaves it to the Secret.
-    pub namespace: Option<String>,
 }
 
 /// One namespace of one infra cluster or, with no namespace, all of them.
@@ -120,31 +111,22 @@ impl Inventory {
     }
 
     /// As the provider chooses it.
-    pub fn machine_address(&self, machine: &KubevirtMachine) -> Address {
+    pub fn machine_location(&self, machine: &KubevirtMachine) -> Location {
         let parent = self.parent(machine);
-        // The Go provider ignored failure domains, and did not put a VM beside its cluster's Service.
-        let is_new = !machine.has_finalizer(finalizer::MACHINE) && recorded_namespace(machine).is_none();
-        let of_domain =
-            self.domain(machine).filter(|_| is_new).and_then(|it| it.infra_cluster_secret_ref.as_ref());
-        let of_cluster = parent
-            .filter(|_| machine.annotation(annotation::DOMAIN_CREDENTIALS).is_none())
-            .and_then(|it| it.spec.infra_cluster_secret_ref.as_ref());
-        let secret = infra::secret(
-            machine,
-            [machine.spec.infra_cluster_secret_ref.as_ref(), of_domain.or(of_cluster)],
-        );
-        let beside_service =
-            parent.filter(|it| is_new && infra::recorded_secret(*it) == secret).and_then(recorded_namespace);
-        address(machine, secret, template_namespace(machine).or(beside_service))
+        let domain = parent
+            .zip(self.owner(machine))
+            .and_then(|(parent, owner)| parent.domain(&owner.spec.failure_domain));
+        infra::locate_machine(machine, &machine.spec, parent.map(|parent| (parent, &parent.spec)), domain)
     }
 
-    /// Every address that is in use, or that a failure domain offers.
-    pub fn addresses(&self) -> Vec<Address> {
+    /// Every location that is in use, or that a failure domain offers.
+    pub fn locations(&self) -> Vec<Location> {
         let clusters = self.kubevirt_clusters.iter().flat_map(|cluster| {
-            let domains = cluster.spec.failure_domains().iter().map(|domain| domain_address(cluster, domain));
-            domains.chain([cluster_address(cluster)])
+            let domains =
+                cluster.spec.failure_domains().iter().map(|domain| domain_location(cluster, domain));
+            domains.chain([cluster_location(cluster)])
         });
-        clusters.chain(self.kubevirt_machines.iter().map(|machine| self.machine_address(machine))).collect()
+        clusters.chain(self.kubevirt_machines.iter().map(|machine| self.machine_location(machine))).collect()
     }
 
     pub fn namespaces(&self) -> BTreeSet<&str> {
@@ -152,18 +134,12 @@ impl Inventory {
     }
 }
 
-pub fn cluster_address(cluster: &KubevirtCluster) -> Address {
-    let spec = &cluster.spec;
-    let namespace = spec.service_metadata().and_then(|it| it.namespace.as_deref());
-    address(cluster, infra::secret(cluster, [spec.infra_cluster_secret_ref.as_ref(), None]), namespace)
+pub fn cluster_location(cluster: &KubevirtCluster) -> Location {
+    infra::locate_cluster(cluster, &cluster.spec)
 }
 
-pub fn domain_address(cluster: &KubevirtCluster, domain: &DomainSpec) -> Address {
-    let home = cluster_address(cluster);
-    match infra::named_secret(cluster, domain.infra_cluster_secret_ref.as_ref()) {
-        secret @ Some(_) if secret != home.secret => Address { secret, namespace: None },
-        _ => home,
-    }
+pub fn domain_location(cluster: &KubevirtCluster, domain: &DomainSpec) -> Location {
+    infra::locate_domain(cluster, &cluster.spec, domain)
 }
 
 pub fn template_namespace(machine: &KubevirtMachine) -> Option<&str> {
@@ -178,15 +154,9 @@ pub fn recorded_namespace(object: &impl Meta) -> Option<&str> {
     object.annotation(annotation::INFRA_NAMESPACE)
 }
 
-fn address(object: &impl Meta, secret: Option<Key>, stated: Option<&str>) -> Address {
-    let namespace = recorded_namespace(object)
-        .or(stated.filter(|it| !it.is_empty()))
-        .or(secret.is_none().then_some(object.ns()));
-    Address { secret, namespace: namespace.map(Into::into) }
-}
-
 #[cfg(test)]
 mod tests {
+    use capkv_api::names::finalizer;
     use serde_json::json;
 
     use super::*;
@@ -210,8 +180,8 @@ mod tests {
         let spec = json!({ "infraClusterSecretRef": { "name": "new" } });
         let repointed = json!({ "metadata": recorded(Some("old"), "there"), "spec": spec });
         assert_eq!(
-            cluster_address(&object("n/k", repointed.clone())),
-            Address { secret: Some(Key::new("n", "new")), namespace: Some("there".into()) }
+            cluster_location(&object("n/k", repointed.clone())),
+            Location { secret: Some(Key::new("n", "new")), namespace: Some("there".into()) }
         );
         for (domain, machine, secret, namespace) in [
             ("", json!({}), Some("n/home"), Some("vms")),
@@ -230,9 +200,9 @@ mod tests {
                 kubevirt_clusters: vec![object("n/k", parent.clone())],
                 ..Inventory::default()
             };
-            let address = inventory.machine_address(&object("n/m", machine.clone()));
-            let found = address.secret.map(|it| it.to_string());
-            assert_eq!((found.as_deref(), address.namespace.as_deref()), (secret, namespace), "{machine}");
+            let location = inventory.machine_location(&object("n/m", machine.clone()));
+            let found = location.secret.map(|it| it.to_string());
+            assert_eq!((found.as_deref(), location.namespace.as_deref()), (secret, namespace), "{machine}");
         }
     }
 }

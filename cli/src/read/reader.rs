@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use capkv_runtime::client::{Client, Error, Key, Kind};
-use capkv_runtime::client::{kubeconfig, secret};
-use capkv_runtime::infra::Grant;
+use capkv_runtime::client::{Client, Error, Key, Kind, Role};
+use capkv_runtime::infra::{self, Credentials, Grant};
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::authorization::v1::{SelfSubjectAccessReview, SubjectAccessReview};
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SubjectAccessReview};
 use k8s_openapi::api::core::v1::Secret;
-use serde_json::json;
 
 use super::rights::Right;
 
@@ -89,20 +87,13 @@ impl Reader {
         }
     }
 
-    /// Connects with the kubeconfig under one key of a Secret.
-    pub async fn follow(&self, key: &Key, field: &str) -> Result<(Self, Grant), Obstacle> {
+    /// Connects with the kubeconfig in a Secret, as the controllers do.
+    pub async fn follow(&self, key: &Key, role: Role) -> Result<(Self, Grant), Obstacle> {
         let read = self.get::<Secret>(key).await;
         let secret = read
             .map_err(|error| Obstacle::Unreadable(format!("Cannot read Secret {key}: {error}")))?
             .ok_or_else(|| Obstacle::Missing(key.clone()))?;
-        let bytes = secret::value(&secret, field)
-            .ok_or_else(|| Obstacle::Unusable(format!("Secret {key} has no key {field}")))?;
-        let config = kubeconfig::untrusted(bytes).map_err(|refusal| refusal.to_string());
-        let client =
-            config.and_then(|config| Client::untrusted(config).map_err(|error| error.to_string())).map_err(
-                |cause| Obstacle::Unusable(format!("The kubeconfig in Secret {key} is refused: {cause}")),
-            )?;
-        let grant = Grant::of(&secret, &client);
+        let Credentials { client, grant, .. } = infra::connect(&secret, role).map_err(Obstacle::Unusable)?;
         Ok((Self { client, ..*self }, grant))
     }
 
@@ -123,17 +114,28 @@ impl Reader {
 
     async fn review(&self, right: &Right, namespace: &str, account: Option<&Key>) -> Seen<bool> {
         let (resource, subresource) = right.resource.split_once('/').unwrap_or((&right.resource, ""));
-        let mut review = json!({ "spec": { "resourceAttributes": {
-            "namespace": namespace, "group": right.group, "resource": resource, "subresource": subresource,
-            "name": right.name, "verb": right.verb,
-        } } });
+        let attributes = Some(ResourceAttributes {
+            namespace: Some(namespace.into()),
+            group: Some(right.group.clone()),
+            resource: Some(resource.into()),
+            subresource: Some(subresource.into()),
+            name: right.name.clone().into(),
+            verb: Some(right.verb.clone()),
+            ..ResourceAttributes::default()
+        });
         let status = match account {
-            None => self.client.create::<SelfSubjectAccessReview>("", &review).await?.status,
+            None => {
+                let mut review = SelfSubjectAccessReview::default();
+                review.spec.resource_attributes = attributes;
+                self.client.create::<SelfSubjectAccessReview>("", &review).await?.status
+            }
             Some(Key { namespace, name }) => {
                 let neighbours = format!("system:serviceaccounts:{namespace}");
-                review["spec"]["user"] = json!(format!("system:serviceaccount:{namespace}:{name}"));
-                review["spec"]["groups"] =
-                    json!(["system:authenticated", "system:serviceaccounts", neighbours]);
+                let mut review = SubjectAccessReview::default();
+                review.spec.resource_attributes = attributes;
+                review.spec.user = Some(format!("system:serviceaccount:{namespace}:{name}"));
+                review.spec.groups =
+                    Some(vec!["system:authenticated".into(), "system:serviceaccounts".into(), neighbours]);
                 self.client.create::<SubjectAccessReview>("", &review).await?.status
             }
         };

@@ -9,14 +9,15 @@ use capkv_api::control_plane::API_SERVER_SLICES;
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, is_dns_label, label};
-use capkv_runtime::client::{Key, Kind};
+use capkv_runtime::client::{Key, Kind, Role};
 use capkv_runtime::infra::Grant;
+use capkv_runtime::infra::Location;
 use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Node, Service, ServiceSpec};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
-use super::inventory::{Address, Inventory, Place, cluster_address, domain_address};
+use super::inventory::{Inventory, Place, cluster_location, domain_location};
 use super::kinds::{Cluster, KubevirtCluster, KubevirtMachine};
 use super::reader::{Obstacle, Reader, Seen, known};
 
@@ -31,15 +32,15 @@ pub struct Survey {
     pub inventory: Inventory,
     /// By infra Secret, for those that could be read.
     pub grants: BTreeMap<Key, Grant>,
-    pub sites: BTreeMap<Place, Result<Site, Obstacle>>,
+    pub sites: BTreeMap<Place, Result<InfraSnapshot, Obstacle>>,
     /// By Cluster.
-    pub tenants: BTreeMap<Key, Result<Tenant, Obstacle>>,
+    pub tenants: BTreeMap<Key, Result<TenantSnapshot, Obstacle>>,
 }
 
 /// The way to each infra cluster that answered.
 pub type Readers = BTreeMap<Option<Key>, Reader>;
 
-pub struct Site {
+pub struct InfraSnapshot {
     /// As the provider would record it, if that can be known.
     pub identity: Option<String>,
     pub server: String,
@@ -53,7 +54,7 @@ pub struct Site {
     pub slices: Seen<Vec<EndpointSlice>>,
 }
 
-pub struct Tenant {
+pub struct TenantSnapshot {
     pub server: String,
     pub uid: Option<String>,
     pub nodes: Seen<Vec<Node>>,
@@ -67,24 +68,24 @@ pub struct Tenant {
 
 impl Survey {
     /// `extra` are places to look in, beyond those that the inventory names.
-    pub async fn take(management: &Reader, inventory: Inventory, extra: Vec<Address>) -> (Self, Readers) {
-        let addresses = [inventory.addresses(), extra].concat();
+    pub async fn take(management: &Reader, inventory: Inventory, extra: Vec<Location>) -> (Self, Readers) {
+        let locations = [inventory.locations(), extra].concat();
         let ours = inventory.clusters.iter().filter(|cluster| inventory.infrastructure(cluster).is_some());
         let tenants = stream::iter(ours.map(Key::of).collect::<Vec<_>>())
-            .map(async |cluster| (cluster.clone(), Tenant::read(management, &cluster).await))
+            .map(async |cluster| (cluster.clone(), TenantSnapshot::read(management, &cluster).await))
             .buffer_unordered(CLUSTERS_AT_ONCE)
             .collect();
         let mut survey = Self { inventory, ..Self::default() };
-        let readers = survey.visit(management, &addresses).await;
+        let readers = survey.visit(management, &locations).await;
         // Last, so that the Service of a new mirror is seen too.
         survey.tenants = tenants.await;
         (survey, readers)
     }
 
-    async fn visit(&mut self, management: &Reader, addresses: &[Address]) -> Readers {
-        let secrets: BTreeSet<_> = addresses.iter().filter_map(|it| it.secret.as_ref()).collect();
+    async fn visit(&mut self, management: &Reader, locations: &[Location]) -> Readers {
+        let secrets: BTreeSet<_> = locations.iter().filter_map(|it| it.secret.as_ref()).collect();
         let mut follows = stream::iter(secrets)
-            .map(async |secret| (secret, management.follow(secret, "kubeconfig").await))
+            .map(async |secret| (secret, management.follow(secret, Role::Infra).await))
             .buffer_unordered(CLUSTERS_AT_ONCE);
         let mut ways = BTreeMap::from([(None, Ok(management.clone()))]);
         while let Some((secret, followed)) = follows.next().await {
@@ -93,14 +94,17 @@ impl Survey {
         }
 
         let mut machines: BTreeMap<_, Vec<&str>> =
-            addresses.iter().map(|it| (self.place(it), vec![])).collect();
+            locations.iter().map(|it| (self.place(it), vec![])).collect();
         for machine in &self.inventory.kubevirt_machines {
             machines.entry(self.machine_place(machine)).or_default().push(machine.name());
         }
-        let visits = machines.iter().filter_map(|(place, machines)| {
-            let way = ways.get(&place.secret)?.clone();
-            Some(async move { (place.clone(), async { Site::read(&way?, place, machines).await }.await) })
-        });
+        let visits =
+            machines.iter().filter_map(|(place, machines)| {
+                let way = ways.get(&place.secret)?.clone();
+                Some(async move {
+                    (place.clone(), async { InfraSnapshot::read(&way?, place, machines).await }.await)
+                })
+            });
         self.sites = stream::iter(visits).buffer_unordered(CLUSTERS_AT_ONCE).collect().await;
         let answered =
             |secret: &_| self.sites.iter().any(|(place, site)| place.secret == *secret && site.is_ok());
@@ -110,21 +114,18 @@ impl Survey {
             .collect()
     }
 
-    pub fn place(&self, address: &Address) -> Place {
-        let granted = || Some(self.grant(address.secret.as_ref())?.namespace.clone());
-        Place {
-            secret: address.secret.clone(),
-            namespace: address.namespace.clone().or_else(granted).unwrap_or_default(),
-        }
+    pub fn place(&self, location: &Location) -> Place {
+        let namespace = location.namespace_with(self.grant(location.secret.as_ref()));
+        Place { secret: location.secret.clone(), namespace: namespace.into() }
     }
 
     pub fn machine_place(&self, machine: &KubevirtMachine) -> Place {
-        self.place(&self.inventory.machine_address(machine))
+        self.place(&self.inventory.machine_location(machine))
     }
 
     /// Where the cluster's Service and mirrors are.
     pub fn home(&self, cluster: &KubevirtCluster) -> Place {
-        self.place(&cluster_address(cluster))
+        self.place(&cluster_location(cluster))
     }
 
     /// Whether KubeStellar takes the VMs from there, so that none runs there.
@@ -142,7 +143,7 @@ impl Survey {
     fn domains_in(&self, place: &Place) -> impl Iterator<Item = &DomainSpec> {
         self.inventory.kubevirt_clusters.iter().flat_map(move |cluster| {
             let domains = cluster.spec.failure_domains().iter();
-            domains.filter(move |domain| domain_address(cluster, domain).secret == place.secret)
+            domains.filter(move |domain| domain_location(cluster, domain).secret == place.secret)
         })
     }
 
@@ -150,11 +151,11 @@ impl Survey {
         self.grants.get(secret?)
     }
 
-    pub fn site(&self, place: &Place) -> Result<&Site, Obstacle> {
+    pub fn site(&self, place: &Place) -> Result<&InfraSnapshot, Obstacle> {
         looked_up(self.sites.get(place))
     }
 
-    pub fn tenant(&self, cluster: &Cluster) -> Result<&Tenant, Obstacle> {
+    pub fn tenant(&self, cluster: &Cluster) -> Result<&TenantSnapshot, Obstacle> {
         looked_up(self.tenants.get(&Key::of(cluster)))
     }
 }
@@ -163,7 +164,7 @@ fn looked_up<T>(entry: Option<&Result<T, Obstacle>>) -> Result<&T, Obstacle> {
     entry.ok_or_else(|| Obstacle::Unreadable("It was not looked at".into()))?.as_ref().map_err(Clone::clone)
 }
 
-impl Site {
+impl InfraSnapshot {
     async fn read(reader: &Reader, place: &Place, machines: &[&str]) -> Result<Self, Obstacle> {
         let (namespace, server) = (place.namespace.as_str(), reader.client.server().to_owned());
         let is_everywhere = namespace.is_empty() && place.secret.is_none();
@@ -204,10 +205,10 @@ async fn list_or_get<K: Kind>(reader: &Reader, namespace: &str, names: &[&str]) 
     }
 }
 
-impl Tenant {
+impl TenantSnapshot {
     async fn read(management: &Reader, cluster: &Key) -> Result<Self, Obstacle> {
         let secret = Key::new(&cluster.namespace, &names::kubeconfig_secret(&cluster.name));
-        let (reader, _) = management.follow(&secret, "value").await?;
+        let (reader, _) = management.follow(&secret, Role::Tenant).await?;
         let uid = reader.cluster_uid().await?;
         let (nodes, mut services, slices) = tokio::join!(
             reader.list("", ""),
@@ -299,7 +300,7 @@ pub mod tests {
         (vm["metadata"], vm["status"]["printableStatus"]) = (metadata.clone(), json!("Running"));
         (vmi["metadata"], vmi["status"]["phase"], vmi["status"]["nodeName"]) =
             (metadata, json!("Running"), json!("h"));
-        let site = Site {
+        let site = InfraSnapshot {
             identity: Some("infra".into()),
             server: "https://infra".into(),
             vms: Ok(vec![object("n/m", vm)]),
@@ -309,7 +310,7 @@ pub mod tests {
             services: Ok(vec![]),
             slices: Ok(vec![]),
         };
-        let tenant = Tenant {
+        let tenant = TenantSnapshot {
             server: "https://tenant".into(),
             uid: Some("t".into()),
             nodes: Ok(vec![object("m", ready)]),
@@ -322,11 +323,11 @@ pub mod tests {
     }
 
     impl Survey {
-        pub fn only_site(&mut self) -> &mut Site {
+        pub fn only_site(&mut self) -> &mut InfraSnapshot {
             self.sites.values_mut().flatten().next().unwrap()
         }
 
-        pub fn only_tenant(&mut self) -> &mut Tenant {
+        pub fn only_tenant(&mut self) -> &mut TenantSnapshot {
             self.tenants.values_mut().flatten().next().unwrap()
         }
 

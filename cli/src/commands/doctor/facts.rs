@@ -12,6 +12,7 @@ use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::label;
 use capkv_runtime::client::Key;
 use capkv_runtime::client::{kubeconfig, secret};
+use capkv_runtime::infra::Location;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::{Node, Secret, Service, ServiceAccount};
@@ -22,12 +23,12 @@ use super::findings::Findings;
 use super::flags::flag;
 use crate::flags::Doctor;
 use crate::output;
-use crate::read::inventory::{Address, Inventory, Place, find};
+use crate::read::inventory::{Inventory, Place, find};
 use crate::read::kinds::{Cluster, KubeVirt, KubevirtMachine, Status, VirtApi};
 use crate::read::reader::{Reader, Seen, known};
 use crate::read::rights::{self, Right};
 use crate::read::session::Session;
-use crate::read::survey::{CLUSTERS_AT_ONCE, Site, Survey};
+use crate::read::survey::{CLUSTERS_AT_ONCE, InfraSnapshot, Survey};
 
 const PROVIDER: &str = "capk-controller-manager";
 const PROVIDER_ACCOUNT: &str = "capk-manager";
@@ -97,11 +98,11 @@ impl Facts {
         .with_context(|| format!("cannot read {}", management.client.server()))?;
 
         let planned = management.list_if_served(scope).await.map(|templates| plan(&inventory, &templates));
-        let intended = known(&planned).iter().map(|(_, machine)| inventory.machine_address(machine));
+        let intended = known(&planned).iter().map(|(_, machine)| inventory.machine_location(machine));
         let unused = options.infra_secret.iter().map(|name| Some(Key::new(&session.namespace, name)));
-        let here = runs_vms.then(|| Address { secret: None, namespace: Some(scope.into()) });
+        let here = runs_vms.then(|| Location { secret: None, namespace: Some(scope.into()) });
         let extra =
-            unused.map(|secret| Address { secret, namespace: None }).chain(here).chain(intended).collect();
+            unused.map(|secret| Location { secret, namespace: None }).chain(here).chain(intended).collect();
         let (survey, readers) = Survey::take(management, inventory, extra).await;
         let own = own_readers(&options.infra_kubeconfig, management, readers.values())?;
         let widest = |reader: &Reader| {
@@ -145,7 +146,7 @@ impl Facts {
     }
 
     /// The places that answered. Each other one leaves the check incomplete.
-    pub fn sites(&self, findings: &mut Findings) -> Vec<(&Place, &Site, &Infra)> {
+    pub fn sites(&self, findings: &mut Findings) -> Vec<(&Place, &InfraSnapshot, &Infra)> {
         if self.survey.sites.is_empty() {
             findings.not_checked("", "No infra cluster is known", "Name its Secret with --infra-secret");
         }
@@ -156,7 +157,7 @@ impl Facts {
         &'a self,
         place: &'a Place,
         findings: &mut Findings,
-    ) -> Option<(&'a Place, &'a Site, &'a Infra)> {
+    ) -> Option<(&'a Place, &'a InfraSnapshot, &'a Infra)> {
         let found = self.survey.site(place).ok().zip(self.infras.get(&place.secret));
         if found.is_none() {
             findings.not_checked(place.cluster(), "It could not be read", "See the check `credentials`");

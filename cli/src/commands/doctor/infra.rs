@@ -6,7 +6,7 @@ use capkv_runtime::client::Kind;
 
 use super::facts::{Facts, Infra, active};
 use super::findings::{Findings, named};
-use crate::read::inventory::{Place, domain_address};
+use crate::read::inventory::{Place, domain_location};
 use crate::read::kinds::KubevirtMachine;
 use crate::read::reader::{Obstacle, known};
 use crate::read::rights::{self, Right};
@@ -171,7 +171,7 @@ fn is_only_a_home(facts: &Facts, place: &Place) -> bool {
     let mut uses: Vec<_> = machines.map(|it| (inventory.parent(it), survey.machine_place(it))).collect();
     for cluster in &inventory.kubevirt_clusters {
         let domains = cluster.spec.failure_domains().iter();
-        uses.extend(domains.map(|it| (Some(cluster), survey.place(&domain_address(cluster, it)))));
+        uses.extend(domains.map(|it| (Some(cluster), survey.place(&domain_location(cluster, it)))));
     }
     let mut residents = inventory.kubevirt_clusters.iter().filter(|it| survey.home(it) == *place).peekable();
     residents.peek().is_some()

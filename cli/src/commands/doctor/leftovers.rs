@@ -7,14 +7,15 @@ use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation, finalizer, label, role};
 use capkv_runtime::client::{Key, Kind};
+use capkv_runtime::infra::Location;
 use k8s_openapi::api::core::v1::{Secret, Service};
 
 use super::facts::Facts;
 use super::findings::{Findings, USE_OWN_RIGHTS, named};
-use crate::read::inventory::{Address, Inventory, Place, cluster_address};
+use crate::read::inventory::{Inventory, Place, cluster_location};
 use crate::read::kinds::KubevirtCluster;
 use crate::read::reader::known;
-use crate::read::survey::{Site, Tenant, is_mirror, owns};
+use crate::read::survey::{InfraSnapshot, TenantSnapshot, is_mirror, owns};
 
 const STILL_RUNNING: &str = ", yet the VM is running (was its cluster moved?)";
 
@@ -40,7 +41,7 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn vms_and_secrets(&mut self, site: &Site) {
+    fn vms_and_secrets(&mut self, site: &InfraSnapshot) {
         let Some(vms) = self.findings.need(&site.vms, "VMs", self.place) else { return };
         if !site.has_every_vm {
             let remedy = "Let its credentials list virtualmachines";
@@ -93,7 +94,7 @@ impl<'a> Search<'a> {
     fn service(&mut self, service: &Service) {
         let Some(name) = service.label(label::CLUSTER_NAME) else { return };
         let is_owner = |it: &KubevirtCluster| {
-            cluster_name(it) == name && cluster_address(it).namespace.is_none_or(|it| it == service.ns())
+            cluster_name(it) == name && cluster_location(it).namespace.is_none_or(|it| it == service.ns())
         };
         let selector = service.spec.as_ref().and_then(|spec| spec.selector.as_ref()?.get(label::ROLE));
         if is_mirror(service) {
@@ -108,8 +109,9 @@ impl<'a> Search<'a> {
 
     fn mirror(&mut self, mirror: &Service) {
         let tenants = &self.facts.survey.tenants;
-        let serves =
-            |tenant: &Tenant| known(&tenant.services).iter().any(|it| tenant.is_mirror_of(mirror, it));
+        let serves = |tenant: &TenantSnapshot| {
+            known(&tenant.services).iter().any(|it| tenant.is_mirror_of(mirror, it))
+        };
         if tenants.values().flatten().any(serves) {
             return;
         }
@@ -154,12 +156,12 @@ impl<'a> Search<'a> {
     /// Those that may have their home or a VM in an infra namespace. Two Secrets can lead to one cluster.
     fn clusters_in(&self, namespace: &str) -> Vec<&'a KubevirtCluster> {
         let owners = self.owners;
-        let may_be_there = |address: Address| {
+        let may_be_there = |address: Location| {
             ["", namespace].contains(&self.facts.survey.place(&address).namespace.as_str())
         };
-        let at_home = owners.kubevirt_clusters.iter().filter(|it| may_be_there(cluster_address(it)));
+        let at_home = owners.kubevirt_clusters.iter().filter(|it| may_be_there(cluster_location(it)));
         let placed = owners.kubevirt_machines.iter().filter(|it| it.has_finalizer(finalizer::MACHINE));
-        let there = placed.filter(|it| may_be_there(owners.machine_address(it)));
+        let there = placed.filter(|it| may_be_there(owners.machine_location(it)));
         at_home.chain(there.filter_map(|it| owners.parent(it))).collect()
     }
 

@@ -10,10 +10,10 @@ use ipnet::IpNet;
 
 use super::facts::{Facts, Infra};
 use super::findings::{Findings, named};
-use crate::read::inventory::{Place, domain_address};
+use crate::read::inventory::{Place, domain_location};
 use crate::read::kinds::Cluster;
 use crate::read::reader::known;
-use crate::read::survey::{Site, ingress, is_load_balancer};
+use crate::read::survey::{InfraSnapshot, ingress, is_load_balancer};
 
 /// Implementations have nothing in common but their effect, and making a Service would be a change.
 pub fn load_balancer(facts: &Facts, findings: &mut Findings) {
@@ -56,7 +56,7 @@ pub fn ranges(facts: &Facts, findings: &mut Findings) {
         let Some(object) = inventory.infrastructure(cluster) else { continue };
         let tenant_ranges = tenant_ranges(cluster, findings);
         let domains =
-            object.spec.failure_domains().iter().map(|it| survey.place(&domain_address(object, it)));
+            object.spec.failure_domains().iter().map(|it| survey.place(&domain_location(object, it)));
         let machines = inventory.kubevirt_machines.iter().filter(|it| inventory.parent(it) == Some(object));
         let places: BTreeSet<_> =
             domains.chain(machines.map(|it| survey.machine_place(it))).chain([survey.home(object)]).collect();
@@ -105,7 +105,7 @@ fn tenant_ranges(cluster: &Cluster, findings: &mut Findings) -> Vec<(&'static st
 /// The ranges come first. Addresses in use follow, which show an overlap to credentials that see no ranges.
 fn infra_ranges(
     place: &Place,
-    site: &Site,
+    site: &InfraSnapshot,
     infra: &Infra,
     findings: &mut Findings,
 ) -> Vec<(&'static str, IpNet)> {

@@ -9,7 +9,7 @@ use capkv_runtime::infra::refusal;
 use super::facts::Facts;
 use super::findings::{Findings, named};
 use super::flags::is_on;
-use crate::read::inventory::{Place, domain_address, recorded_namespace, template_namespace};
+use crate::read::inventory::{Place, domain_location, recorded_namespace, template_namespace};
 use crate::read::kinds::KubevirtMachine;
 use crate::read::reader::Obstacle;
 
@@ -17,7 +17,7 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
     let (survey, inventory) = (&facts.survey, &facts.survey.inventory);
     for cluster in &inventory.kubevirt_clusters {
         let domains =
-            cluster.spec.failure_domains().iter().map(|it| survey.place(&domain_address(cluster, it)));
+            cluster.spec.failure_domains().iter().map(|it| survey.place(&domain_location(cluster, it)));
         domains
             .chain([survey.home(cluster)])
             .for_each(|place| crossing(facts, &named(cluster), cluster.ns(), &place, findings));

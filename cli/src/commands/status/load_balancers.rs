@@ -11,10 +11,10 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use super::line::{Line, State};
 use crate::read::kinds::{Cluster, KubevirtCluster};
 use crate::read::reader::{Obstacle, known};
-use crate::read::survey::{Site, Survey, Tenant, ingress, is_mirror};
+use crate::read::survey::{InfraSnapshot, Survey, TenantSnapshot, ingress, is_mirror};
 
 pub fn tenant(survey: &Survey, cluster: &Cluster, object: &KubevirtCluster) -> Line {
-    let line = Line::new("Tenant", cluster.name());
+    let line = Line::new("TenantSnapshot", cluster.name());
     let home = survey.site(&survey.home(object));
     let line = match survey.tenant(cluster) {
         Ok(tenant) => match (&tenant.nodes, &tenant.services) {
@@ -45,7 +45,11 @@ pub fn tenant(survey: &Survey, cluster: &Cluster, object: &KubevirtCluster) -> L
 }
 
 /// `None` for a Service that is another implementation's.
-fn service(service: &Service, tenant: &Tenant, home: &Result<&Site, Obstacle>) -> Option<Line> {
+fn service(
+    service: &Service,
+    tenant: &TenantSnapshot,
+    home: &Result<&InfraSnapshot, Obstacle>,
+) -> Option<Line> {
     let spec = service.spec.as_ref()?;
     if spec.load_balancer_class.is_some() && !service.has_finalizer(finalizer::CLASSED_LOAD_BALANCER) {
         return None;
@@ -76,7 +80,7 @@ fn service(service: &Service, tenant: &Tenant, home: &Result<&Site, Obstacle>) -
     Some(line.above(mirror))
 }
 
-fn mirror(mirror: &Service, site: &Site) -> Line {
+fn mirror(mirror: &Service, site: &InfraSnapshot) -> Line {
     let addresses = ingress(mirror);
     let line = Line::new("Mirror", Key::of(mirror)).showing(&addresses);
     let slices =
@@ -98,7 +102,7 @@ fn mirror(mirror: &Service, site: &Site) -> Line {
     line.above(backends)
 }
 
-fn backends<'a>(slices: impl Iterator<Item = &'a EndpointSlice>, site: &Site) -> Vec<Line> {
+fn backends<'a>(slices: impl Iterator<Item = &'a EndpointSlice>, site: &InfraSnapshot) -> Vec<Line> {
     let mut by_address = BTreeMap::new();
     for endpoint in slices.flat_map(|slice| slice.endpoints.iter()) {
         let Some(address) = endpoint.addresses.first() else { continue };

@@ -13,7 +13,7 @@ use super::reported::as_reported;
 use crate::read::inventory::find;
 use crate::read::kinds::{Cluster, KubevirtMachine, Machine};
 use crate::read::reader::known;
-use crate::read::survey::{Site, Survey, owns};
+use crate::read::survey::{InfraSnapshot, Survey, owns};
 
 pub const VM: &str = "VirtualMachine";
 pub const HOST: &str = "Host";
@@ -82,7 +82,7 @@ fn branch(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, line: L
     line.above([vm.showing(server).above(host).above(node)])
 }
 
-fn host_line(site: &Site, vmi: &VirtualMachineInstance) -> Option<Line> {
+fn host_line(site: &InfraSnapshot, vmi: &VirtualMachineInstance) -> Option<Line> {
     let name = vmi.host()?;
     let line = Line::new(HOST, name).showing(vmi.host_to_leave().map(|_| "being drained"));
     let node = match site.hosts.get(name) {
@@ -106,7 +106,7 @@ fn host_line(site: &Site, vmi: &VirtualMachineInstance) -> Option<Line> {
 
 fn vm_line(
     line: Line,
-    site: &Site,
+    site: &InfraSnapshot,
     namespace: &str,
     machine: &KubevirtMachine,
     vmi: Option<&VirtualMachineInstance>,

@@ -92,7 +92,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::read::kinds::object;
+    use crate::read::kinds::{Status, object};
     use crate::read::reader::{Obstacle, Seen};
     use crate::read::survey::tests::{conditions, healthy, here, vm_labels};
 
@@ -228,7 +228,7 @@ mod tests {
                     it.inventory.machines[0].status = status(conditions("NodeReady", "True", ""));
                 },
                 true,
-                "Tenant c  Unknown: Unreachable",
+                "TenantSnapshot c  Unknown: Unreachable",
             ),
             (
                 |it| {
