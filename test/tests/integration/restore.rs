@@ -7,6 +7,7 @@ use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
 
 use crate::addresses::with_networks;
+use crate::drill::Drill;
 use crate::fixtures::*;
 use crate::layout::Layout;
 
@@ -15,7 +16,10 @@ in_both_layouts![
     a_restored_claim_is_its_machines_again_and_goes_with_it,
     the_garbage_collector_deletes_no_vm_for_a_stale_owner,
 ];
-capkv_lab::tests![what_a_cluster_refers_to_is_marked_for_a_move];
+capkv_lab::tests![
+    what_a_cluster_refers_to_is_marked_for_a_move,
+    a_drain_wipes_no_worker_whose_machine_is_half_restored
+];
 
 /// Removes an object with nobody acting on that, as the loss of its cluster would. Returns what a backup has.
 async fn lose(api: &Api, kind: Kind, name: &str) -> Result<Value> {
@@ -118,4 +122,31 @@ async fn what_a_cluster_refers_to_is_marked_for_a_move() -> Result<()> {
     api.create(KV_MACHINE_TEMPLATE, "t", json!({ "spec": { "template": { "spec": spec } } })).await?;
     api.create_secret("lan", "networkdata", "{}").await?;
     api.until(SECRET, "lan", is_marked).await.map(drop)
+}
+
+async fn a_drain_wipes_no_worker_whose_machine_is_half_restored() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    drill.limit(json!({ "drainTimeoutSeconds": 0 })).await?;
+    let vmi = drill.bridged_machine(with_disk(None)).await?;
+    let machine = name(&vmi);
+    let backup = lose(drill.api, MACHINE, machine).await?;
+    drill.api.until(KV_MACHINE, machine, |it| it["metadata"]["ownerReferences"].is_null()).await?;
+    drill.evict(&vmi).await?;
+    drill.until_told(&vmi, "EvacuationBlocked", "would wipe").await?;
+
+    // Creation times have whole seconds. The Machine comes back with no status, and so shows no health check.
+    let made: jiff::Timestamp =
+        text(&drill.infra.get(VM, machine).await?["metadata"]["creationTimestamp"]).parse()?;
+    capkv_lab::wait::until("the next second", || jiff::Timestamp::now().as_second() > made.as_second())
+        .await?;
+    let owner = drill.api.create(MACHINE, machine, backup).await?;
+    drill
+        .api
+        .patch(KV_MACHINE, machine, json!({ "metadata": { "ownerReferences": owned_by(&owner) } }))
+        .await?;
+    drill.until_marked(&vmi).await?;
+    poke(drill.api, machine).await?;
+    drill.until_told(&vmi, "EvacuationBlocked", "would wipe").await?;
+    drill.assert_running(&vmi).await
 }

@@ -3,9 +3,10 @@
 //! Progress is kept in annotations on the machine, two of them the Go provider's, so it survives a
 //! restart, a move and a change of provider.
 
+use capkv_api::capi::Machine;
 use capkv_api::condition::{self, READY, Truth};
 use capkv_api::departure::{Guest, Obstacle, Way};
-use capkv_api::kubevirt::VirtualMachineInstance;
+use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::annotation::{
@@ -25,6 +26,7 @@ use crate::vm::readiness::{shortened, waiting_for_stop};
 
 const MIGRATION_TIMEOUT_SECONDS: u32 = 900;
 const DRAIN_TIMEOUT_SECONDS: u32 = 600;
+const CATCH_UP_TIME: SignedDuration = SignedDuration::from_mins(5);
 const MIGRATION_DEADLINES: [&str; 3] = [MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE, MIGRATION_RUN_DEADLINE];
 /// The annotations that belong to one evacuation.
 const PROGRESS: [&str; 5] =
@@ -85,6 +87,14 @@ pub fn migration_key(seen: &MachineFacts) -> Option<Key> {
     let deadline = seen.machine.annotation(MIGRATION_DEADLINE)?;
     let suffix = digest::hex(&[identity(vmi)?.as_bytes(), deadline.as_bytes()], 10);
     Some(Key::new(vmi.ns(), &format!("{:.50}-{suffix}", vmi.name().replace('.', "-"))))
+}
+
+/// Until when a Machine that shows no health check may yet show one. One that is younger than its VM was restored
+/// or moved, and has its conditions only once Cluster API has caught up.
+pub fn awaits_health_check_until(owner: &Machine, vm: &VirtualMachine) -> Option<Timestamp> {
+    let created = owner.metadata.creation_timestamp.as_ref()?;
+    let is_copy = vm.metadata.creation_timestamp.as_ref().is_some_and(|vm_created| vm_created < created);
+    created.0.checked_add(CATCH_UP_TIME).ok().filter(|_| is_copy)
 }
 
 /// Ends a migration that the credentials may not start or abort: it gets another name, and no time.

@@ -15,7 +15,7 @@ use capkv_api::names::{annotation, label};
 use capkv_api::node::Node;
 use capkv_runtime::client::{Error, Key, Kind, Result};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
 use super::decide;
@@ -78,7 +78,7 @@ pub async fn observe(
         guest: seen.guest().unwrap_or_default(),
         starts_by_itself: vm.starts_by_itself(),
         is_owner_deleting: seen.owner.as_deref().is_some_and(Meta::is_deleting),
-        has_health_check: has_health_check(scope).await,
+        has_health_check: has_health_check(scope, vm).await,
         limits: seen.parent.as_ref().and_then(|parent| parent.spec.evacuation.clone()).unwrap_or_default(),
         migration,
         node: node_state,
@@ -160,9 +160,16 @@ fn all_of<K: Kind + PartialEq>(scope: &Scope<'_>, cache: &Cache<K>) -> Result<Op
     }
 }
 
-/// Whether a MachineHealthCheck looks after the Machine. It matters only once that is marked for replacement.
-async fn has_health_check(scope: &Scope<'_>) -> bool {
-    let Some(owner) = scope.seen.owner.as_deref() else { return false };
+/// Whether a MachineHealthCheck looks after the Machine, or may. It matters only once that is marked for replacement.
+async fn has_health_check(scope: &Scope<'_>, vm: &VirtualMachine) -> bool {
+    // In the middle of a restore a machine has no Machine, and nothing could replace it.
+    let Some(owner) = scope.seen.owner.as_deref() else { return true };
+    let awaited =
+        decide::awaits_health_check_until(owner, vm).map(|time| Timestamp::now().duration_until(time));
+    if let Some(left) = awaited.filter(SignedDuration::is_positive) {
+        scope.pass.wake_after(left.unsigned_abs());
+        return true;
+    }
     if owner.annotation(annotation::REMEDIATE_MACHINE).is_none() || owner.is_deleting() {
         return true;
     }

@@ -373,3 +373,15 @@ fn no_state_restarts_or_uncordons_what_it_should_not() {
     TestRunner::new(config).run(&worlds(), check).unwrap();
     assert_eq!(seen.take(), Action::VARIANTS.iter().copied().collect());
 }
+
+#[test]
+fn only_a_machine_that_is_younger_than_its_vm_is_given_time_to_show_a_health_check() {
+    let made_at = |time: &str| json!({ "metadata": { "creationTimestamp": time } });
+    for (created, expected) in [(PAST, None), (NOW, None), (FUTURE, Some("2026-01-01T02:05:00Z"))] {
+        let (owner, vm) = (
+            serde_json::from_value(made_at(created)).unwrap(),
+            serde_json::from_value(made_at(NOW)).unwrap(),
+        );
+        assert_eq!(awaits_health_check_until(&owner, &vm), expected.map(|time| time.parse().unwrap()));
+    }
+}
