@@ -85,7 +85,7 @@ fn is_right(action: &Action, world: &World, is_live: bool) -> bool {
     let lives = !world.deleting;
     let has_lost_disk = is_ours(world.vm)
         && world.member.is_some()
-        && (world.member == Some(Some("earlier")) || !is_ours(world.vmi));
+        && (world.member == Some(Some("earlier")) || world.vmi != Thing::Ours);
     match action {
         Action::AdoptUserData(_) => {
             world.reachable && world.secrets == Some("go") && (is_ours(world.vm) || may_clean_up)
