@@ -11,7 +11,8 @@ use crate::sandbox::{self, STATE};
 
 pub struct SshGuest {
     folder: String,
-    _running: (Daemon, Host),
+    sshd: Daemon,
+    _host: Host,
 }
 
 impl SshGuest {
@@ -38,7 +39,12 @@ impl SshGuest {
         let host = Host::attach(address.parse()?).await?;
         let mut sshd = host.command("unshare", "--mount");
         sshd.arg(sandbox::repository().join("test/scripts/sshd.sh")).arg(format!("{STATE}/{folder}"));
-        Ok(Self { _running: (Daemon::start(&format!("sshd-{address}"), &mut sshd)?, host), folder })
+        Ok(Self { sshd: Daemon::start(&format!("sshd-{address}"), &mut sshd)?, _host: host, folder })
+    }
+
+    /// How many have begun.
+    pub fn logins(&self) -> usize {
+        self.sshd.log().matches("Accepted publickey").count()
     }
 
     pub fn finish_bootstrap(&self) -> Result<()> {

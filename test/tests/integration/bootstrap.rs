@@ -8,6 +8,7 @@ use capkv_lab::process::{command, run};
 use capkv_lab::sandbox::STATE;
 use capkv_lab::stand_in::cluster_api::is_provisioned;
 use capkv_lab::stand_in::ssh_guest::SshGuest;
+use capkv_lab::wait::until;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -15,7 +16,8 @@ use crate::layout::Layout;
 
 capkv_lab::tests![
     a_guest_that_did_not_boot_from_the_user_data_is_not_believed,
-    a_silent_guest_meets_a_deadline_and_holds_no_worker,
+    a_silent_guest_meets_a_deadline,
+    a_login_that_hangs_holds_no_worker,
     a_guest_that_is_slow_to_log_in_passes,
     a_users_key_is_used_and_a_bad_one_named,
     user_data_that_takes_no_account_is_named_or_passed_on,
@@ -123,7 +125,7 @@ async fn a_guest_that_did_not_boot_from_the_user_data_is_not_believed() -> Resul
     until_waiting(&api, "did not boot from this machine's user data").await
 }
 
-async fn a_silent_guest_meets_a_deadline_and_holds_no_worker() -> Result<()> {
+async fn a_silent_guest_meets_a_deadline() -> Result<()> {
     let plane = unattended().await?;
     let api = plane.namespace(&unique("test")).await?;
     let _provider = provider(plane, &format!("--namespace={} --concurrency=1", api.namespace)).await?;
@@ -140,18 +142,38 @@ async fn a_silent_guest_meets_a_deadline_and_holds_no_worker() -> Result<()> {
     ready_machine(&api, "other").await.map(drop)
 }
 
+/// Changes user data so that the guest runs this script before it answers.
+fn before_each_login(script: &str) -> impl Fn(String) -> String {
+    move |user_data| {
+        let mut config: Value = serde_saphyr::from_str(&user_data).unwrap();
+        let account = config["users"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == "capk");
+        let key = &mut account.unwrap()["ssh_authorized_keys"][0];
+        *key = json!(format!(r#"command="{script}; eval $SSH_ORIGINAL_COMMAND" {}"#, text(key)));
+        config.to_string()
+    }
+}
+
+async fn a_login_that_hangs_holds_no_worker() -> Result<()> {
+    let plane = unattended().await?;
+    let api = plane.namespace(&unique("test")).await?;
+    let _provider = provider(plane, &format!("--namespace={} --concurrency=1", api.namespace)).await?;
+    ready_cluster(&api, json!({})).await?;
+    machine(&api, "m", with_ssh()).await?;
+    let hang = "until test -e /run/cluster-api/bootstrap-success.complete; do sleep 0.1; done";
+    let guest = SshGuest::boot_with(&api, "m", before_each_login(hang)).await?;
+    until("a login", || guest.logins() == 1).await?;
+    ready_machine(&api, "other").await?;
+    guest.finish_bootstrap()?;
+    api.until_condition(KV_MACHINE, "m", CHECK, CHECK).await?;
+    assert_eq!(guest.logins(), 1, "the other machine was served only once the first login had been given up");
+    Ok(())
+}
+
 async fn a_guest_that_is_slow_to_log_in_passes() -> Result<()> {
     let api = namespace().await?;
     ready_cluster(&api, json!({})).await?;
     machine(&api, "m", with_ssh()).await?;
-    let slow_down = |user_data: String| {
-        let mut config: Value = serde_saphyr::from_str(&user_data).unwrap();
-        let account = config["users"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == "capk");
-        let key = &mut account.unwrap()["ssh_authorized_keys"][0];
-        *key = json!(format!(r#"command="sleep 11; eval $SSH_ORIGINAL_COMMAND" {}"#, text(key)));
-        config.to_string()
-    };
-    let guest = SshGuest::boot_with(&api, "m", slow_down).await?;
+    let guest = SshGuest::boot_with(&api, "m", before_each_login("sleep 11")).await?;
     guest.finish_bootstrap()?;
     api.until_condition(KV_MACHINE, "m", CHECK, CHECK).await.map(drop)
 }

@@ -6,6 +6,7 @@ use capkv_lab::kinds::*;
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::vm_specs;
 use capkv_lab::wait::eventually;
+use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -47,23 +48,27 @@ async fn a_deleted_namespace_takes_everything_along(layout: Layout) -> Result<()
     infra.until_none(&MADE, CLUSTER_NAME).await
 }
 
+/// The credentials are deleted first, and so are on their way out during all the rest.
 async fn every_order_of_deletion_leaves_nothing() -> Result<()> {
-    let mut order = [(SECRET, "infra"), (KV_CLUSTER, "c"), (CLUSTER, "c"), (MACHINE, "m"), (KV_MACHINE, "m")];
-    for turn in 0..2 * order.len() {
+    let objects = [(KV_CLUSTER, "c"), (CLUSTER, "c"), (MACHINE, "m"), (KV_MACHINE, "m")];
+    let delete_in_order = async |mut number: usize| {
         let layout = Layout::apart().await?;
         layout.ready_cluster(json!({})).await?;
         ready_machine(&layout.api, "m").await?;
         until_held(&layout).await?;
-        for (kind, name) in order {
+        layout.api.delete(SECRET, "infra").await?;
+        // Each number below 4! picks another order.
+        let mut remaining = objects.to_vec();
+        for count in (1..=objects.len()).rev() {
+            let (kind, name) = remaining.remove(number % count);
+            number /= count;
             layout.api.delete(kind, name).await?;
-        }
-        for (kind, name) in order {
             layout.api.until_gone(kind, name).await?;
         }
-        layout.infra.until_none(&MADE, CLUSTER_NAME).await?;
-        if turn + 1 == order.len() { order.reverse() } else { order.rotate_left(1) }
-    }
-    Ok(())
+        layout.api.until_gone(SECRET, "infra").await?;
+        layout.infra.until_none(&MADE, CLUSTER_NAME).await
+    };
+    stream::iter(0..24).map(Ok).try_for_each_concurrent(4, delete_in_order).await
 }
 
 async fn lost_credentials_hold_deletion_until_the_vms_are_abandoned() -> Result<()> {
@@ -246,9 +251,16 @@ async fn a_cluster_that_is_no_longer_invited_still_loses_its_mirrors() -> Result
         )
         .await?;
     holder.api.annotate(SECRET, "infra", INVITED, None).await?;
-    machine(&api, "m", json!({})).await?;
-    api.until(KV_MACHINE, "m", |it| {
-        ["NamespaceNotAllowed", "Ready"].contains(&text(&condition(it, "Ready")["reason"]))
+    // Only a new machine is refused, and so shows that the provider has seen the invitation go.
+    eventually(async || {
+        let name = unique("m");
+        machine(&api, &name, json!({})).await?;
+        let reason = |machine: &Value| text(&condition(machine, "Ready")["reason"]).to_owned();
+        let judged = api
+            .until(KV_MACHINE, &name, |it| ["NamespaceNotAllowed", "Ready"].contains(&&*reason(it)))
+            .await?;
+        ensure!(reason(&judged) == "NamespaceNotAllowed", "the cluster is still invited");
+        Ok(())
     })
     .await?;
     api.delete(KV_CLUSTER, "c").await?;

@@ -188,12 +188,14 @@ async fn a_deadline_survives_a_restart_and_a_budget_holds_no_worker() -> Result<
     let vmi = drill.machine(with_disk(RWO)).await?;
     drill.guarded_pod(name(&vmi)).await?;
     drill.evict(&vmi).await?;
-    drill.until(&vmi, "Draining").await?;
+    // A worker that sat out the refusal would have to tell of a slow tenant instead.
+    drill.until_told(&vmi, "Draining", "disruption budget").await?;
     let before = drill.api.get(KV_MACHINE, name(&vmi)).await?;
     first.terminate().await?;
 
     let _second = provider(plane, &arguments).await?;
     ready_machine(drill.api, "other").await?;
+    poke(drill.api, name(&vmi)).await?;
     drill.assert_running(&vmi).await?;
     assert_eq!(
         drill.api.get(KV_MACHINE, name(&vmi)).await?["metadata"]["annotations"],
