@@ -19,6 +19,7 @@ pub mod node;
 pub mod pki;
 pub mod plane;
 pub mod process;
+pub mod relay;
 pub mod sandbox;
 pub mod stand_in;
 pub mod suite;

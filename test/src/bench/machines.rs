@@ -77,9 +77,12 @@ pub fn per_machine(requests: &[Request], machines: usize) -> f64 {
 }
 
 pub async fn capkv(stage: &Stage) -> Result<Daemon> {
+    capkv_with(&stage.account(PROVIDER_NAMESPACE, "capk-manager").await?)
+}
+
+pub fn capkv_with(kubeconfig: &str) -> Result<Daemon> {
     let arguments = format!(
-        "--kubeconfig={} --health-addr=0 --diagnostics-address=:{} --webhook-port=0",
-        stage.account(PROVIDER_NAMESPACE, "capk-manager").await?,
+        "--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=:{} --webhook-port=0",
         next_port()
     );
     Daemon::start(

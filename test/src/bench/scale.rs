@@ -12,6 +12,7 @@ use crate::api::{condition, text};
 use crate::kinds::*;
 use crate::management::PROVIDER_NAMESPACE;
 use crate::process::{Daemon, command};
+use crate::relay::Relay;
 use crate::sandbox;
 use crate::stand_in::cluster_api::is_provisioned;
 use crate::vm_specs;
@@ -89,7 +90,8 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
     column.add("… provider CPU", time, "s");
 
     drop(provider);
-    let provider = machines::capkv(&stage).await?;
+    let relay = Relay::to(&stage.management).await?;
+    let provider = machines::capkv_with(&relay.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?)?;
     until_started(&provider).await?;
     column.add(
         "… writes after a restart of the provider",
@@ -97,6 +99,14 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
         "",
     );
     column.add("… its peak memory then", provider.usage()?.0, "MiB");
+
+    relay.reset();
+    // A change that the provider answers shows that it is watching again.
+    api.patch(VMI, "last", json!({ "status": readiness(false) })).await?;
+    down.of("last").await?;
+    let mut reads = stage.take_requests_until_quiet().await?;
+    reads.retain(|request| !request.is_write());
+    column.add("… lists and reads after its connection is reset", reads.len() as f64, "");
     Ok(())
 }
 

@@ -39,6 +39,7 @@ mod machine_safety;
 mod manual;
 mod member_drain;
 mod members;
+mod metrics;
 mod node;
 mod openshift;
 mod process;

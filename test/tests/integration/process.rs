@@ -5,12 +5,14 @@ use capkv_lab::api::*;
 use capkv_lab::kinds::*;
 use capkv_lab::management::PROVIDER_NAMESPACE;
 use capkv_lab::process::{Signal, command};
+use capkv_lab::relay::Relay;
 use capkv_lab::wait::eventually;
 use capkv_lab::{network, sandbox};
 use serde_json::{Value, json};
 
 use crate::ccm::Tenant;
 use crate::fixtures::*;
+use crate::metrics::Metrics;
 
 capkv_lab::tests![
     bad_input_is_one_line_and_a_failure,
@@ -19,6 +21,7 @@ capkv_lab::tests![
     filters_leave_other_objects_alone,
     cross_namespace_use_can_be_allowed,
     a_restart_changes_nothing,
+    a_reset_connection_causes_no_list_and_no_read,
     one_provider_leads_until_its_api_server_is_lost,
     the_ccm_waits_for_the_go_ccms_lease,
 ];
@@ -92,12 +95,17 @@ async fn filters_leave_other_objects_alone() -> Result<()> {
         (api, api.create(KV_CLUSTER, "a", labelled("green")).await?),
         (api, api.create(KV_CLUSTER, "b", merged(labelled("blue"), managed)).await?),
     ];
-    // One worker takes them in order, so the last one's status shows that all were judged.
     cluster(api, labelled("blue")).await?;
-    let _provider =
-        provider(plane, &format!("--namespace={} --watch-filter=blue --concurrency=1", api.namespace))
-            .await?;
+    let metrics = Metrics::of_provider();
+    let arguments =
+        format!("--namespace={} --watch-filter=blue --concurrency=1 {}", api.namespace, metrics.flags());
+    let _provider = provider(plane, &arguments).await?;
     api.until_reason(KV_CLUSTER, "c", "Ready").await?;
+    // Once none waits, the one worker can take a new edit only after it has judged them all.
+    metrics.until(r#"capkv_queue_depth{kind="KubevirtCluster"}"#, |depth| depth == 0).await?;
+    let edited = api.patch(KV_CLUSTER, "c", json!({ "spec": { "networkKeepsAddresses": true } })).await?;
+    api.until(KV_CLUSTER, "c", |it| it["status"]["observedGeneration"] == edited["metadata"]["generation"])
+        .await?;
     for (api, object) in ignored {
         assert_eq!(api.get(KV_CLUSTER, name(&object)).await?, object);
     }
@@ -182,5 +190,28 @@ async fn the_ccm_waits_for_the_go_ccms_lease() -> Result<()> {
     assert!(ccm.terminate().await?.success());
     let lease = leases.get(LEASE, NAME).await?;
     assert_eq!(lease["spec"]["holderIdentity"].as_str().context("no holder")?, "");
+    Ok(())
+}
+
+async fn a_reset_connection_causes_no_list_and_no_read() -> Result<()> {
+    let plane = unattended().await?;
+    let api = plane.namespace(&unique("test")).await?;
+    let (relay, metrics) = (Relay::to(plane).await?, Metrics::of_provider());
+    let kubeconfig = relay.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?;
+    let arguments = format!("--kubeconfig={kubeconfig} --namespace={} {}", api.namespace, metrics.flags());
+    let _provider = provider(plane, &arguments).await?;
+    ready_cluster(&api, json!({})).await?;
+    ready_machine(&api, "m").await?;
+    poke(&api, "m").await?;
+    let requests = |verb: &str| format!(r#"capkv_api_requests_total{{cluster="management",verb="{verb}","#);
+    let reads =
+        async || anyhow::Ok((metrics.sum(&requests("list")).await?, metrics.sum(&requests("get")).await?));
+    let (before, watches) = (reads().await?, metrics.sum(&requests("watch")).await?);
+    assert!(before.0 > 0 && watches > 0);
+
+    relay.reset();
+    metrics.until(&requests("watch"), |count| count >= 2 * watches).await?;
+    poke(&api, "m").await?;
+    assert_eq!(reads().await?, before);
     Ok(())
 }

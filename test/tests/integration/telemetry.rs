@@ -19,10 +19,12 @@ use serde_json::json;
 
 use crate::ccm::*;
 use crate::fixtures::*;
+use crate::metrics::Metrics;
 
 capkv_lab::tests![
     only_the_monitors_account_reads_the_metrics,
-    both_controllers_tell_what_they_do_and_nothing_else
+    both_controllers_tell_what_they_do_and_nothing_else,
+    a_refused_write_counts_as_an_error,
 ];
 
 async fn only_the_monitors_account_reads_the_metrics() -> Result<()> {
@@ -181,4 +183,38 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
     }
     assert!(!spans.contains("hush") && !spans.contains(ADMIN_TOKEN));
     Ok(())
+}
+
+async fn a_refused_write_counts_as_an_error() -> Result<()> {
+    let plane = unattended().await?;
+    let tenant = Tenant::start_in(plane).await?;
+    let (api, of_provider, of_ccm) = (&tenant.infra, Metrics::of_provider(), Metrics::of_ccm());
+    let _provider =
+        provider(plane, &format!("--namespace={} {}", api.namespace, of_provider.flags())).await?;
+    let _ccm = tenant.ccm("", &of_ccm.flags())?;
+    let errors = |kind: &str| format!(r#"capkv_reconciles_total{{kind="{kind}",result="error"}}"#);
+    ready_cluster(api, json!({})).await?;
+    ready_machine(api, "fine").await?;
+    tenant.plane.api.create(NODE, "fine", json!({ "status": readiness("True") })).await?;
+    let (web, mirror) = expose(&tenant, "web", json!({})).await?;
+    until_backends(&tenant, &mirror, &[&tenant.address_of("fine", "").await?], node_port(&web)).await?;
+    assert_eq!(
+        (of_provider.sum(&errors("KubevirtMachine")).await?, of_ccm.sum(&errors("Service")).await?),
+        (0, 0)
+    );
+
+    machine(api, "misspelt", with_vm(json!({ "runStrategy": "Sometimes" }))).await?;
+    api.until_reason(KV_MACHINE, "misspelt", "VMCreateFailed").await?;
+    of_provider.until(&errors("KubevirtMachine"), |count| count > 0).await?;
+
+    let mut rules = api.get(ROLE, "ccm").await?["rules"].take();
+    for rule in rules.as_array_mut().context("no rules")? {
+        if rule["resources"] == json!(["endpointslices"]) {
+            rule["verbs"] = json!(["list", "watch"]);
+        }
+    }
+    api.patch(ROLE, "ccm", json!({ "rules": rules })).await?;
+    tenant.worker("second").await?;
+    tenant.api.until_event("web", "SyncLoadBalancerFailed").await?;
+    of_ccm.until(&errors("Service"), |count| count > 0).await
 }
