@@ -29,6 +29,7 @@ mod fleet;
 mod gitops;
 mod guest_identity;
 mod host_drain;
+mod imports;
 mod kubestellar;
 mod kubevirt_causes;
 mod limits;
@@ -85,6 +86,7 @@ fn main() {
             guest_identity::tests(),
             host_drain::tests(),
             host_drain::in_both_layouts(),
+            imports::tests(),
             kubestellar::tests(),
             kubevirt_causes::tests(),
             kubevirt_causes::in_both_layouts(),
