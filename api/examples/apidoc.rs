@@ -27,7 +27,8 @@ fn print_fields(path: &str, schema: &Value) {
             continue;
         }
         let (suffix, inner) = field.get("items").map_or(("", field), |items| ("[]", items));
-        let is_required = schema["required"].as_array().is_some_and(|all| all.iter().any(|it| it == name));
+        let is_required =
+            schema["required"].as_array().is_some_and(|all| all.iter().any(|required| required == name));
         let path = format!("{path}.{name}{suffix}");
         println!(
             "| `{path}`{} | {} | {description} |",

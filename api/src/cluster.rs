@@ -120,7 +120,7 @@ impl KubevirtClusterSpec {
 
     pub fn service_type(&self) -> &str {
         let stated = self.service_spec().and_then(|spec| spec.service_type.as_deref());
-        stated.filter(|it| !it.is_empty()).unwrap_or("ClusterIP")
+        stated.filter(|kind| !kind.is_empty()).unwrap_or("ClusterIP")
     }
 
     pub fn failure_domains(&self) -> &[DomainSpec] {

@@ -65,7 +65,9 @@ pub fn merge_transient(
     generation: Option<i64>,
     now: Timestamp,
 ) -> Vec<Condition> {
-    let stays = |it: &&Condition| !transient.contains(&it.kind.as_str()) || find(&fresh, &it.kind).is_some();
+    let stays = |condition: &&Condition| {
+        !transient.contains(&condition.kind.as_str()) || find(&fresh, &condition.kind).is_some()
+    };
     merge(&stored.iter().filter(stays).cloned().collect::<Vec<_>>(), fresh, generation, now)
 }
 

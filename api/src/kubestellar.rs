@@ -44,7 +44,7 @@ struct Destination {
 
 impl Binding {
     pub fn keep_vms(&mut self) {
-        self.spec.workload.namespace_scope.retain(|it| it.resource == "virtualmachines");
+        self.spec.workload.namespace_scope.retain(|selected| selected.resource == "virtualmachines");
         self.metadata.generation = None;
     }
 }
@@ -54,10 +54,15 @@ pub fn destinations<'a>(
     vm: &VirtualMachine,
     bindings: impl Iterator<Item = &'a Binding>,
 ) -> BTreeSet<String> {
-    let is_it =
-        |it: &Selected| (&*it.resource, &*it.namespace, &*it.name) == ("virtualmachines", vm.ns(), vm.name());
+    let is_it = |selected: &Selected| {
+        (&*selected.resource, &*selected.namespace, &*selected.name)
+            == ("virtualmachines", vm.ns(), vm.name())
+    };
     let selecting = bindings.filter(|binding| binding.spec.workload.namespace_scope.iter().any(is_it));
-    selecting.flat_map(|binding| &binding.spec.destinations).map(|it| it.cluster_id.clone()).collect()
+    selecting
+        .flat_map(|binding| &binding.spec.destinations)
+        .map(|destination| destination.cluster_id.clone())
+        .collect()
 }
 
 /// The instance that a ready VM must have somewhere, with its Node's addresses on `network`.
@@ -71,7 +76,7 @@ pub fn presumed_instance(
         return None;
     }
     let provided =
-        node.and_then(|node| node.annotation(PROVIDED_NODE_IP)).into_iter().flat_map(|it| it.split(','));
+        node.and_then(|node| node.annotation(PROVIDED_NODE_IP)).into_iter().flat_map(|list| list.split(','));
     let ips = provided.chain(node.into_iter().flat_map(Node::internal_ips));
     let interface = Interface {
         name: network.unwrap_or("default").into(),

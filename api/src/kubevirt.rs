@@ -93,8 +93,8 @@ pub struct Claim {
 impl Volume {
     /// A DataVolume's claim has its name.
     pub fn claim(&self) -> Option<&str> {
-        let direct = self.persistent_volume_claim.as_ref().map(|it| it.claim_name.as_str());
-        self.data_volume.as_ref().map(|it| it.name.as_str()).or(direct)
+        let direct = self.persistent_volume_claim.as_ref().map(|claim| claim.claim_name.as_str());
+        self.data_volume.as_ref().map(|data_volume| data_volume.name.as_str()).or(direct)
     }
 }
 
@@ -147,7 +147,9 @@ impl Condition {
 /// Whether only the launcher Pod's readiness gate keeps a guest that is not paused from being ready.
 /// The gate means "not paused", and KubeVirt sets it on a migration's new Pod just after the handover.
 fn waits_for_gate(conditions: &[Condition]) -> bool {
-    conditions.iter().any(|it| it.kind == "Ready" && it.reason == "ReadinessGatesNotReady")
+    conditions
+        .iter()
+        .any(|condition| condition.kind == "Ready" && condition.reason == "ReadinessGatesNotReady")
         && !is_paused(conditions)
 }
 
@@ -166,7 +168,7 @@ fn is_paused(conditions: &[Condition]) -> bool {
 /// The hostname that is stated, else the name up to its first dot.
 fn guest_hostname<'a>(stated: Option<&'a str>, name: &'a str) -> &'a str {
     let label = name.split('.').next().unwrap_or_default();
-    stated.filter(|it| !it.is_empty()).unwrap_or(&label[..label.floor_char_boundary(63)])
+    stated.filter(|hostname| !hostname.is_empty()).unwrap_or(&label[..label.floor_char_boundary(63)])
 }
 
 impl VirtualMachine {

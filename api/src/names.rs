@@ -209,7 +209,8 @@ mod tests {
             let id = String::from_utf8_lossy(input);
             let Some(vm) = vm_of_provider_id(&id) else { return false };
             let is_safe_in_a_path =
-                vm.bytes().all(|it| it.is_ascii_alphanumeric() || b".-".contains(&it)) && !vm.contains("..");
+                vm.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte))
+                    && !vm.contains("..");
             assert!(provider_id(vm) == id && is_safe_in_a_path && !vm.is_empty());
             true
         });

@@ -65,7 +65,7 @@ impl Node {
 
     /// The Ready condition, if it is true.
     pub fn readiness(&self) -> Option<&NodeCondition> {
-        self.status.as_ref()?.conditions.iter().find(|it| it.says_ready())
+        self.status.as_ref()?.conditions.iter().find(|condition| condition.says_ready())
     }
 
     pub fn is_ready(&self) -> bool {
@@ -88,7 +88,10 @@ impl Node {
     }
 
     pub fn internal_ips(&self) -> impl Iterator<Item = &str> {
-        self.addresses().iter().filter(|it| it.type_ == "InternalIP").map(|it| it.address.as_str())
+        self.addresses()
+            .iter()
+            .filter(|entry| entry.type_ == "InternalIP")
+            .map(|entry| entry.address.as_str())
     }
 
     /// For a cache, which should neither hold the other conditions nor wake anyone for them.

@@ -101,7 +101,7 @@ impl Endpoint {
 
     /// The name of its target, if that is of this kind.
     pub fn target(&self, kind: &str) -> Option<&str> {
-        self.target_ref.as_ref().filter(|it| it.kind == kind).map(|it| it.name.as_str())
+        self.target_ref.as_ref().filter(|target| target.kind == kind).map(|target| target.name.as_str())
     }
 
     /// Drops all but where it runs and whether it is ready.

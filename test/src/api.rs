@@ -85,8 +85,8 @@ impl Api {
         present: bool,
     ) -> Result<()> {
         let held = items(&object["metadata"]["finalizers"]);
-        if held.iter().any(|it| it == finalizer) != present {
-            let others = held.iter().map(text).filter(|it| *it != finalizer);
+        if held.iter().any(|other| other == finalizer) != present {
+            let others = held.iter().map(text).filter(|other| *other != finalizer);
             let finalizers: Vec<_> = others.chain(present.then_some(finalizer)).collect();
             let metadata =
                 json!({ "finalizers": finalizers, "resourceVersion": object["metadata"]["resourceVersion"] });
@@ -175,7 +175,7 @@ impl Api {
     pub async fn identities(&self, kinds: &[Kind]) -> Result<Vec<String>> {
         let mut identities = Vec::new();
         for kind in kinds {
-            for object in self.list(*kind, "").await?.iter().filter(|it| !is_deleting(it)) {
+            for object in self.list(*kind, "").await?.iter().filter(|object| !is_deleting(object)) {
                 identities.push(format!("{} {} {}", kind.name, name(object), object["metadata"]["uid"]));
             }
         }
@@ -203,8 +203,9 @@ impl Api {
     pub async fn until_event(&self, about: &str, reason: &str) -> Result<String> {
         eventually(|| async {
             let events = self.list(EVENT, "").await?;
-            let event =
-                events.iter().find(|it| it["involvedObject"]["name"] == about && it["reason"] == reason);
+            let event = events
+                .iter()
+                .find(|event| event["involvedObject"]["name"] == about && event["reason"] == reason);
             Ok(text(&event.with_context(|| format!("no {reason} Event about {about}"))?["message"])
                 .to_owned())
         })
@@ -260,7 +261,10 @@ pub fn is_deleting(object: &Value) -> bool {
 
 /// Null if the object has no such condition.
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    items(&object["status"]["conditions"]).iter().find(|it| it["type"] == kind).unwrap_or(&Value::Null)
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|condition| condition["type"] == kind)
+        .unwrap_or(&Value::Null)
 }
 
 pub fn is_ready(object: &Value) -> bool {

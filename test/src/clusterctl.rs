@@ -93,7 +93,9 @@ pub async fn init(plane: &Plane, infrastructure: &str) -> Result<String> {
 /// Waits until every Deployment is available, `except` the one of this name.
 pub async fn until_serving(plane: &Plane, except: &str) -> Result<()> {
     within(LONG_PATIENCE, || async {
-        for deployment in plane.api.list(DEPLOYMENT, "").await?.iter().filter(|it| name(it) != except) {
+        for deployment in
+            plane.api.list(DEPLOYMENT, "").await?.iter().filter(|deployment| name(deployment) != except)
+        {
             ensure!(deployment["status"]["availableReplicas"] == 1, "{} is not available", name(deployment));
         }
         Ok(())
@@ -119,7 +121,7 @@ pub async fn until_machines(api: &Api, cluster: &str, count: usize, gone: &[Valu
         for machine in &machines {
             let (status, ready) = (&machine["status"], condition(machine, "Ready"));
             ensure!(
-                !is_deleting(machine) && gone.iter().all(|it| name(it) != name(machine)),
+                !is_deleting(machine) && gone.iter().all(|old| name(old) != name(machine)),
                 "{} remains",
                 name(machine)
             );

@@ -14,8 +14,8 @@ pub async fn pods(api: &Api, vmi: &Value) -> Result<Vec<Value>> {
 
 /// The Pod in which the guest runs.
 pub async fn pod(api: &Api, vmi: &Value) -> Result<Value> {
-    let holds_guest = |it: &Value| {
-        it["spec"]["nodeName"] == vmi["status"]["nodeName"] && it["status"]["phase"] == "Running"
+    let holds_guest = |pod: &Value| {
+        pod["spec"]["nodeName"] == vmi["status"]["nodeName"] && pod["status"]["phase"] == "Running"
     };
     let found = pods(api, vmi).await?.into_iter().find(holds_guest);
     found.with_context(|| format!("VMI {} has no running Pod", name(vmi)))

@@ -77,6 +77,8 @@ impl Management {
 
     pub async fn until_available(&self, namespace: &str, deployment: &str) -> Result<()> {
         let api = self.plane.api.within(namespace);
-        api.until(DEPLOYMENT, deployment, |it| it["status"]["availableReplicas"] == 1).await.map(drop)
+        api.until(DEPLOYMENT, deployment, |deployment| deployment["status"]["availableReplicas"] == 1)
+            .await
+            .map(drop)
     }
 }

@@ -14,7 +14,7 @@ pub fn render(template: &str, value_of: impl Fn(&str) -> Option<String>) -> Resu
     for part in parts {
         let (variable, rest) = part.split_once('}').context("a variable lacks its closing brace")?;
         let (name, default) =
-            variable.split_once(":=").map_or((variable, None), |(name, it)| (name, Some(it)));
+            variable.split_once(":=").map_or((variable, None), |(name, default)| (name, Some(default)));
         let value = value_of(name.trim()).or(default.map(Into::into));
         rendered += &value.with_context(|| format!("set the variable {name} in the environment"))?;
         rendered += rest;
@@ -62,6 +62,6 @@ fn convert(value: &mut Value) {
 pub async fn example(path: &str, variables: &[(&str, &str)]) -> Result<String> {
     let template = run(command("kubectl", "kustomize").arg(sandbox::repository().join(path))).await?;
     render(&template, |wanted| {
-        variables.iter().find(|(name, _)| *name == wanted).map(|(_, it)| it.to_string())
+        variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.to_string())
     })
 }

@@ -33,9 +33,11 @@ pub async fn check_every_command(clusterctl: Option<&Path>) -> Result<usize> {
     for (language, text) in blocks()? {
         let script = match language.as_str() {
             "sh" => text,
-            "console" => {
-                text.lines().filter_map(|line| line.strip_prefix("$ ")).flat_map(|it| [it, "\n"]).collect()
-            }
+            "console" => text
+                .lines()
+                .filter_map(|line| line.strip_prefix("$ "))
+                .flat_map(|command| [command, "\n"])
+                .collect(),
             _ => continue,
         };
         check_commands(&script, clusterctl).await.with_context(|| script.clone())?;

@@ -212,6 +212,6 @@ pub fn kubeconfig(address: &str, authority: &str, token: &str, namespace: &str) 
 fn find(folder: &Path, file: &str) -> Result<PathBuf> {
     let below = std::fs::read_dir(folder).with_context(|| format!("CAPKV_UPSTREAM: {}", folder.display()))?;
     let mut candidates =
-        below.flatten().map(|entry| entry.path()).chain([folder.into()]).map(|it| it.join(file));
+        below.flatten().map(|entry| entry.path()).chain([folder.into()]).map(|place| place.join(file));
     candidates.find(|path| path.exists()).with_context(|| format!("CAPKV_UPSTREAM has no {file}"))
 }

@@ -34,8 +34,9 @@ impl Tenant {
     pub async fn until_nodes(&self, count: u64) -> Result<String> {
         for node in self.api.until_all_ready(NODE, count).await? {
             let waits = |taint: &Value| text(&taint["key"]).ends_with("/uninitialized");
-            let done = |it: &Value| {
-                it["spec"]["providerID"].is_string() && !items(&it["spec"]["taints"]).iter().any(waits)
+            let done = |object: &Value| {
+                object["spec"]["providerID"].is_string()
+                    && !items(&object["spec"]["taints"]).iter().any(waits)
             };
             self.api.until(NODE, name(&node), done).await?;
         }

@@ -231,8 +231,9 @@ impl CloudConfig {
 
     /// The other files that this one names.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        let kubeconfigs = self.failure_domains.iter().map(|it| &it.kubeconfig).chain([&self.kubeconfig]);
-        kubeconfigs.filter_map(|it| as_file(it)).chain(self.namespace_file.as_deref())
+        let kubeconfigs =
+            self.failure_domains.iter().map(|domain| &domain.kubeconfig).chain([&self.kubeconfig]);
+        kubeconfigs.filter_map(|kubeconfig| as_file(kubeconfig)).chain(self.namespace_file.as_deref())
     }
 
     pub fn names_an_infra_cluster(&self) -> bool {
@@ -345,8 +346,13 @@ mod tests {
                 return false;
             };
             unused.iter().for_each(|key| _ = nearest_key(key));
-            let namespaces = config.failure_domains.iter().map(|it| &it.namespace).chain([&config.namespace]);
-            assert!(namespaces.flat_map(|it| it.bytes()).all(|it| it.is_ascii_alphanumeric() || it == b'-'));
+            let namespaces =
+                config.failure_domains.iter().map(|domain| &domain.namespace).chain([&config.namespace]);
+            assert!(
+                namespaces
+                    .flat_map(|namespace| namespace.bytes())
+                    .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+            );
             true
         });
     }

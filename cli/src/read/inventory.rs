@@ -60,18 +60,24 @@ impl Inventory {
     /// The part of one namespace's inventory that belongs to this Cluster.
     pub fn of_cluster(&self, cluster: &Cluster) -> Self {
         let name = cluster.name();
-        let is_member = |it: &&KubevirtMachine| self.cluster_name(it) == Some(name);
+        let is_member = |machine: &&KubevirtMachine| self.cluster_name(machine) == Some(name);
         Self {
             clusters: vec![cluster.clone()],
-            machines: self.machines.iter().filter(|it| it.spec.cluster_name == name).cloned().collect(),
-            pools: self.pools.iter().filter(|it| it.spec.cluster_name == name).cloned().collect(),
+            machines: self
+                .machines
+                .iter()
+                .filter(|machine| machine.spec.cluster_name == name)
+                .cloned()
+                .collect(),
+            pools: self.pools.iter().filter(|pool| pool.spec.cluster_name == name).cloned().collect(),
             kubevirt_clusters: self.infrastructure(cluster).into_iter().cloned().collect(),
             kubevirt_machines: self.kubevirt_machines.iter().filter(is_member).cloned().collect(),
         }
     }
 
     pub fn infrastructure(&self, cluster: &Cluster) -> Option<&KubevirtCluster> {
-        let reference = Some(&cluster.spec.infrastructure_ref).filter(|it| it.kind == "KubevirtCluster")?;
+        let reference =
+            Some(&cluster.spec.infrastructure_ref).filter(|reference| reference.kind == "KubevirtCluster")?;
         find(&self.kubevirt_clusters, cluster.ns(), &reference.name)
     }
 
@@ -81,7 +87,9 @@ impl Inventory {
             // A Cluster API older than ours shows no Clusters.
             None => {
                 let mut all = self.kubevirt_clusters.iter();
-                all.find(|it| it.ns() == namespace && capi::owner(*it, "Cluster") == Some(cluster))
+                all.find(|object| {
+                    object.ns() == namespace && capi::owner(*object, "Cluster") == Some(cluster)
+                })
             }
         }
     }
@@ -106,7 +114,8 @@ impl Inventory {
     }
 
     pub fn domain(&self, machine: &KubevirtMachine) -> Option<&DomainSpec> {
-        let reported = machine.status.as_ref().map(|it| &it.failure_domain).filter(|it| !it.is_empty());
+        let reported =
+            machine.status.as_ref().map(|status| &status.failure_domain).filter(|domain| !domain.is_empty());
         self.parent(machine)?.domain(reported.or_else(|| Some(&self.owner(machine)?.spec.failure_domain))?)
     }
 
@@ -143,11 +152,11 @@ pub fn domain_location(cluster: &KubevirtCluster, domain: &DomainSpec) -> Locati
 }
 
 pub fn template_namespace(machine: &KubevirtMachine) -> Option<&str> {
-    machine.spec.vm_metadata()?.namespace.as_deref().filter(|it| !it.is_empty())
+    machine.spec.vm_metadata()?.namespace.as_deref().filter(|namespace| !namespace.is_empty())
 }
 
 pub fn find<'a, K: Meta>(objects: &'a [K], namespace: &str, name: &str) -> Option<&'a K> {
-    objects.iter().find(|it| it.name() == name && it.ns() == namespace)
+    objects.iter().find(|object| object.name() == name && object.ns() == namespace)
 }
 
 pub fn recorded_namespace(object: &impl Meta) -> Option<&str> {
@@ -166,7 +175,7 @@ mod tests {
     fn a_machine_is_sought_where_the_provider_would_seek_it() {
         let recorded = |secret: Option<&str>, namespace| {
             let mut annotations = json!({ annotation::INFRA_NAMESPACE: namespace });
-            secret.inspect(|it| annotations[annotation::INFRA_SECRET] = json!(it));
+            secret.inspect(|secret| annotations[annotation::INFRA_SECRET] = json!(secret));
             json!({ "annotations": annotations })
         };
         let domains = json!([{ "name": "far", "infraClusterSecretRef": { "name": "far" } }]);
@@ -201,7 +210,7 @@ mod tests {
                 ..Inventory::default()
             };
             let location = inventory.machine_location(&object("n/m", machine.clone()));
-            let found = location.secret.map(|it| it.to_string());
+            let found = location.secret.map(|secret| secret.to_string());
             assert_eq!((found.as_deref(), location.namespace.as_deref()), (secret, namespace), "{machine}");
         }
     }

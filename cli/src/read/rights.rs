@@ -36,7 +36,8 @@ pub fn election_rules() -> Result<Vec<PolicyRule>> {
 
 fn rules(manifest: &str, role: &str) -> Result<Vec<PolicyRule>> {
     let objects: Vec<Value> = serde_saphyr::from_multiple(manifest)?;
-    let found = objects.iter().find(|it| it["metadata"]["name"] == role && it["rules"].is_array());
+    let found =
+        objects.iter().find(|object| object["metadata"]["name"] == role && object["rules"].is_array());
     Ok(serde_json::from_value(found.with_context(|| format!("this build lacks {role}"))?["rules"].clone())?)
 }
 
@@ -79,7 +80,9 @@ mod tests {
         for rules in [infra_rules(), provider_rules(), election_rules()] {
             let rights = spell_out(&rules.unwrap());
             assert!(!rights.is_empty());
-            assert!(rights.iter().all(|it| it.verb != "*" && it.resource != "*" && it.group != "*"));
+            assert!(
+                rights.iter().all(|right| right.verb != "*" && right.resource != "*" && right.group != "*")
+            );
         }
     }
 }

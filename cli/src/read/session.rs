@@ -26,10 +26,14 @@ impl Session {
             let merged = Kubeconfig::read_from(path).and_then(|next| file.merge(next));
             file = merged.map_err(|error| anyhow!(describe(error))).with_context(|| named(path))?;
         }
-        file.current_context = target.context.clone().or(file.current_context).filter(|it| !it.is_empty());
+        file.current_context =
+            target.context.clone().or(file.current_context).filter(|name| !name.is_empty());
         let client = match &file.current_context {
             Some(name) => {
-                ensure!(file.contexts.iter().any(|it| it.name == *name), "there is no context {name:?}");
+                ensure!(
+                    file.contexts.iter().any(|context| context.name == *name),
+                    "there is no context {name:?}"
+                );
                 Client::new(file.clone().try_into().map_err(|error| anyhow!(describe(error)))?)?
             }
             None if paths.is_empty() => connect_in_cluster(None)
@@ -44,9 +48,9 @@ impl Session {
     /// The name and settings of the context's cluster.
     pub fn cluster(&self) -> Option<(&str, &Cluster)> {
         let current = self.file.current_context.as_ref()?;
-        let context = self.file.contexts.iter().find(|it| it.name == *current)?.context.as_ref()?;
+        let context = self.file.contexts.iter().find(|context| context.name == *current)?.context.as_ref()?;
         let NamedCluster { name, cluster, .. } =
-            self.file.clusters.iter().find(|it| it.name == context.cluster)?;
+            self.file.clusters.iter().find(|cluster| cluster.name == context.cluster)?;
         Some((name, cluster.as_ref()?))
     }
 }

@@ -83,7 +83,7 @@ impl Survey {
     }
 
     async fn visit(&mut self, management: &Reader, locations: &[Location]) -> Readers {
-        let secrets: BTreeSet<_> = locations.iter().filter_map(|it| it.secret.as_ref()).collect();
+        let secrets: BTreeSet<_> = locations.iter().filter_map(|location| location.secret.as_ref()).collect();
         let mut follows = stream::iter(secrets)
             .map(async |secret| (secret, management.follow(secret, Role::Infra).await))
             .buffer_unordered(CLUSTERS_AT_ONCE);
@@ -94,7 +94,7 @@ impl Survey {
         }
 
         let mut machines: BTreeMap<_, Vec<&str>> =
-            locations.iter().map(|it| (self.place(it), vec![])).collect();
+            locations.iter().map(|location| (self.place(location), vec![])).collect();
         for machine in &self.inventory.kubevirt_machines {
             machines.entry(self.machine_place(machine)).or_default().push(machine.name());
         }
@@ -110,7 +110,7 @@ impl Survey {
             |secret: &_| self.sites.iter().any(|(place, site)| place.secret == *secret && site.is_ok());
         ways.into_iter()
             .filter(|(secret, _)| answered(secret))
-            .filter_map(|(it, way)| Some((it, way.ok()?)))
+            .filter_map(|(secret, way)| Some((secret, way.ok()?)))
             .collect()
     }
 
@@ -220,11 +220,15 @@ impl TenantSnapshot {
 
         let pending = services.iter().flatten().filter(|service| ingress(service).is_empty());
         let namespaces: BTreeSet<_> = pending.map(Meta::ns).collect();
-        let lists = namespaces.into_iter().take(MAX_EVENT_NAMESPACES).map(|it| reader.list::<Event>(it, ""));
+        let lists = namespaces
+            .into_iter()
+            .take(MAX_EVENT_NAMESPACES)
+            .map(|namespace| reader.list::<Event>(namespace, ""));
         // They only explain a wait, so it is no loss if they cannot be read.
         let events = join_all(lists).await.into_iter().flatten().flatten();
-        let mut warnings: Vec<_> = events.filter(|it| it.type_.as_deref() == Some("Warning")).collect();
-        warnings.sort_by_key(|it| it.last_timestamp.clone().or(it.metadata.creation_timestamp.clone()));
+        let mut warnings: Vec<_> = events.filter(|event| event.type_.as_deref() == Some("Warning")).collect();
+        warnings
+            .sort_by_key(|event| event.last_timestamp.clone().or(event.metadata.creation_timestamp.clone()));
         Ok(Self { server: reader.client.server().into(), uid, nodes, api_servers, services, warnings })
     }
 
@@ -254,7 +258,12 @@ pub fn is_load_balancer(service: &Service) -> bool {
 
 /// A load balancer's addresses and hostnames.
 pub fn ingress(service: &Service) -> Vec<&str> {
-    let entries = service.status.iter().flat_map(|it| &it.load_balancer).flat_map(|it| &it.ingress).flatten();
+    let entries = service
+        .status
+        .iter()
+        .flat_map(|status| &status.load_balancer)
+        .flat_map(|balancer| &balancer.ingress)
+        .flatten();
     entries
         .filter_map(|LoadBalancerIngress { ip, hostname, .. }| ip.as_deref().or(hostname.as_deref()))
         .collect()

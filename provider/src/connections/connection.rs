@@ -212,7 +212,7 @@ fn trim_node(node: &mut Node) {
         for ready in status.conditions.iter_mut().filter(|_| !needs_heartbeat) {
             ready.last_heartbeat_time = None;
         }
-        status.addresses.retain(|it| it.type_ == "InternalIP");
+        status.addresses.retain(|address| address.type_ == "InternalIP");
         status.addresses.truncate(2);
         status.node_info = Default::default();
     }

@@ -89,10 +89,13 @@ struct Machine {
 
 /// Answers in the version asked, as the Go provider's configuration asks in v1beta1, and on creation too.
 fn answer(Review { api_version, request }: &Review) -> Value {
-    let [old, new] = [&request.old_object, &request.object]
-        .map(|it| it.as_ref().and_then(|it| it.spec.template.spec.as_deref()).map(RawValue::get));
-    let mark =
-        request.object.as_ref().and_then(|it| it.metadata.annotations.as_ref()?.topology_dry_run.as_ref());
+    let [old, new] = [&request.old_object, &request.object].map(|object| {
+        object.as_ref().and_then(|template| template.spec.template.spec.as_deref()).map(RawValue::get)
+    });
+    let mark = request
+        .object
+        .as_ref()
+        .and_then(|object| object.metadata.annotations.as_ref()?.topology_dry_run.as_ref());
     let allowed =
         request.operation != "UPDATE" || (request.dry_run == Some(true) && mark.is_some()) || old == new;
     let mut response = json!({ "uid": request.uid, "allowed": allowed });

@@ -41,10 +41,10 @@ pub fn choose(disks: &mut Vec<Value>, volumes: &[Value], devices: &Value) {
         name.is_string()
             && !has_source(name, &CLOUD_INIT_SOURCES)
             && !has_source(name, &DATA_SOURCES)
-            && !listed("filesystems").any(|it| it["name"] == **name)
+            && !listed("filesystems").any(|filesystem| filesystem["name"] == **name)
             && !disks.iter().any(|disk| disk["name"] == **name && is_cdrom(disk))
     };
-    let Some(root) = disks.iter().chain(volumes).map(|it| &it["name"]).find(can_boot).cloned() else {
+    let Some(root) = disks.iter().chain(volumes).map(|entry| &entry["name"]).find(can_boot).cloned() else {
         return;
     };
     let index = disks.iter().position(|disk| disk["name"] == root).unwrap_or_else(|| {

@@ -36,8 +36,8 @@ pub fn obstacle(
     let Some(domain) = listed(Some(owner), Some(parent)) else {
         // Whatever manages such a cluster publishes its own domains, and places the VMs by other means.
         let mut published = parent.status.iter().flat_map(|status| &status.failure_domains).flatten();
-        let is_known =
-            parent.annotation(annotation::MANAGED_BY).is_some() && published.any(|it| it.name == *name);
+        let is_known = parent.annotation(annotation::MANAGED_BY).is_some()
+            && published.any(|domain| domain.name == *name);
         let message = format!(
             "KubevirtCluster {} has no failure domain {name:?}. Add it to spec.failureDomains, or name another",
             parent.name()
@@ -58,9 +58,9 @@ pub fn obstacle(
 
 /// The annotations by which a machine remembers its domain.
 pub fn record(domain: Option<&DomainSpec>) -> [(&'static str, Option<&str>); 3] {
-    let has_credentials = domain.and_then(|it| it.infra_cluster_secret_ref.as_ref()?.name.as_deref());
+    let has_credentials = domain.and_then(|domain| domain.infra_cluster_secret_ref.as_ref()?.name.as_deref());
     [
-        (annotation::FAILURE_DOMAIN, domain.map(|it| it.name.as_str())),
+        (annotation::FAILURE_DOMAIN, domain.map(|domain| domain.name.as_str())),
         (annotation::DOMAIN_CREDENTIALS, has_credentials.filter(|name| !name.is_empty()).map(|_| "")),
         (annotation::DESTINATION, domain.and_then(destination)),
     ]

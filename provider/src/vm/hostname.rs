@@ -9,14 +9,14 @@ use serde_json::Value;
 /// The hostname that the machine's template gives.
 pub fn stated(machine: &KubevirtMachine) -> Option<String> {
     let spec = Value::Object(machine.spec.vm_spec());
-    spec["template"]["spec"]["hostname"].as_str().filter(|it| !it.is_empty()).map(Into::into)
+    spec["template"]["spec"]["hostname"].as_str().filter(|hostname| !hostname.is_empty()).map(Into::into)
 }
 
 /// Whether `other` is another machine of the cluster that may have this hostname.
 pub fn is_rival(other: &KubevirtMachine, machine: &KubevirtMachine, cluster: &str, hostname: &str) -> bool {
     other.ns() == machine.ns()
         && other.name() != machine.name()
-        && other.label(label::CLUSTER_NAME).is_none_or(|it| it == cluster)
+        && other.label(label::CLUSTER_NAME).is_none_or(|label| label == cluster)
         && (other.name() == hostname || stated(other).as_deref() == Some(hostname))
 }
 

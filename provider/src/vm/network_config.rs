@@ -33,7 +33,10 @@ pub fn validate(spec: &KubevirtMachineSpec, interfaces: &[Interface]) -> Result<
         return Err("spec.staticAddresses and spec.cloudInit.networkDataSecretRef exclude each other".into());
     }
     for request in spec.static_addresses() {
-        if !interfaces.iter().any(|it| it.network == request.network && !it.is_on_pod_network) {
+        if !interfaces
+            .iter()
+            .any(|interface| interface.network == request.network && !interface.is_on_pod_network)
+        {
             return Err(format!(
                 "spec.staticAddresses: the template has no interface on a secondary network {:?}",
                 request.network
@@ -48,7 +51,7 @@ pub fn validate(spec: &KubevirtMachineSpec, interfaces: &[Interface]) -> Result<
 
 /// JSON, which is also YAML.
 pub fn render(kind: CloudInitKind, interfaces: &[Interface], addresses: &[AssignedAddress]) -> String {
-    let has_pod_network = interfaces.iter().any(|it| it.is_on_pod_network);
+    let has_pod_network = interfaces.iter().any(|interface| interface.is_on_pod_network);
     let mut routed_families = Vec::new();
     let mut links = Vec::new();
     for (index, interface) in interfaces.iter().enumerate() {
@@ -127,7 +130,7 @@ fn openstack(links: &[Link]) -> Value {
     }
     let links: Vec<_> = links
         .iter()
-        .map(|it| json!({ "id": it.id, "type": "phy", "ethernet_mac_address": it.mac }))
+        .map(|link| json!({ "id": link.id, "type": "phy", "ethernet_mac_address": link.mac }))
         .collect();
     json!({ "links": links, "networks": networks, "services": services })
 }
@@ -166,7 +169,11 @@ mod tests {
         let data: Value =
             render(CloudInitKind::ConfigDrive, &interfaces, &assigned.collect::<Vec<_>>()).parse().unwrap();
         let networks = data["networks"].as_array().unwrap();
-        networks.iter().filter_map(|it| it["routes"][0]["gateway"].as_str()).map(Into::into).collect()
+        networks
+            .iter()
+            .filter_map(|network| network["routes"][0]["gateway"].as_str())
+            .map(Into::into)
+            .collect()
     }
 
     #[test]

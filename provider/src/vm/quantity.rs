@@ -9,7 +9,7 @@ pub fn parse(text: &str) -> Option<f64> {
     let unsigned = text.strip_prefix('+').unwrap_or(text);
     let (digits, suffix) =
         unsigned.split_at(unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()));
-    let power = |suffixes: &[&str]| suffixes.iter().position(|it| *it == suffix).map(|at| at as i32);
+    let power = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix).map(|at| at as i32);
     // Scaling in the text keeps 3000m at exactly 3.
     let scaled = |exponent: i32| format!("{digits}e{exponent}").parse::<f64>().ok();
     let value = match (power(&BINARY), power(&DECIMAL)) {
@@ -56,7 +56,7 @@ mod tests {
             assert!(
                 value > 0.0
                     && value.is_finite()
-                    && text.bytes().all(|it| it.is_ascii_alphanumeric() || b"+-.".contains(&it))
+                    && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte))
             );
             true
         });

@@ -15,7 +15,8 @@ const PASST_ADVICE: &str = "With no `ports` on its interface, passt opens a sock
 
 /// A verdict if the VM will not run again. One that is merely stopped can be started.
 pub fn terminal(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>) -> Option<Verdict> {
-    let cause = match vm.label(label::VM_IS_TERMINAL).or(vmi.and_then(|it| it.label(label::VM_IS_TERMINAL))) {
+    let cause = match vm.label(label::VM_IS_TERMINAL).or(vmi.and_then(|vmi| vmi.label(label::VM_IS_TERMINAL)))
+    {
         Some(value) => format!("is labelled {}={value}", label::VM_IS_TERMINAL),
         None if vm.spec.run_strategy == "Once" && vmi?.has_ended() && !vmi?.is_deleting() => {
             "has ended, and runs only once".into()
@@ -42,14 +43,15 @@ pub fn why_not_ready(
         vmi.is_some() || !matches!(vm.state(), "Stopped" | "CrashLoopBackOff" | "Provisioning");
     let (present, past) = match sync_error(vm, vmi) {
         error if has_instance => (error.or(failure), last_error),
-        error => (failure, last_error.or(error.map(|it| it.message.as_str()))),
+        error => (failure, last_error.or(error.map(|error| error.message.as_str()))),
     };
     let disk = data_volumes.iter().find_map(|volume| unfinished(volume));
     if let Some(disk) = disk.as_ref().filter(|disk| disk.severity == Severity::Problem || present.is_none()) {
         return disk.clone();
     }
 
-    let state = Some(vm.state()).filter(|it| !it.is_empty()).unwrap_or("KubeVirt has not reported on it yet");
+    let state =
+        Some(vm.state()).filter(|state| !state.is_empty()).unwrap_or("KubeVirt has not reported on it yet");
     let mut message = format!("The VM is not ready: {state}");
     let is_problem = match (present, past) {
         (Some(error), _) => {
@@ -61,16 +63,16 @@ pub fn why_not_ready(
             true
         }
         (None, None) => {
-            let pause = vm.condition("Paused").filter(|it| it.is_true() && state == "Paused");
+            let pause = vm.condition("Paused").filter(|paused| paused.is_true() && state == "Paused");
             let unready = vmi.filter(|vmi| vmi.is_running()).and_then(|vmi| vmi.condition("Ready"));
-            if let Some(cause) = pause.or(unready).filter(|it| !it.message.is_empty()) {
+            if let Some(cause) = pause.or(unready).filter(|condition| !condition.message.is_empty()) {
                 message += &format!(": {}", shortened(&cause.message));
             }
-            state == "CrashLoopBackOff" || pause.is_some_and(|it| it.reason == "PausedIOError")
+            state == "CrashLoopBackOff" || pause.is_some_and(|pause| pause.reason == "PausedIOError")
         }
     };
-    let error = present.map(|it| it.message.as_str()).or(past);
-    for sentence in disk.map(|it| it.message).into_iter().chain(advice(vm, vmi, error)) {
+    let error = present.map(|condition| condition.message.as_str()).or(past);
+    for sentence in disk.map(|disk| disk.message).into_iter().chain(advice(vm, vmi, error)) {
         message = format!("{}. {sentence}", message.trim_end_matches('.'));
     }
     if is_problem {
@@ -86,7 +88,7 @@ pub fn sync_error<'a>(
     vmi: Option<&'a VirtualMachineInstance>,
 ) -> Option<&'a Condition> {
     let conditions = [vmi.and_then(|vmi| vmi.condition("Synchronized")), vm.condition("Synchronized")];
-    conditions.into_iter().flatten().find(|it| !it.is_true() && !it.message.is_empty())
+    conditions.into_iter().flatten().find(|condition| !condition.is_true() && !condition.message.is_empty())
 }
 
 /// Every VM with a persistent TPM or EFI state waits for the claim that holds it.
@@ -118,9 +120,12 @@ pub fn shortened(error: &str) -> String {
 
 fn advice(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>, error: Option<&str>) -> Option<String> {
     let mut interfaces = vm.spec.template.spec.domain.devices.interfaces.iter();
-    let may_be_passt = error
-        .map_or(vm.state() == "CrashLoopBackOff", |it| it.contains("passt") || it.contains("open files"));
-    if may_be_passt && interfaces.any(|it| it.passt_binding.is_some() && it.ports.is_empty()) {
+    let may_be_passt = error.map_or(vm.state() == "CrashLoopBackOff", |error| {
+        error.contains("passt") || error.contains("open files")
+    });
+    if may_be_passt
+        && interfaces.any(|interface| interface.passt_binding.is_some() && interface.ports.is_empty())
+    {
         return Some(PASST_ADVICE.into());
     }
     if vm.waits_to_be_started() {
@@ -131,7 +136,7 @@ fn advice(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>, error: Opti
         return waiting_for_stop(vmi);
     }
     // Kubernetes gives no reason when it takes the Pods of a silent Node for not ready, and later evicts them.
-    let ready = vmi.condition("Ready").filter(|it| matches!(it.reason.as_str(), "" | "PodTerminating"));
+    let ready = vmi.condition("Ready").filter(|ready| matches!(ready.reason.as_str(), "" | "PodTerminating"));
     let host = vmi.host().filter(|_| vmi.is_running() && ready.is_some())?;
     Some(format!("It is on host {host}. {}", if_host_is_lost()))
 }
@@ -139,18 +144,21 @@ fn advice(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>, error: Opti
 fn unfinished(volume: &DataVolume) -> Option<Verdict> {
     let status = volume.status.clone().unwrap_or_default();
     let obstacle = |kind: &str| {
-        status.conditions.iter().find(|it| it.kind == kind && !it.is_true() && !it.message.is_empty())
+        status
+            .conditions
+            .iter()
+            .find(|condition| condition.kind == kind && !condition.is_true() && !condition.message.is_empty())
     };
     let obstacle = obstacle("Running").or(obstacle("Bound"));
     let progress = status.progress.ends_with('%').then_some(status.progress.as_str());
     let details = [
-        Some(status.phase.as_str()).filter(|it| !it.is_empty()),
+        Some(status.phase.as_str()).filter(|phase| !phase.is_empty()),
         progress,
-        obstacle.map(|it| it.message.as_str()),
+        obstacle.map(|obstacle| obstacle.message.as_str()),
     ];
     let details: Vec<_> = details.into_iter().flatten().collect();
     let message = format!("DataVolume {} is not ready: {}", volume.name(), details.join(", "));
-    Some(match (status.phase.as_str(), obstacle.map(|it| it.reason.as_str())) {
+    Some(match (status.phase.as_str(), obstacle.map(|obstacle| obstacle.reason.as_str())) {
         ("Succeeded", _) => return None,
         (_, Some("ImagePullFailed")) => Verdict::problem(Reason::DVImagePullFailed, message),
         ("Failed", _) | (_, Some("Error" | "CrashLoopBackOff")) => {

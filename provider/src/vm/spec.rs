@@ -77,7 +77,7 @@ pub fn build(
     let mut labels = without_tracking_keys(metadata.labels);
     labels.extend(ownership);
     labels.extend(
-        domain.and_then(|it| Some((label::DESTINATION.into(), it.kube_stellar.clone()?.destination))),
+        domain.and_then(|domain| Some((label::DESTINATION.into(), domain.kube_stellar.clone()?.destination))),
     );
     let mut annotations = without_tracking_keys(metadata.annotations);
     annotations.insert(annotation::MADE_FOR.into(), machine.unique_id().into());
@@ -110,7 +110,7 @@ fn place(instance_spec: &mut Object, domain: &DomainSpec) -> Result<(), String> 
         }
     }
     // Nothing would hear of the eviction there, so the host's drain would wait for ever.
-    let strategy = instance_spec.get_mut("evictionStrategy").filter(|it| *it == "External");
+    let strategy = instance_spec.get_mut("evictionStrategy").filter(|strategy| *strategy == "External");
     if let Some(strategy) = strategy.filter(|_| domain.kube_stellar.is_some()) {
         *strategy = json!("LiveMigrateIfPossible");
     }
@@ -155,7 +155,7 @@ fn attach_cloud_init(
     machine: &KubevirtMachine,
     user_data: &str,
 ) -> Result<CloudInitKind, String> {
-    let stated = machine.spec.cloud_init.as_ref().and_then(|it| it.kind);
+    let stated = machine.spec.cloud_init.as_ref().and_then(|cloud_init| cloud_init.kind);
     let volumes = list_at(instance_spec, "volumes")?;
     // KubeVirt reads only the first cloud-init volume, so a second one would be ignored.
     let existing = volumes.iter().enumerate().find_map(|(index, volume)| {
@@ -208,14 +208,15 @@ fn pin_interfaces(instance_spec: &mut Object, machine: &KubevirtMachine) -> Resu
     let networks = list_at(instance_spec, "networks")?.clone();
     let listed = list_at(object_at(object_at(instance_spec, "domain")?, "devices")?, "interfaces")?;
     let mut interfaces = Vec::new();
-    for interface in listed.iter_mut().filter(|it| it.is_object()) {
+    for interface in listed.iter_mut().filter(|interface| interface.is_object()) {
         let network = interface["name"].as_str().unwrap_or_default().to_owned();
         let mac = interface["macAddress"].as_str().filter(|mac| !mac.is_empty()).map_or_else(
             || network_config::mac_address(machine, &network),
             |stated| stated.to_lowercase().replace('-', ":"),
         );
         interface["macAddress"] = json!(mac);
-        let is_on_pod_network = networks.iter().any(|it| it["name"] == network && it.get("pod").is_some());
+        let is_on_pod_network =
+            networks.iter().any(|entry| entry["name"] == network && entry.get("pod").is_some());
         interfaces.push(Interface { network, mac, is_on_pod_network });
     }
     network_config::validate(&machine.spec, &interfaces)?;
@@ -229,9 +230,11 @@ fn address_rules(machine: &KubevirtMachine, instance_spec: &Object) -> Result<Op
     if let Some(cidr) = rules.iter().flat_map(|rule| &rule.cidr).find(|cidr| cidr.parse::<IpNet>().is_err()) {
         return Err(format!("spec.addressRules: {cidr:?} is not a CIDR"));
     }
-    let networks = instance_spec.get("networks").and_then(Value::as_array).filter(|it| !it.is_empty());
-    let exists =
-        |name: &String| networks.map_or(name == "default", |all| all.iter().any(|it| it["name"] == *name));
+    let networks =
+        instance_spec.get("networks").and_then(Value::as_array).filter(|networks| !networks.is_empty());
+    let exists = |name: &String| {
+        networks.map_or(name == "default", |all| all.iter().any(|network| network["name"] == *name))
+    };
     if let Some(name) = rules.iter().flat_map(|rule| &rule.network).find(|name| !exists(name)) {
         return Err(format!("spec.addressRules: the template has no network {name:?}"));
     }

@@ -80,7 +80,7 @@ pub fn untrusted(bytes: &[u8]) -> Result<Config, Refusal> {
     let current = file.current_context.clone().filter(|name| !name.is_empty());
     let current = current.ok_or_else(|| invalid("it has no current-context"))?;
     let context =
-        file.contexts.iter().find(|context| context.name == current).and_then(|it| it.context.clone());
+        file.contexts.iter().find(|context| context.name == current).and_then(|named| named.context.clone());
     let context = context.ok_or_else(|| invalid("its current-context names no context"))?;
     file.clusters.retain(|cluster| cluster.name == context.cluster);
     file.auth_infos.retain(|user| Some(&user.name) == context.user.as_ref());

@@ -34,9 +34,10 @@ impl LogFlags {
             Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
         };
         // A span that never ends, such as a tenant's, would gather events for ever.
-        let is_traced = filter_fn(|it| it.target().starts_with("capkv") && it.name() != "tenant");
-        let spans = traces
-            .map(|it| tracing_opentelemetry::layer().with_tracer(it.tracer("capkv")).with_filter(is_traced));
+        let is_traced = filter_fn(|span| span.target().starts_with("capkv") && span.name() != "tenant");
+        let spans = traces.map(|provider| {
+            tracing_opentelemetry::layer().with_tracer(provider.tracer("capkv")).with_filter(is_traced)
+        });
         tracing_subscriber::registry()
             .with(lines.with_filter(Targets::new().with_target("capkv", level)))
             .with(spans)

@@ -16,7 +16,7 @@ const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
 /// Call this inside the runtime, which carries the exports.
 pub fn start(program: &str) -> anyhow::Result<Option<SdkTracerProvider>> {
     let (endpoint, exporter) = (exporter_setting("ENDPOINT"), setting("OTEL_TRACES_EXPORTER"));
-    let is_disabled = setting("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"));
+    let is_disabled = setting("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     if is_disabled || exporter.as_deref().map_or(endpoint.is_none(), |name| name == "none") {
         return Ok(None);
     }

@@ -45,9 +45,9 @@ fn make_machines(api: Api, tenant: Api) -> Vec<Task> {
     let nodes = tenant.within("");
     let (creating, finishing) = (api.clone(), api.clone());
     vec![
-        once_each(&api, KV_MACHINE, |_| true, AT_ONCE, move |it| create_vm(creating.clone(), it)),
-        once_each(&api, VMI, is_ready, AT_ONCE, move |it| {
-            finish_machine(finishing.clone(), nodes.clone(), it)
+        once_each(&api, KV_MACHINE, |_| true, AT_ONCE, move |machine| create_vm(creating.clone(), machine)),
+        once_each(&api, VMI, is_ready, AT_ONCE, move |vmi| {
+            finish_machine(finishing.clone(), nodes.clone(), vmi)
         }),
     ]
 }
@@ -76,15 +76,17 @@ async fn finish_machine(api: Api, nodes: Api, vmi: Value) -> Result<()> {
 
 fn make_mirrors(infra: Api, tenant: Api) -> Vec<Task> {
     let (clients, publishing) = ((tenant.clone(), infra.clone()), tenant.clone());
-    let is_wanted = |it: &Value| it["spec"]["type"] == "LoadBalancer";
+    let is_wanted = |service: &Value| service["spec"]["type"] == "LoadBalancer";
     vec![
-        once_each(&tenant, SERVICE, is_wanted, AT_ONCE, move |it| create_mirror(clients.clone(), it)),
+        once_each(&tenant, SERVICE, is_wanted, AT_ONCE, move |service| {
+            create_mirror(clients.clone(), service)
+        }),
         once_each(
             &infra,
             SERVICE,
-            |it| !ingress(it).is_empty(),
+            |mirror| !ingress(mirror).is_empty(),
             AT_ONCE,
-            move |it| publish(publishing.clone(), it),
+            move |mirror| publish(publishing.clone(), mirror),
         ),
     ]
 }

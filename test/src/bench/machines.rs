@@ -32,7 +32,7 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
     };
     stage.cluster("c", json!({})).await?;
     if program.is_some() {
-        stage.api.until(KV_CLUSTER, "c", |it| it["status"]["ready"] == true).await?;
+        stage.api.until(KV_CLUSTER, "c", |cluster| cluster["status"]["ready"] == true).await?;
     }
     let mut times = Vec::new();
     for index in 0..contender.samples() {
@@ -72,8 +72,10 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
 }
 
 pub fn per_machine(requests: &[Request], machines: usize) -> f64 {
-    let is_aside = |it: &Request| it.resource == "events" || (it.resource == "nodes" && it.is_write());
-    requests.iter().filter(|it| !is_aside(it)).count() as f64 / machines as f64
+    let is_aside = |request: &Request| {
+        request.resource == "events" || (request.resource == "nodes" && request.is_write())
+    };
+    requests.iter().filter(|request| !is_aside(request)).count() as f64 / machines as f64
 }
 
 pub async fn capkv(stage: &Stage) -> Result<Daemon> {

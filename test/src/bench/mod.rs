@@ -56,7 +56,7 @@ impl Contender {
     fn all(go: Option<&PathBuf>, tunings: &[Tuning]) -> Vec<Self> {
         let go = go
             .into_iter()
-            .flat_map(|it| tunings.iter().map(|&tuning| Self::Go { program: it.clone(), tuning }));
+            .flat_map(|program| tunings.iter().map(|&tuning| Self::Go { program: program.clone(), tuning }));
         [Self::Capkv, Self::Bare].into_iter().chain(go).collect()
     }
 

@@ -34,12 +34,16 @@ pub async fn measure(column: &mut Column<'_>) -> Result<()> {
 }
 
 fn writes(requests: &[Request]) -> f64 {
-    requests.iter().filter(|it| it.is_write()).count() as f64
+    requests.iter().filter(|request| request.is_write()).count() as f64
 }
 
 /// Also names them, since there should be none.
 fn needless_writes(requests: &[Request]) -> f64 {
-    requests.iter().filter(|it| it.is_write()).take(10).for_each(|it| println!("{} {}", it.verb, it.path));
+    requests
+        .iter()
+        .filter(|request| request.is_write())
+        .take(10)
+        .for_each(|request| println!("{} {}", request.verb, request.path));
     writes(requests)
 }
 
@@ -47,7 +51,8 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
     let stage = Stage::start().await?;
     let (api, provider) = (&stage.api, machines::capkv(&stage).await?);
     let (provisioned, _watch) = Moments::watch(api, KV_MACHINE, is_provisioned);
-    let is_down = |it: &Value| is_provisioned(it) && condition(it, "Ready")["status"] == "False";
+    let is_down =
+        |machine: &Value| is_provisioned(machine) && condition(machine, "Ready")["status"] == "False";
     let (down, _other_watch) = Moments::watch(api, KV_MACHINE, is_down);
     let (made, _third_watch) = Moments::watch(api, VM, |_| true);
     stage.cluster("c", json!({})).await?;
@@ -132,7 +137,7 @@ async fn many_services(column: &mut Column<'_>) -> Result<()> {
     stage.tenant.api.patch_status(NODE, "worker-0", readiness(false)).await?;
     column.add("… writes when one node then fails", writes(&stage.take_requests_until_quiet().await?), "");
 
-    let is_edited = |it: &Value| it["spec"]["ports"][0]["port"] == 81;
+    let is_edited = |service: &Value| service["spec"]["ports"][0]["port"] == 81;
     let (edited, _other_watch) = Moments::watch(&stage.api, SERVICE, is_edited);
     let tenant = stage.tenant.api.within("default");
     stage.take_requests_until_quiet().await?;

@@ -61,7 +61,7 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
 /// Makes running workers, and watches for Services to get their addresses.
 pub async fn prepare(stage: &Stage, workers: usize) -> Result<(Moments, Task)> {
     many(workers, async |index| add_worker(stage, index).await).await?;
-    Ok(Moments::watch(&stage.tenant.api.within("default"), SERVICE, |it| !ingress(it).is_empty()))
+    Ok(Moments::watch(&stage.tenant.api.within("default"), SERVICE, |service| !ingress(service).is_empty()))
 }
 
 pub async fn add_worker(stage: &Stage, index: usize) -> Result<()> {

@@ -78,7 +78,8 @@ impl Stage {
             move |vm| boot(vms.clone(), nodes.clone(), times.clone(), vm),
         );
         let services = api.clone();
-        let is_pending = |it: &Value| it["spec"]["type"] == "LoadBalancer" && ingress(it).is_empty();
+        let is_pending =
+            |service: &Value| service["spec"]["type"] == "LoadBalancer" && ingress(service).is_empty();
         let allocator = once_each(&api, SERVICE, is_pending, usize::MAX, move |service| {
             let (api, ip) = (services.clone(), network::next_load_balancer_address());
             async move {
@@ -242,12 +243,13 @@ pub fn once_each<F: Future<Output = Result<()>> + Send>(
 ) -> Task {
     let (changes, seen) = (changes(api, kind), Moments::default());
     Task::new(tokio::spawn(async move {
-        let fresh = pin!(changes.filter(|it| std::future::ready(qualifies(it) && seen.note(name(it)))));
+        let fresh =
+            pin!(changes.filter(|object| std::future::ready(qualifies(object) && seen.note(name(object)))));
         let attempt = |object| work(object);
         let outcomes = fresh.map(attempt).buffer_unordered(at_once);
         outcomes
-            .for_each(|it| {
-                it.unwrap_or_else(|error| eprintln!("{}: {error:#}", kind.name));
+            .for_each(|object| {
+                object.unwrap_or_else(|error| eprintln!("{}: {error:#}", kind.name));
                 std::future::ready(())
             })
             .await
@@ -262,7 +264,12 @@ impl Moments {
     pub fn watch(api: &Api, kind: Kind, holds: fn(&Value) -> bool) -> (Self, Task) {
         let moments = Self::default();
         let noted = moments.clone();
-        (moments, once_each(api, kind, holds, 1, move |it| std::future::ready(Ok(_ = noted.note(name(&it))))))
+        (
+            moments,
+            once_each(api, kind, holds, 1, move |object| {
+                std::future::ready(Ok(_ = noted.note(name(&object))))
+            }),
+        )
     }
 
     /// Returns whether it is news.

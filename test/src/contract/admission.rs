@@ -73,7 +73,7 @@ pub async fn unlisted_disks_come_last(case: &Case<impl Subject>) -> Result<()> {
         let patch = instance(json!({ "volumes": volumes, "domain": { "devices": { "disks": listed } } }));
         let vmi = case.api.dry_run(VMI, "a", vm_specs::with([patch])["template"].take()).await?;
         let disks = items(&vmi["spec"]["domain"]["devices"]["disks"]);
-        assert_eq!(Vec::from_iter(disks.iter().map(|it| text(&it["name"]))), order);
+        assert_eq!(Vec::from_iter(disks.iter().map(|disk| text(&disk["name"]))), order);
     }
     Ok(())
 }

@@ -49,7 +49,7 @@ impl<S: Subject> Case<S> {
         while !matches!(events.next().await.context("the watch ended")??, watcher::Event::InitDone) {}
         let versions = self.versions.clone();
         Ok(Task::new(tokio::spawn(events.touched_objects().for_each(move |object| {
-            versions.lock().extend(object.ok().map(|it| json!(it)));
+            versions.lock().extend(object.ok().map(|object| json!(object)));
             std::future::ready(())
         }))))
     }
@@ -57,7 +57,7 @@ impl<S: Subject> Case<S> {
     /// Waits until the VM's `printableStatus` is this.
     pub async fn until_state(&self, vm: &str, state: &str) -> Result<Value> {
         self.api
-            .until(VM, vm, |it| self::state(it) == state)
+            .until(VM, vm, |vm| self::state(vm) == state)
             .await
             .with_context(|| format!("expected {state}"))
     }
@@ -66,7 +66,7 @@ impl<S: Subject> Case<S> {
     pub async fn history(&self, object: &Value, is_last: impl Fn(&Value) -> bool) -> Result<Vec<Value>> {
         eventually(|| async {
             let mut versions = self.versions.lock().clone();
-            versions.retain(|it| uid(it) == uid(object));
+            versions.retain(|version| uid(version) == uid(object));
             let last = versions.iter().position(&is_last).with_context(|| {
                 format!(
                     "{} {} got to {}",
@@ -95,7 +95,7 @@ impl<S: Subject> Case<S> {
 
     /// Waits for the guest of another VMI than `previous`.
     pub async fn until_booted(&self, name: &str, previous: &Value) -> Result<Value> {
-        let vmi = self.api.until(VMI, name, |it| is_ready(it) && uid(it) != uid(previous)).await?;
+        let vmi = self.api.until(VMI, name, |vmi| is_ready(vmi) && uid(vmi) != uid(previous)).await?;
         S::until_booted(&self.api, &vmi).await.map(|()| vmi)
     }
 
@@ -110,7 +110,7 @@ impl<S: Subject> Case<S> {
     /// Makes the quota `none`, under which no further Pod can be made.
     pub async fn forbid_pods(&self) -> Result<()> {
         self.api.create(QUOTA, "none", json!({ "spec": { "hard": { "pods": "0" } } })).await?;
-        self.api.until(QUOTA, "none", |it| it["status"]["used"]["pods"].is_string()).await.map(drop)
+        self.api.until(QUOTA, "none", |quota| quota["status"]["used"]["pods"].is_string()).await.map(drop)
     }
 }
 
@@ -138,7 +138,7 @@ pub fn verdict<'a>(object: &'a Value, kind: &str) -> (&'a str, &'a str) {
 
 /// The values that something took in a history, without repeats in a row and without the empty one.
 pub fn course<'a>(history: &'a [Value], of: impl Fn(&'a Value) -> &'a str) -> Vec<&'a str> {
-    let mut values: Vec<_> = history.iter().map(of).filter(|it| !it.is_empty()).collect();
+    let mut values: Vec<_> = history.iter().map(of).filter(|value| !value.is_empty()).collect();
     values.dedup();
     values
 }

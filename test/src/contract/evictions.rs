@@ -24,7 +24,7 @@ pub async fn a_vm_that_must_migrate_and_cannot_holds_up_a_drain(case: &Case<impl
     case.api.delete(VM, "a").await?;
     case.api.until_gone(VM, "a").await?;
     assert_eq!(case.api.find(VMI, "a").await?, None, "a VMI outlasts its VM");
-    case.history(&vm, |it| state(it) == "Terminating").await.map(drop)
+    case.history(&vm, |vm| state(vm) == "Terminating").await.map(drop)
 }
 
 pub async fn a_vm_that_need_not_migrate_is_evicted(case: &Case<impl Subject>) -> Result<()> {

@@ -25,12 +25,12 @@ pub async fn each_obstacle_to_a_start_is_named(case: &Case<impl Subject>) -> Res
     assert_eq!(verdict(&vm, "PodScheduled"), ("False", "Unschedulable"));
     assert_says(&vm, "Synchronized", "absent");
 
-    let vm = case.api.until(VM, "memory", |it| verdict(it, "Failure") == ("True", "FailedCreate")).await?;
+    let vm = case.api.until(VM, "memory", |vm| verdict(vm, "Failure") == ("True", "FailedCreate")).await?;
     assert_says(&vm, "Failure", "no memory requested");
     assert_eq!((state(&vm), verdict(&vm, "Ready")), ("Stopped", ("False", "VMINotExists")));
 
     for reason in ["ErrImagePull", "ImagePullBackOff"] {
-        let vm = case.history(&image, |it| state(it) == reason).await?.pop().unwrap_or_default();
+        let vm = case.history(&image, |vm| state(vm) == reason).await?.pop().unwrap_or_default();
         assert_eq!(verdict(&vm, "Synchronized"), ("False", reason));
         assert_says(&vm, "Synchronized", MISSING_IMAGE);
     }
@@ -43,7 +43,7 @@ pub async fn each_obstacle_to_a_start_is_named(case: &Case<impl Subject>) -> Res
 pub async fn a_quota_holds_back_the_pod(case: &Case<impl Subject>) -> Result<()> {
     case.forbid_pods().await?;
     case.vm("a", [instance(json!({ "nodeSelector": { "no": "host" } }))]).await?;
-    let vm = case.api.until(VM, "a", |it| verdict(it, "Synchronized") == ("False", "FailedCreate")).await?;
+    let vm = case.api.until(VM, "a", |vm| verdict(vm, "Synchronized") == ("False", "FailedCreate")).await?;
     assert_says(&vm, "Synchronized", "exceeded quota");
     let vmi = case.api.get(VMI, "a").await?;
     assert_eq!((state(&vm), phase(&vmi)), ("Starting", "Pending"));
@@ -59,14 +59,14 @@ pub async fn a_vmi_that_never_ran_is_followed_by_a_back_off(case: &Case<impl Sub
     let vm = case.vm("a", [instance(json!({ "nodeSelector": { "no": "host" } }))]).await?;
     for count in [1, 2] {
         let failed = case.api.get(VM, "a").await?["status"]["startFailure"]["lastFailedVMIUID"].take();
-        let vmi = case.api.until(VMI, "a", |it| phase(it) == "Scheduling" && failed != uid(it)).await?;
+        let vmi = case.api.until(VMI, "a", |vmi| phase(vmi) == "Scheduling" && failed != uid(vmi)).await?;
         for pod in launcher::pods(&case.api, &vmi).await? {
             case.api.delete(POD, name(&pod)).await?;
         }
         assert_eq!(case.history(&vmi, has_ended).await?.last().map(phase), Some("Failed"));
-        case.history(&vm, |it| {
-            let failure = &it["status"]["startFailure"];
-            state(it) == "CrashLoopBackOff"
+        case.history(&vm, |vm| {
+            let failure = &vm["status"]["startFailure"];
+            state(vm) == "CrashLoopBackOff"
                 && failure["consecutiveFailCount"] == count
                 && failure["lastFailedVMIUID"] == uid(&vmi)
         })

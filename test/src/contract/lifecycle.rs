@@ -33,11 +33,11 @@ async fn it_was_running_before_it_was_ready(case: &Case<impl Subject>, vmi: &Val
         let has_host = version["status"]["nodeName"].is_string();
         assert_eq!(has_host, ["Scheduled", "Running"].contains(&phase(version)), "{version}");
     }
-    let first_in = |wanted| history.iter().find(|it| phase(it) == wanted).unwrap_or(&Value::Null);
+    let first_in = |wanted| history.iter().find(|vmi| phase(vmi) == wanted).unwrap_or(&Value::Null);
     assert_eq!(address(first_in("Scheduled")), "");
     assert_eq!(verdict(first_in("Running"), "Ready"), ("False", "GuestNotRunning"));
 
-    let vm = case.api.until(VM, NAME, |it| it["status"]["ready"] == true && is_ready(it)).await?;
+    let vm = case.api.until(VM, NAME, |vm| vm["status"]["ready"] == true && is_ready(vm)).await?;
     let history = case.history(&vm, is_ready).await?;
     assert!(course(&history, state).ends_with(&["Starting", "Running"]), "{:?}", course(&history, state));
     Ok(())
@@ -77,27 +77,27 @@ async fn only_kubevirt_changes_it(case: &Case<impl Subject>) -> Result<()> {
 
 async fn a_pause_leaves_it_running_and_not_ready<S: Subject>(case: &Case<S>) -> Result<()> {
     S::virtctl(&case.api, NAME, Command::Pause).await?;
-    let vmi = case.api.until(VMI, NAME, |it| !is_ready(it)).await?;
+    let vmi = case.api.until(VMI, NAME, |vmi| !is_ready(vmi)).await?;
     assert_eq!((phase(&vmi), verdict(&vmi, "Paused")), ("Running", ("True", "PausedByUser")));
     assert_eq!(verdict(&vmi, "Ready"), ("False", "ReadinessGatesNotReady"));
-    case.api.until(VM, NAME, |it| state(it) == "Paused" && !is_ready(it)).await?;
+    case.api.until(VM, NAME, |vm| state(vm) == "Paused" && !is_ready(vm)).await?;
     S::virtctl(&case.api, NAME, Command::Unpause).await?;
-    case.api.until(VM, NAME, |it| state(it) == "Running" && is_ready(it)).await.map(drop)
+    case.api.until(VM, NAME, |vm| state(vm) == "Running" && is_ready(vm)).await.map(drop)
 }
 
 async fn an_eviction_only_marks_it<S: Subject>(case: &Case<S>, vmi: &Value) -> Result<()> {
     for _ in 0..2 {
         launcher::drain(case.plane, vmi).await?;
     }
-    case.api.until(VM, NAME, |it| verdict(it, "EvictionRequested").0 == "True").await?;
+    case.api.until(VM, NAME, |vm| verdict(vm, "EvictionRequested").0 == "True").await?;
     case.settle().await?;
     let marked = case.api.get(VMI, NAME).await?;
     assert_eq!(marked["status"]["evacuationNodeName"], vmi["status"]["nodeName"]);
     assert!(is_ready(&marked) && case.api.list(MIGRATION, "").await?.is_empty());
 
     S::virtctl(&case.api, NAME, Command::CancelEvacuation).await?;
-    let is_unmarked = |it: &Value| {
-        text(&it["status"]["evacuationNodeName"]).is_empty() && verdict(it, "EvictionRequested").0.is_empty()
+    let is_unmarked = |vm: &Value| {
+        text(&vm["status"]["evacuationNodeName"]).is_empty() && verdict(vm, "EvictionRequested").0.is_empty()
     };
     case.api.until(VMI, NAME, is_unmarked).await.map(drop)
 }
@@ -109,11 +109,11 @@ async fn it_ends_before_it_goes<S: Subject>(case: &Case<S>, vmi: &Value) -> Resu
     let mut history = case.history(vmi, has_ended).await?;
     history.retain(is_deleting);
     assert_eq!(course(&history, phase), ["Running", "Succeeded"]);
-    assert!(history.iter().all(|it| items(&it["metadata"]["finalizers"]).len() == 2));
-    case.history(vmi, |it| verdict(it, "Ready") == ("False", "PodTerminating")).await?;
+    assert!(history.iter().all(|vmi| items(&vmi["metadata"]["finalizers"]).len() == 2));
+    case.history(vmi, |vmi| verdict(vmi, "Ready") == ("False", "PodTerminating")).await?;
 
-    let vm = case.api.until(VM, NAME, |it| verdict(it, "Ready") == ("False", "VMINotExists")).await?;
+    let vm = case.api.until(VM, NAME, |vm| verdict(vm, "Ready") == ("False", "VMINotExists")).await?;
     assert_eq!((state(&vm), text(&vm["spec"]["runStrategy"])), ("Stopped", "Halted"));
     assert_eq!(verdict(&vm, "LiveMigratable").0, "False", "the last VMI's conditions stay");
-    case.history(&vm, |it| state(it) == "Stopping").await.map(drop)
+    case.history(&vm, |vm| state(vm) == "Stopping").await.map(drop)
 }

@@ -17,11 +17,13 @@ pub async fn an_evacuation_hands_over_to_a_second_pod(case: &Case<impl Subject>)
     assert_eq!(verdict(&before, "LiveMigratable"), ("True", ""));
     let source = launcher::pod(&case.api, &before).await?;
     launcher::drain(case.plane, &before).await?;
-    let after =
-        case.api.until(VMI, "a", |it| is_ready(it) && ![address(&before), ""].contains(&address(it))).await?;
+    let after = case
+        .api
+        .until(VMI, "a", |vmi| is_ready(vmi) && ![address(&before), ""].contains(&address(vmi)))
+        .await?;
     let target = launcher::pod(&case.api, &after).await?;
     assert_eq!((uid(&after), address(&after)), (uid(&before), text(&target["status"]["podIP"])));
-    case.api.until(POD, name(&source), |it| phase(it) == "Succeeded").await?;
+    case.api.until(POD, name(&source), |pod| phase(pod) == "Succeeded").await?;
 
     let migration = case.api.list(MIGRATION, "").await?.pop().context("no migration")?;
     assert_eq!(target["metadata"]["labels"]["kubevirt.io/migrationJobUID"], uid(&migration));
@@ -29,17 +31,17 @@ pub async fn an_evacuation_hands_over_to_a_second_pod(case: &Case<impl Subject>)
         course(&case.history(&migration, has_ended).await?, phase),
         ["Pending", "Scheduling", "Scheduled", "PreparingTarget", "TargetReady", "Running", "Succeeded"]
     );
-    case.history(&case.api.get(VM, "a").await?, |it| state(it) == "Migrating").await?;
-    assert_handover(&case.history(&before, |it| address(it) == address(&after)).await?, &before)?;
+    case.history(&case.api.get(VM, "a").await?, |vm| state(vm) == "Migrating").await?;
+    assert_handover(&case.history(&before, |vmi| address(vmi) == address(&after)).await?, &before)?;
     a_quota_holds_back_the_second_pod(case).await
 }
 
 /// `history` ends with the change of address.
 fn assert_handover(history: &[Value], before: &Value) -> Result<()> {
     let has_moved =
-        |it: &Value| phase(it) == "Running" && it["status"]["nodeName"] != before["status"]["nodeName"];
+        |vmi: &Value| phase(vmi) == "Running" && vmi["status"]["nodeName"] != before["status"]["nodeName"];
     let (earlier, later) = history.split_at(history.iter().position(has_moved).context("it never moved")?);
-    let is_marked = |it: &Value| !text(&it["status"]["evacuationNodeName"]).is_empty();
+    let is_marked = |vmi: &Value| !text(&vmi["status"]["evacuationNodeName"]).is_empty();
     assert!(
         earlier.last().is_some_and(is_marked) && !is_marked(&later[0]),
         "the mark goes as the host changes"
@@ -47,12 +49,13 @@ fn assert_handover(history: &[Value], before: &Value) -> Result<()> {
     assert_eq!(address(&later[0]), address(before), "the address changes after the host");
     assert_eq!(course(later, phase), ["Running"]);
     // The reason depends on which Pod KubeVirt is looking at just then.
-    let once_running = history.iter().skip_while(|it| !is_ready(it));
-    let reasons: Vec<_> = once_running.filter(|it| !is_ready(it)).map(|it| verdict(it, "Ready").1).collect();
+    let once_running = history.iter().skip_while(|vmi| !is_ready(vmi));
+    let reasons: Vec<_> =
+        once_running.filter(|vmi| !is_ready(vmi)).map(|vmi| verdict(vmi, "Ready").1).collect();
     let is_known =
         |reason| ["ReadinessGatesNotReady", "PodTerminating", "ContainersNotReady"].contains(reason);
     assert!(!reasons.is_empty() && reasons.iter().all(is_known), "not Ready for {reasons:?}");
-    let is_completed = |it: &Value| it["status"]["migrationState"]["completed"] == true;
+    let is_completed = |vmi: &Value| vmi["status"]["migrationState"]["completed"] == true;
     assert!(!is_completed(&later[0]) && later.last().is_some_and(is_completed), "it completes in between");
     Ok(())
 }
@@ -60,7 +63,7 @@ fn assert_handover(history: &[Value], before: &Value) -> Result<()> {
 async fn a_quota_holds_back_the_second_pod(case: &Case<impl Subject>) -> Result<()> {
     case.forbid_pods().await?;
     case.api.create(MIGRATION, "back", json!({ "spec": { "vmiName": "a" } })).await?;
-    let is_rejected = |it: &Value| verdict(it, "migrationRejectedByResourceQuota").0 == "True";
+    let is_rejected = |migration: &Value| verdict(migration, "migrationRejectedByResourceQuota").0 == "True";
     assert_eq!(phase(&case.api.until(MIGRATION, "back", is_rejected).await?), "Pending");
     Ok(())
 }
@@ -72,18 +75,18 @@ pub async fn a_third_migration_from_a_host_waits_its_turn<S: Subject>(case: &Cas
     let placed = vm_specs::instance(json!({ "affinity": { "nodeAffinity": preference } }));
     let boot = |name| case.boot(name, [vm_specs::masquerade(), placed.clone()]);
     let (a, b, c) = tokio::try_join!(boot("a"), boot("b"), boot("c"))?;
-    assert_eq!([&a, &b, &c].map(|it| text(&it["status"]["nodeName"])), [S::HOST; 3]);
+    assert_eq!([&a, &b, &c].map(|vmi| text(&vmi["status"]["nodeName"])), [S::HOST; 3]);
 
     // A target Pod that no host takes keeps its migration's place.
     for stuck in ["a", "b"] {
         let spec = json!({ "vmiName": stuck, "addedNodeSelector": { "no": "host" } });
         case.api.create(MIGRATION, stuck, json!({ "spec": spec })).await?;
-        case.api.until(MIGRATION, stuck, |it| phase(it) == "Scheduling").await?;
+        case.api.until(MIGRATION, stuck, |migration| phase(migration) == "Scheduling").await?;
     }
     let again = case.api.create(MIGRATION, "again", json!({ "spec": { "vmiName": "a" } })).await;
     assert_refused(again, "in-flight migration");
     case.api.create(MIGRATION, "c", json!({ "spec": { "vmiName": "c" } })).await?;
-    case.api.until(MIGRATION, "c", |it| phase(it) == "Pending").await?;
+    case.api.until(MIGRATION, "c", |migration| phase(migration) == "Pending").await?;
     case.settle().await?;
     assert_eq!(phase(&case.api.get(MIGRATION, "c").await?), "Pending");
     assert_eq!(

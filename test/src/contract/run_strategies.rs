@@ -10,7 +10,7 @@ use crate::kinds::{VM, VMI};
 use crate::launcher;
 
 async fn assert_stays_off(case: &Case<impl Subject>) -> Result<()> {
-    case.api.until(VM, "a", |it| state(it) == "Stopped" && verdict(it, "Ready").1 == "VMINotExists").await?;
+    case.api.until(VM, "a", |vm| state(vm) == "Stopped" && verdict(vm, "Ready").1 == "VMINotExists").await?;
     case.settle().await?;
     assert_eq!(case.api.find(VMI, "a").await?, None);
     Ok(())
@@ -43,7 +43,7 @@ pub async fn once_keeps_its_vmi_until_that_is_deleted<S: Subject>(case: &Case<S>
     assert_eq!((uid(&kept), phase(&kept), is_deleting(&kept)), (uid(&first), "Failed", false));
 
     case.api.delete(VMI, "a").await?;
-    case.api.until(VMI, "a", |it| uid(it) != uid(&first)).await.map(drop)
+    case.api.until(VMI, "a", |vmi| uid(vmi) != uid(&first)).await.map(drop)
 }
 
 pub async fn manual_starts_and_stops_only_on_request<S: Subject>(case: &Case<S>) -> Result<()> {

@@ -36,7 +36,7 @@ pub async fn expose(tenant: &Tenant, infra: &Api) -> Result<String> {
     let address = step("In the tenant: kubectl expose deployment web --type=LoadBalancer ", async {
         tenant.kubectl(&format!("create deployment web --image={WEB_IMAGE}")).await?;
         tenant.kubectl("expose deployment web --type=LoadBalancer --port=80 --target-port=8080").await?;
-        let service = default.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?;
+        let service = default.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
         Ok((ingress(&service).to_owned(), tenant.kubectl("get service web").await?))
     })
     .await?;
@@ -57,13 +57,16 @@ pub async fn expose(tenant: &Tenant, infra: &Api) -> Result<String> {
 /// Where the infra cluster sends traffic for an address.
 async fn route(infra: &Api, address: &str) -> Result<String> {
     let services = infra.list(SERVICE, "").await?;
-    let mirror =
-        name(services.iter().find(|it| ingress(it) == address).context("no mirror has the address")?);
+    let mirror = name(
+        services.iter().find(|service| ingress(service) == address).context("no mirror has the address")?,
+    );
     let mut node_ports = Vec::new();
     for slice in infra.list(SLICE, &format!("kubernetes.io/service-name={mirror}")).await? {
         let port = &slice["ports"][0]["port"];
         node_ports.extend(
-            items(&slice["endpoints"]).iter().map(|it| format!("{}:{port}", text(&it["addresses"][0]))),
+            items(&slice["endpoints"])
+                .iter()
+                .map(|endpoint| format!("{}:{port}", text(&endpoint["addresses"][0]))),
         );
     }
     Ok(format!(
@@ -103,7 +106,8 @@ pub async fn delete_cluster(plane: &Plane, api: &Api, cluster: &str) -> Result<(
             [KV_CLUSTER, KV_MACHINE, VM, VMI, SECRET, SERVICE, SLICE, DEPLOYMENT, POD, ROLE, ROLE_BINDING];
         api.until_none(&ours, "").await?;
         eventually(|| async {
-            let is_a_classes = |it: &Value| it["metadata"]["ownerReferences"][0]["kind"] == "ClusterClass";
+            let is_a_classes =
+                |object: &Value| object["metadata"]["ownerReferences"][0]["kind"] == "ClusterClass";
             ensure!(
                 api.list(KV_MACHINE_TEMPLATE, "").await?.iter().all(is_a_classes),
                 "a machine template is left"

@@ -21,7 +21,9 @@ pub async fn wait(stage: &Stage, patience: Duration) -> Result<()> {
         for (side, kinds) in Side::ALL.into_iter().zip(kinds) {
             for kind in kinds {
                 let objects = stage.api(side).within("").list(*kind, "").await.unwrap_or_default();
-                objects.iter().for_each(|it| sandbox::log(format!("left in {side:?}: {} {it}", kind.name)));
+                objects
+                    .iter()
+                    .for_each(|object| sandbox::log(format!("left in {side:?}: {} {object}", kind.name)));
             }
         }
     }
@@ -43,8 +45,12 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
     let machines = one_each("KubevirtMachines", &machines, name, &wishes.machines)?;
     one_each("VMs", &infra.list(VM, &ours).await?, |vm| label(vm, MACHINE_LABEL), &wishes.machines)?;
     let secrets = infra.list(SECRET, &ours).await?;
-    let secrets =
-        one_each("user data", &secrets, |it| name(it).trim_end_matches("-userdata"), &wishes.machines)?;
+    let secrets = one_each(
+        "user data",
+        &secrets,
+        |secret| name(secret).trim_end_matches("-userdata"),
+        &wishes.machines,
+    )?;
     let (vmis, nodes) =
         (infra.list(VMI, "").await?, tenant.within("").list(NODE, &format!("!{CLUSTER_NAME}")).await?);
     for node in nodes.iter().filter(|node| !wishes.machines.contains_key(name(node))) {
@@ -55,7 +61,7 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
     }
     let mut backends = BTreeSet::new();
     for (machine, wish) in &wishes.machines {
-        let (object, vmi) = (machines[machine.as_str()], vmis.iter().find(|it| name(it) == machine));
+        let (object, vmi) = (machines[machine.as_str()], vmis.iter().find(|vmi| name(vmi) == machine));
         ensure!(
             secrets[machine.as_str()]["data"]["userdata"] == wish.user_data(),
             "{machine} has old user data"
@@ -66,16 +72,19 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
         }
         let address =
             &vmi.with_context(|| format!("{machine} has no VMI"))?["status"]["interfaces"][0]["ipAddress"];
-        let node =
-            nodes.iter().find(|it| name(it) == machine).with_context(|| format!("{machine} has no Node"))?;
-        for it in [object, node] {
-            let has_address = items(&it["status"]["addresses"]).iter().any(|it| it["address"] == *address);
-            let has_id = it["spec"]["providerID"] == format!("kubevirt://{machine}");
+        let node = nodes
+            .iter()
+            .find(|node| name(node) == machine)
+            .with_context(|| format!("{machine} has no Node"))?;
+        for described in [object, node] {
+            let has_address =
+                items(&described["status"]["addresses"]).iter().any(|entry| entry["address"] == *address);
+            let has_id = described["spec"]["providerID"] == format!("kubevirt://{machine}");
             ensure!(
                 has_address && has_id,
                 "{machine} lacks its ID or {address}: {} {}",
-                it["spec"],
-                it["status"]
+                described["spec"],
+                described["status"]
             );
         }
         if !wish.is_sick {
@@ -95,26 +104,31 @@ async fn check_services(stage: &Stage, wishes: &Wishes, backends: &BTreeSet<Stri
     let (mirrors, slices) = (infra.list(SERVICE, SERVICE_LABEL).await?, infra.list(SLICE, "").await?);
     let mirrors = one_each("mirrors", &mirrors, |mirror| label(mirror, SERVICE_LABEL), &wishes.services)?;
     for service in &stage.api(Side::Tenant).list(SERVICE, "").await? {
-        let it = name(service);
-        let Some(&edition) = wishes.services.get(it) else {
+        let service_name = name(service);
+        let Some(&edition) = wishes.services.get(service_name) else {
             let is_released =
                 items(&service["metadata"]["finalizers"]).is_empty() && ingress(service).is_empty();
-            ensure!(is_released, "{it} still has its finalizer or address");
+            ensure!(is_released, "{service_name} still has its finalizer or address");
             continue;
         };
-        let (mirror, node_port) = (mirrors[it], &service["spec"]["ports"][0]["nodePort"]);
-        ensure!(!ingress(mirror).is_empty() && ingress(service) == ingress(mirror), "{it} lacks its address");
+        let (mirror, node_port) = (mirrors[service_name], &service["spec"]["ports"][0]["nodePort"]);
+        ensure!(
+            !ingress(mirror).is_empty() && ingress(service) == ingress(mirror),
+            "{service_name} lacks its address"
+        );
         let is_current = mirror["spec"]["ports"][0]["port"] == port(edition)
             && mirror["spec"]["ports"][0]["targetPort"] == *node_port
             && mirror["metadata"]["annotations"][EDITED] == service["metadata"]["annotations"][EDITED];
-        ensure!(is_current, "the mirror of {it} lacks its last edit");
+        ensure!(is_current, "the mirror of {service_name} lacks its last edit");
         let mut found = BTreeSet::new();
         for slice in slices.iter().filter(|slice| label(slice, "kubernetes.io/service-name") == name(mirror))
         {
-            ensure!(slice["ports"][0]["port"] == *node_port, "a slice of {it} aims at an old port");
-            found.extend(items(&slice["endpoints"]).iter().map(|it| text(&it["addresses"][0]).to_owned()));
+            ensure!(slice["ports"][0]["port"] == *node_port, "a slice of {service_name} aims at an old port");
+            found.extend(
+                items(&slice["endpoints"]).iter().map(|endpoint| text(&endpoint["addresses"][0]).to_owned()),
+            );
         }
-        ensure!(found == *backends, "the backends of {it} are {found:?}, not {backends:?}");
+        ensure!(found == *backends, "the backends of {service_name} are {found:?}, not {backends:?}");
     }
     Ok(())
 }

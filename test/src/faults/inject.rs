@@ -97,7 +97,7 @@ impl Fault {
             Self::Incident(_) => None,
             Self::Kill => {
                 let leader = stage.referee.leader(program);
-                leader.filter(|it| stage.replicas.signal(*it, Signal::KILL)).map(|it| it.to_string())
+                leader.filter(|life| stage.replicas.signal(*life, Signal::KILL)).map(|life| life.to_string())
             }
             Self::KillBetweenWrites => trap(WRITES, Effect::KillAuthor, AMBUSH).await,
             Self::Freeze => freeze(stage, program, (&[Purpose::Change], ""), async |_| Ok(())).await?,
@@ -142,7 +142,8 @@ async fn freeze(
     let call = stage.proxy.trap(program, write, Effect::Hold(release), AMBUSH).await;
     let Some((leader, call)) = call.and_then(|call| Some((call.wire.author?, call))) else { return Ok(None) };
     // It first sends all that it has begun, so that any write after the thaw is a new one.
-    let wires: Vec<_> = stage.proxy.open_wires().into_iter().filter(|it| it.author == Some(leader)).collect();
+    let wires: Vec<_> =
+        stage.proxy.open_wires().into_iter().filter(|wire| wire.author == Some(leader)).collect();
     wires.iter().for_each(|wire| wire.change(Flow::Open, Flow::Deaf));
     eventually(|| async { leader.is_idle().then_some(()).context("the leader is still busy") }).await?;
     let is_frozen = stage.replicas.signal(leader, Signal::STOP);

@@ -93,8 +93,9 @@ impl Judge {
                     changes.push((object, false));
                 }
                 Ok(Event::InitDone) => {
-                    changes
-                        .extend(known.extract_if(|uid, _| !listed.contains(uid)).map(|(_, it)| (it, true)));
+                    changes.extend(
+                        known.extract_if(|uid, _| !listed.contains(uid)).map(|(_, object)| (object, true)),
+                    );
                 }
                 Ok(Event::Delete(object)) => {
                     known.remove(&object.uid());

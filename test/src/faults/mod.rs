@@ -185,7 +185,7 @@ impl<'a> Runner<'a> {
     fn draw_heavy(&self, random: &mut Rng) -> Fault {
         let mut deck = self.deck.borrow_mut();
         if deck.is_empty() {
-            let missed = Fault::HEAVY.into_iter().filter(|it| !self.hits.borrow().contains_key(it));
+            let missed = Fault::HEAVY.into_iter().filter(|fault| !self.hits.borrow().contains_key(fault));
             deck.extend(missed);
             if deck.is_empty() {
                 deck.extend(Fault::HEAVY);

@@ -256,8 +256,10 @@ impl Proxy {
         let (program, purpose) = (call.wire.author?.program, call.purpose());
         let mut traps = self.traps.lock();
         traps.retain(|trap| !trap.sprung.is_closed());
-        let index = traps.iter().position(|it| {
-            it.program == program && it.purposes.contains(&purpose) && call.path().ends_with(it.path_end)
+        let index = traps.iter().position(|trap| {
+            trap.program == program
+                && trap.purposes.contains(&purpose)
+                && call.path().ends_with(trap.path_end)
         })?;
         Some(traps.remove(index))
     }

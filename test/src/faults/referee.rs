@@ -96,7 +96,8 @@ impl Referee {
     }
 
     pub fn summary(&self) -> String {
-        let [writes, retries] = [&self.writes, &self.patient_retries].map(|it| it.load(Ordering::Relaxed));
+        let [writes, retries] =
+            [&self.writes, &self.patient_retries].map(|counter| counter.load(Ordering::Relaxed));
         format!("{writes} writes checked; {retries} were repeated after a 429, none too soon")
     }
 

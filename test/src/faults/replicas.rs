@@ -73,7 +73,7 @@ impl Replicas {
     }
 
     pub fn is_alive(&self, life: Life) -> bool {
-        self.0.lock().values().any(|it| *it == life)
+        self.0.lock().values().any(|running| *running == life)
     }
 
     /// Returns whether the process was there to receive it.

@@ -123,7 +123,8 @@ impl Stage {
         let write = |file: &str, text: String| sandbox::write(&format!("{}/{file}", self.name), text);
         let own = write("provider", self.proxy.kubeconfig(Side::Management, &token, PROVIDER_NAMESPACE))?;
         let provider = format!("--kubeconfig={own} --diagnostics-address=0 --health-addr=0 --webhook-port=0");
-        let [infra, tenant] = [Credential::CcmInfra, Credential::CcmTenant].map(|it| it.file(self));
+        let [infra, tenant] =
+            [Credential::CcmInfra, Credential::CcmTenant].map(|credential| credential.file(self));
         let token = self.api(Side::Infra).within(FAR).token("ccm").await?;
         let far = json!({ "name": FAR, "kubeconfig": write(FAR, self.proxy.kubeconfig(Side::Infra, &token, FAR))? });
         let config = json!({ "kubeconfig": format!("{STATE}/{infra}"), "failureDomains": [far] });

@@ -51,7 +51,9 @@ async fn inject(api: &Api, name: &str) -> Result<()> {
             CRD => injected.pointer_mut("/spec/conversion/webhook").into_iter().collect(),
             _ => injected["webhooks"].as_array_mut().into_iter().flatten().collect(),
         };
-        clients.into_iter().for_each(|it| it["clientConfig"]["caBundle"] = secret["data"]["ca.crt"].clone());
+        clients
+            .into_iter()
+            .for_each(|client| client["clientConfig"]["caBundle"] = secret["data"]["ca.crt"].clone());
         if injected != object {
             api.patch(kind, name, injected).await?;
         }

@@ -95,7 +95,7 @@ async fn fill_pool(
     let infra_cluster = api.get(KV_CLUSTER, text(&cluster["spec"]["infrastructureRef"]["name"])).await?;
     let domains: Vec<_> = items(&infra_cluster["status"]["failureDomains"])
         .iter()
-        .filter(|it| it["controlPlane"] == true)
+        .filter(|domain| domain["controlPlane"] == true)
         .collect();
     let in_pool = json!({ "labels": { CLUSTER_NAME: name(cluster) }, "ownerReferences": owned_by(pool) });
     let mut any_provisioned = false;
@@ -107,7 +107,8 @@ async fn fill_pool(
         let mut spec = machine_spec(name(cluster), &machine_name, json!({ "dataSecretName": machine_name }));
         if is_control_plane {
             metadata["labels"]["cluster.x-k8s.io/control-plane"] = json!("");
-            spec["failureDomain"] = json!(domains.iter().cycle().nth(index as usize).map(|it| &it["name"]));
+            spec["failureDomain"] =
+                json!(domains.iter().cycle().nth(index as usize).map(|domain| &domain["name"]));
         } else {
             metadata["labels"]["cluster.x-k8s.io/deployment-name"] = json!(name(pool));
             spec["failureDomain"] = pool["spec"]["template"]["spec"]["failureDomain"].clone();

@@ -49,7 +49,7 @@ impl LightGuests {
 
         // kube-proxy opens NodePorts on the Node's address only, which an external provider must first set.
         let has_address = |node: &Value| {
-            items(&node["status"]["addresses"]).iter().any(|it| it["address"] == json!(host.address))
+            items(&node["status"]["addresses"]).iter().any(|entry| entry["address"] == json!(host.address))
         };
         self.tenant.until(NODE, &hostname, has_address).await?;
         let mut proxy = network::kube_proxy(Some(&host), &hostname, &self.kubeconfig)?;

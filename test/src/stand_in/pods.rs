@@ -71,7 +71,7 @@ fn program(container: &Value) -> Result<(PathBuf, &'static [&'static str])> {
         "/bin/capkv-ccm" | "/bin/kubevirt-cloud-controller-manager" => (sandbox::built("capkv-ccm"), &[]),
         "/manager" => (
             clusterctl::program(
-                image.rsplit('/').next().and_then(|it| it.split(':').next()).unwrap_or(image),
+                image.rsplit('/').next().and_then(|last| last.split(':').next()).unwrap_or(image),
             ),
             &[],
         ),
@@ -117,7 +117,7 @@ impl Runner {
             .arg(program);
         command
             .args(default_command)
-            .args(["command", "args"].iter().flat_map(|it| items(&container[it])).map(text));
+            .args(["command", "args"].iter().flat_map(|field| items(&container[field])).map(text));
         command.env_clear().env("PATH", std::env::var("PATH")?).env("HOSTNAME", name(&self.pod));
         command
             .env("KUBERNETES_SERVICE_HOST", GATEWAY.to_string())
@@ -182,7 +182,7 @@ impl Runner {
         let entries = |object: Value| object["data"].as_object().cloned().into_iter().flatten();
         if let Some(secret) = volume["secret"]["secretName"].as_str() {
             return entries(self.api.get(SECRET, secret).await?)
-                .map(|(key, it)| Ok((key, decode(&it)?)))
+                .map(|(key, value)| Ok((key, decode(&value)?)))
                 .collect();
         }
         // The only projected volume is the ServiceAccount's.
@@ -190,7 +190,7 @@ impl Runner {
         let found = self.api.find(CONFIG_MAP, config_map).await?;
         let found = found.or((volume["configMap"]["optional"] == true).then_some(Value::Null));
         let mut files: Vec<_> = entries(found.with_context(|| format!("no ConfigMap {config_map}"))?)
-            .map(|(key, it)| (key, text(&it).into()))
+            .map(|(key, value)| (key, text(&value).into()))
             .collect();
         if !volume["projected"].is_null() {
             let token = self.api.token(text(&self.pod["spec"]["serviceAccountName"])).await?;

@@ -28,7 +28,8 @@ impl SshGuest {
         let secret = infra.get(SECRET, text(&volume["cloudInitConfigDrive"]["secretRef"]["name"])).await?;
         let config: Value =
             serde_saphyr::from_str(&change(String::from_utf8(decode(&secret["data"]["userdata"])?)?))?;
-        let account = items(&config["users"]).iter().find(|it| it["name"] == "capk").context("no account")?;
+        let account =
+            items(&config["users"]).iter().find(|user| user["name"] == "capk").context("no account")?;
 
         let address = text(&vmi["status"]["interfaces"][0]["ipAddress"]);
         let folder = format!("guests/{address}");

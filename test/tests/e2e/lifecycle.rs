@@ -105,9 +105,9 @@ async fn a_sick_vm_is_restarted_and_a_dead_one_is_replaced() -> Result<()> {
         let address_of = |vmi: &Value| text(&vmi["status"]["interfaces"][0]["ipAddress"]).to_owned();
         let (node, vmi) = (tenant.api.get(NODE, vm).await?, api.get(VMI, vm).await?);
         network::disconnect(address_of(&vmi).parse()?).await?;
-        let is_next = |it: &Value| it["metadata"]["uid"] != vmi["metadata"]["uid"] && is_ready(it);
+        let is_next = |other: &Value| other["metadata"]["uid"] != vmi["metadata"]["uid"] && is_ready(other);
         let address = address_of(&within(LONG_PATIENCE, || api.until(VMI, vm, is_next)).await?);
-        let is_back = |it: &Value| is_ready(it) && it["status"]["addresses"][0]["address"] == address;
+        let is_back = |node: &Value| is_ready(node) && node["status"]["addresses"][0]["address"] == address;
         assert_eq!(tenant.api.until(NODE, vm, is_back).await?["metadata"]["uid"], node["metadata"]["uid"]);
         api.until_gone(KV_REMEDIATION, vm).await?;
         until_machines(&api, "c", 2, &[]).await?;
@@ -138,7 +138,8 @@ async fn a_topology_rolls_when_its_memory_changes() -> Result<()> {
     step("Change the memory variable ", async {
         let old = api.list(MACHINE, "").await?;
         let mut variables = api.get(CLUSTER, "c").await?["spec"]["topology"]["variables"].take();
-        let memory = variables.as_array_mut().into_iter().flatten().find(|it| it["name"] == "memory");
+        let memory =
+            variables.as_array_mut().into_iter().flatten().find(|variable| variable["name"] == "memory");
         memory.context("no memory variable")?["value"] = json!("6Gi");
         api.patch(CLUSTER, "c", json!({ "spec": { "topology": { "variables": variables } } })).await?;
         Ok((until_machines(&api, "c", 2, &old).await?, String::new()))

@@ -32,7 +32,8 @@ async fn management(name: &str) -> Result<Management> {
 async fn infra_kubeconfig(infra: &Api) -> Result<String> {
     let plane = home().await?;
     plane.apply_kustomization("config/infra", &infra.namespace).await?;
-    let secret = infra.until(SECRET, "capkv-infra-token", |it| it["data"]["token"].is_string()).await?;
+    let secret =
+        infra.until(SECRET, "capkv-infra-token", |secret| secret["data"]["token"].is_string()).await?;
     let token = String::from_utf8(decode(&secret["data"]["token"])?)?;
     Ok(plane.kubeconfig_text(&token, &infra.namespace, None))
 }
@@ -87,7 +88,8 @@ async fn expose_again(tenant: &Tenant) -> Result<()> {
     tenant
         .kubectl("expose deployment web --name=again --type=LoadBalancer --port=80 --target-port=8080")
         .await?;
-    let service = tenant.api.within("default").until(SERVICE, "again", |it| !ingress(it).is_empty()).await?;
+    let service =
+        tenant.api.within("default").until(SERVICE, "again", |service| !ingress(service).is_empty()).await?;
     let url = format!("http://{}/", ingress(&service));
     eventually(|| network::get(&url)).await.map(drop)
 }

@@ -66,7 +66,8 @@ async fn clusterctl_replaces_the_go_provider() -> Result<()> {
     let go = GoProvider { api: &api, infra: &api, secret: Value::Null };
     go.leave_cluster().await?;
     go.leave_machine("m").await?;
-    let provisioned = |it: &Value| it["status"]["initialization"]["infrastructureProvisioned"] == true;
+    let provisioned =
+        |object: &Value| object["status"]["initialization"]["infrastructureProvisioned"] == true;
     api.until(MACHINE, "m", provisioned).await?;
     api.until_exists(SECRET, "m-userdata").await?;
     let kinds = [KV_CLUSTER, KV_MACHINE, VM, VMI, SERVICE, SECRET];
@@ -83,7 +84,7 @@ async fn clusterctl_replaces_the_go_provider() -> Result<()> {
 
     for (kind, name, owner) in [(KV_CLUSTER, "c", CLUSTER), (KV_MACHINE, "m", MACHINE)] {
         api.until_reason(kind, name, "Ready").await?;
-        api.until(owner, name, |it| condition(it, "InfrastructureReady")["status"] == "True").await?;
+        api.until(owner, name, |object| condition(object, "InfrastructureReady")["status"] == "True").await?;
     }
     assert_eq!(api.identities(&kinds).await?, before);
     assert_eq!(api.get(SECRET, "m-userdata").await?["data"], user_data["data"]);
@@ -91,7 +92,7 @@ async fn clusterctl_replaces_the_go_provider() -> Result<()> {
     // And back, by the steps of docs/migrating.md.
     run(&mut clusterctl(plane, "delete --infrastructure kubevirt").await?).await?;
     let crds = [KV_CLUSTER, KV_CLUSTER_TEMPLATE, KV_MACHINE, KV_MACHINE_TEMPLATE]
-        .map(|it| format!("{}.{}", it.plural(), it.group_and_version().0));
+        .map(|kind| format!("{}.{}", kind.plural(), kind.group_and_version().0));
     run(plane.kubectl("label crd").args(&crds).arg("cluster.x-k8s.io/v1beta2-")).await?;
     assert!(clusterctl::init(plane, "kubevirt:v0.11.2").await?.contains("v0.11.2"));
     let labels = plane.api.get(CRD, &crds[2]).await?["metadata"]["labels"].take();

@@ -95,7 +95,7 @@ async fn rules_type_the_addresses_and_silence_changes_nothing(layout: Layout) ->
     let expected =
         [("Hostname", "m"), ("InternalIP", "10.0.0.2"), ("ExternalIP", "203.0.113.2"), ("InternalDNS", "m")];
     let expected = json!(expected.map(|(kind, address)| json!({ "type": kind, "address": address })));
-    api.until(KV_MACHINE, "m", |it| it["status"]["addresses"] == expected).await?;
+    api.until(KV_MACHINE, "m", |machine| machine["status"]["addresses"] == expected).await?;
 
     // The second change shows when the first has been seen.
     report(json!([])).await?;

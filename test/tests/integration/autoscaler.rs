@@ -51,7 +51,7 @@ impl Fields {
     }
 
     fn all(&self, number: u32) -> Vec<Self> {
-        self.occurrences(number).into_iter().map(|(_, it)| it).collect()
+        self.occurrences(number).into_iter().map(|(_, field)| field).collect()
     }
 
     fn at(&self, path: &[u32]) -> Self {
@@ -180,7 +180,9 @@ impl Scaler {
             let instances = self.call("NodeGroupNodes", id(pool)).await?.all(1);
             let found: Vec<_> = instances
                 .iter()
-                .map(|it| (it.text(&[1]), it.at(&[2]).number(1), it.at(&[2, 2]).number(3)))
+                .map(|instance| {
+                    (instance.text(&[1]), instance.at(&[2]).number(1), instance.at(&[2, 2]).number(3))
+                })
                 .collect();
             let expected: Vec<_> = expected
                 .iter()
@@ -303,7 +305,10 @@ async fn a_caller_reaches_only_its_own_cluster() -> Result<()> {
     scaler.pool("c", "ours", 1, json!({})).await?;
     scaler.until_instances("ours", &[]).await?;
     let groups = scaler.call("NodeGroups", Fields::default()).await?.all(1);
-    assert_eq!(Vec::from_iter(groups.iter().map(|it| (it.text(&[1]), it.number(3)))), [("ours".into(), 3)]);
+    assert_eq!(
+        Vec::from_iter(groups.iter().map(|group| (group.text(&[1]), group.number(3)))),
+        [("ours".into(), 3)]
+    );
     assert_eq!(scaler.call("NodeGroupForNode", node("n")).await?.text(&[1, 1]), "");
     for (method, request) in [
         ("NodeGroupIncreaseSize", resize("theirs", 1)),

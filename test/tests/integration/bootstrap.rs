@@ -37,12 +37,13 @@ fn with_ssh() -> Value {
 
 async fn until_user_data(infra: &Api, holds: impl Fn(&str) -> bool) -> Result<()> {
     let text_of = |secret: &Value| String::from_utf8(decode(&secret["data"]["userdata"]).unwrap()).unwrap();
-    infra.until(SECRET, "m-userdata", |it| holds(&text_of(it))).await.map(drop)
+    infra.until(SECRET, "m-userdata", |secret| holds(&text_of(secret))).await.map(drop)
 }
 
 async fn until_waiting(api: &Api, words: &str) -> Result<()> {
-    let machine =
-        api.until(KV_MACHINE, "m", |it| text(&condition(it, "Ready")["message"]).contains(words)).await?;
+    let machine = api
+        .until(KV_MACHINE, "m", |machine| text(&condition(machine, "Ready")["message"]).contains(words))
+        .await?;
     assert!(!is_provisioned(&machine) && machine["spec"]["providerID"].is_null());
     Ok(())
 }
@@ -77,7 +78,7 @@ async fn user_data_follows_its_source_and_outlives_it(layout: Layout) -> Result<
     ready_machine(api, "m").await?;
     let vmi = infra.get(VMI, "m").await?;
     api.patch(SECRET, "m", json!({ "stringData": { "value": "renewed" } })).await?;
-    until_user_data(infra, |it| it == "renewed").await?;
+    until_user_data(infra, |data| data == "renewed").await?;
     assert_eq!(uid(&infra.get(VMI, "m").await?), uid(&vmi));
 
     infra.delete(SECRET, "m-userdata").await?;
@@ -86,7 +87,7 @@ async fn user_data_follows_its_source_and_outlives_it(layout: Layout) -> Result<
     api.delete(SECRET, "m").await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     assert!(is_ready(&poke(api, "m").await?));
-    until_user_data(infra, |it| it == "renewed").await
+    until_user_data(infra, |data| data == "renewed").await
 }
 
 async fn the_ssh_check_waits_for_the_sentinel_and_is_remembered(layout: Layout) -> Result<()> {
@@ -94,8 +95,8 @@ async fn the_ssh_check_waits_for_the_sentinel_and_is_remembered(layout: Layout) 
     layout.ready_cluster(json!({})).await?;
     api.create_secret("m", "value", format!("## template: jinja\n{USER_DATA}")).await?;
     machine_with(api, "m", json!({ "dataSecretName": "m" }), with_ssh()).await?;
-    until_user_data(infra, |it| {
-        it.starts_with("## template: jinja\n#cloud-config\n") && it.contains("\n- default\n")
+    until_user_data(infra, |data| {
+        data.starts_with("## template: jinja\n#cloud-config\n") && data.contains("\n- default\n")
     })
     .await?;
     let guest = SshGuest::boot(infra, "m").await?;
@@ -146,7 +147,7 @@ async fn a_silent_guest_meets_a_deadline() -> Result<()> {
 fn before_each_login(script: &str) -> impl Fn(String) -> String {
     move |user_data| {
         let mut config: Value = serde_saphyr::from_str(&user_data).unwrap();
-        let account = config["users"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == "capk");
+        let account = config["users"].as_array_mut().unwrap().iter_mut().find(|user| user["name"] == "capk");
         let key = &mut account.unwrap()["ssh_authorized_keys"][0];
         *key = json!(format!(r#"command="{script}; eval $SSH_ORIGINAL_COMMAND" {}"#, text(key)));
         config.to_string()
@@ -218,7 +219,7 @@ async fn user_data_that_takes_no_account_is_named_or_passed_on() -> Result<()> {
     api.patch(SECRET, "m", json!({ "stringData": { "value": ignition } })).await?;
     assert!(!api.until_reason(KV_MACHINE, "m", "Ready").await?.to_string().contains("hush"));
     api.until_condition(KV_MACHINE, "m", CHECK, "BootstrapCheckSkipped").await?;
-    until_user_data(&api, |it| it == ignition).await
+    until_user_data(&api, |data| data == ignition).await
 }
 
 async fn a_misshapen_machine_is_explained_and_can_be_deleted() -> Result<()> {
@@ -244,7 +245,8 @@ async fn a_misshapen_machine_is_explained_and_can_be_deleted() -> Result<()> {
     ] {
         api.ensure(SECRET, bootstrap_secret, json!({ "stringData": { "value": USER_DATA } })).await?;
         machine_with(&api, name, json!({ "dataSecretName": bootstrap_secret }), patch).await?;
-        api.until(KV_MACHINE, name, |it| text(&condition(it, "Ready")["message"]).contains(cause)).await?;
+        api.until(KV_MACHINE, name, |machine| text(&condition(machine, "Ready")["message"]).contains(cause))
+            .await?;
         api.delete(KV_MACHINE, name).await?;
         api.until_gone(KV_MACHINE, name).await?;
     }

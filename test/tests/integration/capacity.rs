@@ -31,7 +31,8 @@ async fn a_cluster_instancetype_gives_cpus_memory_and_gpus() -> Result<()> {
     let vm = json!({ "template": { "spec": { "architecture": "arm64" } } });
     let vm = merged(sized_by(json!({ "name": size })), vm);
     api.create(KV_MACHINE_TEMPLATE, "t", machine_template(vm)).await?;
-    let template = api.until(KV_MACHINE_TEMPLATE, "t", |it| it["status"]["observedGeneration"] == 1).await?;
+    let template =
+        api.until(KV_MACHINE_TEMPLATE, "t", |template| template["status"]["observedGeneration"] == 1).await?;
     assert_eq!(
         template["status"]["capacity"],
         json!({ "cpu": "8", "memory": "32Gi", "nvidia.com/gpu": "1" })
@@ -53,7 +54,8 @@ async fn capacity_follows_an_instancetype_and_outlasts_it(layout: Layout) -> Res
     infra.create(INSTANCETYPE, "large", large()).await?;
     known("CapacityKnown").await?;
     infra.patch(INSTANCETYPE, "large", json!({ "spec": { "gpus": null } })).await?;
-    let without_gpu = |it: &Value| it["status"]["capacity"] == json!({ "cpu": "8", "memory": "32Gi" });
+    let without_gpu =
+        |template: &Value| template["status"]["capacity"] == json!({ "cpu": "8", "memory": "32Gi" });
     api.until(KV_MACHINE_TEMPLATE, "t", without_gpu).await?;
     infra.delete(INSTANCETYPE, "large").await?;
     assert!(known("InstancetypeUnknown").await?.contains("large does not exist"));

@@ -81,7 +81,7 @@ impl Tenant {
         let selector = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
         let mirror = json!({ "metadata": { "labels": labels }, "spec": { "type": "LoadBalancer", "ports": ports, "selector": selector } });
         self.infra.create(SERVICE, &mirror_of(service), merged(mirror, patch)).await?;
-        self.infra.until(SERVICE, &mirror_of(service), |it| !ingress(it).is_empty()).await
+        self.infra.until(SERVICE, &mirror_of(service), |service| !ingress(service).is_empty()).await
     }
 
     /// Says that a Service's Pods are at these addresses, on these Nodes, and whether each is ready.
@@ -114,7 +114,7 @@ impl Tenant {
     /// Waits for the VM to run on another address than `previous`.
     pub async fn address_of(&self, vm: &str, previous: &str) -> Result<String> {
         let address = |vmi: &Value| text(&vmi["status"]["interfaces"][0]["ipAddress"]).to_owned();
-        Ok(address(&self.infra.until(VMI, vm, |it| is_ready(it) && address(it) != previous).await?))
+        Ok(address(&self.infra.until(VMI, vm, |vmi| is_ready(vmi) && address(vmi) != previous).await?))
     }
 
     /// Runs a worker VM with a ready Node, and returns its address.
@@ -155,9 +155,12 @@ pub async fn until_backends(tenant: &Tenant, mirror: &str, addresses: &[&str], p
 pub async fn until_endpoints(infra: &Api, service: &str, addresses: &[&str], port: &Value) -> Result<()> {
     eventually(|| async {
         let slices = infra.list(SLICE, &format!("kubernetes.io/service-name={service}")).await?;
-        let aimed = slices.iter().filter(|slice| items(&slice["ports"]).iter().any(|it| it["port"] == *port));
-        let mut found: Vec<_> =
-            aimed.flat_map(|it| items(&it["endpoints"])).map(|it| text(&it["addresses"][0])).collect();
+        let aimed =
+            slices.iter().filter(|slice| items(&slice["ports"]).iter().any(|entry| entry["port"] == *port));
+        let mut found: Vec<_> = aimed
+            .flat_map(|slice| items(&slice["endpoints"]))
+            .map(|endpoint| text(&endpoint["addresses"][0]))
+            .collect();
         let mut wanted = addresses.to_vec();
         found.sort_unstable();
         // kube-proxy counts an address once, however many slices list it.

@@ -67,8 +67,10 @@ pub fn descend<'a>(report: &'a Value, kinds: &[&str]) -> &'a Value {
 
 #[track_caller]
 pub fn assert_finds(report: &Value, check: &str, outcome: &str, words: &[&str]) {
-    let found: Vec<_> = items(&report["findings"]).iter().filter(|it| it["check"] == check).collect();
-    let fits =
-        |it: &&Value| it["outcome"] == outcome && words.iter().all(|word| it.to_string().contains(word));
+    let found: Vec<_> =
+        items(&report["findings"]).iter().filter(|finding| finding["check"] == check).collect();
+    let fits = |finding: &&Value| {
+        finding["outcome"] == outcome && words.iter().all(|word| finding.to_string().contains(word))
+    };
     assert!(found.iter().any(fits), "expected {check} to be {outcome} with {words:?}: {found:#?}");
 }

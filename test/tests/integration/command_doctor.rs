@@ -36,7 +36,9 @@ async fn versions(api: &Api, vms: &Api, tenant: &Api) -> Result<Vec<String>> {
         for kind in kinds.iter().chain(&[SECRET, SERVICE, EVENT]) {
             let objects = api.list(*kind, "").await?;
             versions.extend(
-                objects.iter().map(|it| format!("{} {}", name(it), it["metadata"]["resourceVersion"])),
+                objects
+                    .iter()
+                    .map(|object| format!("{} {}", name(object), object["metadata"]["resourceVersion"])),
             );
         }
     }
@@ -95,7 +97,7 @@ async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing()
             "cluster.x-k8s.io/tenant-service-namespace": tenant.namespace,
         });
         vms.create(SERVICE, mirror, load_balancer(json!({ "metadata": { "labels": labels } }))).await?;
-        vms.until(SERVICE, mirror, |it| !ingress(it).is_empty()).await?;
+        vms.until(SERVICE, mirror, |service| !ingress(service).is_empty()).await?;
     }
 
     let before = versions(&api, &vms, &tenant).await?;
@@ -106,7 +108,10 @@ async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing()
     words.assert(1, "Remedy: ");
     tree.assert(0, &format!("VirtualMachine {}/kept  Ready", vms.namespace));
     for secret in ["hush", "kubeadm join", ADMIN_TOKEN, &encode(USER_DATA)] {
-        assert!([&ran, &words, &tree].iter().all(|it| !format!("{it:?}").contains(secret)), "{secret}");
+        assert!(
+            [&ran, &words, &tree].iter().all(|output| !format!("{output:?}").contains(secret)),
+            "{secret}"
+        );
     }
 
     let (report, doubt) = (ran.json()?, "another management cluster");
@@ -128,7 +133,7 @@ async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing()
         assert_finds(&report, check, outcome, words);
     }
     assert_eq!(
-        items(&report["findings"]).iter().filter(|it| it["check"] == "leftovers").count(),
+        items(&report["findings"]).iter().filter(|finding| finding["check"] == "leftovers").count(),
         3,
         "{}",
         words.out
@@ -241,7 +246,7 @@ async fn an_invalid_infra_namespace_gets_into_no_remedy() -> Result<()> {
     let report = ran.json()?;
     assert_finds(&report, "credentials", "Failed", &["planted", "not a valid name"]);
     assert!(
-        items(&report["findings"]).iter().all(|it| !it["remedy"].to_string().contains("planted")),
+        items(&report["findings"]).iter().all(|finding| !finding["remedy"].to_string().contains("planted")),
         "{ran:?}"
     );
     Ok(())

@@ -33,7 +33,7 @@ const ABANDON: &str = "capk.cluster.x-k8s.io/abandon";
 
 async fn until_held(layout: &Layout) -> Result<()> {
     if !layout.secret.is_null() {
-        layout.api.until(SECRET, "infra", |it| it["metadata"]["finalizers"].is_array()).await?;
+        layout.api.until(SECRET, "infra", |secret| secret["metadata"]["finalizers"].is_array()).await?;
     }
     Ok(())
 }
@@ -81,13 +81,14 @@ async fn lost_credentials_hold_deletion_until_the_vms_are_abandoned() -> Result<
     for (kind, name) in [(KV_MACHINE, "m"), (KV_CLUSTER, "c")] {
         api.until_reason(kind, name, "InvalidInfraCredentials").await?;
         api.delete(kind, name).await?;
-        api.until(kind, name, |it| text(&condition(it, "Ready")["message"]).contains(ABANDON)).await?;
+        api.until(kind, name, |object| text(&condition(object, "Ready")["message"]).contains(ABANDON))
+            .await?;
         api.annotate(kind, name, ABANDON, Some("true")).await?;
         api.until_gone(kind, name).await?;
         api.until_event(name, "Abandoned").await?;
     }
     assert_eq!(infra.identities(&MADE).await?, made);
-    api.until(SECRET, "infra", |it| it["metadata"]["finalizers"].is_null()).await.map(drop)
+    api.until(SECRET, "infra", |secret| secret["metadata"]["finalizers"].is_null()).await.map(drop)
 }
 
 async fn a_cluster_that_never_worked_still_loses_its_ccm() -> Result<()> {
@@ -118,7 +119,7 @@ async fn the_go_ccms_mirrors_go_if_the_tenant_vouched_for_them(layout: Layout) -
     for mirror in ["a-namesakes", &ours] {
         infra.create(SERVICE, mirror, json!({ "metadata": { "labels": labels }, "spec": spec })).await?;
     }
-    infra.until(SERVICE, &ours, |it| it["metadata"]["labels"] != labels).await?;
+    infra.until(SERVICE, &ours, |service| service["metadata"]["labels"] != labels).await?;
     api.delete(KV_CLUSTER, "c").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
     assert_eq!(infra.list(SERVICE, "").await?.iter().map(name).collect::<Vec<_>>(), ["a-namesakes"]);
@@ -147,7 +148,7 @@ async fn the_mirrors_of_a_rebuilt_tenant_go_too() -> Result<()> {
     let api = namespace().await?;
     ready_cluster(&api, json!({})).await?;
     let first_uid = mirror_of_tenant(&api, join_tenant(&api).await?, "before").await?;
-    api.until(KV_CLUSTER, "c", |it| *mark(it, "tenant-uid") == first_uid).await?;
+    api.until(KV_CLUSTER, "c", |cluster| *mark(cluster, "tenant-uid") == first_uid).await?;
 
     let (rebuilt, machine) = (Plane::start(&unique("rebuilt")).await?, unique("m"));
     let kubeconfig = rebuilt.kubeconfig_text(ADMIN_TOKEN, "default", None);
@@ -158,7 +159,7 @@ async fn the_mirrors_of_a_rebuilt_tenant_go_too() -> Result<()> {
     api.until_condition(KV_MACHINE, &machine, "NodeProviderIDSet", "WaitingForNode").await?;
     assert_eq!(*mark(&api.get(KV_CLUSTER, "c").await?, "tenant-uid"), first_uid);
     rebuilt.api.create(NODE, &machine, json!({})).await?;
-    api.until(KV_CLUSTER, "c", |it| *mark(it, "tenant-uid") == second_uid).await?;
+    api.until(KV_CLUSTER, "c", |cluster| *mark(cluster, "tenant-uid") == second_uid).await?;
     api.delete(KV_CLUSTER, "c").await?;
     api.until_none(&[KV_CLUSTER, SERVICE], "").await
 }
@@ -170,7 +171,7 @@ async fn a_cluster_managed_elsewhere_loses_its_mirrors(layout: Layout) -> Result
         .await?;
     mirror_of_tenant(infra, infra_plane, "namesakes").await?;
     let tenant_uid = mirror_of_tenant(infra, join_tenant(api).await?, "ours").await?;
-    let held = api.until(KV_CLUSTER, "c", |it| *mark(it, "tenant-uid") == tenant_uid).await?;
+    let held = api.until(KV_CLUSTER, "c", |cluster| *mark(cluster, "tenant-uid") == tenant_uid).await?;
     assert!(held["status"].is_null() && held["metadata"]["generation"] == 1);
     // A hosted control plane goes first.
     api.delete(SECRET, "c-kubeconfig").await?;
@@ -223,7 +224,8 @@ async fn a_policy_deletes_this_clusters_volumes_after_its_vms(layout: Layout) ->
     csi_volume(infra, "owned", "c").await?;
     infra.patch(DATA_VOLUME, "owned", json!({ "metadata": { "ownerReferences": owned_by(&other) } })).await?;
     api.delete(KV_CLUSTER, "c").await?;
-    api.until(KV_CLUSTER, "c", |it| text(&condition(it, "Ready")["message"]).contains("machines")).await?;
+    api.until(KV_CLUSTER, "c", |cluster| text(&condition(cluster, "Ready")["message"]).contains("machines"))
+        .await?;
     infra.get(DATA_VOLUME, "ours").await?;
     api.delete(KV_MACHINE, "m").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
@@ -257,7 +259,7 @@ async fn a_cluster_that_is_no_longer_invited_still_loses_its_mirrors() -> Result
         machine(&api, &name, json!({})).await?;
         let reason = |machine: &Value| text(&condition(machine, "Ready")["reason"]).to_owned();
         let judged = api
-            .until(KV_MACHINE, &name, |it| ["NamespaceNotAllowed", "Ready"].contains(&&*reason(it)))
+            .until(KV_MACHINE, &name, |machine| ["NamespaceNotAllowed", "Ready"].contains(&&*reason(machine)))
             .await?;
         ensure!(reason(&judged) == "NamespaceNotAllowed", "the cluster is still invited");
         Ok(())

@@ -59,7 +59,9 @@ async fn an_interrupt_leaves_no_process() -> Result<()> {
         let environments = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let environments =
             environments.filter_map(|process| std::fs::read(process.path().join("environ")).ok());
-        environments.filter(|it| String::from_utf8_lossy(it).contains(&format!("MARK={mark}\0"))).count()
+        environments
+            .filter(|environment| String::from_utf8_lossy(environment).contains(&format!("MARK={mark}\0")))
+            .count()
     };
     until_logged(&demo, "Apply ").await?;
     assert!(marked() > 5);

@@ -111,7 +111,7 @@ impl<'a> Drill<'a> {
     }
 
     pub async fn until_marked(&self, vmi: &Value) -> Result<()> {
-        self.api.until(MACHINE, name(vmi), |it| remediation_request(it).is_string()).await.map(drop)
+        self.api.until(MACHINE, name(vmi), |machine| remediation_request(machine).is_string()).await.map(drop)
     }
 
     /// Does what Cluster API does to a Machine that it replaces.
@@ -138,8 +138,8 @@ impl<'a> Drill<'a> {
 
     /// Waits until the evacuation gives this reason, with these words in its message.
     pub async fn until_told(&self, vmi: &Value, reason: &str, words: &str) -> Result<()> {
-        let tells = |it: &Value| {
-            let evacuated = condition(it, EVACUATED);
+        let tells = |machine: &Value| {
+            let evacuated = condition(machine, EVACUATED);
             evacuated["reason"] == reason && text(&evacuated["message"]).contains(words)
         };
         self.api
@@ -152,8 +152,8 @@ impl<'a> Drill<'a> {
     pub async fn limit(&self, limits: Value) -> Result<()> {
         let edited = self.api.patch(KV_CLUSTER, "c", json!({ "spec": { "evacuation": limits } })).await?;
         self.api
-            .until(KV_CLUSTER, "c", |it| {
-                it["status"]["observedGeneration"] == edited["metadata"]["generation"]
+            .until(KV_CLUSTER, "c", |cluster| {
+                cluster["status"]["observedGeneration"] == edited["metadata"]["generation"]
             })
             .await
             .map(drop)
@@ -195,12 +195,15 @@ impl<'a> Drill<'a> {
     /// Waits until no trace of the evacuation is left on the machine.
     pub async fn until_settled(&self, vmi: &Value) -> Result<()> {
         let marks = ["evacuation", "migration-deadline", "vmi-deletion-grace-time", "node-cordoned"];
-        let is_clean = |it: &Value| {
-            marks.iter().all(|key| mark(it, key).is_null())
-                && condition(it, EVACUATED).is_null()
-                && it["metadata"]["labels"]["capk.cluster.x-k8s.io/evacuating"].is_null()
+        let is_clean = |machine: &Value| {
+            marks.iter().all(|key| mark(machine, key).is_null())
+                && condition(machine, EVACUATED).is_null()
+                && machine["metadata"]["labels"]["capk.cluster.x-k8s.io/evacuating"].is_null()
         };
-        self.api.until(KV_MACHINE, name(vmi), |it| is_clean(it) && is_ready(it)).await.map(drop)
+        self.api
+            .until(KV_MACHINE, name(vmi), |machine| is_clean(machine) && is_ready(machine))
+            .await
+            .map(drop)
     }
 
     pub async fn is_cordoned(&self, vmi: &Value) -> Result<bool> {

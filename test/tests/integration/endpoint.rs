@@ -30,8 +30,9 @@ fn endpoint(kind: &str, endpoint: Value) -> Value {
 async fn assert_returns(layout: &Layout, fields: &[&str]) -> Result<()> {
     let old = layout.infra.get(SERVICE, "c-lb").await?;
     layout.infra.delete(SERVICE, "c-lb").await?;
-    let is_same =
-        |new: &Value| fields.iter().all(|it| old.pointer(it).is_some() && new.pointer(it) == old.pointer(it));
+    let is_same = |new: &Value| {
+        fields.iter().all(|field| old.pointer(field).is_some() && new.pointer(field) == old.pointer(field))
+    };
     layout.infra.until(SERVICE, "c-lb", |new| uid(new) != uid(&old) && is_same(new)).await?;
     layout.api.until_reason(KV_CLUSTER, "c", "Ready").await.map(drop)
 }
@@ -102,7 +103,8 @@ async fn template_edits_reach_the_service_and_spare_others(layout: Layout) -> Re
         template(json!({ "metadata": metadata, "spec": { "loadBalancerSourceRanges": null } })),
     )
     .await?;
-    let edited = infra.until(SERVICE, "c-lb", |it| it["metadata"]["annotations"]["new"] == "2").await?;
+    let edited =
+        infra.until(SERVICE, "c-lb", |service| service["metadata"]["annotations"]["new"] == "2").await?;
     let Value::Object(metadata) = &edited["metadata"] else { unreachable!() };
     assert!(metadata["annotations"]["old"].is_null() && metadata["annotations"]["theirs"] == "1");
     assert!(metadata["labels"]["team"] == "a" && metadata["labels"][CLUSTER_NAME] == "c");
@@ -117,7 +119,7 @@ async fn template_edits_reach_the_service_and_spare_others(layout: Layout) -> Re
         assert!(is_ready(&api.get(KV_CLUSTER, "c").await?));
         assert_eq!(infra.get(SERVICE, "c-lb").await?["spec"], edited["spec"]);
         api.patch(KV_CLUSTER, "c", template(json!({ "spec": { field: good } }))).await?;
-        api.until(KV_CLUSTER, "c", |it| condition(it, "ServiceUpToDate").is_null()).await?;
+        api.until(KV_CLUSTER, "c", |cluster| condition(cluster, "ServiceUpToDate").is_null()).await?;
     }
     Ok(())
 }

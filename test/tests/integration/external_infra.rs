@@ -51,9 +51,9 @@ async fn vms_come_and_go_in_the_infra_cluster() -> Result<()> {
         infra.get(kind, name).await?;
         assert_eq!(api.find(kind, name).await?, None);
     }
-    api.until(SECRET, "infra", |it| it["metadata"]["labels"][MOVE].is_string()).await?;
+    api.until(SECRET, "infra", |secret| secret["metadata"]["labels"][MOVE].is_string()).await?;
     api.annotate(SECRET, "infra", "capk.cluster.x-k8s.io/allowed-namespaces", Some("other")).await?;
-    api.until(SECRET, "infra", |it| it["metadata"]["labels"][MOVE].is_null()).await?;
+    api.until(SECRET, "infra", |secret| secret["metadata"]["labels"][MOVE].is_null()).await?;
     // The machine remembers the credentials that it inherited.
     for (kind, name) in [(KV_CLUSTER, "c"), (KV_MACHINE, "m")] {
         api.delete(kind, name).await?;
@@ -89,7 +89,7 @@ async fn another_namespaces_secret_needs_an_invitation() -> Result<()> {
     api.delete(KV_CLUSTER, "c").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
     ready_cluster(&holder, using("")).await?;
-    let held = holder.until(SECRET, "infra", |it| it["metadata"]["finalizers"].is_array()).await?;
+    let held = holder.until(SECRET, "infra", |secret| secret["metadata"]["finalizers"].is_array()).await?;
     assert!(held["metadata"]["labels"][MOVE].is_null());
     Ok(())
 }
@@ -216,8 +216,9 @@ async fn of_two_namesakes_that_start_together_one_wins() -> Result<()> {
     )?;
     let mut winners = Vec::new();
     for (index, layout) in both.iter().enumerate() {
-        let is_decided =
-            |it: &Value| is_ready(it) || condition(it, "Ready")["reason"] == "ClusterNameConflict";
+        let is_decided = |object: &Value| {
+            is_ready(object) || condition(object, "Ready")["reason"] == "ClusterNameConflict"
+        };
         if is_ready(&layout.api.until(KV_MACHINE, &format!("m{index}"), is_decided).await?) {
             winners.push(&layout.api);
         }

@@ -33,10 +33,10 @@ async fn a_terminal_label_asks_for_remediation_while_it_is_there(layout: Layout)
     for kind in [VM, VMI] {
         infra.patch(kind, "m", label(Some("bad-disk"))).await?;
         assert_explains(&api.until_reason(KV_MACHINE, "m", "VMTerminal").await?, "bad-disk");
-        api.until(MACHINE, "m", |it| remediation_request(it).is_string()).await?;
+        api.until(MACHINE, "m", |machine| remediation_request(machine).is_string()).await?;
         infra.patch(kind, "m", label(None)).await?;
         api.until_reason(KV_MACHINE, "m", "Ready").await?;
-        api.until(MACHINE, "m", |it| remediation_request(it).is_null()).await?;
+        api.until(MACHINE, "m", |machine| remediation_request(machine).is_null()).await?;
     }
     api.annotate(MACHINE, "m", "cluster.x-k8s.io/remediate-machine", Some("")).await?;
     poke(api, "m").await?;
@@ -51,7 +51,7 @@ async fn a_vm_that_ran_once_and_ended_is_dead(layout: Layout) -> Result<()> {
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     steer::end_guest(infra, "m", Ending::Crash).await?;
     api.until_reason(KV_MACHINE, "m", "VMTerminal").await?;
-    api.until(MACHINE, "m", |it| remediation_request(it).is_string()).await.map(drop)
+    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string()).await.map(drop)
 }
 
 async fn an_import_shows_its_progress_and_is_waited_for(layout: Layout) -> Result<()> {
@@ -88,7 +88,7 @@ async fn a_sick_vm_is_restarted_twice_and_then_handed_back(layout: Layout) -> Re
     remediate(api, json!({ "retryLimit": 2, "timeoutSeconds": 3600 })).await?;
     for count in [1, 2] {
         vmi = until_restarted(infra, &vmi).await?;
-        api.until(KV_REMEDIATION, "m", |it| it["status"]["retryCount"] == count).await?;
+        api.until(KV_REMEDIATION, "m", |remediation| remediation["status"]["retryCount"] == count).await?;
         assert!(condition(&api.get(MACHINE, "m").await?, "OwnerRemediated").is_null());
         api.patch_status(KV_REMEDIATION, "m", json!({ "lastRemediated": "2026-01-01T00:00:00Z" })).await?;
     }

@@ -70,7 +70,7 @@ async fn the_example_spreads_its_control_plane() -> Result<()> {
     apply_example(plane, &api, "examples/failure-domains", &[("CONTROL_PLANE_MACHINE_COUNT", "3")]).await?;
     let machines = api.until_all_ready(KV_MACHINE, 4).await?;
     assert_eq!(
-        Vec::from_iter(machines.iter().map(|it| text(&it["status"]["failureDomain"]))),
+        Vec::from_iter(machines.iter().map(|machine| text(&machine["status"]["failureDomain"]))),
         ["a", "b", "annex", "b"]
     );
     for (machine, (infra, host)) in
@@ -129,7 +129,7 @@ async fn a_machine_keeps_its_place_and_an_unknown_domain_makes_no_vm() -> Result
     api.until_reason(KV_MACHINE, "lost", "Ready").await?;
     assert!(is_ready(&poke(&api, "m").await?));
     api.patch(KV_CLUSTER, "c", domains(Value::Null)).await?;
-    api.until(KV_CLUSTER, "c", |it| it["status"]["failureDomains"].is_null()).await?;
+    api.until(KV_CLUSTER, "c", |cluster| cluster["status"]["failureDomains"].is_null()).await?;
     assert_eq!(uid(&far.get(VM, "m").await?), uid(&vm));
     api.delete(KV_MACHINE, "m").await?;
     api.until_gone(KV_MACHINE, "m").await?;
@@ -160,8 +160,8 @@ async fn three_infra_clusters_are_served_while_one_is_down() -> Result<()> {
         tenant.api.create(NODE, name, json!({ "status": readiness("True") })).await?;
         tenant
             .api
-            .until(NODE, name, |it| {
-                it["spec"]["providerID"].is_string() && mark(it, "vm-addresses").is_string()
+            .until(NODE, name, |node| {
+                node["spec"]["providerID"].is_string() && mark(node, "vm-addresses").is_string()
             })
             .await?;
     }
@@ -179,7 +179,7 @@ async fn three_infra_clusters_are_served_while_one_is_down() -> Result<()> {
     api.patch(SECRET, "infra-c", json!({ "stringData": { "kubeconfig": wrong } })).await?;
     api.until_reason(KV_MACHINE, "c", "InfraClusterChanged").await?;
     sites[1].delete(VMI, "b").await?;
-    sites[1].until(VMI, "b", |it| is_ready(it) && it["status"]["interfaces"][0]["ipAddress"] != b).await?;
+    sites[1].until(VMI, "b", |vmi| is_ready(vmi) && vmi["status"]["interfaces"][0]["ipAddress"] != b).await?;
     until_both_reach(&[a, &address_of(&sites[1], "b").await?, c]).await?;
     api.patch(SECRET, "infra-c", json!({ "data": right })).await?;
     api.until_reason(KV_MACHINE, "c", "Ready").await?;
@@ -215,7 +215,7 @@ async fn three_infra_clusters_are_served_while_one_is_down() -> Result<()> {
     for name in ["b", "c"] {
         api.delete(KV_MACHINE, name).await?;
     }
-    api.until(KV_CLUSTER, "c", |it| mark(it, "remote-backends").is_null()).await?;
+    api.until(KV_CLUSTER, "c", |cluster| mark(cluster, "remote-backends").is_null()).await?;
     until_endpoints(home, "c-lb", &[a], &json!(6443)).await?;
     opt_in(api, None).await
 }
@@ -237,5 +237,5 @@ async fn only_the_operators_networks_become_backends() -> Result<()> {
     let _told =
         provider(plane, &format!("--namespace={} --backend-cidrs=198.18.0.0/16", api.namespace)).await?;
     until_endpoints(&api, "c-lb", &[&address_of(&far, "m").await?], &json!(6443)).await?;
-    api.until(KV_CLUSTER, "c", |it| condition(it, "DomainsServed").is_null()).await.map(drop)
+    api.until(KV_CLUSTER, "c", |cluster| condition(cluster, "DomainsServed").is_null()).await.map(drop)
 }

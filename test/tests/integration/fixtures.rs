@@ -205,7 +205,7 @@ pub fn with_disk(access_mode: Option<&str>) -> Value {
 
 /// Waits for the VM's next instance to be ready.
 pub async fn until_restarted(infra: &Api, old: &Value) -> Result<Value> {
-    infra.until(VMI, name(old), |it| uid(it) != uid(old) && is_ready(it)).await
+    infra.until(VMI, name(old), |vmi| uid(vmi) != uid(old) && is_ready(vmi)).await
 }
 
 /// Starts a migration, holds it before the handover, and returns its target Pod.
@@ -213,16 +213,16 @@ pub async fn hold_migration(infra: &Api, vmi: &str) -> Result<Value> {
     let migration = unique("migration");
     steer::migrations(infra, vmi, Migration::Hold).await?;
     infra.create(MIGRATION, &migration, json!({ "spec": { "vmiName": vmi } })).await?;
-    infra.until(MIGRATION, &migration, |it| it["status"]["phase"] == "Running").await?;
+    infra.until(MIGRATION, &migration, |migration| migration["status"]["phase"] == "Running").await?;
     infra.get(POD, text(&infra.get(VMI, vmi).await?["status"]["migrationState"]["targetPod"])).await
 }
 
 /// Lets a held migration go on, and waits until the VMI is ready at its new address.
 pub async fn finish_migration(infra: &Api, vmi: &str) -> Result<Value> {
-    let address = |it: &Value| it["status"]["interfaces"][0]["ipAddress"].clone();
+    let address = |vmi: &Value| vmi["status"]["interfaces"][0]["ipAddress"].clone();
     let old = address(&infra.get(VMI, vmi).await?);
     steer::migrations(infra, vmi, Migration::Succeed).await?;
-    infra.until(VMI, vmi, |it| is_ready(it) && address(it) != old).await
+    infra.until(VMI, vmi, |vmi| is_ready(vmi) && address(vmi) != old).await
 }
 
 /// Deletion raises the generation, so this also shows that the provider has seen a deletion.
@@ -235,5 +235,5 @@ pub fn is_seen_paused(object: &Value) -> bool {
 pub async fn poke(api: &Api, name: &str) -> Result<Value> {
     let edit = json!({ "spec": { "virtualMachineTemplate": { "metadata": { "annotations": { "poke": unique("p") } } } } });
     let generation = api.patch(KV_MACHINE, name, edit).await?["metadata"]["generation"].take();
-    api.until(KV_MACHINE, name, |it| it["status"]["observedGeneration"] == generation).await
+    api.until(KV_MACHINE, name, |machine| machine["status"]["observedGeneration"] == generation).await
 }

@@ -51,14 +51,14 @@ async fn tenant_of(layout: &Layout) -> Result<Plane> {
 pub async fn until_served(tenant: &Plane, service: &str) -> Result<Value> {
     let api = tenant.api.within("default");
     api.ensure(SERVICE, service, load_balancer(json!({}))).await?;
-    api.until(SERVICE, service, |it| !ingress(it).is_empty()).await
+    api.until(SERVICE, service, |service| !ingress(service).is_empty()).await
 }
 
 async fn until_lease_is_free(tenant: &Plane) -> Result<()> {
     tenant
         .api
         .within("kube-system")
-        .until(LEASE, LEASE_NAME, |it| it["spec"]["holderIdentity"] == "")
+        .until(LEASE, LEASE_NAME, |lease| lease["spec"]["holderIdentity"] == "")
         .await
         .map(drop)
 }
@@ -67,7 +67,7 @@ async fn until_fleet_logs(words: &[&str]) -> Result<()> {
     eventually(|| async {
         let files = std::fs::read_dir(LOGS)?
             .flatten()
-            .filter(|it| it.file_name().to_string_lossy().contains("capk-fleet"));
+            .filter(|entry| entry.file_name().to_string_lossy().contains("capk-fleet"));
         let log: String = files.filter_map(|file| std::fs::read_to_string(file.path()).ok()).collect();
         ensure!(
             log.lines().any(|line| words.iter().all(|word| line.contains(word))),
@@ -86,7 +86,7 @@ async fn a_tenant_comes_pauses_rotates_and_goes(layout: Layout) -> Result<()> {
     opt_in(api, Some("fleet")).await?;
     let mirror = mirror_of(&until_served(&tenant, "web").await?);
     infra.until_exists(SLICE, &format!("{mirror}-ipv4-0")).await?;
-    tenant.api.until(NODE, "m", |it| it["status"]["addresses"][0]["type"] == "InternalIP").await?;
+    tenant.api.until(NODE, "m", |node| node["status"]["addresses"][0]["type"] == "InternalIP").await?;
 
     api.patch(CLUSTER, "c", json!({ "spec": { "paused": true } })).await?;
     until_lease_is_free(&tenant).await?;
@@ -113,7 +113,7 @@ async fn a_tenant_comes_pauses_rotates_and_goes(layout: Layout) -> Result<()> {
 
     // The tenant is still there, with its Services, and still no mirror comes back.
     reach(api, "controlPlaneInitialized").await?;
-    api.until(KV_CLUSTER, "c", |it| mark(it, "tenant-uid").is_string()).await?;
+    api.until(KV_CLUSTER, "c", |cluster| mark(cluster, "tenant-uid").is_string()).await?;
     api.delete(KV_CLUSTER, "c").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
     until_lease_is_free(&tenant).await?;
@@ -147,9 +147,8 @@ async fn the_providers_rules_for_namespaces_hold() -> Result<()> {
         eventually(|| async {
             let events = api.list(EVENT, "").await?;
             ensure!(
-                events.iter().any(
-                    |it| it["reason"] == "CloudControllerRefused" && text(&it["message"]).contains(words)
-                ),
+                events.iter().any(|event| event["reason"] == "CloudControllerRefused"
+                    && text(&event["message"]).contains(words)),
                 "no refusal"
             );
             Ok(())

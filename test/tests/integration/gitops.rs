@@ -55,7 +55,7 @@ async fn the_project_applies_twice_and_prunes_clean() -> Result<()> {
     }
     let objects = render("staging", json!({}))?;
     kubectl(&format!("apply {AS_KLUCTL}"), &objects).await?;
-    let first = api.until(KV_CLUSTER, "staging", |it| it["status"].is_object()).await?;
+    let first = api.until(KV_CLUSTER, "staging", |cluster| cluster["status"].is_object()).await?;
     assert_eq!(
         json!([first["status"]["observedGeneration"], condition(&first, "Ready")["status"]]),
         json!([1, "False"])
@@ -63,7 +63,10 @@ async fn the_project_applies_twice_and_prunes_clean() -> Result<()> {
     let _cluster_api = cluster_api::start(&api, shared_tenant().await?);
     api.until_all_ready(KV_MACHINE, 3).await?;
     for template in api.list(KV_MACHINE_TEMPLATE, "").await? {
-        api.until(KV_MACHINE_TEMPLATE, name(&template), |it| it["status"]["observedGeneration"] == 1).await?;
+        api.until(KV_MACHINE_TEMPLATE, name(&template), |template| {
+            template["status"]["observedGeneration"] == 1
+        })
+        .await?;
     }
 
     let specs = async || {
@@ -84,7 +87,7 @@ async fn the_project_applies_twice_and_prunes_clean() -> Result<()> {
     }
 
     let kept = render("staging", json!({ "cluster": { "pools": { "batch": null } } }))?;
-    let pruned: Vec<_> = objects.iter().filter(|it| !kept.contains(it)).cloned().collect();
+    let pruned: Vec<_> = objects.iter().filter(|object| !kept.contains(object)).cloned().collect();
     kubectl("delete --wait=false", &pruned).await?;
     api.until_gone(KV_MACHINE, "staging-batch-0").await?;
     assert_eq!(

@@ -22,7 +22,7 @@ async fn a_root_volume_with_no_disk_comes_first() -> Result<()> {
     ]);
     machine(&api, "m", with_vm(vm_specs::instance(json!({ "volumes": volumes })))).await?;
     let vmi = api.until(VMI, "m", is_ready).await?;
-    let disks = items(&vmi["spec"]["domain"]["devices"]["disks"]).iter().map(|it| text(&it["name"]));
+    let disks = items(&vmi["spec"]["domain"]["devices"]["disks"]).iter().map(|disk| text(&disk["name"]));
     assert_eq!(Vec::from_iter(disks), ["root", "cloudinitvolume", "scratch"]);
     Ok(())
 }
@@ -43,9 +43,10 @@ async fn each_guest_has_a_hostname_and_a_node_of_its_own() -> Result<()> {
         tenant.api.create(NODE, &hostname, json!({})).await?;
         tenant
             .api
-            .until(NODE, &hostname, |it| it["spec"]["providerID"] == format!("kubevirt://{name}"))
+            .until(NODE, &hostname, |node| node["spec"]["providerID"] == format!("kubevirt://{name}"))
             .await?;
-        api.until(KV_MACHINE, &name, |it| it["status"]["addresses"][0]["address"] == hostname).await?;
+        api.until(KV_MACHINE, &name, |machine| machine["status"]["addresses"][0]["address"] == hostname)
+            .await?;
     }
     assert!(hostnames.contains(&fixed), "the first to ask for a hostname keeps it: {hostnames:?}");
     let tree = run(management().await?, &api, "status c").await?;

@@ -45,7 +45,7 @@ async fn a_vm_that_can_migrate_does_so_once(layout: Layout) -> Result<()> {
     drill.until_settled(&vmi).await?;
     drill.assert_running(&vmi).await?;
     assert_eq!(drill.infra.list(MIGRATION, "").await?.len(), 1);
-    assert!(drill.api.list(EVENT, "").await?.iter().all(|it| it["reason"] != "Cordoned"));
+    assert!(drill.api.list(EVENT, "").await?.iter().all(|event| event["reason"] != "Cordoned"));
     Ok(())
 }
 
@@ -83,8 +83,8 @@ async fn a_drain_honours_budgets_and_lifts_its_cordon(layout: Layout) -> Result<
     drill.pods.until_gone(POD, "plain").await?;
     drill
         .api
-        .until(KV_MACHINE, name(&vmi), |it| {
-            text(&condition(it, EVACUATED)["message"]).contains("disruption budget")
+        .until(KV_MACHINE, name(&vmi), |machine| {
+            text(&condition(machine, EVACUATED)["message"]).contains("disruption budget")
         })
         .await?;
     drill.assert_running(&vmi).await?;
@@ -108,7 +108,7 @@ async fn an_unready_vm_leaves_by_the_deadline_and_anothers_cordon_stays(layout: 
     drill.guarded_pod(name(&vmi)).await?;
     drill.nodes.patch(NODE, name(&vmi), json!({ "spec": { "unschedulable": true } })).await?;
     steer::fail_probe(drill.infra, name(&vmi), true).await?;
-    drill.infra.until(VMI, name(&vmi), |it| !is_ready(it)).await?;
+    drill.infra.until(VMI, name(&vmi), |vmi| !is_ready(vmi)).await?;
     drill.evict(&vmi).await?;
     until_restarted(drill.infra, &vmi).await?;
     drill.until_settled(&vmi).await?;
@@ -130,12 +130,12 @@ async fn a_container_disk_is_replaced_or_at_last_restarted(layout: Layout) -> Re
     let drill = Drill::start(&layout).await?;
     let vmi = drill.bridged_machine(with_disk(None)).await?;
     let until_asked = |asked: bool| {
-        drill.api.until(MACHINE, name(&vmi), move |it| remediation_request(it).is_string() == asked)
+        drill.api.until(MACHINE, name(&vmi), move |machine| remediation_request(machine).is_string() == asked)
     };
     drill.evict(&vmi).await?;
     drill.until(&vmi, "WaitingForReplacement").await?;
     until_asked(true).await?;
-    drill.nodes.until(NODE, name(&vmi), |it| it["spec"]["unschedulable"] == true).await?;
+    drill.nodes.until(NODE, name(&vmi), |node| node["spec"]["unschedulable"] == true).await?;
     drill.assert_running(&vmi).await?;
 
     steer::virtctl(drill.infra, name(&vmi), Command::CancelEvacuation).await?;
@@ -221,8 +221,11 @@ async fn only_a_vm_that_comes_back_is_restarted() -> Result<()> {
     let vmi = running("Once").await?;
     hold(drill.infra, VMI, name(&vmi), true).await?;
     drill.evict(&vmi).await?;
-    drill.infra.until(VMI, name(&vmi), |it| is_deleting(it) && it["status"]["phase"] == "Succeeded").await?;
-    drill.api.until(KV_MACHINE, name(&vmi), |it| mark(it, "evacuation").is_null()).await?;
+    drill
+        .infra
+        .until(VMI, name(&vmi), |vmi| is_deleting(vmi) && vmi["status"]["phase"] == "Succeeded")
+        .await?;
+    drill.api.until(KV_MACHINE, name(&vmi), |machine| mark(machine, "evacuation").is_null()).await?;
     poke(drill.api, name(&vmi)).await?;
     assert!(remediation_request(&drill.api.get(MACHINE, name(&vmi)).await?).is_null());
     hold(drill.infra, VMI, name(&vmi), false).await?;
@@ -242,8 +245,9 @@ async fn workers_are_replaced_one_after_the_other() -> Result<()> {
     tokio::try_join!(drill.evict(&workers[0]), drill.evict(&workers[1]))?;
     let mut reasons = Vec::new();
     for worker in &workers {
-        let is_decided = |it: &Value| {
-            ["EvacuationBlocked", "EvacuationQueued"].contains(&text(&condition(it, EVACUATED)["reason"]))
+        let is_decided = |machine: &Value| {
+            ["EvacuationBlocked", "EvacuationQueued"]
+                .contains(&text(&condition(machine, EVACUATED)["reason"]))
         };
         reasons.push(drill.api.until(KV_MACHINE, name(worker), is_decided).await?);
     }

@@ -157,7 +157,7 @@ fn breaches(layers: &str, texts: &BTreeMap<Module, String>) -> Result<Vec<String
     for (module, text) in texts {
         let (name, file) = (module.join("::"), File::parse(module, text)?);
         let file_of = |path: &Module| {
-            (0..=path.len()).rev().map(|end| path[..end].to_vec()).find(|it| texts.contains_key(it))
+            (0..=path.len()).rev().map(|end| path[..end].to_vec()).find(|prefix| texts.contains_key(prefix))
         };
         let targets: BTreeSet<_> =
             file.paths.iter().filter_map(file_of).filter(|target| target != module).collect();

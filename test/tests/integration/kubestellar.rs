@@ -48,7 +48,7 @@ async fn a_delivered_vm_is_known_by_its_status_and_its_node() -> Result<()> {
 
     let sent_to = |clusters: &[&str]| {
         let selected = json!([{ "group": "kubevirt.io", "version": "v1", "resource": "virtualmachines", "namespace": "vms", "name": WORKER }]);
-        let destinations: Value = clusters.iter().map(|it| json!({ "clusterId": it })).collect();
+        let destinations: Value = clusters.iter().map(|cluster| json!({ "clusterId": cluster })).collect();
         json!({ "spec": { "workload": { "namespaceScope": selected }, "destinations": destinations } })
     };
     space.api.create(BINDING, "capkv-edge-1", sent_to(&["one", "two"])).await?;
@@ -61,7 +61,7 @@ async fn a_delivered_vm_is_known_by_its_status_and_its_node() -> Result<()> {
     tree.assert(0, &format!("VirtualMachine vms/{WORKER}  Ready  Running, delivered to edge-1"));
     let report = command::run(plane, api, "doctor -o json").await?.json()?;
     assert_finds(&report, "credentials", "Passed", &[]);
-    assert!(items(&report["findings"]).iter().all(|it| it["outcome"] != "Failed"), "{report:#}");
+    assert!(items(&report["findings"]).iter().all(|finding| finding["outcome"] != "Failed"), "{report:#}");
 
     let file = sandbox::write(&unique("wds"), credentials)?;
     let config = format!(
@@ -78,8 +78,9 @@ async fn a_delivered_vm_is_known_by_its_status_and_its_node() -> Result<()> {
             json!({ "spec": { "taints": taints }, "status": merged(readiness("True"), at("192.0.2.7")) }),
         )
         .await?;
-    nodes.until(NODE, WORKER, |it| it["spec"]["taints"].is_null()).await?;
-    api.until(KV_MACHINE, WORKER, |it| it["status"]["addresses"][1]["address"] == "192.0.2.7").await?;
+    nodes.until(NODE, WORKER, |node| node["spec"]["taints"].is_null()).await?;
+    api.until(KV_MACHINE, WORKER, |machine| machine["status"]["addresses"][1]["address"] == "192.0.2.7")
+        .await?;
     let (web, mirror) =
         expose(&tenant, "web", json!({ "spec": { "externalTrafficPolicy": "Local" } })).await?;
     until_backends(&tenant, &mirror, &["192.0.2.7"], node_port(&web)).await?;

@@ -20,7 +20,7 @@ capkv_lab::tests![
 in_both_layouts![a_cause_in_a_condition_or_only_in_an_event_is_given, a_lost_host_is_named_with_the_way_out];
 
 async fn until_explained(api: &Api, name: &str, words: &str) -> Result<Value> {
-    api.until(KV_MACHINE, name, |it| text(&condition(it, "Ready")["message"]).contains(words)).await
+    api.until(KV_MACHINE, name, |machine| text(&condition(machine, "Ready")["message"]).contains(words)).await
 }
 
 async fn a_cause_in_a_condition_or_only_in_an_event_is_given(layout: Layout) -> Result<()> {
@@ -54,7 +54,7 @@ async fn a_crash_loop_keeps_its_cause_without_the_right_to_read_events() -> Resu
     let Layout { api, infra, .. } = &layout;
     let role = infra.get(ROLE, "capkv-infra").await?;
     let rules: Vec<_> =
-        items(&role["rules"]).iter().filter(|it| it["resources"] != json!(["events"])).collect();
+        items(&role["rules"]).iter().filter(|rule| rule["resources"] != json!(["events"])).collect();
     assert_eq!(rules.len() + 1, items(&role["rules"]).len());
     infra.patch(ROLE, "capkv-infra", json!({ "rules": rules })).await?;
     layout.ready_cluster(json!({})).await?;

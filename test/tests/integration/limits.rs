@@ -79,7 +79,8 @@ async fn the_provider_refuses_what_is_too_large() -> Result<()> {
         )
         .await?;
         let is_refused = |message: &str| message.contains(&format!("/{index} ")) && message.contains(words);
-        api.until(KV_CLUSTER, "c", |it| is_refused(text(&condition(it, "Ready")["message"]))).await?;
+        api.until(KV_CLUSTER, "c", |cluster| is_refused(text(&condition(cluster, "Ready")["message"])))
+            .await?;
     }
 
     let mut config = kube::Config::new(format!("https://127.0.0.1:{}", ports[0]).parse()?);
@@ -137,12 +138,14 @@ async fn the_ccm_refuses_what_is_too_large() -> Result<()> {
     eventually(|| async {
         let (events, services) = (tenant.api.list(EVENT, "").await?, tenant.api.list(SERVICE, "").await?);
         let is_refused = |service| {
-            events.iter().any(|it| {
-                it["involvedObject"]["name"] == name(service) && text(&it["message"]).contains("limit of 3")
+            events.iter().any(|event| {
+                event["involvedObject"]["name"] == name(service)
+                    && text(&event["message"]).contains("limit of 3")
             })
         };
-        let served = services.iter().filter(|it| !ingress(it).is_empty()).count();
-        let refused = services.iter().filter(|it| ingress(it).is_empty() && is_refused(it)).count();
+        let served = services.iter().filter(|service| !ingress(service).is_empty()).count();
+        let refused =
+            services.iter().filter(|service| ingress(service).is_empty() && is_refused(service)).count();
         ensure!((served, refused) == (3, 9), "{served} are served and {refused} refused");
         Ok(())
     })
@@ -170,11 +173,13 @@ async fn too_many_nodes_are_refused_until_they_go() -> Result<()> {
     api.create_secret("c-kubeconfig", "value", std::fs::read(&tenant.kubeconfig)?).await?;
     ready_cluster(&api, json!({})).await?;
     machine(&api, "m", json!({})).await?;
-    api.until(KV_MACHINE, "m", |it| it["status"].to_string().contains("Nodes exceed the limit of 16 MiB"))
-        .await?;
+    api.until(KV_MACHINE, "m", |machine| {
+        machine["status"].to_string().contains("Nodes exceed the limit of 16 MiB")
+    })
+    .await?;
 
     try_join_all(names[10..].iter().map(|name| tenant.api.delete(NODE, name))).await?;
-    tenant.api.until(NODE, "m", |it| it["spec"]["providerID"] == "kubevirt://m").await?;
+    tenant.api.until(NODE, "m", |node| node["spec"]["providerID"] == "kubevirt://m").await?;
     assert!(provider.terminate().await?.success());
     Ok(())
 }
@@ -189,7 +194,7 @@ async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
         let slices =
             tenant.infra.list(SLICE, &format!("kubernetes.io/service-name={}", mirror_of(&service))).await?;
         let endpoints = slices.iter().flat_map(|slice| items(&slice["endpoints"]));
-        anyhow::Ok(endpoints.map(|it| text(&it["addresses"][0]).to_owned()).collect::<Vec<_>>())
+        anyhow::Ok(endpoints.map(|endpoint| text(&endpoint["addresses"][0]).to_owned()).collect::<Vec<_>>())
     };
     let until_backend = async |address: &str| {
         eventually(async || {
@@ -212,9 +217,9 @@ async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
     let until_refused = async |times: usize| {
         eventually(async || {
             let events = tenant.api.list(EVENT, "").await?;
-            let refusals = events
-                .iter()
-                .filter(|it| text(&it["message"]).contains("EndpointSlices exceed the limit of 32 MiB"));
+            let refusals = events.iter().filter(|event| {
+                text(&event["message"]).contains("EndpointSlices exceed the limit of 32 MiB")
+            });
             ensure!(refusals.count() >= times);
             Ok(())
         })

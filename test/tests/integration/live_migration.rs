@@ -28,11 +28,11 @@ async fn migratable_machine(layout: &Layout, name: &str) -> Result<Value> {
 }
 
 async fn until_migrated(layout: &Layout, vmi: &Value) -> Result<()> {
-    let moved = layout.infra.until(VMI, name(vmi), |it| it["status"]["nodeName"] == SPARE_HOST).await?;
+    let moved = layout.infra.until(VMI, name(vmi), |vmi| vmi["status"]["nodeName"] == SPARE_HOST).await?;
     assert_eq!(uid(&moved), uid(vmi));
-    let is_settled = |it: &Value| {
-        let annotations = it["metadata"]["annotations"].to_string();
-        is_ready(it) && condition(it, EVACUATED).is_null() && !annotations.contains("deadline")
+    let is_settled = |machine: &Value| {
+        let annotations = machine["metadata"]["annotations"].to_string();
+        is_ready(machine) && condition(machine, EVACUATED).is_null() && !annotations.contains("deadline")
     };
     layout.api.until(KV_MACHINE, name(vmi), is_settled).await?;
     assert!(remediation_request(&layout.api.get(MACHINE, name(vmi)).await?).is_null());
@@ -63,7 +63,7 @@ async fn time_in_the_queue_is_reported_and_costs_no_migration() -> Result<()> {
         until_migrated(&layout, vmi).await?;
     }
     assert_eq!(infra.list(MIGRATION, "").await?.len(), 4);
-    assert!(api.list(EVENT, "").await?.iter().all(|it| it["reason"] != "MigrationTimedOut"));
+    assert!(api.list(EVENT, "").await?.iter().all(|event| event["reason"] != "MigrationTimedOut"));
     Ok(())
 }
 
@@ -73,7 +73,7 @@ async fn a_quota_that_refuses_a_migration_is_named() -> Result<()> {
     layout.ready_cluster(json!({})).await?;
     let vmi = migratable_machine(&layout, "m").await?;
     infra.create(QUOTA, "pods", json!({ "spec": { "hard": { "pods": "1" } } })).await?;
-    infra.until(QUOTA, "pods", |it| it["status"]["used"]["pods"] == "1").await?;
+    infra.until(QUOTA, "pods", |quota| quota["status"]["used"]["pods"] == "1").await?;
     launcher::drain(infra_plane, &vmi).await?;
     let message = api.until_condition(KV_MACHINE, "m", EVACUATED, "MigrationOverQuota").await?;
     assert!(message.contains("ResourceQuota"), "{message}");
@@ -98,7 +98,7 @@ async fn stays_ready(hold: Migration, reason: &str) -> Result<()> {
     let before = api.get(KV_MACHINE, "m").await?;
     steer::migrations(infra, "m", hold).await?;
     launcher::drain(infra_plane, &vmi).await?;
-    infra.until(VMI, "m", |it| condition(it, "Ready")["reason"] == reason).await?;
+    infra.until(VMI, "m", |vmi| condition(vmi, "Ready")["reason"] == reason).await?;
     assert!(is_ready(&poke(api, "m").await?));
     finish_migration(infra, "m").await?;
     until_migrated(&layout, &vmi).await?;

@@ -48,7 +48,7 @@ async fn a_mirror_follows_its_service_to_the_end() -> Result<()> {
         infra
             .patch_status(SERVICE, &mirror, json!({ "loadBalancer": { "ingress": [{ "ip": address }] } }))
             .await?;
-        api.until(SERVICE, "web", |it| ingress(it) == address).await?;
+        api.until(SERVICE, "web", |service| ingress(service) == address).await?;
     }
 
     let dns = json!({ "name": "dns", "port": 53, "protocol": "UDP" });
@@ -65,7 +65,10 @@ async fn a_mirror_follows_its_service_to_the_end() -> Result<()> {
 
     api.patch(SERVICE, "web", json!({ "spec": { "type": "NodePort", "loadBalancerSourceRanges": null } }))
         .await?;
-    api.until(SERVICE, "web", |it| it["metadata"]["finalizers"].is_null() && ingress(it).is_empty()).await?;
+    api.until(SERVICE, "web", |service| {
+        service["metadata"]["finalizers"].is_null() && ingress(service).is_empty()
+    })
+    .await?;
     assert_eq!(infra.find(SERVICE, &mirror).await?, None);
 
     api.patch(SERVICE, "web", json!({ "spec": { "type": "LoadBalancer" } })).await?;
@@ -99,7 +102,7 @@ async fn a_restart_collects_only_this_tenants_orphans() -> Result<()> {
     let ((_, kept), (_, orphan)) =
         (expose(&tenant, "kept", json!({})).await?, expose(&tenant, "lost", json!({})).await?);
     for name in ["kept", "lost"] {
-        api.until(SERVICE, name, |it| !ingress(it).is_empty()).await?;
+        api.until(SERVICE, name, |service| !ingress(service).is_empty()).await?;
     }
     assert!(ccm.terminate().await?.success());
 
@@ -154,7 +157,7 @@ async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
     expose(&tenant, "pending", json!({ "metadata": { "annotations": { MANUAL: "" } } })).await?;
     assert!(api.until_event("pending", "EnsuringLoadBalancer").await?.contains("waiting for its address"));
     let (_, mirror) = expose(&tenant, "web", json!({})).await?;
-    api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?;
+    api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
     let first = infra.patch(SERVICE, &mirror, json!({ "metadata": { "annotations": { "theirs": "x" } }, "spec": { "loadBalancerIP": "192.0.2.9" } })).await?;
 
     let settings = json!({
@@ -170,7 +173,9 @@ async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
     ]);
     api.patch(SERVICE, "web", json!({ "spec": merged(settings.clone(), json!({ "ports": ports })) })).await?;
     let second = infra
-        .until(SERVICE, &mirror, |it| merged(it["spec"].clone(), settings.clone()) == it["spec"])
+        .until(SERVICE, &mirror, |service| {
+            merged(service["spec"].clone(), settings.clone()) == service["spec"]
+        })
         .await?;
     for (got, wanted) in items(&second["spec"]["ports"]).iter().zip(items(&ports)) {
         assert_eq!(merged(got.clone(), wanted.clone()), *got);
@@ -191,16 +196,19 @@ async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
     )
     .await?;
     infra
-        .until(SERVICE, &mirror, |it| {
-            it["spec"]["sessionAffinityConfig"].is_null() && it["spec"]["healthCheckNodePort"].is_null()
+        .until(SERVICE, &mirror, |service| {
+            service["spec"]["sessionAffinityConfig"].is_null()
+                && service["spec"]["healthCheckNodePort"].is_null()
         })
         .await?;
     let by_name = json!({ "loadBalancer": { "ingress": [{ "hostname": "lb.example.test" }] } });
     infra.patch_status(SERVICE, &mirror, by_name.clone()).await?;
-    api.until(SERVICE, "web", |it| it["status"] == by_name).await?;
+    api.until(SERVICE, "web", |service| service["status"] == by_name).await?;
     infra.delete(SERVICE, &mirror).await?;
-    let third = infra.until(SERVICE, &mirror, |it| uid(it) != uid(&first) && !ingress(it).is_empty()).await?;
-    api.until(SERVICE, "web", |it| ingress(it) == ingress(&third)).await.map(drop)
+    let third = infra
+        .until(SERVICE, &mirror, |service| uid(service) != uid(&first) && !ingress(service).is_empty())
+        .await?;
+    api.until(SERVICE, "web", |service| ingress(service) == ingress(&third)).await.map(drop)
 }
 
 async fn an_edit_is_not_held_back_after_a_patch_that_seemed_to_fail() -> Result<()> {
@@ -208,13 +216,13 @@ async fn an_edit_is_not_held_back_after_a_patch_that_seemed_to_fail() -> Result<
     let Tenant { api, infra, .. } = &tenant;
     let _ccm = tenant.ccm("", "")?;
     let (service, mirror) = expose(&tenant, "web", json!({})).await?;
-    api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?;
+    api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
     let set_port = async |port: u16| {
         let ports = json!([{ "name": "http", "port": port, "nodePort": node_port(&service) }]);
         api.patch(SERVICE, "web", json!({ "spec": { "ports": ports } })).await
     };
     let until_port =
-        |port: u16| infra.until(SERVICE, &mirror, move |it| it["spec"]["ports"][0]["port"] == port);
+        |port: u16| infra.until(SERVICE, &mirror, move |service| service["spec"]["ports"][0]["port"] == port);
     let original = until_port(80).await?;
     let start = std::time::Instant::now();
     set_port(81).await?;
@@ -244,8 +252,8 @@ async fn the_tenant_hears_of_refusals_and_warnings() -> Result<()> {
     let (_, mirror) = expose(&tenant, "web", json!({})).await?;
     assert!(api.until_event("web", "SyncLoadBalancerFailed").await?.contains("quota"));
     infra.delete(QUOTA, "none").await?;
-    let made = infra.until(SERVICE, &mirror, |it| !ingress(it).is_empty()).await?;
-    api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?;
+    let made = infra.until(SERVICE, &mirror, |service| !ingress(service).is_empty()).await?;
+    api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
     api.until_event("web", "UnAvailableLoadBalancer").await?;
 
     let about = json!({ "kind": "Service", "namespace": infra.namespace, "name": mirror, "uid": uid(&made) });
@@ -263,7 +271,7 @@ async fn the_operators_policy_holds_on_old_and_new_mirrors() -> Result<()> {
     let asked = json!({ "metadata": { "annotations": { "lb/pool": "gold", "lb/ips": "x", "lb/note": "x", "other": "x" } } });
     let mut ccm = tenant.ccm("", "")?;
     let (_, old) = expose(&tenant, "old", asked.clone()).await?;
-    let before = infra.until(SERVICE, &old, |it| !ingress(it).is_empty()).await?;
+    let before = infra.until(SERVICE, &old, |service| !ingress(service).is_empty()).await?;
     ccm.terminate().await?;
 
     let policy = "infraAnnotations: {lb/pool: tin}\nloadBalancer:\n  allowedAnnotations: [lb/*]\n  deniedAnnotations: [lb/ips]\n  \
@@ -272,8 +280,9 @@ async fn the_operators_policy_holds_on_old_and_new_mirrors() -> Result<()> {
     let classed = |class| merged(asked.clone(), json!({ "spec": { "loadBalancerClass": class } }));
     let (foreign, _) = expose(&tenant, "foreign", classed("example.test/other")).await?;
     expose(&tenant, "new", classed("example.test/fast")).await?;
-    api.until(SERVICE, "new", |it| !ingress(it).is_empty()).await?;
-    let kept = infra.until(SERVICE, &old, |it| it["metadata"]["annotations"]["lb/pool"] == "tin").await?;
+    api.until(SERVICE, "new", |service| !ingress(service).is_empty()).await?;
+    let kept =
+        infra.until(SERVICE, &old, |service| service["metadata"]["annotations"]["lb/pool"] == "tin").await?;
     let new = infra.list(SERVICE, "cluster.x-k8s.io/tenant-service-name=new").await?.remove(0);
     assert!(
         name(&new).starts_with("c-default-new-") && new["spec"]["loadBalancerClass"] == "example.test/metal"
@@ -291,7 +300,7 @@ async fn the_operators_policy_holds_on_old_and_new_mirrors() -> Result<()> {
     assert!(api.until_event("third", "SyncLoadBalancerFailed").await?.contains("limit of 2"));
     api.delete(SERVICE, "new").await?;
     api.until_gone(SERVICE, "new").await?;
-    api.until(SERVICE, "third", |it| !ingress(it).is_empty()).await?;
+    api.until(SERVICE, "third", |service| !ingress(service).is_empty()).await?;
     assert_eq!((api.get(SERVICE, "foreign").await?, infra.list(SERVICE, "").await?.len()), (foreign, 2));
     Ok(())
 }
@@ -336,7 +345,7 @@ async fn a_chosen_network_gives_the_backends_or_a_third_party_does() -> Result<(
 
     let _ccm = tenant.ccm("loadBalancer: {selectorless: true}", "")?;
     let (service, mirror) = expose(&tenant, "theirs", json!({})).await?;
-    tenant.api.until(SERVICE, "theirs", |it| !ingress(it).is_empty()).await?;
+    tenant.api.until(SERVICE, "theirs", |service| !ingress(service).is_empty()).await?;
     assert!(tenant.infra.get(SERVICE, &mirror).await?["spec"]["selector"].is_null());
     until_backends(&tenant, &mirror, &[], node_port(&service)).await
 }
@@ -401,7 +410,7 @@ async fn the_go_ccms_slices_and_settings_are_taken_as_they_are() -> Result<()> {
         (before["spec"].clone(), slices)
     );
     api.patch(SERVICE, "web", json!({ "spec": { "loadBalancerIP": "192.0.2.3" } })).await?;
-    infra.until(SERVICE, &mirror, |it| it["spec"]["loadBalancerIP"] == "192.0.2.3").await.map(drop)
+    infra.until(SERVICE, &mirror, |service| service["spec"]["loadBalancerIP"] == "192.0.2.3").await.map(drop)
 }
 
 async fn changed_files_are_loaded_without_a_restart() -> Result<()> {
@@ -427,7 +436,7 @@ async fn changed_files_are_loaded_without_a_restart() -> Result<()> {
     until_logged(&ccm, "line break").await?;
     std::fs::write(&tenant.infra_kubeconfig, good)?;
     expose(&tenant, "web", json!({})).await?;
-    tenant.api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await.map(drop)
+    tenant.api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await.map(drop)
 }
 
 async fn each_ip_family_has_its_slices_or_is_refused() -> Result<()> {

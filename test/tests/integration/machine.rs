@@ -54,8 +54,8 @@ async fn it_waits_in_order_and_then_makes_a_vm(layout: Layout) -> Result<()> {
 }
 
 fn internal_ip(machine: &Value) -> &Value {
-    let found = items(&machine["status"]["addresses"]).iter().find(|it| it["type"] == "InternalIP");
-    found.map_or(&Value::Null, |it| &it["address"])
+    let found = items(&machine["status"]["addresses"]).iter().find(|entry| entry["type"] == "InternalIP");
+    found.map_or(&Value::Null, |entry| &entry["address"])
 }
 
 async fn any_bytes_reach_the_vm_and_nothing_else() -> Result<()> {
@@ -111,8 +111,9 @@ async fn status_follows_the_vmi(layout: Layout) -> Result<()> {
     let first = ready_machine(api, "m").await?;
     infra.patch(VM, "m", json!({ "spec": { "runStrategy": "Halted" } })).await?;
     infra.until_gone(VMI, "m").await?;
-    let stopped =
-        api.until(KV_MACHINE, "m", |it| text(&condition(it, "Ready")["message"]).contains("Stopped")).await?;
+    let stopped = api
+        .until(KV_MACHINE, "m", |machine| text(&condition(machine, "Ready")["message"]).contains("Stopped"))
+        .await?;
     assert!(is_provisioned(&stopped) && stopped["status"]["ready"] == false);
     assert_eq!(internal_ip(&stopped), internal_ip(&first));
     assert!(remediation_request(&api.get(MACHINE, "m").await?).is_null());
@@ -139,15 +140,16 @@ async fn the_tenant_node_gets_its_provider_id() -> Result<()> {
     let (api, tenant) = (namespace().await?, Plane::start(&unique("tenant")).await?);
     ready_cluster(&api, json!({})).await?;
     ready_machine(&api, "m").await?;
-    let until =
-        |reason| api.until(KV_MACHINE, "m", move |it| condition(it, "NodeProviderIDSet")["reason"] == reason);
+    let until = |reason| {
+        api.until(KV_MACHINE, "m", move |machine| condition(machine, "NodeProviderIDSet")["reason"] == reason)
+    };
     until("TenantUnreachable").await?;
     api.create_secret("c-kubeconfig", "value", tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await?;
     until("WaitingForNode").await?;
     // A Node that registers again needs its ID again.
     for _ in 0..2 {
         tenant.api.create(NODE, "m", json!({})).await?;
-        tenant.api.until(NODE, "m", |it| it["spec"]["providerID"] == "kubevirt://m").await?;
+        tenant.api.until(NODE, "m", |node| node["spec"]["providerID"] == "kubevirt://m").await?;
         assert_eq!(until("ProviderIDSet").await?["status"]["nodeupdated"], true);
         tenant.api.delete(NODE, "m").await?;
     }

@@ -147,7 +147,7 @@ async fn a_lost_vm_is_not_made_again(layout: Layout) -> Result<()> {
     ready_machine(api, "m").await?;
     infra.delete(VM, "m").await?;
     api.until_reason(KV_MACHINE, "m", "VMNotFound").await?;
-    api.until(MACHINE, "m", |it| remediation_request(it).is_string()).await?;
+    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string()).await?;
     poke(api, "m").await?;
     assert_eq!(infra.find(VM, "m").await?, None);
     Ok(())

@@ -68,8 +68,11 @@ async fn every_link_leads_somewhere() -> Result<()> {
     };
     let pages = manual::pages()?;
     for (path, page) in &pages {
-        for link in
-            page.split("](").skip(1).filter_map(|it| it.split(')').next()).filter(|it| !it.contains("://"))
+        for link in page
+            .split("](")
+            .skip(1)
+            .filter_map(|rest| rest.split(')').next())
+            .filter(|target| !target.contains("://"))
         {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = std::fs::read_to_string(if file.is_empty() {
@@ -78,7 +81,8 @@ async fn every_link_leads_somewhere() -> Result<()> {
                 path.with_file_name(file)
             });
             let has_it = |text: String| {
-                anchor.is_empty() || text.lines().any(|it| it.starts_with('#') && anchor_of(it) == anchor)
+                anchor.is_empty()
+                    || text.lines().any(|line| line.starts_with('#') && anchor_of(line) == anchor)
             };
             assert!(target.is_ok_and(has_it), "{}: {link}", path.display());
         }

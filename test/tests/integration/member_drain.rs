@@ -76,7 +76,7 @@ async fn members_are_replaced_one_at_a_time_and_never_restarted() -> Result<()> 
 
         // Another member fails before the health check has acted.
         drill.set_answering(&next, false).await?;
-        drill.api.until(MACHINE, name(&second), |it| remediation_request(it).is_null()).await?;
+        drill.api.until(MACHINE, name(&second), |machine| remediation_request(machine).is_null()).await?;
         drill.assert_running(&second).await?;
     }
     Ok(())
@@ -128,7 +128,7 @@ async fn a_member_migrates_only_if_its_address_stays() -> Result<()> {
 
     keep_addresses(&drill).await?;
     assert_eq!(drill.until_migration().await?["spec"]["vmiName"], name(&first));
-    drill.api.until(MACHINE, name(&first), |it| remediation_request(it).is_null()).await?;
+    drill.api.until(MACHINE, name(&first), |machine| remediation_request(machine).is_null()).await?;
     drill.evict(&second).await?;
     drill.until_told(&second, "EvacuationQueued", name(&first)).await?;
     assert_eq!(drill.infra.list(MIGRATION, "").await?.len(), 1);
@@ -164,8 +164,9 @@ async fn status_foretells_a_drain() -> Result<()> {
     let drill = Drill::start(&layout).await?;
     let foretold = async |vmi: &Value| {
         let report = run(plane, drill.api, "status --host host -o json").await?.json()?;
-        let forecast =
-            items(&report["vms"]).iter().find(|it| text(&it["vm"]).ends_with(&format!("/{}", name(vmi))));
+        let forecast = items(&report["vms"])
+            .iter()
+            .find(|entry| text(&entry["vm"]).ends_with(&format!("/{}", name(vmi))));
         let forecast = forecast.cloned().unwrap_or_default();
         anyhow::Ok(format!(
             "{} {}: {}",

@@ -28,12 +28,15 @@ in_both_layouts![
 const MACHINE_LABEL: &str = "capk.cluster.x-k8s.io/kubevirt-machine-name";
 
 async fn until_selecting_all(drill: &Drill<'_>) -> Result<()> {
-    drill.infra.until(SERVICE, "c-lb", |it| it["spec"]["selector"][MACHINE_LABEL].is_null()).await?;
+    drill
+        .infra
+        .until(SERVICE, "c-lb", |service| service["spec"]["selector"][MACHINE_LABEL].is_null())
+        .await?;
     drill.infra.until_none(&[SLICE], "endpointslice.kubernetes.io/managed-by=capkv-provider").await
 }
 
 async fn until_guarded(infra: &Api, vm: &str) -> Result<Value> {
-    infra.until(VM, vm, |it| it["spec"]["runStrategy"] == "Manual").await
+    infra.until(VM, vm, |vm| vm["spec"]["runStrategy"] == "Manual").await
 }
 
 /// Takes the rules that `lacks` picks out of the infra credentials' role.
@@ -87,7 +90,7 @@ async fn a_crash_while_the_provider_is_down_founds_no_second_cluster() -> Result
     first_provider.terminate().await?;
 
     drill.infra.delete(VMI, name(&founder)).await?;
-    drill.infra.until(VM, name(&founder), |it| condition(it, "Ready")["reason"] == "VMINotExists").await?;
+    drill.infra.until(VM, name(&founder), |vm| condition(vm, "Ready")["reason"] == "VMINotExists").await?;
     assert_eq!(drill.infra.get(VM, name(&founder)).await?["spec"]["runStrategy"], "Manual");
     assert_eq!(drill.infra.find(VMI, name(&founder)).await?, None);
     drill.until_serving(&[&second, &third]).await?;
@@ -159,10 +162,12 @@ async fn a_member_at_a_new_address_is_replaced() -> Result<()> {
 
     // Some distributions cope with a new address.
     drill.set_answering(&back, true).await?;
-    drill.api.until(MACHINE, name(&first), |it| remediation_request(it).is_null()).await?;
+    drill.api.until(MACHINE, name(&first), |machine| remediation_request(machine).is_null()).await?;
     drill
         .api
-        .until(KV_MACHINE, name(&first), |it| is_ready(it) && mark(it, "member-address") == address(&back))
+        .until(KV_MACHINE, name(&first), |machine| {
+            is_ready(machine) && mark(machine, "member-address") == address(&back)
+        })
         .await?;
     drill.until_serving(&[&back, &second, &third]).await
 }

@@ -33,7 +33,7 @@ async fn a_node_is_initialised_from_its_vm() -> Result<()> {
     let first = tenant
         .vm("w", json!({ "annotations": { "kubevirt.io/cluster-instancetype-name": "u1.large" } }))
         .await?;
-    let node = nodes.until(NODE, "w", |it| it["spec"]["providerID"] == "kubevirt://w").await?;
+    let node = nodes.until(NODE, "w", |node| node["spec"]["providerID"] == "kubevirt://w").await?;
     let addresses =
         |ip: &str| json!([{ "type": "InternalIP", "address": ip }, { "type": "Hostname", "address": "w" }]);
     assert_eq!(node["spec"]["taints"], json!([{ "key": "theirs", "effect": "NoSchedule" }]));
@@ -43,7 +43,7 @@ async fn a_node_is_initialised_from_its_vm() -> Result<()> {
 
     tenant.infra.delete(VMI, "w").await?;
     let second = tenant.address_of("w", &first).await?;
-    nodes.until(NODE, "w", |it| it["status"]["addresses"] == addresses(&second)).await.map(drop)
+    nodes.until(NODE, "w", |node| node["status"]["addresses"] == addresses(&second)).await.map(drop)
 }
 
 async fn another_clusters_vm_initialises_nothing() -> Result<()> {
@@ -58,7 +58,9 @@ async fn another_clusters_vm_initialises_nothing() -> Result<()> {
 const ZONE: &str = "topology.kubernetes.io/zone";
 
 fn is_shut_down(node: &Value) -> bool {
-    items(&node["spec"]["taints"]).iter().any(|it| it["key"] == "node.cloudprovider.kubernetes.io/shutdown")
+    items(&node["spec"]["taints"])
+        .iter()
+        .any(|taint| taint["key"] == "node.cloudprovider.kubernetes.io/shutdown")
 }
 
 async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
@@ -94,7 +96,7 @@ async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
     ] {
         nodes.create(NODE, node, merged(uninitialised(), patch)).await?;
         let done =
-            nodes.until(NODE, node, |it| it["spec"]["providerID"] == format!("kubevirt://{vm}")).await?;
+            nodes.until(NODE, node, |node| node["spec"]["providerID"] == format!("kubevirt://{vm}")).await?;
         assert_eq!(done["status"]["addresses"][0]["address"], tenant.address_of(vm, "").await?);
     }
     let provided =
@@ -137,7 +139,7 @@ async fn zones_follow_a_migration_or_come_from_the_selector() -> Result<()> {
     tenant.api.until_event("probe", "Synced").await?;
     nodes.create(NODE, "w", uninitialised()).await?;
     let until_zone =
-        |zone: &'static str| nodes.until(NODE, "w", move |it| it["metadata"]["labels"][ZONE] == zone);
+        |zone: &'static str| nodes.until(NODE, "w", move |node| node["metadata"]["labels"][ZONE] == zone);
     until_zone("selected").await?;
 
     let role = unique("nodes");
@@ -178,7 +180,7 @@ async fn a_node_outlives_its_vms_stop_but_not_its_deletion() -> Result<()> {
         nodes.patch_status(NODE, "w", readiness("True")).await?;
         infra.patch(VM, "w", json!({ "spec": { "runStrategy": "Always" } })).await?;
         tenant.address_of("w", "").await?;
-        nodes.until(NODE, "w", |it| !is_shut_down(it)).await?;
+        nodes.until(NODE, "w", |node| !is_shut_down(node)).await?;
         infra.patch(VM, "w", json!({ "spec": { "runStrategy": "Halted" } })).await?;
         nodes.patch_status(NODE, "w", readiness("Unknown")).await?;
         assert_eq!(uid(&nodes.until(NODE, "w", is_shut_down).await?), uid(&node));
@@ -232,9 +234,10 @@ async fn a_node_shows_the_addresses_that_its_machine_does() -> Result<()> {
     let interfaces = [("storage", "172.16.0.2"), ("public", "203.0.113.2"), ("default", "10.0.0.2")];
     let interfaces = interfaces.map(|(name, ip)| json!({ "name": name, "ipAddress": ip }));
     steer::report(api, "m", json!({ "interfaces": interfaces })).await?;
-    let shows_them = |it: &Value| {
-        let ips = items(&it["status"]["addresses"]).iter().filter(|it| text(&it["type"]).ends_with("IP"));
-        ips.map(|it| (text(&it["type"]), text(&it["address"])))
+    let shows_them = |node: &Value| {
+        let ips =
+            items(&node["status"]["addresses"]).iter().filter(|entry| text(&entry["type"]).ends_with("IP"));
+        ips.map(|entry| (text(&entry["type"]), text(&entry["address"])))
             .eq([("InternalIP", "10.0.0.2"), ("ExternalIP", "203.0.113.2")])
     };
     tokio::try_join!(api.until(KV_MACHINE, "m", shows_them), tenant.plane.api.until(NODE, "m", shows_them))

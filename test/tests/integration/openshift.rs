@@ -85,8 +85,9 @@ async fn the_example_runs_on_metal_behind_hostnames() -> Result<()> {
         }
         let services = tenant.api.within("default");
         let web = services.create(SERVICE, "web", load_balancer(json!({}))).await?;
-        let has_hostname =
-            |it: &Value| text(&it["status"]["loadBalancer"]["ingress"][0]["hostname"]).ends_with(".elb.test");
+        let has_hostname = |service: &Value| {
+            text(&service["status"]["loadBalancer"]["ingress"][0]["hostname"]).ends_with(".elb.test")
+        };
         assert_eq!(ingress(&services.until(SERVICE, "web", has_hostname).await?), "");
         let address = text(&vmi["status"]["interfaces"][0]["ipAddress"]);
         until_endpoints(&api, &mirror_of(&web), &[address], node_port(&web)).await?;

@@ -104,8 +104,10 @@ async fn filters_leave_other_objects_alone() -> Result<()> {
     // Once none waits, the one worker can take a new edit only after it has judged them all.
     metrics.until(r#"capkv_queue_depth{kind="KubevirtCluster"}"#, |depth| depth == 0).await?;
     let edited = api.patch(KV_CLUSTER, "c", json!({ "spec": { "networkKeepsAddresses": true } })).await?;
-    api.until(KV_CLUSTER, "c", |it| it["status"]["observedGeneration"] == edited["metadata"]["generation"])
-        .await?;
+    api.until(KV_CLUSTER, "c", |cluster| {
+        cluster["status"]["observedGeneration"] == edited["metadata"]["generation"]
+    })
+    .await?;
     for (api, object) in ignored {
         assert_eq!(api.get(KV_CLUSTER, name(&object)).await?, object);
     }
@@ -131,7 +133,7 @@ async fn a_restart_changes_nothing() -> Result<()> {
     let mut first = provider(plane, &arguments).await?;
     ready_cluster(&api, json!({})).await?;
     ready_machine(&api, "m").await?;
-    api.until(VM, "m", |it| it["status"]["ready"] == true).await?;
+    api.until(VM, "m", |vm| vm["status"]["ready"] == true).await?;
     first.terminate().await?;
     let objects =
         [(KV_CLUSTER, "c"), (KV_MACHINE, "m"), (SERVICE, "c-lb"), (SECRET, "m-userdata"), (VM, "m")];

@@ -32,7 +32,7 @@ async fn lose(api: &Api, kind: Kind, name: &str) -> Result<Value> {
     api.delete(kind, &format!("{name}?propagationPolicy=Orphan")).await?;
     eventually(|| async {
         match api.find(kind, name).await? {
-            Some(it) if items(&it["metadata"]["finalizers"]).contains(&json!("orphan")) => {
+            Some(object) if items(&object["metadata"]["finalizers"]).contains(&json!("orphan")) => {
                 anyhow::bail!("it has dependents")
             }
             Some(_) => api.patch(kind, name, json!({ "metadata": { "finalizers": null } })).await.map(drop),
@@ -62,7 +62,7 @@ async fn a_machine_that_returns_before_its_vm_waits_for_it(layout: Layout) -> Re
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
 
     infra.delete(VM, "m").await?;
-    api.until(MACHINE, "m", |it| remediation_request(it).is_string()).await.map(drop)
+    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string()).await.map(drop)
 }
 
 async fn a_restored_claim_is_its_machines_again_and_goes_with_it(layout: Layout) -> Result<()> {
@@ -83,7 +83,8 @@ async fn a_restored_claim_is_its_machines_again_and_goes_with_it(layout: Layout)
     let machine = api.create(KV_MACHINE, "m", machine).await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     api.create(IP_CLAIM, "m-0", merged(claim, json!({ "metadata": { "ownerReferences": null } }))).await?;
-    api.until(IP_CLAIM, "m-0", |it| it["metadata"]["ownerReferences"][0]["uid"] == uid(&machine)).await?;
+    api.until(IP_CLAIM, "m-0", |claim| claim["metadata"]["ownerReferences"][0]["uid"] == uid(&machine))
+        .await?;
     assert_eq!(infra.identities(&[VM, VMI]).await?, made);
     api.delete(KV_MACHINE, "m").await?;
     api.until_none(&[KV_MACHINE, IP_CLAIM], "").await
@@ -98,8 +99,8 @@ async fn the_garbage_collector_deletes_no_vm_for_a_stale_owner(layout: Layout) -
         let (object, owner) = (lose(api, kind, name).await?, lose(api, owner_kind, name).await?);
         api.create(owner_kind, name, owner).await?;
         api.create(kind, name, object).await?;
-        api.until(kind, name, |it| {
-            is_deleting(it) && text(&condition(it, "Ready")["message"]).contains("abandon")
+        api.until(kind, name, |object| {
+            is_deleting(object) && text(&condition(object, "Ready")["message"]).contains("abandon")
         })
         .await?;
         api.until_reason(kind, name, "StaleOwner").await?;
@@ -111,7 +112,8 @@ async fn the_garbage_collector_deletes_no_vm_for_a_stale_owner(layout: Layout) -
 }
 
 async fn what_a_cluster_refers_to_is_marked_for_a_move() -> Result<()> {
-    let is_marked = |it: &Value| it["metadata"]["labels"]["clusterctl.cluster.x-k8s.io/move"].is_string();
+    let is_marked =
+        |secret: &Value| secret["metadata"]["labels"]["clusterctl.cluster.x-k8s.io/move"].is_string();
     let api = namespace().await?;
     let definition = "kubevirtremediationtemplates.infrastructure.cluster.x-k8s.io";
     assert!(is_marked(&api.within("").get(CRD, definition).await?));
@@ -131,7 +133,7 @@ async fn a_drain_wipes_no_worker_whose_machine_is_half_restored() -> Result<()> 
     let vmi = drill.bridged_machine(with_disk(None)).await?;
     let machine = name(&vmi);
     let backup = lose(drill.api, MACHINE, machine).await?;
-    drill.api.until(KV_MACHINE, machine, |it| it["metadata"]["ownerReferences"].is_null()).await?;
+    drill.api.until(KV_MACHINE, machine, |machine| machine["metadata"]["ownerReferences"].is_null()).await?;
     drill.evict(&vmi).await?;
     drill.until_told(&vmi, "EvacuationBlocked", "would wipe").await?;
 

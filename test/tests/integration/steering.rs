@@ -31,7 +31,7 @@ async fn a_vm_on_a_lost_host_stays_until_the_host_is_back_or_gone() -> Result<()
     api.until(VMI, "a", is_ready).await?;
     for is_lost in [true, false, true] {
         steer::lose_host(&api, &host, is_lost).await?;
-        api.until(VM, "a", |it| is_ready(it) != is_lost).await?;
+        api.until(VM, "a", |vm| is_ready(vm) != is_lost).await?;
     }
     api.delete(VM, "a").await?;
     let vmi = api.until_reason(VMI, "a", "PodTerminating").await?;
@@ -49,10 +49,10 @@ async fn a_start_fails_with_its_cause_until_it_is_let_through() -> Result<()> {
     ] {
         make(&api, vm, failure.because("no such device")).await?;
         assert_eq!(api.until_event(vm, "SyncFailed").await?, "no such device");
-        api.until(VM, vm, |it| {
-            it["status"]["printableStatus"] == state
-                && !condition(it, "LiveMigratable").is_null()
-                && (condition(it, "Synchronized")["message"] == "no such device") == is_in_condition
+        api.until(VM, vm, |vm| {
+            vm["status"]["printableStatus"] == state
+                && !condition(vm, "LiveMigratable").is_null()
+                && (condition(vm, "Synchronized")["message"] == "no such device") == is_in_condition
         })
         .await?;
         steer::let_start(&api, vm).await?;
@@ -70,7 +70,7 @@ async fn a_migration_fails_or_is_held_at_its_handover() -> Result<()> {
     let before = api.until(VMI, "a", is_ready).await?;
     let target = hold_migration(&api, "a").await?;
     steer::migrations(&api, "a", Migration::Fail).await?;
-    api.until(POD, name(&target), |it| it["status"]["phase"] == "Failed").await?;
+    api.until(POD, name(&target), |pod| pod["status"]["phase"] == "Failed").await?;
     let stayed = api.get(VMI, "a").await?;
     assert!(is_ready(&stayed) && stayed["status"]["migrationState"]["failed"] == true);
     assert_eq!(stayed["status"]["nodeName"], HOST);

@@ -55,7 +55,7 @@ async fn running_machines_are_adopted_untouched(layout: Layout) -> Result<()> {
 
     api.patch(SECRET, "m", json!({ "stringData": { "value": format!("{BOOTSTRAP_DATA}renewed: true\n") } }))
         .await?;
-    let rewritten = infra.until(SECRET, "m-userdata", |it| it["data"] != user_data["data"]).await?;
+    let rewritten = infra.until(SECRET, "m-userdata", |secret| secret["data"] != user_data["data"]).await?;
     let rewritten = String::from_utf8(decode(&rewritten["data"]["userdata"])?)?;
     assert!(rewritten.contains("renewed") && rewritten.contains("capk"), "{rewritten}");
     api.delete(KV_MACHINE, "m").await?;
@@ -106,7 +106,7 @@ fn go_template(flavor: &str, namespace: &str) -> Result<Vec<Value>> {
 async fn the_go_templates_work_unedited() -> Result<()> {
     let plane = management().await?;
     for flavor in ["", "-kccm", "-lb-kccm", "-persistent-storage-kccm", "-ext-infra", "-passt-kccm"] {
-        let (api, mut infra) = Layout::together().await.map(|it| (it.api, it.infra))?;
+        let (api, mut infra) = Layout::together().await.map(|layout| (layout.api, layout.infra))?;
         if flavor == "-ext-infra" {
             let apart = Layout::apart().await?;
             let metadata =

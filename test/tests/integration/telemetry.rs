@@ -35,7 +35,7 @@ async fn only_the_monitors_account_reads_the_metrics() -> Result<()> {
     let monitor = api.get(SERVICE_MONITOR, "capkv").await?;
     let endpoint = &monitor["spec"]["endpoints"][0];
     let credentials = &endpoint["authorization"]["credentials"];
-    let secret = api.until(SECRET, text(&credentials["name"]), |it| it["data"].is_object()).await?;
+    let secret = api.until(SECRET, text(&credentials["name"]), |secret| secret["data"].is_object()).await?;
     let token = String::from_utf8(decode(&secret["data"][text(&credentials["key"])])?)?;
     let services = api.list(SERVICE, "app.kubernetes.io/part-of=capkv").await?;
     assert_eq!(services.len(), 2);
@@ -46,8 +46,10 @@ async fn only_the_monitors_account_reads_the_metrics() -> Result<()> {
                 .await?
                 .pop()
                 .context("no slice")?;
-            let port =
-                items(&slice["ports"]).iter().find(|it| it["name"] == endpoint["port"]).context("no port")?;
+            let port = items(&slice["ports"])
+                .iter()
+                .find(|port| port["name"] == endpoint["port"])
+                .context("no port")?;
             let url = format!(
                 "{}://{}:{}/metrics",
                 text(&endpoint["scheme"]),
@@ -88,7 +90,7 @@ async fn until_exported(url: &str, lines: &[&str]) -> Result<String> {
     eventually(|| async {
         let text = network::get(url).await?;
         lines.iter().try_for_each(|line| {
-            text.lines().find(|it| it == line).map(drop).with_context(|| format!("no {line} in {text}"))
+            text.lines().find(|other| other == line).map(drop).with_context(|| format!("no {line} in {text}"))
         })?;
         Ok(text)
     })
@@ -161,7 +163,7 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
     let lines_after_renewals = async || {
         for _ in 0..5 {
             let before = leases.get(LEASE, "cloud-controller-manager").await?;
-            leases.until(LEASE, name(&before), |it| it["spec"] != before["spec"]).await?;
+            leases.until(LEASE, name(&before), |lease| lease["spec"] != before["spec"]).await?;
         }
         anyhow::Ok(provider.log() + &ccm.log())
     };

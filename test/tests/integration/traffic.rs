@@ -144,7 +144,8 @@ async fn adding_draining_and_migrating_lose_no_request() -> Result<()> {
     let (_ccm, (_, mirror, _pod)) = (tenant.ccm("", SERVICES_ONLY)?, serve(&tenant).await?);
     let first = Worker::add(&tenant, "first").await?;
     let caller =
-        Caller::of(&tenant.infra.until(SERVICE, &mirror, |it| !ingress(it).is_empty()).await?).await?;
+        Caller::of(&tenant.infra.until(SERVICE, &mirror, |service| !ingress(service).is_empty()).await?)
+            .await?;
     let changes = async {
         let mut second = Worker::add(&tenant, "second").await?;
         caller.until_routed(&second.launcher, true).await?;
@@ -174,7 +175,7 @@ async fn a_takeover_loses_no_request() -> Result<()> {
             let slices = infra.list(SLICE, "").await?;
             let managers: Vec<_> = slices
                 .iter()
-                .map(|it| &it["metadata"]["labels"]["endpointslice.kubernetes.io/managed-by"])
+                .map(|slice| &slice["metadata"]["labels"]["endpointslice.kubernetes.io/managed-by"])
                 .collect();
             ensure!(managers == [manager], "the slices are managed by {managers:?}");
             Ok(())
@@ -186,7 +187,7 @@ async fn a_takeover_loses_no_request() -> Result<()> {
         let shipped = tenant.use_go_role().await?;
         let mut ccm = tenant
             .ccm("", &format!("{SERVICES_ONLY} --cluster-name=\"c\" --authentication-skip-lookup=true"))?;
-        tenant.api.until(SERVICE, "web", |it| ingress(it) == ingress(&before)).await?;
+        tenant.api.until(SERVICE, "web", |service| ingress(service) == ingress(&before)).await?;
         assert_eq!(infra.get(SERVICE, &mirror).await?["spec"], before["spec"]);
         infra.patch(ROLE, "ccm", json!({ "rules": shipped })).await?;
         ccm.terminate().await?;
@@ -218,7 +219,7 @@ async fn a_local_service_sees_its_clients_address() -> Result<()> {
     let _running = (web_server(&guest)?, boot(&tenant, "w", &guest).await?);
     expose(&tenant, "web", json!({ "spec": { "externalTrafficPolicy": "Local" } })).await?;
     tenant.place_pods("web", &[(&address, Some("w"), true)]).await?;
-    let service = tenant.api.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?;
+    let service = tenant.api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
 
     // From another subnet, so that answers return through the infra cluster's host.
     let client = Host::attach(network::next_address()).await?;

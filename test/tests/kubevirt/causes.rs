@@ -75,7 +75,7 @@ async fn a_full_quota_is_named_and_the_vm_starts_once_it_is_lifted() -> Result<(
             .api
             .create(QUOTA, "tight", json!({ "spec": { "hard": { "requests.memory": "1Mi" } } }))
             .await?;
-        cluster.api.until(QUOTA, "tight", |it| !it["status"]["used"].is_null()).await?;
+        cluster.api.until(QUOTA, "tight", |quota| !quota["status"]["used"].is_null()).await?;
         cluster.add_machine("m", &cluster.worker_of("lb", &IDLE).await?, "").await?;
         cluster.until_told("m", "VMNotReady", "exceeded quota: tight").await?;
         cluster.api.delete(QUOTA, "tight").await?;
@@ -104,7 +104,7 @@ async fn a_lost_host_is_named_while_it_holds_up_a_deletion() -> Result<()> {
         let host = text(&hosts.get(NODE, SPARE_HOST).await?["status"]["addresses"][0]["address"]).parse()?;
         network::disconnect(host).await?;
         let told = async {
-            hosts.until(NODE, SPARE_HOST, |it| !is_ready(it)).await?;
+            hosts.until(NODE, SPARE_HOST, |node| !is_ready(node)).await?;
             cluster.api.delete(MACHINE, "m").await?;
             let told = cluster.until_told("m", "Deleting", SPARE_HOST).await?;
             println!("{}", condition(&told, "Ready")["message"]);

@@ -70,8 +70,9 @@ impl Cluster {
         let arguments = format!("{NAME} --flavor {flavor}");
         let manifest = clusterctl::generate(self.plane, &self.api, &arguments, &variables).await?;
         let objects: Vec<Value> = serde_saphyr::from_multiple(&manifest)?;
-        let template =
-            objects.iter().find(|it| it["kind"] == KV_MACHINE_TEMPLATE.name && name(it).ends_with("md-0"));
+        let template = objects
+            .iter()
+            .find(|object| object["kind"] == KV_MACHINE_TEMPLATE.name && name(object).ends_with("md-0"));
         Ok(template.context("the flavor has no workers")?["spec"]["template"]["spec"].clone())
     }
 

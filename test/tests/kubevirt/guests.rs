@@ -93,8 +93,9 @@ async fn a_bridged_guest_reads_its_config_drive_and_passes_the_ssh_check() -> Re
         // A kubelet would name its Node after the guest.
         cluster.tenant.api.create(NODE, hostname, json!({})).await?;
         cluster.api.until_condition(KV_MACHINE, machine, "NodeProviderIDSet", "ProviderIDSet").await?;
-        let shows_lan =
-            |it: &Value| items(&it["status"]["addresses"]).iter().any(|it| it["address"] == lan_address);
+        let shows_lan = |machine: &Value| {
+            items(&machine["status"]["addresses"]).iter().any(|entry| entry["address"] == lan_address)
+        };
         cluster.api.until(KV_MACHINE, machine, shows_lan).await.map(drop)
     })
     .await
@@ -145,8 +146,10 @@ async fn migrate_under_traffic(cluster: &Cluster, vmi: &Value, report: &str) -> 
     let services = cluster.tenant.api.within("default");
     let ports = json!([{ "port": 80, "nodePort": NODE_PORT }]);
     services.create(SERVICE, "web", json!({ "spec": { "type": "LoadBalancer", "ports": ports } })).await?;
-    let url =
-        format!("http://{}/", ingress(&services.until(SERVICE, "web", |it| !ingress(it).is_empty()).await?));
+    let url = format!(
+        "http://{}/",
+        ingress(&services.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?)
+    );
     ensure!(eventually(|| network::get(&url)).await? == report, "the mirror leads elsewhere");
     let ready_before = condition(&api.get(KV_MACHINE, machine).await?, "Ready").clone();
 
@@ -163,7 +166,8 @@ async fn migrate_under_traffic(cluster: &Cluster, vmi: &Value, report: &str) -> 
     };
     let migration = async {
         cluster.drain().await?;
-        let moved = api.until(VMI, machine, |it| address(it) != address(vmi) && is_ready(it)).await?;
+        let moved =
+            api.until(VMI, machine, |latest| address(latest) != address(vmi) && is_ready(latest)).await?;
         ensure!(uid(&moved) == uid(vmi) && moved["status"]["nodeName"] == HOSTS[0], "it did not migrate");
         let so_far = answers.borrow().len();
         capkv_lab::wait::until("answers after the migration", || answers.borrow().len() > so_far + 5).await
@@ -176,7 +180,7 @@ async fn migrate_under_traffic(cluster: &Cluster, vmi: &Value, report: &str) -> 
     let gap = answers.borrow().windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default();
     println!("The longest time without an answer was {gap:.1?}.");
 
-    let settled = api.until(KV_MACHINE, machine, |it| condition(it, EVACUATED).is_null()).await?;
+    let settled = api.until(KV_MACHINE, machine, |machine| condition(machine, EVACUATED).is_null()).await?;
     let ready = condition(&settled, "Ready");
     ensure!(*ready == ready_before, "the machine did not stay Ready: {ready}");
     services.delete(SERVICE, "web").await?;

@@ -40,8 +40,11 @@ async fn kvm_is_used_only_on_request() -> Result<()> {
         // Every process of the lab is listed here, privileged ones too, each with its own root.
         let processes = std::fs::read_dir("/proc")?.flatten().map(|entry| entry.path());
         let is_in_a_host = |process: &std::path::PathBuf| !process.join("root/run/lab").exists();
-        let devices: Vec<_> =
-            processes.filter(is_in_a_host).map(|it| it.join("root/dev")).filter(|it| it.exists()).collect();
+        let devices: Vec<_> = processes
+            .filter(is_in_a_host)
+            .map(|process| process.join("root/dev"))
+            .filter(|devices| devices.exists())
+            .collect();
         ensure!(devices.len() > 20, "only {} processes were found in the hosts", devices.len());
         ensure!(devices.iter().any(|folder| folder.join("kvm").exists()) == uses_kvm());
         Ok(())
@@ -70,8 +73,9 @@ async fn a_stop_a_pause_and_a_crash_are_reported_and_waited_out() -> Result<()> 
 
         cluster.in_launcher(&second, "kill -KILL $(cat /run/libvirt/qemu/run/*_m.pid)").await?;
         let third = until_restarted(cluster, &second).await?;
-        let has_address =
-            |it: &Value| items(&it["status"]["addresses"]).iter().any(|it| it["address"] == address(&third));
+        let has_address = |machine: &Value| {
+            items(&machine["status"]["addresses"]).iter().any(|entry| entry["address"] == address(&third))
+        };
         cluster.api.until(KV_MACHINE, "m", has_address).await?;
         ensure!(uid(&cluster.api.get(VM, "m").await?) == uid(&vm), "the VM was made anew");
         ensure!(!cluster.is_marked_for_replacement("m").await?);

@@ -82,7 +82,7 @@ async fn a_drain_replaces_members_one_at_a_time() -> Result<()> {
                     for (index, vmi) in leaving.iter().enumerate() {
                         cluster
                             .api
-                            .until(KV_MACHINE, name(vmi), |it| !condition(it, EVACUATED).is_null())
+                            .until(KV_MACHINE, name(vmi), |machine| !condition(machine, EVACUATED).is_null())
                             .await?;
                         marked.extend(cluster.is_marked_for_replacement(name(vmi)).await?.then_some(index));
                     }

@@ -36,7 +36,7 @@ pub struct Changes {
 
 /// With no mirror, these are the settings of a new one.
 pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> Changes {
-    let stored = mirror.and_then(|it| it.annotation(annotation::COPIED));
+    let stored = mirror.and_then(|mirror| mirror.annotation(annotation::COPIED));
     let old: Record = stored.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let is_adoption = mirror.is_some() && stored.is_none();
     let forced = &policy.config.infra_annotations;
@@ -49,7 +49,7 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
     let fields = FOLLOWED.into_iter().chain(["externalIPs"]).map(|field| {
         (field, Setting { value: tenant_spec[field].clone(), is_allowed: FOLLOWED.contains(&field) })
     });
-    let current = json!(mirror.and_then(|it| it.spec.as_ref()));
+    let current = json!(mirror.and_then(|mirror| mirror.spec.as_ref()));
     let (spec, spec_keys) = compare(fields, &current, &old.spec, |_| is_adoption);
 
     let asked = service
@@ -62,7 +62,7 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
         .chain(forced.iter().map(|(key, value)| (key, value, true)))
         .filter(|(key, ..)| *key != annotation::COPIED)
         .map(|(key, value, is_allowed)| (key.as_str(), Setting { value: json!(value), is_allowed }));
-    let current = json!(mirror.and_then(|it| it.metadata.annotations.as_ref()));
+    let current = json!(mirror.and_then(|mirror| mirror.metadata.annotations.as_ref()));
     let mut enforced = old.annotations;
     enforced.extend(forced.keys().map(|key| (key.clone(), String::new())));
     let (mut annotations, annotation_keys) =
@@ -93,15 +93,17 @@ fn compare<'a>(
     let was_copied = |key: &str, setting: &Setting| {
         recorded.contains_key(key) || (may_hold_back(key) && current[key] == setting.value)
     };
-    let settings: BTreeMap<&str, Setting> =
-        settings.filter(|(key, it)| !it.value.is_null() && (it.is_allowed || was_copied(key, it))).collect();
+    let settings: BTreeMap<&str, Setting> = settings
+        .filter(|(key, setting)| !setting.value.is_null() && (setting.is_allowed || was_copied(key, setting)))
+        .collect();
     let (mut patch, mut keys) = (Map::new(), Keys::new());
     for key in settings.keys().copied().chain(recorded.keys().map(String::as_str)).collect::<BTreeSet<_>>() {
         let setting = settings.get(key);
-        let wanted = setting.filter(|it| it.is_allowed).map_or(&Value::Null, |it| &it.value);
+        let wanted =
+            setting.filter(|setting| setting.is_allowed).map_or(&Value::Null, |setting| &setting.value);
         let mut held = None;
         if *wanted != current[key] {
-            let digest = setting.map(|it| digest::hex(&[it.value.to_string().as_bytes()], 12));
+            let digest = setting.map(|setting| digest::hex(&[setting.value.to_string().as_bytes()], 12));
             held = digest.filter(|digest| may_hold_back(key) || recorded.get(key) == Some(digest));
             patch.extend(held.is_none().then(|| (key.to_owned(), wanted.clone())));
         }

@@ -134,7 +134,7 @@ pub mod tests {
         let long = "a".repeat(63);
         let names = [name("1.A_b", "web", "1"), name("c", &long, "1"), name("c", &long, "2")];
         assert!(
-            names.iter().all(|it| is_dns_label(it) && it.starts_with(char::is_alphabetic))
+            names.iter().all(|name| is_dns_label(name) && name.starts_with(char::is_alphabetic))
                 && names[1] != names[2]
         );
     }

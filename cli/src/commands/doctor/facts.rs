@@ -106,7 +106,7 @@ impl Facts {
         let (survey, readers) = Survey::take(management, inventory, extra).await;
         let own = own_readers(&options.infra_kubeconfig, management, readers.values())?;
         let widest = |reader: &Reader| {
-            own.iter().find(|it| it.client.server() == reader.client.server()).unwrap_or(reader).clone()
+            own.iter().find(|own| own.client.server() == reader.client.server()).unwrap_or(reader).clone()
         };
 
         let infras = stream::iter(&readers)
@@ -116,7 +116,8 @@ impl Facts {
         let places = survey.sites.iter().filter(|(_, site)| site.is_ok());
         let places = places.filter_map(|(place, _)| Some((place, readers.get(&place.secret)?)));
         let namespaces = stream::iter(places).then(async |(place, reader)| {
-            let (inspector, wanted) = (widest(reader), wanted.iter().filter(|it| needs(&survey, place, it)));
+            let (inspector, wanted) =
+                (widest(reader), wanted.iter().filter(|right| needs(&survey, place, right)));
             let (lacking, secrets) = tokio::join!(
                 reader.lacking(wanted.cloned().collect(), &place.namespace, None),
                 guest_secrets(&inspector, &place.namespace),
@@ -182,7 +183,8 @@ impl Facts {
 fn plan(inventory: &Inventory, templates: &[KubevirtMachineTemplate]) -> Vec<(Key, KubevirtMachine)> {
     let next = |pool: &MachineDeployment| {
         let spec = &pool.spec.template.spec;
-        let reference = Some(&spec.infrastructure_ref).filter(|it| it.kind == "KubevirtMachineTemplate")?;
+        let reference =
+            Some(&spec.infrastructure_ref).filter(|reference| reference.kind == "KubevirtMachineTemplate")?;
         let template = find(templates, pool.ns(), &reference.name)?;
         let mut machine = KubevirtMachine {
             spec: template.spec.template.spec.clone(),
@@ -212,7 +214,7 @@ fn own_readers<'a>(
 ) -> Result<Vec<Reader>> {
     let open = |file: &PathBuf| {
         let client = kubeconfig::connect(Some(file), None)?;
-        if known.clone().all(|it| it.client.server() != client.server()) {
+        if known.clone().all(|other| other.client.server() != client.server()) {
             let (file, server) = (file.display(), client.server());
             output::note(&format!(
                 "warning: {file} is not used, since no working infra Secret leads to {server}"
@@ -229,15 +231,22 @@ impl Provider {
         let at_home = rights::spell_out(&rights::election_rules()?);
         let key = Key::new(namespace, PROVIDER);
         let deployment = management.get::<Deployment>(&key).await;
-        let pod = deployment.iter().flatten().find_map(|it| it.spec.as_ref()?.template.spec.as_ref());
-        let account = pod.and_then(|it| it.service_account_name.as_deref()).unwrap_or(PROVIDER_ACCOUNT);
+        let pod = deployment
+            .iter()
+            .flatten()
+            .find_map(|deployment| deployment.spec.as_ref()?.template.spec.as_ref());
+        let account = pod.and_then(|pod| pod.service_account_name.as_deref()).unwrap_or(PROVIDER_ACCOUNT);
         let account = Key::new(namespace, account);
-        let watched = deployment.iter().flatten().find_map(|it| flag(it, "--namespace")).unwrap_or_default();
+        let watched = deployment
+            .iter()
+            .flatten()
+            .find_map(|deployment| flag(deployment, "--namespace"))
+            .unwrap_or_default();
         let review = async {
             if management.get::<ServiceAccount>(&account).await?.is_none() {
                 return Ok(None);
             }
-            let (named, general) = everywhere.into_iter().partition(|it| !it.name.is_empty());
+            let (named, general) = everywhere.into_iter().partition(|right| !right.name.is_empty());
             let mut lacking = Vec::new();
             for (rights, namespace) in [(general, watched), (named, ""), (at_home, namespace)] {
                 lacking.extend(management.lacking(rights, namespace, Some(&account)).await?);
@@ -282,18 +291,23 @@ async fn components(reader: &Reader, installations: &[KubeVirt]) -> Seen<Vec<Com
     let [api, controller, handler] =
         ["virt-api", "virt-controller", "virt-handler"].map(|name| Key::new(installation.ns(), name));
     let replicas = async |key| {
-        reader.get::<Deployment>(key).await.map(|found| found.and_then(|it| it.status?.available_replicas))
+        reader
+            .get::<Deployment>(key)
+            .await
+            .map(|found| found.and_then(|deployment| deployment.status?.available_replicas))
     };
     let (apis, controllers, handlers) =
         tokio::try_join!(replicas(&api), replicas(&controller), reader.get::<DaemonSet>(&handler))?;
-    let handlers = handlers.and_then(|it| it.status?.number_available);
+    let handlers = handlers.and_then(|daemons| daemons.status?.number_available);
     let counts = [(&api, apis), (&controller, controllers), (&handler, handlers)];
     Ok(counts.map(|(key, count)| Component { key: key.clone(), is_available: count > Some(0) }).into())
 }
 
 /// KubeVirt's operator acts on one object only, and gives no other a version.
 pub fn active(installations: &[KubeVirt]) -> Option<&KubeVirt> {
-    let has_version = |it: &&KubeVirt| it.status.iter().any(|it| !it.observed_kube_virt_version.is_empty());
+    let has_version = |installation: &&KubeVirt| {
+        installation.status.iter().any(|status| !status.observed_kube_virt_version.is_empty())
+    };
     installations.iter().find(has_version).or(installations.first())
 }
 
@@ -310,12 +324,15 @@ async fn guest_secrets(reader: &Reader, namespace: &str) -> Seen<Vec<Secret>> {
 
 async fn ssh_keys(management: &Reader, inventory: &Inventory) -> BTreeMap<Key, Seen<bool>> {
     let mut verdicts = BTreeMap::new();
-    for machine in
-        inventory.kubevirt_machines.iter().filter(|it| it.spec.check_strategy() == CheckStrategy::Ssh)
+    for machine in inventory
+        .kubevirt_machines
+        .iter()
+        .filter(|machine| machine.spec.check_strategy() == CheckStrategy::Ssh)
     {
         let Some(cluster) = inventory.parent(machine) else { continue };
         let stated = cluster.spec.ssh_keys.as_ref().and_then(|keys| keys.data_secret_name.as_deref());
-        let Some(key) = stated.filter(|it| !it.is_empty()).map(|it| Key::new(cluster.ns(), it)) else {
+        let Some(key) = stated.filter(|name| !name.is_empty()).map(|name| Key::new(cluster.ns(), name))
+        else {
             continue;
         };
         if let Entry::Vacant(entry) = verdicts.entry(key.clone()) {

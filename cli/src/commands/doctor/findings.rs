@@ -119,7 +119,7 @@ impl Report {
         }
         let [failed, warnings, not_checked, passed] =
             [Outcome::Failed, Outcome::Warning, Outcome::NotChecked, Outcome::Passed]
-                .map(|it| self.count(it));
+                .map(|outcome| self.count(outcome));
         text + &format!(
             "\nFailed: {failed}, warnings: {warnings}, not checked: {not_checked}, passed: {passed}\n"
         )

@@ -27,8 +27,8 @@ pub fn credentials(facts: &Facts, findings: &mut Findings) {
             }
             (Err(obstacle), _) => findings.fail(subject, obstacle.cause(), obstacle.remedy()),
             (Ok(_), namespace) => {
-                let lacking =
-                    namespace.and_then(|it| findings.need(&it.lacking, "their own rights", &subject));
+                let lacking = namespace
+                    .and_then(|namespace| findings.need(&namespace.lacking, "their own rights", &subject));
                 missing_rights(&subject, place, lacking.map_or(&[], Vec::as_slice), findings);
             }
         }
@@ -97,7 +97,8 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
         }
         let (subject, runs_vms) = (place.cluster(), !survey.only_delivers(place));
         let kinds = [Some(&infra.has_vms), runs_vms.then_some(&infra.has_instances)];
-        if kinds.into_iter().flatten().any(|it| findings.need(it, "its kinds", &subject) == Some(&false)) {
+        if kinds.into_iter().flatten().any(|kind| findings.need(kind, "its kinds", &subject) == Some(&false))
+        {
             let remedy =
                 if runs_vms { "Install KubeVirt there" } else { "Install the VirtualMachine CRD there" };
             findings.fail(subject, "kubevirt.io/v1 is not served", remedy);
@@ -108,7 +109,8 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
         }
         kubevirt_runs(infra, &subject, findings);
         let mut machines = survey.inventory.kubevirt_machines.iter();
-        if let Some(machine) = machines.find(|it| survey.machine_place(it) == *place && has_data_volumes(it))
+        if let Some(machine) =
+            machines.find(|machine| survey.machine_place(machine) == *place && has_data_volumes(machine))
             && findings.need(&infra.has_cdi, "its kinds", &subject) == Some(&false)
         {
             let message =
@@ -118,11 +120,12 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
         let Some(installations) = findings.need(&infra.installations, "KubeVirt's version", &subject) else {
             continue;
         };
-        let version =
-            active(installations).and_then(|it| it.status.as_ref()).map(|it| &it.observed_kube_virt_version);
-        match version
-            .and_then(|it| Some((it, it.trim_start_matches('v').split('.').next()?.parse::<u32>().ok()?)))
-        {
+        let version = active(installations)
+            .and_then(|installation| installation.status.as_ref())
+            .map(|status| &status.observed_kube_virt_version);
+        match version.and_then(|version| {
+            Some((version, version.trim_start_matches('v').split('.').next()?.parse::<u32>().ok()?))
+        }) {
             Some((version, major)) if major < OLDEST_KUBEVIRT_MAJOR => {
                 findings.fail(subject, format!("KubeVirt is {version}"), "Upgrade it to 1.0 or later");
             }
@@ -146,17 +149,19 @@ fn kubevirt_runs(infra: &Infra, subject: &str, findings: &mut Findings) {
         answer => _ = findings.need(answer, "virt-api's kinds", subject),
     }
     let components = findings.need(&infra.components, "KubeVirt's Deployments and DaemonSet", subject);
-    for dead in components.into_iter().flatten().filter(|it| !it.is_available) {
+    for dead in components.into_iter().flatten().filter(|component| !component.is_available) {
         findings.fail(subject, format!("{} has no available Pod", dead.key), REMEDY);
     }
-    let conditions = active(known(&infra.installations)).into_iter().flat_map(|it| &it.status);
-    if let Some(cause) =
-        conditions.flat_map(|it| &it.conditions).find(|it| it.kind == "Available" && !it.is_true())
+    let conditions =
+        active(known(&infra.installations)).into_iter().flat_map(|installation| &installation.status);
+    if let Some(cause) = conditions
+        .flat_map(|status| &status.conditions)
+        .find(|condition| condition.kind == "Available" && !condition.is_true())
     {
         let message =
             format!("KubeVirt reports that it is not available: {}: {}", cause.reason, cause.message);
         // It also says so when it merely lacks one Pod of several.
-        match components.is_some_and(|all| all.iter().all(|it| it.is_available)) {
+        match components.is_some_and(|all| all.iter().all(|component| component.is_available)) {
             true => findings.warn(subject, message, REMEDY),
             false => findings.fail(subject, message, REMEDY),
         }
@@ -168,12 +173,14 @@ fn is_only_a_home(facts: &Facts, place: &Place) -> bool {
     let (survey, inventory) = (&facts.survey, &facts.survey.inventory);
     let planned = known(&facts.planned).iter().map(|(_, machine)| machine);
     let machines = inventory.kubevirt_machines.iter().chain(planned);
-    let mut uses: Vec<_> = machines.map(|it| (inventory.parent(it), survey.machine_place(it))).collect();
+    let mut uses: Vec<_> =
+        machines.map(|machine| (inventory.parent(machine), survey.machine_place(machine))).collect();
     for cluster in &inventory.kubevirt_clusters {
         let domains = cluster.spec.failure_domains().iter();
-        uses.extend(domains.map(|it| (Some(cluster), survey.place(&domain_location(cluster, it)))));
+        uses.extend(domains.map(|domain| (Some(cluster), survey.place(&domain_location(cluster, domain)))));
     }
-    let mut residents = inventory.kubevirt_clusters.iter().filter(|it| survey.home(it) == *place).peekable();
+    let mut residents =
+        inventory.kubevirt_clusters.iter().filter(|cluster| survey.home(cluster) == *place).peekable();
     residents.peek().is_some()
         && uses.iter().all(|(_, used)| used != place)
         && residents.all(|cluster| uses.iter().any(|(user, _)| *user == Some(cluster)))

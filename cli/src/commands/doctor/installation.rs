@@ -13,7 +13,8 @@ pub fn scope(facts: &Facts, findings: &mut Findings) {
     let Some(everyone) = findings.need(&facts.everyone, "the clusters of other namespaces", "") else {
         return;
     };
-    let others: Vec<_> = everyone.namespaces().into_iter().filter(|it| *it != facts.scope).collect();
+    let others: Vec<_> =
+        everyone.namespaces().into_iter().filter(|namespace| *namespace != facts.scope).collect();
     if !facts.scope.is_empty() && !others.is_empty() {
         findings.not_checked("", format!("There are also clusters in {}", others.join(", ")), "Add -A");
     }
@@ -37,7 +38,7 @@ pub fn provider(facts: &Facts, findings: &mut Findings) {
             "Mend what fails here, then replace it with `clusterctl upgrade apply`",
         ),
         Some(Some(deployment))
-            if deployment.status.as_ref().and_then(|it| it.available_replicas) > Some(0) => {}
+            if deployment.status.as_ref().and_then(|status| status.available_replicas) > Some(0) => {}
         Some(Some(deployment)) => {
             let remedy = format!("Run `kubectl logs -n {} deployment/{}`", key.namespace, key.name);
             findings.fail(named(deployment), "It has no available Pod", remedy);
@@ -46,7 +47,7 @@ pub fn provider(facts: &Facts, findings: &mut Findings) {
 }
 
 pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
-    let is_foreign = facts.provider.deployment.iter().flatten().any(|it| !is_capkv(it));
+    let is_foreign = facts.provider.deployment.iter().flatten().any(|deployment| !is_capkv(deployment));
     if is_foreign || facts.provider.lacking == Ok(None) {
         return findings.not_checked(
             "",
@@ -55,7 +56,7 @@ pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
         );
     }
     let lacking = findings.need(&facts.provider.lacking, "the provider's rights", "");
-    if let Some(lacking) = lacking.and_then(Option::as_ref).filter(|it| !it.is_empty()) {
+    if let Some(lacking) = lacking.and_then(Option::as_ref).filter(|rights| !rights.is_empty()) {
         let message = format!("The provider may not {}", rights::describe(lacking));
         let remedy = "Apply the roles in this release's infrastructure-components.yaml";
         match lacking.iter().all(is_optional) {
@@ -75,6 +76,8 @@ fn is_optional(right: &rights::Right) -> bool {
 /// Its image also has the Go provider's command, so either may tell.
 fn is_capkv(deployment: &Deployment) -> bool {
     let mut containers =
-        deployment.spec.iter().flat_map(|it| &it.template.spec).flat_map(|it| &it.containers);
-    containers.any(|it| it.image.iter().chain(it.command.iter().flatten()).any(|word| word.contains("capkv")))
+        deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
+    containers.any(|container| {
+        container.image.iter().chain(container.command.iter().flatten()).any(|word| word.contains("capkv"))
+    })
 }

@@ -49,7 +49,7 @@ impl<'a> Search<'a> {
         }
         for vm in vms {
             let is_running =
-                vm.status.as_ref().is_some_and(|it| it.ready || it.printable_status == "Running");
+                vm.status.as_ref().is_some_and(|status| status.ready || status.printable_status == "Running");
             self.of_machine(vm, if is_running { STILL_RUNNING } else { "" });
         }
         let Some(namespace) = self.facts.namespaces.get(self.place) else {
@@ -83,23 +83,25 @@ impl<'a> Search<'a> {
     fn is_needed(&self, secret: &Secret, vms: &[VirtualMachine]) -> bool {
         let name = Some(secret.name());
         let may_own =
-            |namespace: &str| secret.label(label::CLUSTER_NAMESPACE).is_none_or(|it| it == namespace);
-        let mut machines = self.owners.machines.iter().filter(|it| may_own(it.ns()));
+            |namespace: &str| secret.label(label::CLUSTER_NAMESPACE).is_none_or(|label| label == namespace);
+        let mut machines = self.owners.machines.iter().filter(|machine| may_own(machine.ns()));
         vms.iter().any(|vm| vm.ns() == secret.ns() && vm.user_data_secret() == name)
-            || machines.any(|it| {
-                it.spec.bootstrap.data_secret_name.as_deref().map(names::user_data_secret).as_deref() == name
+            || machines.any(|machine| {
+                machine.spec.bootstrap.data_secret_name.as_deref().map(names::user_data_secret).as_deref()
+                    == name
             })
     }
 
     fn service(&mut self, service: &Service) {
         let Some(name) = service.label(label::CLUSTER_NAME) else { return };
-        let is_owner = |it: &KubevirtCluster| {
-            cluster_name(it) == name && cluster_location(it).namespace.is_none_or(|it| it == service.ns())
+        let is_owner = |cluster: &KubevirtCluster| {
+            cluster_name(cluster) == name
+                && cluster_location(cluster).namespace.is_none_or(|namespace| namespace == service.ns())
         };
         let selector = service.spec.as_ref().and_then(|spec| spec.selector.as_ref()?.get(label::ROLE));
         if is_mirror(service) {
             self.mirror(service);
-        } else if selector.is_some_and(|it| it == role::CONTROL_PLANE)
+        } else if selector.is_some_and(|selected| selected == role::CONTROL_PLANE)
             && !self.owners.kubevirt_clusters.iter().any(is_owner)
         {
             let evidence = format!("There is no KubevirtCluster in sight for cluster {name}");
@@ -110,17 +112,18 @@ impl<'a> Search<'a> {
     fn mirror(&mut self, mirror: &Service) {
         let tenants = &self.facts.survey.tenants;
         let serves = |tenant: &TenantSnapshot| {
-            known(&tenant.services).iter().any(|it| tenant.is_mirror_of(mirror, it))
+            known(&tenant.services).iter().any(|service| tenant.is_mirror_of(mirror, service))
         };
         if tenants.values().flatten().any(serves) {
             return;
         }
-        let tenant_of =
-            |it: &KubevirtCluster| tenants.get(&Key::new(it.ns(), cluster_name(it)))?.as_ref().ok();
+        let tenant_of = |cluster: &KubevirtCluster| {
+            tenants.get(&Key::new(cluster.ns(), cluster_name(cluster)))?.as_ref().ok()
+        };
         let stamp = mirror.label(label::TENANT_UID);
         let is_named = |cluster: &&KubevirtCluster| {
             let uid = tenant_of(cluster)
-                .and_then(|it| it.uid.as_deref())
+                .and_then(|tenant| tenant.uid.as_deref())
                 .or(cluster.annotation(annotation::TENANT_UID));
             match stamp.zip(uid) {
                 Some((stamp, uid)) => stamp == uid,
@@ -133,11 +136,12 @@ impl<'a> Search<'a> {
         if !is_in_sight {
             // The Go CCM's label can be any name, and a recorded UID can be stale.
             candidates = neighbours;
-        } else if candidates.iter().any(|it| neighbours.contains(it)) {
-            candidates.retain(|it| neighbours.contains(it));
+        } else if candidates.iter().any(|candidate| neighbours.contains(candidate)) {
+            candidates.retain(|candidate| neighbours.contains(candidate));
         }
-        let is_unread =
-            |it: &&&KubevirtCluster| tenant_of(it).is_none_or(|it| it.services.is_err() || it.uid.is_none());
+        let is_unread = |cluster: &&&KubevirtCluster| {
+            tenant_of(cluster).is_none_or(|tenant| tenant.services.is_err() || tenant.uid.is_none())
+        };
         match candidates.iter().find(is_unread) {
             Some(cluster) => self.findings.not_checked(
                 named(*cluster),
@@ -147,7 +151,7 @@ impl<'a> Search<'a> {
             None if !is_in_sight => self.report(mirror, None, "This mirror's cluster is not in sight"),
             None => {
                 // Without a stamp, it could be a namesake's.
-                let home = stamp.and(candidates.first()).map(|it| it.ns());
+                let home = stamp.and(candidates.first()).map(|cluster| cluster.ns());
                 self.report(mirror, home, "The tenant no longer has the Service that this mirrors");
             }
         }
@@ -159,10 +163,12 @@ impl<'a> Search<'a> {
         let may_be_there = |address: Location| {
             ["", namespace].contains(&self.facts.survey.place(&address).namespace.as_str())
         };
-        let at_home = owners.kubevirt_clusters.iter().filter(|it| may_be_there(cluster_location(it)));
-        let placed = owners.kubevirt_machines.iter().filter(|it| it.has_finalizer(finalizer::MACHINE));
-        let there = placed.filter(|it| may_be_there(owners.machine_location(it)));
-        at_home.chain(there.filter_map(|it| owners.parent(it))).collect()
+        let at_home =
+            owners.kubevirt_clusters.iter().filter(|cluster| may_be_there(cluster_location(cluster)));
+        let placed =
+            owners.kubevirt_machines.iter().filter(|machine| machine.has_finalizer(finalizer::MACHINE));
+        let there = placed.filter(|machine| may_be_there(owners.machine_location(machine)));
+        at_home.chain(there.filter_map(|machine| owners.parent(machine))).collect()
     }
 
     /// `home` is the namespace that its owner would be in, if that is known.

@@ -62,7 +62,7 @@ fn remedy(reason: &str) -> &'static str {
 
 pub fn disk_templates(machine: &KubevirtMachine) -> Vec<Value> {
     let templates = machine.spec.vm_spec().remove("dataVolumeTemplates");
-    templates.and_then(|it| serde_json::from_value(it).ok()).unwrap_or_default()
+    templates.and_then(|templates| serde_json::from_value(templates).ok()).unwrap_or_default()
 }
 
 /// With no modes stated, the storage class decides.

@@ -22,11 +22,13 @@ pub fn load_balancer(facts: &Facts, findings: &mut Findings) {
             continue;
         }
         let Some(own) = findings.need(&site.services, "Services", place) else { continue };
-        let visible = || own.iter().chain(known(&infra.services)).filter(|it| is_load_balancer(it));
-        let works = visible().any(|it| !ingress(it).is_empty());
-        let ours = own.iter().filter(|it| is_load_balancer(it) && it.label(label::CLUSTER_NAME).is_some());
+        let visible = || own.iter().chain(known(&infra.services)).filter(|service| is_load_balancer(service));
+        let works = visible().any(|service| !ingress(service).is_empty());
+        let ours = own
+            .iter()
+            .filter(|service| is_load_balancer(service) && service.label(label::CLUSTER_NAME).is_some());
         if works {
-            for service in ours.filter(|it| ingress(it).is_empty()) {
+            for service in ours.filter(|service| ingress(service).is_empty()) {
                 let remedy = format!("See its Events in {}; an address pool may be empty", place.cluster());
                 findings.warn(named(service), "It has no address, though other Services have", remedy);
             }
@@ -56,10 +58,13 @@ pub fn ranges(facts: &Facts, findings: &mut Findings) {
         let Some(object) = inventory.infrastructure(cluster) else { continue };
         let tenant_ranges = tenant_ranges(cluster, findings);
         let domains =
-            object.spec.failure_domains().iter().map(|it| survey.place(&domain_location(object, it)));
-        let machines = inventory.kubevirt_machines.iter().filter(|it| inventory.parent(it) == Some(object));
-        let places: BTreeSet<_> =
-            domains.chain(machines.map(|it| survey.machine_place(it))).chain([survey.home(object)]).collect();
+            object.spec.failure_domains().iter().map(|domain| survey.place(&domain_location(object, domain)));
+        let machines =
+            inventory.kubevirt_machines.iter().filter(|machine| inventory.parent(machine) == Some(object));
+        let places: BTreeSet<_> = domains
+            .chain(machines.map(|machine| survey.machine_place(machine)))
+            .chain([survey.home(object)])
+            .collect();
         for place in places.iter().filter(|_| !tenant_ranges.is_empty()) {
             if survey.only_delivers(place) {
                 let message = "The clusters that KubeStellar delivers to cannot be seen from here";
@@ -70,7 +75,7 @@ pub fn ranges(facts: &Facts, findings: &mut Findings) {
             let taken = infra_ranges(place, site, infra, findings);
             for (field, range) in &tenant_ranges {
                 if let Some((what, other)) =
-                    taken.iter().find(|(_, it)| it.contains(range) || range.contains(it))
+                    taken.iter().find(|(_, used)| used.contains(range) || range.contains(used))
                 {
                     findings.fail(
                         named(cluster),
@@ -88,7 +93,7 @@ fn tenant_ranges(cluster: &Cluster, findings: &mut Findings) -> Vec<(&'static st
     let mut ranges = Vec::new();
     for (field, stated) in [("pods", &network.pods.cidr_blocks), ("services", &network.services.cidr_blocks)]
     {
-        let parsed: Vec<IpNet> = stated.iter().filter_map(|it| it.parse().ok()).collect();
+        let parsed: Vec<IpNet> = stated.iter().filter_map(|range| range.parse().ok()).collect();
         if stated.is_empty() || parsed.len() < stated.len() {
             let message = format!("spec.clusterNetwork.{field} is missing, or not a list of CIDRs");
             findings.not_checked(
@@ -111,11 +116,13 @@ fn infra_ranges(
 ) -> Vec<(&'static str, IpNet)> {
     let subject = place.cluster();
     let service_ranges = findings.need(&infra.service_ranges, "ServiceCIDRs", &subject);
-    let service_ranges: Option<Vec<_>> = service_ranges
-        .map(|all| all.iter().flat_map(|it| &it.spec).flat_map(|it| &it.cidrs).flatten().collect());
+    let service_ranges: Option<Vec<_>> = service_ranges.map(|all| {
+        all.iter().flat_map(|object| &object.spec).flat_map(|spec| &spec.cidrs).flatten().collect()
+    });
     let nodes = findings.need(&infra.nodes, "Nodes", &subject);
-    let pod_ranges: Option<Vec<_>> =
-        nodes.map(|all| all.iter().flat_map(|it| &it.spec).flat_map(|it| &it.pod_cidrs).flatten().collect());
+    let pod_ranges: Option<Vec<_>> = nodes.map(|all| {
+        all.iter().flat_map(|node| &node.spec).flat_map(|spec| &spec.pod_cidrs).flatten().collect()
+    });
 
     let mut taken = Vec::new();
     for (what, ranges) in [("a Service range", service_ranges), ("a Pod range", pod_ranges)] {
@@ -123,13 +130,20 @@ fn infra_ranges(
             let message = format!("It does not publish {what}, so only addresses in use were compared");
             findings.not_checked(&subject, message, "Compare the tenants' ranges with it yourself");
         }
-        taken.extend(ranges.into_iter().flatten().filter_map(|it| Some((what, it.parse().ok()?))));
+        taken.extend(ranges.into_iter().flatten().filter_map(|range| Some((what, range.parse().ok()?))));
     }
-    let hosts = known(&infra.nodes).iter().flat_map(|it| &it.status).flat_map(|it| &it.addresses).flatten();
-    let hosts = hosts.filter_map(|it| Some(("a host's address", it.address.parse::<IpAddr>().ok()?)));
-    let services =
-        known(&site.services).iter().flat_map(|it| &it.spec).flat_map(|it| &it.cluster_ips).flatten();
-    let services = services.filter_map(|it| Some(("a Service's address", it.parse().ok()?)));
+    let hosts = known(&infra.nodes)
+        .iter()
+        .flat_map(|node| &node.status)
+        .flat_map(|status| &status.addresses)
+        .flatten();
+    let hosts = hosts.filter_map(|entry| Some(("a host's address", entry.address.parse::<IpAddr>().ok()?)));
+    let services = known(&site.services)
+        .iter()
+        .flat_map(|service| &service.spec)
+        .flat_map(|spec| &spec.cluster_ips)
+        .flatten();
+    let services = services.filter_map(|address| Some(("a Service's address", address.parse().ok()?)));
     let vms = known(&site.vmis)
         .iter()
         .flat_map(|vmi| [false, true].map(|ipv6| backend_ip(vmi, None, ipv6, true, |_| false)));

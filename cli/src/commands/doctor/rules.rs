@@ -16,8 +16,11 @@ use crate::read::reader::Obstacle;
 pub fn check(facts: &Facts, findings: &mut Findings) {
     let (survey, inventory) = (&facts.survey, &facts.survey.inventory);
     for cluster in &inventory.kubevirt_clusters {
-        let domains =
-            cluster.spec.failure_domains().iter().map(|it| survey.place(&domain_location(cluster, it)));
+        let domains = cluster
+            .spec
+            .failure_domains()
+            .iter()
+            .map(|domain| survey.place(&domain_location(cluster, domain)));
         domains
             .chain([survey.home(cluster)])
             .for_each(|place| crossing(facts, &named(cluster), cluster.ns(), &place, findings));
@@ -61,8 +64,10 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
     for (cluster, tenant) in &survey.tenants {
         let subject = format!("Cluster {cluster}");
         match tenant {
-            Err(it @ Obstacle::Unusable(cause)) => findings.fail(subject, cause, it.remedy()),
-            Err(it @ Obstacle::Unreadable(cause)) => findings.not_checked(subject, cause, it.remedy()),
+            Err(obstacle @ Obstacle::Unusable(cause)) => findings.fail(subject, cause, obstacle.remedy()),
+            Err(obstacle @ Obstacle::Unreadable(cause)) => {
+                findings.not_checked(subject, cause, obstacle.remedy())
+            }
             _ => {}
         }
     }
@@ -78,7 +83,13 @@ fn placement(facts: &Facts, subject: &str, machine: &KubevirtMachine, findings: 
 fn crossing(facts: &Facts, subject: &str, requester: &str, place: &Place, findings: &mut Findings) {
     let grant = facts.survey.grant(place.secret.as_ref());
     let is_foreign = place.secret.as_ref().is_some_and(|secret| secret.namespace != requester);
-    if facts.provider.deployment.iter().flatten().any(|it| is_on(it, "--allow-cross-namespace")) {
+    if facts
+        .provider
+        .deployment
+        .iter()
+        .flatten()
+        .any(|deployment| is_on(deployment, "--allow-cross-namespace"))
+    {
         return;
     }
     if place.secret.is_some() && grant.is_none() {
@@ -102,11 +113,13 @@ fn apart_from_services(
     place: &Place,
     findings: &mut Findings,
 ) {
-    let parent = facts.survey.inventory.parent(machine).filter(|it| it.spec.wants_service());
+    let parent = facts.survey.inventory.parent(machine).filter(|parent| parent.spec.wants_service());
     // The provider goes by the cluster's record, and writes none on a cluster that another manages.
-    let parent = parent
-        .filter(|it| it.annotation(annotation::MANAGED_BY).is_none() || recorded_namespace(*it).is_some());
-    if let Some(home) = parent.map(|it| facts.survey.home(it)).filter(|home| home.secret == place.secret)
+    let parent = parent.filter(|parent| {
+        parent.annotation(annotation::MANAGED_BY).is_none() || recorded_namespace(*parent).is_some()
+    });
+    if let Some(home) =
+        parent.map(|parent| facts.survey.home(parent)).filter(|home| home.secret == place.secret)
         && let Some(stated) = template_namespace(machine)
         && !home.namespace.is_empty()
         && stated != home.namespace
@@ -127,8 +140,9 @@ fn namesake(facts: &Facts, machine: &KubevirtMachine, place: &Place, findings: &
     let Some((_, site, _)) = facts.site(place, findings) else { return };
     let Some(vms) = findings.need(&site.vms, "VMs", place) else { return };
     let owners = vms.iter().filter(|vm| vm.label(label::CLUSTER_NAME) == Some(name));
-    if let Some(other) =
-        owners.filter_map(|vm| vm.label(label::MACHINE_NAMESPACE)).find(|it| *it != machine.ns())
+    if let Some(other) = owners
+        .filter_map(|vm| vm.label(label::MACHINE_NAMESPACE))
+        .find(|namespace| *namespace != machine.ns())
     {
         findings.fail(
             format!("Cluster {}/{name}", machine.ns()),

@@ -68,7 +68,7 @@ fn infra(facts: &mut Facts) -> &mut Infra {
 fn lack(facts: &mut Facts, resource: &str) {
     let all = rights::spell_out(&rights::infra_rules().unwrap());
     facts.namespaces.get_mut(&here()).unwrap().lacking =
-        Ok(all.into_iter().filter(|it| it.resource == resource).collect());
+        Ok(all.into_iter().filter(|right| right.resource == resource).collect());
 }
 
 fn add_vm(facts: &mut Facts, namespace: &str) {
@@ -109,7 +109,12 @@ fn annotate_cluster(facts: &mut Facts, key: &str, value: &str) {
 }
 
 fn outcomes(facts: &Facts, check: &str) -> Vec<Outcome> {
-    judge(facts).findings.iter().filter(|it| it.check == check).map(|it| it.outcome).collect()
+    judge(facts)
+        .findings
+        .iter()
+        .filter(|finding| finding.check == check)
+        .map(|finding| finding.outcome)
+        .collect()
 }
 
 fn assert_cases(cases: &[Case]) {
@@ -117,11 +122,19 @@ fn assert_cases(cases: &[Case]) {
         let mut facts = sound();
         change(&mut facts);
         let report = judge(&facts);
-        let found: Vec<_> = report.findings.iter().filter(|it| it.check == *check).collect();
-        let fits = |it: &&findings::Finding| it.outcome == *outcome && format!("{it:?}").contains(words);
+        let found: Vec<_> = report.findings.iter().filter(|finding| finding.check == *check).collect();
+        let fits = |finding: &&findings::Finding| {
+            finding.outcome == *outcome && format!("{finding:?}").contains(words)
+        };
         assert!(found.iter().any(fits), "{check} {outcome:?} {words}: {found:#?}");
-        assert!(found.iter().all(|it| (it.outcome == Passed) == (*outcome == Passed)), "{found:#?}");
-        assert!(found.iter().all(|it| it.outcome == Passed || !it.remedy.is_empty()), "{found:#?}");
+        assert!(
+            found.iter().all(|finding| (finding.outcome == Passed) == (*outcome == Passed)),
+            "{found:#?}"
+        );
+        assert!(
+            found.iter().all(|finding| finding.outcome == Passed || !finding.remedy.is_empty()),
+            "{found:#?}"
+        );
     }
 }
 
@@ -140,24 +153,24 @@ fn a_kubevirt_that_does_not_run_is_found() {
     }
     assert_cases(&[
         (
-            |it| infra(it).components.as_mut().unwrap()[0].is_available = false,
+            |facts| infra(facts).components.as_mut().unwrap()[0].is_available = false,
             "kubevirt",
             Failed,
             "k/virt-controller has no available Pod",
         ),
         (
-            |it| infra(it).has_virt_api = Err(kube::Error::Api(parsed(json!({ "code": 503 }))).into()),
+            |facts| infra(facts).has_virt_api = Err(kube::Error::Api(parsed(json!({ "code": 503 }))).into()),
             "kubevirt",
             Failed,
             "virt-api does not answer",
         ),
-        (|it| infra(it).has_virt_api = unread(), "kubevirt", NotChecked, "virt-api"),
-        (|it| infra(it).components = unread(), "kubevirt", NotChecked, "Deployments"),
+        (|facts| infra(facts).has_virt_api = unread(), "kubevirt", NotChecked, "virt-api"),
+        (|facts| infra(facts).components = unread(), "kubevirt", NotChecked, "Deployments"),
         (report_unavailable, "kubevirt", Warning, "DeploymentInProgress"),
         (
-            |it| {
-                report_unavailable(it);
-                infra(it).components = unread();
+            |facts| {
+                report_unavailable(facts);
+                infra(facts).components = unread();
             },
             "kubevirt",
             Failed,
@@ -170,33 +183,33 @@ fn a_kubevirt_that_does_not_run_is_found() {
 fn the_right_to_read_events_is_optional() {
     fn lack_for_events(facts: &mut Facts, verb: &str) {
         let mut all = rights::spell_out(&rights::provider_rules().unwrap());
-        all.retain(|it| it.resource == "events" && it.verb == verb);
+        all.retain(|right| right.resource == "events" && right.verb == verb);
         facts.provider.lacking = Ok(Some(all));
     }
     assert_cases(&[
-        (|it| lack_for_events(it, "list"), "rights", Warning, "list events"),
-        (|it| lack_for_events(it, "create"), "rights", Failed, "create events"),
+        (|facts| lack_for_events(facts, "list"), "rights", Warning, "list events"),
+        (|facts| lack_for_events(facts, "create"), "rights", Failed, "create events"),
     ]);
 }
 
 #[test]
 fn each_fault_is_found_and_has_a_remedy() {
     assert_cases(&[
-        (|it| it.has_cluster_api = false, "cluster-api", Failed, "1.11"),
-        (|it| it.provider.deployment = Ok(None), "provider", Warning, "does not exist"),
+        (|facts| facts.has_cluster_api = false, "cluster-api", Failed, "1.11"),
+        (|facts| facts.provider.deployment = Ok(None), "provider", Warning, "does not exist"),
         (
-            |it| it.provider.deployment.as_mut().unwrap().as_mut().unwrap().status = None,
+            |facts| facts.provider.deployment.as_mut().unwrap().as_mut().unwrap().status = None,
             "provider",
             Failed,
             "Pod",
         ),
-        (|it| lack(it, "secrets"), "credentials", Failed, "delete secrets"),
-        (|it| lack(it, "endpointslices"), "credentials", Warning, "endpointslices"),
-        (|it| infra(it).has_vms = Ok(false), "kubevirt", Failed, "Install KubeVirt"),
-        (|it| it.survey.sites.clear(), "kubevirt", Failed, "--infra-secret"),
+        (|facts| lack(facts, "secrets"), "credentials", Failed, "delete secrets"),
+        (|facts| lack(facts, "endpointslices"), "credentials", Warning, "endpointslices"),
+        (|facts| infra(facts).has_vms = Ok(false), "kubevirt", Failed, "Install KubeVirt"),
+        (|facts| facts.survey.sites.clear(), "kubevirt", Failed, "--infra-secret"),
         (
-            |it| {
-                infra(it).installations.as_mut().unwrap()[0].status =
+            |facts| {
+                infra(facts).installations.as_mut().unwrap()[0].status =
                     parsed(json!({ "observedKubeVirtVersion": "v0.59.2" }))
             },
             "kubevirt",
@@ -205,19 +218,24 @@ fn each_fault_is_found_and_has_a_remedy() {
         ),
         (unshared_disk, "kubevirt", Failed, "CDI"),
         (unshared_disk, "migration", Warning, "ReadWriteMany"),
-        (|it| infra(it).services.as_mut().unwrap()[0].status = None, "load-balancer", Failed, "MetalLB"),
         (
-            |it| {
-                it.survey.inventory.clusters[0].spec.cluster_network.pods.cidr_blocks =
+            |facts| infra(facts).services.as_mut().unwrap()[0].status = None,
+            "load-balancer",
+            Failed,
+            "MetalLB",
+        ),
+        (
+            |facts| {
+                facts.survey.inventory.clusters[0].spec.cluster_network.pods.cidr_blocks =
                     vec!["10.3.0.0/16".into()]
             },
             "ranges",
             Failed,
             "10.3.0.0/24",
         ),
-        (|it| add_vm(it, "n"), "leftovers", Warning, "another management cluster"),
-        (|it| it.everyone.as_mut().unwrap().kubevirt_machines.clear(), "leftovers", Warning, "running"),
-        (|it| add_mirror(it, json!({})), "leftovers", Warning, "another management cluster"),
+        (|facts| add_vm(facts, "n"), "leftovers", Warning, "another management cluster"),
+        (|facts| facts.everyone.as_mut().unwrap().kubevirt_machines.clear(), "leftovers", Warning, "running"),
+        (|facts| add_mirror(facts, json!({})), "leftovers", Warning, "another management cluster"),
     ]);
 }
 
@@ -226,55 +244,61 @@ fn what_a_takeover_would_refuse_is_listed_with_its_setting() {
     assert_cases(&[
         (cross_namespaces, "rules", Failed, "--allow-cross-namespace"),
         (
-            |it| {
-                cross_namespaces(it);
-                it.provider.deployment = Ok(Some(deployment("capkv:1", &["--allow-cross-namespace", "-v"])));
+            |facts| {
+                cross_namespaces(facts);
+                facts.provider.deployment =
+                    Ok(Some(deployment("capkv:1", &["--allow-cross-namespace", "-v"])));
             },
             "rules",
             Passed,
             "",
         ),
         (
-            |it| set_template(it, json!({ "metadata": { "namespace": "other" } })),
+            |facts| set_template(facts, json!({ "metadata": { "namespace": "other" } })),
             "rules",
             Failed,
             "apart from",
         ),
-        (|it| add_vm(it, "neighbour"), "rules", Failed, "same name"),
-        (|it| _ = it.ssh_keys.insert(Key::new("n", "k"), Ok(false)), "rules", Failed, "checkStrategy"),
+        (|facts| add_vm(facts, "neighbour"), "rules", Failed, "same name"),
+        (|facts| _ = facts.ssh_keys.insert(Key::new("n", "k"), Ok(false)), "rules", Failed, "checkStrategy"),
         (
-            |it| it.survey.inventory.machines[0].spec.failure_domain = "a".into(),
+            |facts| facts.survey.inventory.machines[0].spec.failure_domain = "a".into(),
             "rules",
             Failed,
             "spec.failureDomains",
         ),
         (
-            |it| {
-                it.survey.inventory.machines[0].spec.failure_domain = "a".into();
-                it.survey.inventory.kubevirt_clusters[0].spec =
+            |facts| {
+                facts.survey.inventory.machines[0].spec.failure_domain = "a".into();
+                facts.survey.inventory.kubevirt_clusters[0].spec =
                     parsed(json!({ "failureDomains": [{ "name": "a" }] }));
             },
             "rules",
             Passed,
             "",
         ),
-        (|it| add_mirror(it, json!({ "externalIPs": ["192.0.2.1"] })), "mirrors", Warning, "externalIPs"),
         (
-            |it| it.ccms = Ok(vec![deployment("go", &["--cloud-config=f"])]),
+            |facts| add_mirror(facts, json!({ "externalIPs": ["192.0.2.1"] })),
+            "mirrors",
+            Warning,
+            "externalIPs",
+        ),
+        (
+            |facts| facts.ccms = Ok(vec![deployment("go", &["--cloud-config=f"])]),
             "mirrors",
             Failed,
             "--cluster-name=c",
         ),
         (
-            |it| it.ccms = Ok(vec![deployment("go", &["--cloud-config=f", "--cluster-name", "\"c\""])]),
+            |facts| facts.ccms = Ok(vec![deployment("go", &["--cloud-config=f", "--cluster-name", "\"c\""])]),
             "mirrors",
             Passed,
             "",
         ),
         (
-            |it| {
-                add_mirror(it, json!({}));
-                let vmi = &mut it.survey.only_site().vmis.as_mut().unwrap()[0];
+            |facts| {
+                add_mirror(facts, json!({}));
+                let vmi = &mut facts.survey.only_site().vmis.as_mut().unwrap()[0];
                 vmi.spec = parsed(json!({ "networks": [{ "name": "lan" }] }));
                 let interface =
                     json!({ "name": "lan", "ipAddress": "192.0.2.7", "infoSource": "guest-agent" });
@@ -289,10 +313,10 @@ fn what_a_takeover_would_refuse_is_listed_with_its_setting() {
 
 #[test]
 fn a_kubestellar_space_needs_no_kubevirt() {
-    let deliver: fn(&mut Facts) = |it| {
+    let deliver: fn(&mut Facts) = |facts| {
         let domains = json!([{ "name": "edge", "kubeStellar": { "destination": "edge" } }]);
-        it.survey.inventory.kubevirt_clusters[0].spec = parsed(json!({ "failureDomains": domains }));
-        (infra(it).has_instances, infra(it).installations) = (Ok(false), Ok(vec![]));
+        facts.survey.inventory.kubevirt_clusters[0].spec = parsed(json!({ "failureDomains": domains }));
+        (infra(facts).has_instances, infra(facts).installations) = (Ok(false), Ok(vec![]));
     };
     assert_cases(&[(deliver, "kubevirt", Passed, ""), (deliver, "ranges", NotChecked, "KubeStellar")]);
 }
@@ -300,29 +324,29 @@ fn a_kubestellar_space_needs_no_kubevirt() {
 #[test]
 fn what_could_not_be_seen_does_not_pass() {
     let lose_infra: fn(&mut Facts) =
-        |it| _ = it.survey.sites.insert(here(), Err(Obstacle::Unreachable("down".into())));
+        |facts| _ = facts.survey.sites.insert(here(), Err(Obstacle::Unreachable("down".into())));
     let blinded = ["kubevirt", "load-balancer", "ranges", "migration", "leftovers", "rules", "mirrors"];
     assert_cases(&blinded.map(|check| (lose_infra, check, NotChecked, "`credentials`")));
     assert_cases(&[
         (lose_infra, "credentials", Failed, "down"),
-        (|it| it.scope = "other".into(), "scope", NotChecked, "-A"),
-        (|it| it.has_cluster_api = false, "rules", NotChecked, "`cluster-api`"),
+        (|facts| facts.scope = "other".into(), "scope", NotChecked, "-A"),
+        (|facts| facts.has_cluster_api = false, "rules", NotChecked, "`cluster-api`"),
         (
-            |it| it.provider.deployment = Ok(Some(deployment("capk-manager:1", &[]))),
+            |facts| facts.provider.deployment = Ok(Some(deployment("capk-manager:1", &[]))),
             "rights",
             NotChecked,
             "not installed",
         ),
-        (|it| it.provider.lacking = unread(), "rights", NotChecked, "no answer"),
-        (|it| infra(it).installations = Ok(vec![]), "kubevirt", NotChecked, "version"),
-        (|it| infra(it).services = unread(), "load-balancer", NotChecked, "judge by"),
-        (|it| infra(it).nodes = unread(), "ranges", NotChecked, "Nodes"),
-        (|it| it.survey.only_site().vmis = Ok(vec![]), "migration", NotChecked, "once the VM runs"),
-        (|it| it.survey.only_site().has_every_vm = false, "leftovers", NotChecked, "list"),
+        (|facts| facts.provider.lacking = unread(), "rights", NotChecked, "no answer"),
+        (|facts| infra(facts).installations = Ok(vec![]), "kubevirt", NotChecked, "version"),
+        (|facts| infra(facts).services = unread(), "load-balancer", NotChecked, "judge by"),
+        (|facts| infra(facts).nodes = unread(), "ranges", NotChecked, "Nodes"),
+        (|facts| facts.survey.only_site().vmis = Ok(vec![]), "migration", NotChecked, "once the VM runs"),
+        (|facts| facts.survey.only_site().has_every_vm = false, "leftovers", NotChecked, "list"),
         (
-            |it| {
-                add_mirror(it, json!({}));
-                it.survey.lose_tenant();
+            |facts| {
+                add_mirror(facts, json!({}));
+                facts.survey.lose_tenant();
             },
             "leftovers",
             NotChecked,
@@ -349,7 +373,7 @@ fn crossing_namespaces_is_judged_by_the_flag_as_the_provider_reads_it() {
     facts.provider.deployment = unread();
     assert_eq!(outcomes(&facts, "rules"), [Passed]);
     cross_namespaces(&mut facts);
-    assert!(outcomes(&facts, "rules").iter().all(|it| *it == NotChecked));
+    assert!(outcomes(&facts, "rules").iter().all(|outcome| *outcome == NotChecked));
 }
 
 #[test]
@@ -379,15 +403,15 @@ fn a_home_whose_vms_are_all_elsewhere_needs_no_kubevirt() {
 #[test]
 fn a_mirror_is_no_leftover_while_a_tenant_that_may_own_it_is_unread() {
     let changes: [fn(&mut Facts); 4] = [
-        |it| annotate_cluster(it, annotation::INFRA_NAMESPACE, "other"),
-        |it| label_mirror(it, label::CLUSTER_NAME, "kubernetes"),
-        |it| {
-            cross_namespaces(it);
-            label_mirror(it, label::CLUSTER_NAME, "kubernetes");
+        |facts| annotate_cluster(facts, annotation::INFRA_NAMESPACE, "other"),
+        |facts| label_mirror(facts, label::CLUSTER_NAME, "kubernetes"),
+        |facts| {
+            cross_namespaces(facts);
+            label_mirror(facts, label::CLUSTER_NAME, "kubernetes");
         },
-        |it| {
-            annotate_cluster(it, annotation::TENANT_UID, "stale");
-            label_mirror(it, label::TENANT_UID, "t");
+        |facts| {
+            annotate_cluster(facts, annotation::TENANT_UID, "stale");
+            label_mirror(facts, label::TENANT_UID, "t");
         },
     ];
     for (index, change) in changes.iter().enumerate() {
@@ -417,23 +441,23 @@ fn nothing_is_a_leftover_whose_owner_may_be_in_an_unread_namespace() {
     }
     type Case = (fn(&mut Facts), Outcome);
     let cases: [Case; 7] = [
-        (|it| add_vm(it, "n"), Warning),
-        (|it| add_vm(it, "other"), NotChecked),
-        (|it| add_user_data(it, json!({ label::CLUSTER_NAMESPACE: "n" })), Warning),
-        (|it| add_user_data(it, json!({})), NotChecked),
-        (|it| add_mirror(it, json!({})), NotChecked),
+        (|facts| add_vm(facts, "n"), Warning),
+        (|facts| add_vm(facts, "other"), NotChecked),
+        (|facts| add_user_data(facts, json!({ label::CLUSTER_NAMESPACE: "n" })), Warning),
+        (|facts| add_user_data(facts, json!({})), NotChecked),
+        (|facts| add_mirror(facts, json!({})), NotChecked),
         (
-            |it| {
-                add_mirror(it, json!({}));
-                label_mirror(it, label::TENANT_UID, "t");
+            |facts| {
+                add_mirror(facts, json!({}));
+                label_mirror(facts, label::TENANT_UID, "t");
             },
             Warning,
         ),
         (
-            |it| {
+            |facts| {
                 let spec = json!({ "selector": { label::ROLE: "control-plane" } });
                 let service = json!({ "metadata": { "labels": { label::CLUSTER_NAME: "d" } }, "spec": spec });
-                it.survey.only_site().services = Ok(vec![object("n/d-lb", service)]);
+                facts.survey.only_site().services = Ok(vec![object("n/d-lb", service)]);
             },
             NotChecked,
         ),

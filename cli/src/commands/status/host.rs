@@ -148,7 +148,8 @@ fn foretell(
 
 /// The provider has no say under any other eviction strategy.
 fn left_to_kubevirt(vmi: &VirtualMachineInstance, guest: Guest, is_member: bool) -> (Outcome, String) {
-    let strategy = Some(vmi.spec.eviction_strategy.as_str()).filter(|it| !it.is_empty()).unwrap_or("None");
+    let strategy =
+        Some(vmi.spec.eviction_strategy.as_str()).filter(|strategy| !strategy.is_empty()).unwrap_or("None");
     let can_migrate = vmi.condition("LiveMigratable").is_some_and(Condition::is_true);
     let (outcome, harm) = match (strategy, can_migrate) {
         ("LiveMigrate" | "LiveMigrateIfPossible", true) if is_member && !guest.keeps_address_on_migration => {
@@ -181,7 +182,7 @@ fn quorum(survey: &Survey, cluster: Option<&Cluster>, machine: &KubevirtMachine)
         let has_ready_node = match tenant.and_then(|tenant| tenant.nodes.as_ref().ok()) {
             Some(nodes) => nodes.iter().filter(|node| provider_id(node) == Some(&id)).any(|node| {
                 let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
-                conditions.any(|it| it.type_ == condition::READY && it.status == "True")
+                conditions.any(|condition| condition.type_ == condition::READY && condition.status == "True")
             }),
             None => owner
                 .status
@@ -198,8 +199,9 @@ fn quorum(survey: &Survey, cluster: Option<&Cluster>, machine: &KubevirtMachine)
         all_signs.push(Signs { is_listed, has_ready_node });
         members.push((name.as_str(), is_up, is_leaving));
     }
-    let desired =
-        cluster.and_then(|it| it.status.as_ref()).map_or(0, |status| status.control_plane.desired_replicas);
+    let desired = cluster
+        .and_then(|cluster| cluster.status.as_ref())
+        .map_or(0, |status| status.control_plane.desired_replicas);
     let mut quorum = Quorum { members: members.len(), desired, steady: 0, answers: false };
     for ((name, is_up, is_leaving), signs) in members.into_iter().zip(&all_signs) {
         let answers = is_up && signs.answers(&all_signs);
@@ -214,7 +216,7 @@ fn quorum(survey: &Survey, cluster: Option<&Cluster>, machine: &KubevirtMachine)
 
 impl Report {
     pub fn draw(&self) -> String {
-        let (style, verdict) = match (self.drainable, self.vms.iter().any(|it| it.outcome == Outcome::Blocks))
+        let (style, verdict) = match (self.drainable, self.vms.iter().any(|vm| vm.outcome == Outcome::Blocks))
         {
             (_, true) => (output::DOUBTFUL, "A drain would wait"),
             (false, false) => (output::UNKNOWN, "Not all of its VMs could be read"),

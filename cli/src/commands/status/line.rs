@@ -72,7 +72,7 @@ impl Line {
     }
 
     pub fn saying(mut self, message: impl ToString) -> Self {
-        self.messages.extend(Some(message.to_string()).filter(|it| !it.is_empty()));
+        self.messages.extend(Some(message.to_string()).filter(|text| !text.is_empty()));
         self
     }
 
@@ -81,7 +81,8 @@ impl Line {
     }
 
     pub fn showing(mut self, details: impl IntoIterator<Item = impl ToString>) -> Self {
-        self.details.extend(details.into_iter().map(|it| it.to_string()).filter(|it| !it.is_empty()));
+        self.details
+            .extend(details.into_iter().map(|detail| detail.to_string()).filter(|detail| !detail.is_empty()));
         self
     }
 

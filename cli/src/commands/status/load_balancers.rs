@@ -19,7 +19,7 @@ pub fn tenant(survey: &Survey, cluster: &Cluster, object: &KubevirtCluster) -> L
     let line = match survey.tenant(cluster) {
         Ok(tenant) => match (&tenant.nodes, &tenant.services) {
             (Ok(_), Ok(services)) => {
-                let services = services.iter().filter_map(|it| service(it, tenant, &home));
+                let services = services.iter().filter_map(|exposed| service(exposed, tenant, &home));
                 return line.showing([&tenant.server]).above(services);
             }
             (Err(error), _) | (_, Err(error)) => {
@@ -33,14 +33,14 @@ pub fn tenant(survey: &Survey, cluster: &Cluster, object: &KubevirtCluster) -> L
     };
     // Mirrors go on serving while their tenant is out of reach.
     let Ok(site) = home else { return line };
-    let is_ours = |it: &&Service| match it.label(label::TENANT_UID) {
+    let is_ours = |service: &&Service| match service.label(label::TENANT_UID) {
         Some(stamp) => object.annotation(annotation::TENANT_UID) == Some(stamp),
-        None => is_mirror(it) && it.label(label::CLUSTER_NAME) == Some(cluster.name()),
+        None => is_mirror(service) && service.label(label::CLUSTER_NAME) == Some(cluster.name()),
     };
-    line.above(known(&site.services).iter().filter(is_ours).map(|it| {
+    line.above(known(&site.services).iter().filter(is_ours).map(|service| {
         let source = [label::TENANT_SERVICE_NAMESPACE, label::TENANT_SERVICE_NAME]
-            .map(|key| it.label(key).unwrap_or("?"));
-        mirror(it, site).showing([format!("for {}", source.join("/"))])
+            .map(|key| service.label(key).unwrap_or("?"));
+        mirror(service, site).showing([format!("for {}", source.join("/"))])
     }))
 }
 
@@ -56,19 +56,22 @@ fn service(
     }
     let unseen = Line::new("Mirror", "?");
     let mirror = match home.as_ref().map(|site| (site, &site.services)) {
-        Ok((site, Ok(all))) => {
-            all.iter().find(|it| tenant.is_mirror_of(it, service)).map(|it| mirror(it, site))
-        }
+        Ok((site, Ok(all))) => all
+            .iter()
+            .find(|infra_service| tenant.is_mirror_of(infra_service, service))
+            .map(|infra_service| mirror(infra_service, site)),
         Ok((_, Err(error))) => Some(unseen.unreadable(error)),
         Err(obstacle) => Some(unseen.behind(obstacle)),
     };
     let addresses = ingress(service);
     let line = Line::new("Service", Key::of(service)).showing(&addresses);
-    let warning = tenant.warnings.iter().rfind(|it| it.involved_object.uid == service.metadata.uid);
-    let warning =
-        warning.filter(|_| addresses.is_empty()).and_then(|it| it.message.as_deref()).unwrap_or_default();
+    let warning = tenant.warnings.iter().rfind(|event| event.involved_object.uid == service.metadata.uid);
+    let warning = warning
+        .filter(|_| addresses.is_empty())
+        .and_then(|event| event.message.as_deref())
+        .unwrap_or_default();
     let ask_the_ccm = "Check that this cluster's CCM runs, and read the Service's Events";
-    let line = match mirror.as_ref().map(|it| it.state) {
+    let line = match mirror.as_ref().map(|line| line.state) {
         None if !addresses.is_empty() => {
             line.saying("It has no mirror, so its address is not from capkv, or is stale")
         }
@@ -84,14 +87,14 @@ fn mirror(mirror: &Service, site: &InfraSnapshot) -> Line {
     let addresses = ingress(mirror);
     let line = Line::new("Mirror", Key::of(mirror)).showing(&addresses);
     let slices =
-        known(&site.slices).iter().filter(|it| it.label(label::SLICE_SERVICE) == Some(mirror.name()));
+        known(&site.slices).iter().filter(|slice| slice.label(label::SLICE_SERVICE) == Some(mirror.name()));
     let backends = backends(slices, site);
     let line = match &site.slices {
         _ if addresses.is_empty() => line
             .not_ready("NoAddress", "The infra cluster has given it no address")
             .next("Check the infra cluster's load-balancer implementation, and its address pools"),
         Err(error) => line.unreadable(format!("Cannot read its backends: {error}")),
-        Ok(_) if backends.iter().all(|it| it.state != State::Ready) => {
+        Ok(_) if backends.iter().all(|backend| backend.state != State::Ready) => {
             line.not_ready("NoBackends", "No VM takes its traffic").next(
                 "It needs a ready Node, with a ready Pod if the traffic policy is Local. Off the pod network, \
                  set loadBalancer.backendCIDRs",
@@ -107,12 +110,16 @@ fn backends<'a>(slices: impl Iterator<Item = &'a EndpointSlice>, site: &InfraSna
     for endpoint in slices.flat_map(|slice| slice.endpoints.iter()) {
         let Some(address) = endpoint.addresses.first() else { continue };
         let vmi = known(&site.vmis).iter().find(|vmi| {
-            let mut interfaces =
-                vmi.status.iter().flat_map(|it| &it.interfaces).filter(|it| !it.name.is_empty());
-            interfaces.any(|it| it.ip_address == *address || it.ip_addresses.contains(address))
+            let mut interfaces = vmi
+                .status
+                .iter()
+                .flat_map(|status| &status.interfaces)
+                .filter(|interface| !interface.name.is_empty());
+            interfaces
+                .any(|interface| interface.ip_address == *address || interface.ip_addresses.contains(address))
         });
         let line = Line::new("Backend", address).showing(vmi.map(|vmi| format!("VM {}", vmi.name())));
-        let is_ready = endpoint.conditions.as_ref().and_then(|it| it.ready) != Some(false);
+        let is_ready = endpoint.conditions.as_ref().and_then(|conditions| conditions.ready) != Some(false);
         by_address.insert(address, if is_ready { line } else { line.not_ready("", "") });
     }
     by_address.into_values().collect()

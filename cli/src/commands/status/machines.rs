@@ -37,16 +37,21 @@ pub fn lines(survey: &Survey, cluster: &Cluster) -> Vec<Line> {
                 .not_ready("NotFound", format!("KubevirtMachine {} does not exist", reference.name))
                 .next("If that lasts, delete the Machine to replace it"),
         };
-        match owner.status.iter().find_map(|it| condition::find(&it.conditions, "Deleting")) {
+        match owner.status.iter().find_map(|status| condition::find(&status.conditions, "Deleting")) {
             _ if !owner.is_deleting() => line,
-            progress => {
-                line.not_ready("Deleting", progress.and_then(|it| it.message.as_deref()).unwrap_or_default())
-            }
+            progress => line.not_ready(
+                "Deleting",
+                progress.and_then(|condition| condition.message.as_deref()).unwrap_or_default(),
+            ),
         }
     });
     let unowned = inventory.kubevirt_machines.iter().filter(|machine| inventory.owner(machine).is_none());
     owned
-        .chain(unowned.map(|it| branch(survey, cluster, it, Line::new("KubevirtMachine", it.name()))))
+        .chain(
+            unowned.map(|machine| {
+                branch(survey, cluster, machine, Line::new("KubevirtMachine", machine.name()))
+            }),
+        )
         .collect()
 }
 
@@ -55,15 +60,15 @@ pub fn is_control_plane(owner: &Machine) -> bool {
 }
 
 fn branch(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, line: Line) -> Line {
-    let domain = survey.inventory.domain(machine).map(|it| format!("failure domain {}", it.name));
+    let domain = survey.inventory.domain(machine).map(|domain| format!("failure domain {}", domain.name));
     let line = as_reported(line, machine.status.as_ref()).showing(domain);
     let place = survey.machine_place(machine);
     let site = survey.site(&place);
-    let vmi = site.iter().find_map(|it| find(known(&it.vmis), &place.namespace, machine.name()));
+    let vmi = site.iter().find_map(|infra| find(known(&infra.vmis), &place.namespace, machine.name()));
     let vmi = vmi.filter(|vmi| owns(machine, *vmi));
-    let stored = site.iter().find_map(|it| find(known(&it.vms), &place.namespace, machine.name()));
+    let stored = site.iter().find_map(|infra| find(known(&infra.vms), &place.namespace, machine.name()));
     let hostname =
-        vmi.map(|it| it.hostname()).or(stored.filter(|vm| owns(machine, *vm)).map(|it| it.hostname()));
+        vmi.map(|vmi| vmi.hostname()).or(stored.filter(|vm| owns(machine, *vm)).map(|vm| vm.hostname()));
 
     let vm = Line::new(VM, Key::new(&place.namespace, machine.name()));
     let vm = match &site {
@@ -93,7 +98,12 @@ fn host_line(site: &InfraSnapshot, vmi: &VirtualMachineInstance) -> Option<Line>
         Some(Err(error)) if !error.is_forbidden() => return Some(line.unreadable(error)),
         Some(Err(_)) | None => return Some(line.unknown("NotRead", "")),
     };
-    let ready = node.status.iter().flat_map(|it| &it.conditions).flatten().find(|it| it.type_ == READY);
+    let ready = node
+        .status
+        .iter()
+        .flat_map(|status| &status.conditions)
+        .flatten()
+        .find(|condition| condition.type_ == READY);
     let ready = ready.cloned().unwrap_or_default();
     if ready.status == "True" {
         return Some(line);
@@ -169,9 +179,14 @@ fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, host
     };
     let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.clone().unwrap_or_default());
     let line = Line::new("Node", node.name())
-        .showing(status.node_info.map(|it| it.kubelet_version))
+        .showing(status.node_info.map(|info| info.kubelet_version))
         .showing((spec.unschedulable == Some(true)).then_some("cordoned"));
-    let ready = status.conditions.into_iter().flatten().find(|it| it.type_ == "Ready").unwrap_or_default();
+    let ready = status
+        .conditions
+        .into_iter()
+        .flatten()
+        .find(|condition| condition.type_ == "Ready")
+        .unwrap_or_default();
     let message = ready.message.unwrap_or_default();
     if let Some(other) = provider_id(node).filter(|other| *other != id) {
         let cause = format!("Its provider ID is {other}, not {id}");
@@ -196,7 +211,7 @@ fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, host
 
 /// Another provider's machine, of which only Cluster API's verdict can be read.
 fn reported_machine(owner: &Machine, line: Line) -> Line {
-    match owner.status.iter().find_map(|it| condition::find(&it.conditions, READY)) {
+    match owner.status.iter().find_map(|status| condition::find(&status.conditions, READY)) {
         Some(ready) => line.judged_by(ready),
         None => line.unknown("NotReported", "Cluster API has not said whether it is ready"),
     }
@@ -205,7 +220,7 @@ fn reported_machine(owner: &Machine, line: Line) -> Line {
 /// A Node as Cluster API sees it, which may have a route to the tenant where this computer has none.
 fn reported_node(owner: Option<&Machine>, name: &str, why_unseen: &str) -> Line {
     let line = Line::new("Node", name);
-    match owner.and_then(|it| condition::find(&it.status.as_ref()?.conditions, "NodeReady")) {
+    match owner.and_then(|owner| condition::find(&owner.status.as_ref()?.conditions, "NodeReady")) {
         Some(ready) => line.judged_by(ready).showing(["according to Cluster API"]),
         None => line.unknown("", why_unseen),
     }

@@ -82,8 +82,9 @@ async fn alternatives(reader: &Reader, key: &Key) -> Seen<String> {
 
 /// It polls, because which clusters there are to watch, and with what rights, changes as it goes.
 async fn watch(reader: &Reader, key: &Key, mut report: Report, format: Option<Format>) -> Result<()> {
-    let redraws =
-        format.is_none() && io::stdout().is_terminal() && std::env::var("TERM").is_ok_and(|it| it != "dumb");
+    let redraws = format.is_none()
+        && io::stdout().is_terminal()
+        && std::env::var("TERM").is_ok_and(|terminal| terminal != "dumb");
     let (mut shown, mut last_error) = (String::new(), None);
     loop {
         let text = render(&report, format)?;

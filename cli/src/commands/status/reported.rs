@@ -14,17 +14,19 @@ pub fn as_reported(line: Line, status: Option<&Status>) -> Line {
     let line = match condition::find(&status.conditions, READY) {
         Some(ready) => line.judged_by(ready),
         None if status.ready => line,
-        None if condition::find(&status.conditions, PAUSED).is_some_and(|it| it.status == Truth::True) => {
+        None if condition::find(&status.conditions, PAUSED)
+            .is_some_and(|paused| paused.status == Truth::True) =>
+        {
             line.not_ready(PAUSED, "")
         }
         None => line
             .not_ready("NotReported", "No provider has said why")
             .next("If that lasts, run `capkv doctor`, which checks that the provider runs"),
     };
-    let asides = status.conditions.iter().filter(|it| match it.status {
-        Truth::True => it.kind == PAUSED,
-        Truth::False | Truth::Unknown => ASIDES.contains(&it.kind.as_str()),
+    let asides = status.conditions.iter().filter(|condition| match condition.status {
+        Truth::True => condition.kind == PAUSED,
+        Truth::False | Truth::Unknown => ASIDES.contains(&condition.kind.as_str()),
     });
-    let messages = asides.filter_map(|it| it.message.as_ref()).chain([&status.failure_message]);
+    let messages = asides.filter_map(|condition| condition.message.as_ref()).chain([&status.failure_message]);
     messages.fold(line, Line::saying)
 }

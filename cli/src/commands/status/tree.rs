@@ -53,13 +53,15 @@ pub fn report(survey: &Survey, cluster: &Cluster) -> Report {
         line = line
             .saying("It is paused, so nothing changes until spec.paused and the paused annotation are gone");
     }
-    let tenant =
-        survey.inventory.infrastructure(cluster).map(|it| load_balancers::tenant(survey, cluster, it));
+    let tenant = survey
+        .inventory
+        .infrastructure(cluster)
+        .map(|infrastructure| load_balancers::tenant(survey, cluster, infrastructure));
     Report { ready: line.state == State::Ready, cluster: line.above(parts).above(tenant) }
 }
 
 fn control_plane_size(survey: &Survey) -> usize {
-    survey.inventory.machines.iter().filter(|it| it.label(label::CONTROL_PLANE).is_some()).count()
+    survey.inventory.machines.iter().filter(|machine| machine.label(label::CONTROL_PLANE).is_some()).count()
 }
 
 /// A VM that cannot be seen from this computer does not, since the provider vouches for it. Nor does a
@@ -124,7 +126,7 @@ mod tests {
     }
 
     fn set_host(survey: &mut Survey, host: Seen<Option<Value>>) {
-        survey.only_site().hosts.insert("h".into(), host.map(|it| it.map(|host| object("h", host))));
+        survey.only_site().hosts.insert("h".into(), host.map(|found| found.map(|host| object("h", host))));
     }
 
     fn stop_vm(survey: &mut Survey, run_strategy: &str) {
@@ -139,9 +141,9 @@ mod tests {
         let cases: [Case; 25] = [
             (want_three_replicas, true, "Cluster n/c  Ready"),
             (
-                |it| {
-                    want_three_replicas(it);
-                    it.inventory.machines[0].metadata.labels =
+                |survey| {
+                    want_three_replicas(survey);
+                    survey.inventory.machines[0].metadata.labels =
                         Some([(label::CONTROL_PLANE.into(), "".into())].into());
                 },
                 false,
@@ -149,107 +151,110 @@ mod tests {
             ),
             (|_| {}, true, "Host h  Ready"),
             (
-                |it| set_host(it, Ok(Some(json!({ "status": conditions("Ready", "Unknown", "Silent") })))),
+                |survey| {
+                    set_host(survey, Ok(Some(json!({ "status": conditions("Ready", "Unknown", "Silent") }))))
+                },
                 true,
                 "Host h  Not ready: Silent",
             ),
-            (|it| set_host(it, Ok(Some(json!({})))), true, "out-of-service"),
-            (|it| set_host(it, Ok(None)), true, "Host h  Not ready: NotFound"),
-            (|it| it.only_site().hosts.clear(), true, "Host h  Unknown: NotRead"),
+            (|survey| set_host(survey, Ok(Some(json!({})))), true, "out-of-service"),
+            (|survey| set_host(survey, Ok(None)), true, "Host h  Not ready: NotFound"),
+            (|survey| survey.only_site().hosts.clear(), true, "Host h  Unknown: NotRead"),
             (
-                |it| it.inventory.machines[0].spec.infrastructure_ref.kind = "Other".into(),
+                |survey| survey.inventory.machines[0].spec.infrastructure_ref.kind = "Other".into(),
                 false,
                 "Machine m  Unknown: NotReported",
             ),
-            (|it| stop_vm(it, "Halted"), false, "virtctl start -n n m"),
-            (|it| stop_vm(it, "Always"), false, "Not ready: Stopped\n│     ├─ Host"),
+            (|survey| stop_vm(survey, "Halted"), false, "virtctl start -n n m"),
+            (|survey| stop_vm(survey, "Always"), false, "Not ready: Stopped\n│     ├─ Host"),
             (
-                |it| {
-                    it.only_site().vmis = Ok(vec![]);
-                    it.only_site().vms.as_mut().unwrap()[0].spec.template.spec.hostname = Some("own".into());
-                    it.only_tenant().nodes.as_mut().unwrap()[0].metadata.name = Some("own".into());
+                |survey| {
+                    survey.only_site().vmis = Ok(vec![]);
+                    survey.only_site().vms.as_mut().unwrap()[0].spec.template.spec.hostname =
+                        Some("own".into());
+                    survey.only_tenant().nodes.as_mut().unwrap()[0].metadata.name = Some("own".into());
                 },
                 true,
                 "Node own  Ready",
             ),
             (
-                |it| it.inventory.kubevirt_machines[0].status = status(json!({ "ready": true })),
+                |survey| survey.inventory.kubevirt_machines[0].status = status(json!({ "ready": true })),
                 true,
                 "Machine m  Ready",
             ),
             (
-                |it| it.inventory.kubevirt_machines[0].status = None,
+                |survey| survey.inventory.kubevirt_machines[0].status = None,
                 false,
                 "Machine m  Not ready: NotReported",
             ),
             (
-                |it| {
-                    it.inventory.kubevirt_machines[0].status =
+                |survey| {
+                    survey.inventory.kubevirt_machines[0].status =
                         status(conditions("Ready", "False", "NotDelivered"))
                 },
                 false,
                 "Do this",
             ),
             (
-                |it| it.inventory.pools.push(object("n/p", json!({ "spec": { "replicas": 3 } }))),
+                |survey| survey.inventory.pools.push(object("n/p", json!({ "spec": { "replicas": 3 } }))),
                 false,
                 "made 1 of 3 Machines",
             ),
-            (|it| it.only_site().vms = Ok(vec![]), false, "VirtualMachine n/m  Not ready: NotFound"),
+            (|survey| survey.only_site().vms = Ok(vec![]), false, "VirtualMachine n/m  Not ready: NotFound"),
             (
-                |it| _ = it.sites.insert(here(), Err(Obstacle::Unreachable("no route".into()))),
+                |survey| _ = survey.sites.insert(here(), Err(Obstacle::Unreachable("no route".into()))),
                 true,
                 "VirtualMachine n/m  Unknown: Unreachable",
             ),
             (
-                |it| {
-                    let metadata = &mut it.inventory.kubevirt_machines[0].metadata;
+                |survey| {
+                    let metadata = &mut survey.inventory.kubevirt_machines[0].metadata;
                     metadata.annotations = Some([(annotation::INFRA_CLUSTER.into(), "other".into())].into());
-                    it.only_site().vms = Ok(vec![]);
+                    survey.only_site().vms = Ok(vec![]);
                 },
                 true,
                 "Unknown: InfraClusterChanged",
             ),
             (
-                |it| {
+                |survey| {
                     let mut vm = json!({ "metadata": { "labels": vm_labels("n", "m") }, "status": conditions("Ready", "True", "") });
                     vm["metadata"]["labels"][label::DESTINATION] = json!("edge");
-                    it.only_site().vms = Ok(vec![object("n/m", vm)]);
-                    it.only_site().vmis = Err(capkv_runtime::client::Error::other("not served"));
+                    survey.only_site().vms = Ok(vec![object("n/m", vm)]);
+                    survey.only_site().vmis = Err(capkv_runtime::client::Error::other("not served"));
                 },
                 true,
                 "VirtualMachine n/m  Ready  delivered to edge",
             ),
-            (|it| it.only_tenant().nodes = Ok(vec![]), false, "Node m  Not ready: NotRegistered"),
+            (|survey| survey.only_tenant().nodes = Ok(vec![]), false, "Node m  Not ready: NotRegistered"),
             (Survey::lose_tenant, false, "Node m  Unknown"),
             (
-                |it| {
-                    it.lose_tenant();
-                    it.inventory.machines[0].status = status(conditions("NodeReady", "True", ""));
+                |survey| {
+                    survey.lose_tenant();
+                    survey.inventory.machines[0].status = status(conditions("NodeReady", "True", ""));
                 },
                 true,
                 "TenantSnapshot c  Unknown: Unreachable",
             ),
             (
-                |it| {
-                    expose(it, json!({}));
-                    mirror(it, "a namesake", addressed());
+                |survey| {
+                    expose(survey, json!({}));
+                    mirror(survey, "a namesake", addressed());
                 },
                 true,
                 "Service default/web  Not ready: NoMirror",
             ),
             (
-                |it| {
-                    expose(it, json!({}));
-                    mirror(it, "t", json!({}));
+                |survey| {
+                    expose(survey, json!({}));
+                    mirror(survey, "t", json!({}));
                 },
                 true,
                 "Mirror n/a1  Not ready: NoAddress",
             ),
             (
-                |it| {
-                    expose(it, addressed());
-                    mirror(it, "t", addressed());
+                |survey| {
+                    expose(survey, addressed());
+                    mirror(survey, "t", addressed());
                 },
                 true,
                 "Mirror n/a1  Not ready: NoBackends  192.0.2.1",

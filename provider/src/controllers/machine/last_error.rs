@@ -32,11 +32,11 @@ pub fn follow(scope: &Scope<'_>, infra: &Connection) -> Option<String> {
         *remembered.lock() = None;
         return None;
     };
-    let shown = readiness::sync_error(vm, vmi).filter(|it| !readiness::is_ordinary_wait(it));
+    let shown = readiness::sync_error(vm, vmi).filter(|condition| !readiness::is_ordinary_wait(condition));
     // Asked for in any case, so that the watch lasts through a crash loop.
     let logged = (!seen.is_delivered()).then(|| from_events(pass, infra, vm, vmi)).flatten();
     let mut remembered = remembered.lock();
-    if let Some(error) = shown.map(|it| it.message.clone()).or(logged)
+    if let Some(error) = shown.map(|condition| condition.message.clone()).or(logged)
         && remembered.replace(error.clone()).is_none()
     {
         context.warn(seen.machine.as_ref(), Reason::VMStartFailed, &readiness::shortened(&error));
@@ -51,8 +51,8 @@ fn from_events(
     vm: &VirtualMachine,
     vmi: Option<&VirtualMachineInstance>,
 ) -> Option<String> {
-    let failed = vm.status.as_ref().and_then(|it| it.start_failure.as_ref());
-    let failed = failed.map(|it| it.last_failed_vmi_uid.as_str());
+    let failed = vm.status.as_ref().and_then(|status| status.start_failure.as_ref());
+    let failed = failed.map(|failure| failure.last_failed_vmi_uid.as_str());
     let on_host = vmi.filter(|vmi| vmi.host().is_some() && !vmi.is_deleting());
     let suspect = on_host.filter(|vmi| failed.is_some() || vmi.has_ended() || is_overdue(pass, vmi));
     suspect.map(Meta::unique_id).into_iter().chain(failed).find_map(|uid| {
@@ -72,8 +72,10 @@ fn is_overdue(pass: &Pass, vmi: &VirtualMachineInstance) -> bool {
 }
 
 fn most_telling<'a>(events: impl Iterator<Item = &'a Event>) -> Option<String> {
-    let messages = events.filter_map(|it| Some((it.message.as_ref()?, it.last_timestamp.as_ref())));
-    messages.max_by_key(|(message, time)| (message.contains(REFUSAL), *time)).map(|(it, _)| it.clone())
+    let messages = events.filter_map(|event| Some((event.message.as_ref()?, event.last_timestamp.as_ref())));
+    messages
+        .max_by_key(|(message, time)| (message.contains(REFUSAL), *time))
+        .map(|(message, _)| message.clone())
 }
 
 #[cfg(test)]

@@ -107,9 +107,11 @@ pub fn loss(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<Loss> {
 fn lost_disk(seen: &MachineFacts, control_plane: &ControlPlane) -> Loss {
     let others: Vec<&Member> =
         control_plane.members.iter().filter(|member| member.name() != seen.machine.name()).collect();
-    let intact = |members: &[&Member]| members.iter().filter(|it| it.vm_state() != VmState::DiskLost).count();
-    let is_founded = seen.cluster.as_ref().is_some_and(|it| it.initialization().control_plane_initialized)
-        || seen.parent.as_ref().is_some_and(|parent| parent.annotation(annotation::TENANT_UID).is_some());
+    let intact =
+        |members: &[&Member]| members.iter().filter(|member| member.vm_state() != VmState::DiskLost).count();
+    let is_founded =
+        seen.cluster.as_ref().is_some_and(|cluster| cluster.initialization().control_plane_initialized)
+            || seen.parent.as_ref().is_some_and(|parent| parent.annotation(annotation::TENANT_UID).is_some());
     // After a move or a restore no Machine shows its Node, until the tenant answers.
     let lacks_status = is_founded && !control_plane.members.iter().any(|member| member.owner.has_joined());
     let joined: Vec<_> =
@@ -225,7 +227,11 @@ mod tests {
         ] {
             let control_plane = control_plane(names);
             let loss = loss(control_plane.members[0].seen.as_ref().unwrap(), &control_plane);
-            assert_eq!(loss.as_ref().map(|it| it.may_be_replaced), expected.map(|it| it.0), "{names:?}");
+            assert_eq!(
+                loss.as_ref().map(|loss| loss.may_be_replaced),
+                expected.map(|expected| expected.0),
+                "{names:?}"
+            );
             assert!(
                 loss.zip(expected).is_none_or(|(loss, (_, words))| loss.verdict.message.contains(words)),
                 "{names:?}"

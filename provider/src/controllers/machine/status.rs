@@ -115,8 +115,9 @@ fn reported_addresses(
     stored: Option<&[MachineAddress]>,
 ) -> Option<Vec<MachineAddress>> {
     let remembered = stored.map(|stored| {
-        let addresses =
-            stored.iter().map(|it| NodeAddress { type_: it.kind.clone(), address: it.address.clone() });
+        let addresses = stored
+            .iter()
+            .map(|entry| NodeAddress { type_: entry.kind.clone(), address: entry.address.clone() });
         Node {
             status: Some(NodeStatus { addresses: addresses.collect(), ..NodeStatus::default() }),
             ..Node::default()
@@ -124,7 +125,8 @@ fn reported_addresses(
     });
     let entry = |kind: &str, address: String| MachineAddress { kind: kind.into(), address };
     let ips = addresses::node_addresses(vmi, node.or(remembered.as_ref()));
-    let hostname = vmi.spec.hostname.as_deref().filter(|it| !it.is_empty()).unwrap_or(machine.name());
+    let hostname =
+        vmi.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty()).unwrap_or(machine.name());
     (!ips.is_empty()).then(|| {
         std::iter::once(entry("Hostname", hostname.into()))
             .chain(ips.iter().map(|(kind, ip)| entry(kind.as_str(), ip.to_string())))

@@ -75,11 +75,11 @@ impl Group {
             return Err(Status::invalid_argument("the decrease must be below zero"));
         }
         let size = self.deployment.spec.replicas.saturating_add(delta);
-        let staying = self.members.iter().map(Arc::as_ref).filter(|it| !self.is_leaving(it));
-        let (with_node, mut waiting): (Vec<_>, Vec<_>) = staying.partition(|it| has_node(it));
+        let staying = self.members.iter().map(Arc::as_ref).filter(|member| !self.is_leaving(member));
+        let (with_node, mut waiting): (Vec<_>, Vec<_>) = staying.partition(|member| has_node(member));
         let room = usize::try_from(size).ok().and_then(|size| size.checked_sub(with_node.len()));
         let room = room.ok_or_else(|| Status::failed_precondition("that would remove existing nodes"))?;
-        waiting.sort_by_key(|it| it.metadata.creation_timestamp.clone());
+        waiting.sort_by_key(|member| member.metadata.creation_timestamp.clone());
         self.shrink(waiting.into_iter().skip(room).collect(), Some(size))
     }
 
@@ -95,8 +95,8 @@ impl Group {
         let uncounted = removed.iter().filter(|member| !self.is_counted(member)).count();
         let lowered = self.deployment.spec.replicas.saturating_sub(uncounted.try_into().unwrap_or(i32::MAX));
         // Someone else may have lowered the replicas for one of them already.
-        let is_spared = |it: &&Arc<PoolMember>| {
-            !self.is_leaving(it) && removed.iter().all(|removed| removed.name() != it.name())
+        let is_spared = |member: &&Arc<PoolMember>| {
+            !self.is_leaving(member) && removed.iter().all(|removed| removed.name() != member.name())
         };
         let spared = self.members.iter().filter(is_spared).count().try_into().unwrap_or(i32::MAX);
         let size = lowered.max(spared.min(self.deployment.spec.replicas));
@@ -111,7 +111,7 @@ impl Group {
 
     fn is_rolling(&self) -> bool {
         let sets: BTreeSet<_> =
-            self.members.iter().map(|it| capi::owner(it.as_ref(), "MachineSet")).collect();
+            self.members.iter().map(|member| capi::owner(member.as_ref(), "MachineSet")).collect();
         sets.len() > 1
     }
 
@@ -137,14 +137,17 @@ impl Group {
         }
         let present: Vec<_> = self.members.iter().map(|member| entry(member)).collect();
         let (mut record, gone): (Vec<_>, Vec<_>) =
-            self.record().map(String::from).partition(|it| present.contains(it));
-        record.extend(removed.iter().filter(|it| !self.is_counted(it)).map(|it| entry(it)));
+            self.record().map(String::from).partition(|recorded| present.contains(recorded));
+        record.extend(removed.iter().filter(|member| !self.is_counted(member)).map(|member| entry(member)));
         let record = [&gone[gone.len().saturating_sub(REMEMBERED)..], &record].concat().join(",");
-        let mut spared =
-            self.members.iter().filter(|it| removed.iter().all(|removed| removed.name() != it.name()));
+        let mut spared = self
+            .members
+            .iter()
+            .filter(|member| removed.iter().all(|removed| removed.name() != member.name()));
         Ok(Plan {
-            deletes_first: spared
-                .any(|it| it.annotation(annotation::DELETE_MACHINE).is_some() && !self.is_leaving(it)),
+            deletes_first: spared.any(|member| {
+                member.annotation(annotation::DELETE_MACHINE).is_some() && !self.is_leaving(member)
+            }),
             patch: Some(
                 Patch::new()
                     .annotation(annotation::SCALED_DOWN, record.as_str())
@@ -159,7 +162,7 @@ impl Group {
             .annotation(annotation::SCALED_DOWN)
             .unwrap_or_default()
             .split(',')
-            .filter(|it| !it.is_empty())
+            .filter(|name| !name.is_empty())
     }
 }
 
@@ -200,7 +203,7 @@ mod tests {
     fn outcome(plan: Result<Plan, Status>) -> Result<(String, Option<i64>, bool), Code> {
         let plan = plan.map_err(|status| status.code())?;
         let size = plan.patch.and_then(|patch| json!(patch)["spec"]["replicas"].as_i64());
-        Ok((plan.removed.iter().map(|it| it.name()).collect(), size, plan.deletes_first))
+        Ok((plan.removed.iter().map(|member| member.name()).collect(), size, plan.deletes_first))
     }
 
     #[test]
@@ -219,7 +222,7 @@ mod tests {
             (group(3, "", &[("a", "o"), ("b", "")]), "a", Err(Code::Unavailable)),
         ] {
             let named: Vec<_> =
-                nodes.chars().map(|it| NodeName { name: it.into(), ..NodeName::default() }).collect();
+                nodes.chars().map(|letter| NodeName { name: letter.into(), ..NodeName::default() }).collect();
             assert_eq!(
                 outcome(group.remove(&named)),
                 expected.map(|(a, b, c)| (a.to_owned(), b, c)),

@@ -24,7 +24,7 @@ pub fn build(
 ) -> Result<Node, String> {
     let stated = |suffix: &str| deployment.annotation(&format!("{PREFIX}{suffix}"));
     let listed =
-        |suffix| stated(suffix).unwrap_or_default().split(',').map(str::trim).filter(|it| !it.is_empty());
+        |suffix| stated(suffix).unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty());
     let invalid = |suffix: &str| format!("the annotation {PREFIX}{suffix} is not valid");
 
     let mut capacity = string_map([("pods", "110")]);
@@ -71,8 +71,9 @@ pub fn build(
     }
 
     let own = template.spec.taints.iter().cloned();
-    let mut taints: Vec<_> =
-        own.map(|it| Taint { key: it.key, value: it.value.unwrap_or_default(), effect: it.effect }).collect();
+    let mut taints: Vec<_> = own
+        .map(|taint| Taint { key: taint.key, value: taint.value.unwrap_or_default(), effect: taint.effect })
+        .collect();
     for text in listed("taints") {
         taints.push(taint(text).ok_or_else(|| invalid("taints"))?);
     }
@@ -91,7 +92,9 @@ pub fn build(
 fn reaches_the_node(key: &str) -> bool {
     let domain = format!(".{}", key.split('/').next().unwrap_or_default());
     domain == ".node-role.kubernetes.io"
-        || [".node-restriction.kubernetes.io", ".node.cluster.x-k8s.io"].iter().any(|it| domain.ends_with(it))
+        || [".node-restriction.kubernetes.io", ".node.cluster.x-k8s.io"]
+            .iter()
+            .any(|suffix| domain.ends_with(suffix))
 }
 
 fn pair(text: &str) -> Option<(String, String)> {

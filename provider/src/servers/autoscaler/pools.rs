@@ -49,8 +49,8 @@ impl Pools {
             (Some(cluster.namespace.as_str()), format!("{}={}", label::CLUSTER_NAME, cluster.name));
         let members = Watch::<PoolMember>::labelled(&ours)
             .group_by(|member| Some(Key::new(member.ns(), member.label(label::DEPLOYMENT_NAME)?)));
-        let machines =
-            Watch::<KubevirtMachine>::labelled(&ours).trim(|it| it.spec.virtual_machine_template = None);
+        let machines = Watch::<KubevirtMachine>::labelled(&ours)
+            .trim(|machine| machine.spec.virtual_machine_template = None);
         let pools = Self {
             clusters: Cache::namespaced(client, scope, Watch::all()),
             kubevirt_clusters: Cache::namespaced(client, scope, Watch::all()),
@@ -94,14 +94,17 @@ impl Pools {
         let (pass, spec) = (Pass::unwatched(), &deployment.spec.template.spec);
         let template = self.templates.get(&pass, &self.beside(&spec.infrastructure_ref.name));
         let cluster = self.clusters.get(&pass, &self.cluster);
-        let parent = cluster
-            .and_then(|it| self.kubevirt_clusters.get(&pass, &self.beside(&it.spec.infrastructure_ref.name)));
-        let domain =
-            parent.iter().flat_map(|it| it.spec.failure_domains()).find(|it| it.name == spec.failure_domain);
-        let selector = domain.and_then(|it| it.node_selector.clone()).unwrap_or_default();
+        let parent = cluster.and_then(|cluster| {
+            self.kubevirt_clusters.get(&pass, &self.beside(&cluster.spec.infrastructure_ref.name))
+        });
+        let domain = parent
+            .iter()
+            .flat_map(|parent| parent.spec.failure_domains())
+            .find(|domain| domain.name == spec.failure_domain);
+        let selector = domain.and_then(|domain| domain.node_selector.clone()).unwrap_or_default();
         node_template::build(
             deployment,
-            &template.and_then(|it| it.status.clone()).unwrap_or_default(),
+            &template.and_then(|template| template.status.clone()).unwrap_or_default(),
             &selector,
         )
         .map_err(|cause| Status::failed_precondition(format!("group {}: {cause}", deployment.name())))
@@ -161,8 +164,9 @@ impl Pools {
             )
             .map_err(|error| failed(&error))?;
             let members = members.into_iter().map(Arc::new).collect();
-            let group =
-                deployment.and_then(|it| self.as_group(Arc::new(it), members)).ok_or_else(no_such_group)?;
+            let group = deployment
+                .and_then(|deployment| self.as_group(Arc::new(deployment), members))
+                .ok_or_else(no_such_group)?;
             if is_paused(group.deployment.as_ref(), cluster.as_ref()) {
                 return Err(Status::unavailable("the cluster or the group is paused"));
             }

@@ -24,7 +24,8 @@ impl CloudProvider for Pools {
 
     async fn node_group_for_node(&self, request: Request<OneNode>) -> Answer<OneGroup> {
         let vm = request.get_ref().node.as_ref().and_then(group::vm_named_by);
-        let has_it = |it: &&group::Group| it.members.iter().any(|member| Some(group::vm_of(member)) == vm);
+        let has_it =
+            |pool: &&group::Group| pool.members.iter().any(|member| Some(group::vm_of(member)) == vm);
         Ok(OneGroup { group: Some(self.groups()?.iter().find(has_it).map(describe).unwrap_or_default()) }
             .into())
     }

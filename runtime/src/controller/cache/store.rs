@@ -156,12 +156,16 @@ impl<K: Kind + PartialEq> Store<K> {
     fn finish_list(&mut self) {
         let listed = std::mem::take(&mut self.listing);
         self.lists += 1;
-        self.newest_watched = listed.all().iter().map(|it| version(it.as_ref())).max().unwrap_or_default();
-        let keys = self.objects.all().iter().rev().map(|it| Key::of(it.as_ref()));
+        self.newest_watched =
+            listed.all().iter().map(|object| version(object.as_ref())).max().unwrap_or_default();
+        let keys = self.objects.all().iter().rev().map(|object| Key::of(object.as_ref()));
         let gone: Vec<Key> = keys.filter(|key| listed.get(key).is_none()).collect();
         gone.into_iter().for_each(|key| self.replace(key, None, None));
-        listed.all().iter().for_each(|it| self.replace(Key::of(it.as_ref()), Some(it.clone()), None));
-        self.held = listed.all().iter().map(|it| (self.watch.weigh)(it)).sum();
+        listed
+            .all()
+            .iter()
+            .for_each(|object| self.replace(Key::of(object.as_ref()), Some(object.clone()), None));
+        self.held = listed.all().iter().map(|object| (self.watch.weigh)(object)).sum();
         self.set_partial(self.is_listing_partial);
         self.set_health(Health::Synced);
         self.subscribers.wake(Topic::List, None);
@@ -169,7 +173,7 @@ impl<K: Kind + PartialEq> Store<K> {
 
     pub fn group(&self, group: &Key) -> Vec<Arc<K>> {
         let candidates = self.groups.get(&hash(group)).into_iter().flat_map(Sorted::all);
-        candidates.filter(|it| (self.watch.group)(it).as_ref() == Some(group)).cloned().collect()
+        candidates.filter(|object| (self.watch.group)(object).as_ref() == Some(group)).cloned().collect()
     }
 
     /// What a live read finds may come and go while the watch is down, and so never be a change here.
@@ -221,7 +225,7 @@ impl<K: Kind + PartialEq> Store<K> {
 
     fn replace(&mut self, key: Key, new: Option<Arc<K>>, author: Option<&Pass>) {
         let old = self.objects.get(&key).cloned();
-        let groups = [&old, &new].map(|it| it.as_deref().and_then(self.watch.group));
+        let groups = [&old, &new].map(|object| object.as_deref().and_then(self.watch.group));
         for (group, member) in groups.iter().zip([None, new.clone()]) {
             let Some(group) = group.as_ref().map(hash) else { continue };
             let members = self.groups.entry(group).or_default();
@@ -317,7 +321,7 @@ mod tests {
 
     #[test]
     fn a_group_has_the_latest_of_its_members_in_order() {
-        let by_data = |it: &ConfigMap| Some(Key::new("", &it.data.as_ref()?["k"]));
+        let by_data = |map: &ConfigMap| Some(Key::new("", &map.data.as_ref()?["k"]));
         let mut store = Store::new(Watch::all().group_by(by_data));
         for (version, name, group) in
             [(1, "b", "x"), (2, "a", "x"), (3, "c", "x"), (4, "b", "x"), (5, "c", "y")]
@@ -327,7 +331,11 @@ mod tests {
             store.handle(Ok(Event::Apply(member)));
         }
         let versions = |group| {
-            store.group(&Key::new("", group)).iter().map(|it| version(it.as_ref())).collect::<Vec<_>>()
+            store
+                .group(&Key::new("", group))
+                .iter()
+                .map(|object| version(object.as_ref()))
+                .collect::<Vec<_>>()
         };
         assert_eq!((versions("x"), versions("y")), (vec![2, 4], vec![5]));
     }

@@ -65,10 +65,11 @@ async fn review(State(api): State<Api>, Json(review): Json<Value>) -> Json<Value
     let answer = answer(&api.within(text(&request["namespace"])), request).await;
     let mut response = match answer.unwrap_or_else(|error| Answer::Refuse(500, format!("{error:#}"))) {
         Answer::Admit(object) => {
-            let parts =
-                ["metadata", "spec", "status"].into_iter().filter(|it| object[it] != request["object"][it]);
+            let parts = ["metadata", "spec", "status"]
+                .into_iter()
+                .filter(|field| object[field] != request["object"][field]);
             let patch: Value = parts
-                .map(|it| json!({ "op": "add", "path": format!("/{it}"), "value": object[it] }))
+                .map(|field| json!({ "op": "add", "path": format!("/{field}"), "value": object[field] }))
                 .collect();
             json!({ "allowed": true, "patchType": "JSONPatch", "patch": encode(patch.to_string()) })
         }

@@ -15,8 +15,8 @@ impl Conditions {
     /// An empty reason or message is left out.
     pub fn set(&mut self, kind: &str, holds: bool, reason: &str, message: &str) {
         let status = if holds { "True" } else { "False" };
-        let is_same = |it: &Value| {
-            ["type", "status", "reason", "message"].map(|key| text(&it[key]))
+        let is_same = |stored: &Value| {
+            ["type", "status", "reason", "message"].map(|key| text(&stored[key]))
                 == [kind, status, reason, message]
         };
         if self.0.iter().any(is_same) {
@@ -33,18 +33,18 @@ impl Conditions {
     }
 
     pub fn put(&mut self, condition: Value) {
-        match self.0.iter_mut().find(|it| it["type"] == condition["type"]) {
+        match self.0.iter_mut().find(|stored| stored["type"] == condition["type"]) {
             Some(old) => *old = condition,
             None => self.0.push(condition),
         }
     }
 
     pub fn remove(&mut self, kind: &str) {
-        self.retain(|it| it != kind);
+        self.retain(|other| other != kind);
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
-        self.0.retain(|it| is_kept(text(&it["type"])));
+        self.0.retain(|condition| is_kept(text(&condition["type"])));
     }
 
     pub fn list(self) -> Vec<Value> {

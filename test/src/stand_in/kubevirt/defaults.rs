@@ -24,7 +24,7 @@ pub fn of_vmi(mut vmi: Value) -> Value {
     // Volumes without a disk get one, after all the disks that are listed.
     for volume in items(&spec["volumes"].clone()) {
         let mut listed = items(&devices["disks"]).iter().chain(items(&devices["filesystems"]));
-        if !listed.any(|it| it["name"] == volume["name"]) {
+        if !listed.any(|device| device["name"] == volume["name"]) {
             push(&mut spec["domain"]["devices"]["disks"], json!({ "name": volume["name"], "disk": {} }));
         }
     }

@@ -22,8 +22,12 @@ pub fn hostname(vmi: &Value) -> String {
 /// The volume of the disk with the lowest boot order, or else of the first disk. Null if there is none.
 pub fn boot_volume(vmi: &Value) -> &Value {
     let disks = items(&vmi["spec"]["domain"]["devices"]["disks"]).iter();
-    let disk = disks.min_by_key(|it| it["bootOrder"].as_u64().unwrap_or(u64::MAX)).unwrap_or(&Value::Null);
-    items(&vmi["spec"]["volumes"]).iter().find(|it| it["name"] == disk["name"]).unwrap_or(&Value::Null)
+    let disk =
+        disks.min_by_key(|disk| disk["bootOrder"].as_u64().unwrap_or(u64::MAX)).unwrap_or(&Value::Null);
+    items(&vmi["spec"]["volumes"])
+        .iter()
+        .find(|volume| volume["name"] == disk["name"])
+        .unwrap_or(&Value::Null)
 }
 
 pub fn cloud_init(volume: &Value) -> Option<&Value> {
@@ -35,7 +39,7 @@ pub fn pod_interface(vmi: &Value) -> &Value {
     let is_on_pod_network = |interface: &&Value| {
         items(&vmi["spec"]["networks"])
             .iter()
-            .any(|it| it["name"] == interface["name"] && it["pod"].is_object())
+            .any(|network| network["name"] == interface["name"] && network["pod"].is_object())
     };
     items(&vmi["spec"]["domain"]["devices"]["interfaces"])
         .iter()
@@ -47,7 +51,7 @@ pub fn pod_interface(vmi: &Value) -> &Value {
 /// guest runs at `address`.
 pub fn interfaces(vmi: &Value, address: Option<&str>) -> Vec<Value> {
     let mut listed: Vec<_> = items(&vmi["spec"]["domain"]["devices"]["interfaces"]).iter().collect();
-    listed.sort_by_key(|it| *it != pod_interface(vmi));
+    listed.sort_by_key(|interface| *interface != pod_interface(vmi));
     let describe = |(index, interface): (usize, &Value)| {
         let known = json!({ "name": interface["name"], "podInterfaceName": format!("eth{index}") });
         let Some(address) = address else { return known };
@@ -76,6 +80,6 @@ pub fn why_not_migratable(vmi: &Value, claims: &[Claim]) -> Option<(&'static str
     if ["gpus", "hostDevices"].iter().any(|kind| !items(&devices[kind]).is_empty()) {
         return Some(("HostDeviceNotLiveMigratable", "the VMI has a device of its host".into()));
     }
-    let claim = claims.iter().find(|it| !it.is_shared)?;
+    let claim = claims.iter().find(|claim| !claim.is_shared)?;
     Some(("DisksNotLiveMigratable", format!("PVC {} is not shared", claim.name)))
 }

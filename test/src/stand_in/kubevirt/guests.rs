@@ -63,7 +63,7 @@ impl Guests {
             return Ok(());
         }
         let source = items(&vmi["spec"]["volumes"]).iter().find_map(devices::cloud_init);
-        let user_data = match source.and_then(|it| it["secretRef"]["name"].as_str()) {
+        let user_data = match source.and_then(|source| source["secretRef"]["name"].as_str()) {
             Some(secret) => decode(&objects.api.get(SECRET, secret).await?["data"]["userdata"])?,
             None => Vec::new(),
         };

@@ -28,7 +28,7 @@ pub async fn step(objects: &mut Objects, guests: &Guests) -> Result<()> {
     }
     let is_own = |pod: &Value| pod["metadata"]["labels"][VMI_UID_LABEL] == uid(&vmi);
     if is_deleting(&vmi) {
-        for pod in objects.pods.clone().iter().filter(|it| is_own(it)) {
+        for pod in objects.pods.clone().iter().filter(|pod| is_own(pod)) {
             objects.delete(POD, pod).await?;
         }
     }
@@ -87,7 +87,7 @@ impl Step<'_> {
             .objects
             .hosts
             .iter()
-            .any(|it| self.pod["spec"]["nodeName"] == name(it) && scheduler::is_lost(it));
+            .any(|host| self.pod["spec"]["nodeName"] == name(host) && scheduler::is_lost(host));
         match phase(self.vmi) {
             "Pending" => self.while_pending().await,
             _ if has_ended(self.vmi) => Ok(None),
@@ -108,7 +108,7 @@ impl Step<'_> {
             return Ok(Some("Failed"));
         }
         let claims = storage::claims(&self.objects.api, &self.vmi["spec"]).await?;
-        if let Some(claim) = claims.iter().find(|it| it.state == State::Missing) {
+        if let Some(claim) = claims.iter().find(|claim| claim.state == State::Missing) {
             let message = format!("PVC {}/{} does not exist", self.objects.api.namespace, claim.name);
             self.conditions.set("PodScheduled", false, "Unschedulable", &message);
             self.conditions.set("Synchronized", false, "FailedPvcNotFound", &message);
@@ -116,13 +116,13 @@ impl Step<'_> {
             return Ok(None);
         }
         self.conditions.remove("PodScheduled");
-        let refusal = if claims.iter().all(|it| it.state == State::Ready) {
+        let refusal = if claims.iter().all(|claim| claim.state == State::Ready) {
             launcher::create(self.objects, self.vmi, None).await?
         } else {
             self.objects.wait_for("a DataVolume");
             None
         };
-        match refusal.map(|it| format!("failed to create virtual machine pod: {it}")) {
+        match refusal.map(|cause| format!("failed to create virtual machine pod: {cause}")) {
             Some(message) => self.conditions.set("Synchronized", false, "FailedCreate", &message),
             None => self.conditions.remove("Synchronized"),
         }
@@ -188,6 +188,7 @@ impl Step<'_> {
             self.guests.shut_down(self.objects).await;
             return Some("Succeeded");
         }
-        annotation(self.vmi, steer::ENDING).map(|it| if it == "Succeeded" { "Succeeded" } else { "Failed" })
+        annotation(self.vmi, steer::ENDING)
+            .map(|ending| if ending == "Succeeded" { "Succeeded" } else { "Failed" })
     }
 }

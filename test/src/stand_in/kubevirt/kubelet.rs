@@ -18,7 +18,7 @@ pub async fn step(objects: &mut Objects, guests: &Guests) -> Result<()> {
         let is_owner = |vmi: &Value| pod["metadata"]["labels"][VMI_UID_LABEL] == uid(vmi);
         let vmi = objects.vmi.clone().filter(is_owner).unwrap_or_default();
         let holds_guest = phase(&vmi) == "Running" && launcher::current(&vmi) == name(&pod);
-        let host = objects.hosts.iter().find(|it| pod["spec"]["nodeName"] == name(it));
+        let host = objects.hosts.iter().find(|host| pod["spec"]["nodeName"] == name(host));
         match host.map(scheduler::is_lost) {
             None if pod["spec"]["nodeName"].is_null() => schedule(objects, &pod, &vmi).await?,
             // Its Node was deleted.
@@ -43,7 +43,7 @@ pub async fn step(objects: &mut Objects, guests: &Guests) -> Result<()> {
 }
 
 fn is_out_of_service(host: &Value) -> bool {
-    items(&host["spec"]["taints"]).iter().any(|it| it["key"] == "node.kubernetes.io/out-of-service")
+    items(&host["spec"]["taints"]).iter().any(|taint| taint["key"] == "node.kubernetes.io/out-of-service")
 }
 
 /// Its containers exit.
@@ -73,7 +73,7 @@ async fn start(objects: &mut Objects, pod: &Value, vmi: &Value, guests: &Guests)
     let volumes = items(&vmi["spec"]["volumes"]);
     for source in volumes.iter().filter_map(devices::cloud_init) {
         for secret in
-            ["secretRef", "networkDataSecretRef"].iter().filter_map(|it| source[it]["name"].as_str())
+            ["secretRef", "networkDataSecretRef"].iter().filter_map(|field| source[field]["name"].as_str())
         {
             if objects.api.find(SECRET, secret).await?.is_none() {
                 objects.wait_for(format!("Secret {secret}"));
@@ -81,11 +81,11 @@ async fn start(objects: &mut Objects, pod: &Value, vmi: &Value, guests: &Guests)
             }
         }
     }
-    if volumes.iter().any(|it| it["containerDisk"]["image"] == MISSING_IMAGE) {
+    if volumes.iter().any(|volume| volume["containerDisk"]["image"] == MISSING_IMAGE) {
         return fail_to_pull(objects, pod, vmi).await;
     }
     // A guest that really runs cannot change its address, so its target Pod gets the same one.
-    let kept = objects.pod(&launcher::current(vmi)).and_then(|it| it["status"]["podIP"].as_str());
+    let kept = objects.pod(&launcher::current(vmi)).and_then(|current| current["status"]["podIP"].as_str());
     let address = match kept.filter(|_| guests.really_run()) {
         Some(address) => address.to_owned(),
         None => network::next_address().to_string(),

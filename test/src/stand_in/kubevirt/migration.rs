@@ -23,11 +23,12 @@ pub type Queue = tokio::sync::Mutex<()>;
 
 pub async fn step(objects: &mut Objects, queue: &Queue) -> Result<()> {
     // One that has ended is wound up before the next begins.
-    let open = objects.migrations.iter().filter(|it| has_finalizer(it, MIGRATION_FINALIZER));
-    let Some(migration) = open.max_by_key(|it| has_ended(it)).cloned() else { return Ok(()) };
+    let open = objects.migrations.iter().filter(|migration| has_finalizer(migration, MIGRATION_FINALIZER));
+    let Some(migration) = open.max_by_key(|migration| has_ended(migration)).cloned() else { return Ok(()) };
     let vmi = objects.vmi.clone().unwrap_or_default();
     let target = objects.pod(&launcher::name_for(&vmi, &migration)).cloned().unwrap_or_default();
-    let state = Some(&vmi["status"]["migrationState"]).filter(|it| it["migrationUid"] == uid(&migration));
+    let state =
+        Some(&vmi["status"]["migrationState"]).filter(|state| state["migrationUid"] == uid(&migration));
     let state = state.unwrap_or(&Value::Null);
     Step { objects, migration: &migration, vmi: &vmi, target: &target, state }.take(queue).await
 }
@@ -50,7 +51,7 @@ impl Step<'_> {
             .objects
             .hosts
             .iter()
-            .any(|it| self.vmi["status"]["nodeName"] == name(it) && scheduler::is_lost(it));
+            .any(|host| self.vmi["status"]["nodeName"] == name(host) && scheduler::is_lost(host));
         match (phase(self.migration), Migration::asked_of(self.vmi)) {
             ("Succeeded" | "Failed", _) => self.wind_up().await,
             ("", _) => self.enter("Pending").await,
@@ -84,11 +85,13 @@ impl Step<'_> {
         let _turn = queue.lock().await;
         let api = &self.objects.api;
         let (vmis, migrations) = tokio::try_join!(api.list(VMI, ""), api.list(MIGRATION, ""))?;
-        let is_neighbour = |it: &Value| it["status"]["nodeName"] == self.vmi["status"]["nodeName"];
-        let under_way =
-            migrations.iter().filter(|it| !has_ended(it) && !["", "Pending"].contains(&phase(it)));
-        let from_host = under_way
-            .filter(|it| vmis.iter().any(|vmi| it["spec"]["vmiName"] == name(vmi) && is_neighbour(vmi)));
+        let is_neighbour = |other: &Value| other["status"]["nodeName"] == self.vmi["status"]["nodeName"];
+        let under_way = migrations
+            .iter()
+            .filter(|migration| !has_ended(migration) && !["", "Pending"].contains(&phase(migration)));
+        let from_host = under_way.filter(|migration| {
+            vmis.iter().any(|vmi| migration["spec"]["vmiName"] == name(vmi) && is_neighbour(vmi))
+        });
         if from_host.count() >= AT_ONCE_FROM_A_HOST {
             self.objects.wait_for("other migrations");
             return Ok(());
@@ -184,11 +187,11 @@ impl Step<'_> {
 
     async fn change_address(&mut self) -> Result<()> {
         let Some(address) = self.target["status"]["podIP"].as_str() else { return Ok(()) };
-        let moved = |it: &Value| match it["name"].is_string()
-            && it["name"] == devices::pod_interface(self.vmi)["name"]
+        let moved = |interface: &Value| match interface["name"].is_string()
+            && interface["name"] == devices::pod_interface(self.vmi)["name"]
         {
-            true => merged(it.clone(), json!({ "ipAddress": address, "ipAddresses": [address] })),
-            false => it.clone(),
+            true => merged(interface.clone(), json!({ "ipAddress": address, "ipAddresses": [address] })),
+            false => interface.clone(),
         };
         let interfaces: Vec<_> = items(&self.vmi["status"]["interfaces"]).iter().map(moved).collect();
         self.objects.set_status(VMI, self.vmi, json!({ "interfaces": interfaces })).await

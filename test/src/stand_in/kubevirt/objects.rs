@@ -40,7 +40,7 @@ impl Objects {
     }
 
     pub fn pod(&self, pod: &str) -> Option<&Value> {
-        self.pods.iter().find(|it| name(it) == pod)
+        self.pods.iter().find(|other| name(other) == pod)
     }
 
     pub fn wait_for(&mut self, what: impl Into<String>) {
@@ -85,7 +85,8 @@ impl Objects {
         if has_finalizer(object, finalizer) == present {
             return Ok(());
         }
-        let others = items(&object["metadata"]["finalizers"]).iter().map(text).filter(|it| *it != finalizer);
+        let others =
+            items(&object["metadata"]["finalizers"]).iter().map(text).filter(|held| *held != finalizer);
         let finalizers: Vec<_> = others.chain(present.then_some(finalizer)).collect();
         self.patch(kind, object, json!({ "metadata": { "finalizers": finalizers } })).await?;
         if finalizers.is_empty() && is_deleting(object) {
@@ -143,7 +144,7 @@ impl Objects {
             MIGRATION => &mut self.migrations,
             _ => return,
         };
-        list.retain(|it| name(it) != stored);
+        list.retain(|other| name(other) != stored);
         list.extend(object);
     }
 }
@@ -165,7 +166,7 @@ pub fn entering(object: &Value, phase: &str) -> Value {
 }
 
 pub fn has_finalizer(object: &Value, finalizer: &str) -> bool {
-    items(&object["metadata"]["finalizers"]).iter().any(|it| it == finalizer)
+    items(&object["metadata"]["finalizers"]).iter().any(|held| held == finalizer)
 }
 
 pub fn annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str> {

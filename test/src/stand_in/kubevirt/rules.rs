@@ -24,7 +24,9 @@ pub fn check_vm(spec: &Value) -> Checked {
     match (spec["runStrategy"].as_str(), spec["running"].as_bool()) {
         (None, None) => return Err("RunStrategy must be specified".into()),
         (Some(_), Some(_)) => return Err("Running and RunStrategy are mutually exclusive".into()),
-        (Some(it), None) => require(RUN_STRATEGIES.contains(&it), format!("Invalid RunStrategy ({it})"))?,
+        (Some(strategy), None) => {
+            require(RUN_STRATEGIES.contains(&strategy), format!("Invalid RunStrategy ({strategy})"))?
+        }
         (None, Some(_)) => {}
     }
     let is_sized = memory(instance).is_some() || !instance["domain"]["cpu"]["cores"].is_null();
@@ -55,17 +57,18 @@ fn check_devices(spec: &Value) -> Checked {
     each_is_among("domain.devices.disks", items(&devices["disks"]), items(&spec["volumes"]))?;
     for interface in interfaces {
         require(interface.get("passt").is_none(), "the passt binding is discontinued")?;
-        let bindings = BINDINGS.iter().filter(|it| interface.get(it).is_some()).count();
+        let bindings = BINDINGS.iter().filter(|binding| interface.get(binding).is_some()).count();
         require(bindings == 1, format!("{} must have exactly one binding", interface["name"]))?;
-        let is_on_pod_network =
-            networks.iter().any(|it| it["name"] == interface["name"] && it.get("pod").is_some());
+        let is_on_pod_network = networks
+            .iter()
+            .any(|network| network["name"] == interface["name"] && network.get("pod").is_some());
         require(
             interface.get("masquerade").is_none() || is_on_pod_network,
             "Masquerade interface only implemented with pod network",
         )?;
     }
     let hostname = text(&spec["hostname"]);
-    let is_allowed = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || it == '-';
+    let is_allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
     require(
         hostname.len() <= 63 && hostname.chars().all(is_allowed) && hostname.trim_matches('-') == hostname,
         "hostname does not conform to the kubernetes DNS_LABEL rules",

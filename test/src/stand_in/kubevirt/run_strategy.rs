@@ -48,8 +48,9 @@ pub async fn step(objects: &mut Objects) -> Result<Option<String>> {
 }
 
 async fn start_if_due(objects: &mut Objects, vm: &Value) -> Result<Option<String>> {
-    let is_asked =
-        items(&vm["status"]["stateChangeRequests"]).first().is_some_and(|it| it["action"] == "Start");
+    let is_asked = items(&vm["status"]["stateChangeRequests"])
+        .first()
+        .is_some_and(|request| request["action"] == "Start");
     let is_wanted = match of(vm) {
         "Always" | "Once" => true,
         "RerunOnFailure" => is_asked || vm["status"]["runStrategy"] != of(vm),
@@ -61,7 +62,7 @@ async fn start_if_due(objects: &mut Objects, vm: &Value) -> Result<Option<String
     if !is_wanted || vm["status"]["created"] == true {
         return Ok(None);
     }
-    if retry_after.is_ok_and(|it| it > Timestamp::now()) {
+    if retry_after.is_ok_and(|time| time > Timestamp::now()) {
         objects.wait_for("the end of a back-off");
         return Ok(None);
     }
@@ -102,8 +103,8 @@ async fn size_of(api: &Api, reference: &Value) -> Result<Option<Value>> {
             "kubevirt.io/cluster-instancetype-name",
         ),
     };
-    Ok(found.map(|it| {
-        let spec = &it["spec"];
+    Ok(found.map(|found| {
+        let spec = &found["spec"];
         let domain = json!({
             "cpu": { "sockets": spec["cpu"]["guest"] },
             "memory": { "guest": spec["memory"]["guest"] },

@@ -19,12 +19,12 @@ pub fn choose<'a>(hosts: &'a [Value], pod: &Value, leaving: &str) -> Option<&'a 
     let is_tolerated = |taint: &Value| {
         items(&pod["spec"]["tolerations"])
             .iter()
-            .any(|it| (&it["key"], &it["value"]) == (&taint["key"], &taint["value"]))
+            .any(|toleration| (&toleration["key"], &toleration["value"]) == (&taint["key"], &taint["value"]))
     };
     let is_open = |host: &Value| {
         !is_lost(host)
             && host["spec"]["unschedulable"] != true
             && items(&host["spec"]["taints"]).iter().all(is_tolerated)
     };
-    hosts.iter().find(|it| name(it) != leaving && is_selected(it) && is_open(it)).map(name)
+    hosts.iter().find(|host| name(host) != leaving && is_selected(host) && is_open(host)).map(name)
 }

@@ -43,7 +43,7 @@ pub enum Migration {
 
 impl Migration {
     pub(super) fn asked_of(vmi: &Value) -> Self {
-        let is_asked = |it: &Self| annotation(vmi, MIGRATION) == Some(&format!("{it:?}"));
+        let is_asked = |choice: &Self| annotation(vmi, MIGRATION) == Some(&format!("{choice:?}"));
         [Self::Hold, Self::HoldAtHandover, Self::HoldAsSourceEnds, Self::Fail]
             .into_iter()
             .find(is_asked)
@@ -74,7 +74,7 @@ impl StartFailure {
     }
 
     pub(super) fn asked_of(vmi: &Value) -> Option<(Self, &str)> {
-        let is_asked = |it: &Self| annotation(vmi, START_FAILURE) == Some(&format!("{it:?}"));
+        let is_asked = |choice: &Self| annotation(vmi, START_FAILURE) == Some(&format!("{choice:?}"));
         let failure = [Self::Stuck, Self::StuckWithOnlyAnEvent, Self::CrashLoop].into_iter().find(is_asked);
         failure.zip(annotation(vmi, START_FAILURE_CAUSE))
     }
@@ -147,7 +147,7 @@ pub async fn virtctl(api: &Api, name: &str, command: Command) -> Result<()> {
     let (vm, vmi) = (api.get(VM, name).await?, api.find(VMI, name).await?.unwrap_or_default());
     let (start, stop) = (json!({ "action": "Start" }), json!({ "action": "Stop", "uid": uid(&vmi) }));
     let set_strategy =
-        |it: &str| api.patch(VM, name, json!({ "spec": { "runStrategy": it, "running": null } }));
+        |strategy: &str| api.patch(VM, name, json!({ "spec": { "runStrategy": strategy, "running": null } }));
     let request = |requests: Value| api.patch_status(VM, name, json!({ "stateChangeRequests": requests }));
     match (command, run_strategy::of(&vm)) {
         (Command::Start, "Halted") => set_strategy("Always").await,

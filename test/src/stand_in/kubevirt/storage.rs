@@ -43,7 +43,7 @@ pub async fn claims(api: &Api, spec: &Value) -> Result<Vec<Claim>> {
                 None => (State::Missing, Value::Null),
             },
         };
-        let is_shared = items(&request["accessModes"]).iter().any(|it| it == "ReadWriteMany");
+        let is_shared = items(&request["accessModes"]).iter().any(|mode| mode == "ReadWriteMany");
         claims.push(Claim { name: name.into(), state, is_shared });
     }
     Ok(claims)

@@ -15,7 +15,7 @@ use crate::kinds::{VM, VMI};
 pub async fn step(objects: &mut Objects, failure: Option<String>) -> Result<()> {
     let vmi = objects.vmi.clone();
     if let Some(vm) = objects.vm.clone() {
-        let claims = match vmi.as_ref().is_some_and(|it| phase(it) != "Pending") {
+        let claims = match vmi.as_ref().is_some_and(|vmi| phase(vmi) != "Pending") {
             true => Vec::new(),
             false => storage::claims(&objects.api, &vm["spec"]["template"]["spec"]).await?,
         };
@@ -44,7 +44,7 @@ pub async fn step(objects: &mut Objects, failure: Option<String>) -> Result<()> 
 fn state(vm: &Value, vmi: Option<&Value>, claims: &[Claim], has_failed_to_start: bool) -> &'static str {
     let vmi = vmi.unwrap_or(&Value::Null);
     let (migration, error) = (&vmi["status"]["migrationState"], &condition(vmi, "Synchronized")["reason"]);
-    let any_claim = |state| claims.iter().any(|it| it.state == state);
+    let any_claim = |state| claims.iter().any(|claim| claim.state == state);
     match phase(vmi) {
         _ if is_deleting(vm) => "Terminating",
         _ if is_deleting(vmi) && !has_ended(vmi) => "Stopping",
@@ -72,7 +72,9 @@ fn conditions(vm: &Value, vmi: Option<&Value>, failure: Option<String>) -> Condi
         None => conditions.set("Ready", false, "VMINotExists", "VMI does not exist"),
         Some(vmi) => {
             conditions.retain(|kind| kind == "Ready" || !condition(vmi, kind).is_null());
-            items(&vmi["status"]["conditions"]).iter().for_each(|it| conditions.put(it.clone()));
+            items(&vmi["status"]["conditions"])
+                .iter()
+                .for_each(|condition| conditions.put(condition.clone()));
             if condition(vmi, "Ready").is_null() {
                 conditions.set("Ready", false, "VMIConditionMissing", "VMI is missing the Ready condition");
             }
@@ -88,8 +90,9 @@ fn conditions(vm: &Value, vmi: Option<&Value>, failure: Option<String>) -> Condi
 /// Counts the VMIs in a row that ended without having run. The back-off is a tenth of KubeVirt's.
 fn start_failure(vm: &Value, vmi: Option<&Value>) -> Value {
     let (known, vmi) = (&vm["status"]["startFailure"], vmi.unwrap_or(&Value::Null));
-    let has_run =
-        items(&vmi["status"]["phaseTransitionTimestamps"]).iter().any(|it| it["phase"] == "Running");
+    let has_run = items(&vmi["status"]["phaseTransitionTimestamps"])
+        .iter()
+        .any(|transition| transition["phase"] == "Running");
     if has_run || ["Manual", "Halted"].contains(&run_strategy::of(vm)) {
         return Value::Null;
     }
@@ -110,8 +113,8 @@ fn open_requests<'a>(vm: &'a Value, vmi: Option<&Value>) -> Option<&'a [Value]> 
     let requests = items(&vm["status"]["stateChangeRequests"]);
     let first = requests.first()?;
     let is_met = match text(&first["action"]) {
-        "Stop" => vmi.is_none_or(|it| it["metadata"]["uid"] != first["uid"]),
-        _ => vmi.is_some_and(|it| !is_deleting(it) && !has_ended(it)),
+        "Stop" => vmi.is_none_or(|vmi| vmi["metadata"]["uid"] != first["uid"]),
+        _ => vmi.is_some_and(|vmi| !is_deleting(vmi) && !has_ended(vmi)),
     };
-    Some(&requests[usize::from(is_met)..]).filter(|it| !it.is_empty())
+    Some(&requests[usize::from(is_met)..]).filter(|rest| !rest.is_empty())
 }

@@ -94,12 +94,13 @@ impl Candidates {
 
     /// A VM whose guest agent has gone quiet keeps the addresses that it had on this host.
     pub fn remembering(mut self, previous: &Self) -> Self {
-        let is_silent = |it: &&mut Candidate| {
-            it.vmi
+        let is_silent = |candidate: &&mut Candidate| {
+            candidate
+                .vmi
                 .status
                 .iter()
                 .flat_map(|status| &status.interfaces)
-                .all(|it| it.ip_address.is_empty() && it.ip_addresses.is_empty())
+                .all(|interface| interface.ip_address.is_empty() && interface.ip_addresses.is_empty())
         };
         for candidate in self.0.iter_mut().filter(is_silent) {
             let is_same = |old: &&Candidate| {
@@ -114,13 +115,13 @@ impl Candidates {
 
     /// `hosting` makes the choice for `externalTrafficPolicy: Local`, where a Node's own Pods need it.
     pub fn select(&self, hosting: Option<&BTreeSet<&str>>) -> Vec<&VirtualMachineInstance> {
-        let hosts_pod = |it: &&Candidate| {
-            hosting.is_none_or(|hosting| it.node.as_deref().is_some_and(|node| hosting.contains(node)))
+        let hosts_pod = |candidate: &&Candidate| {
+            hosting.is_none_or(|hosting| candidate.node.as_deref().is_some_and(|node| hosting.contains(node)))
         };
-        let booted = prefer(self.0.iter().filter(hosts_pod).collect(), |it| !it.is_booting);
-        prefer(booted, |it| hosting.is_some() || !it.is_last_resort)
+        let booted = prefer(self.0.iter().filter(hosts_pod).collect(), |candidate| !candidate.is_booting);
+        prefer(booted, |candidate| hosting.is_some() || !candidate.is_last_resort)
             .into_iter()
-            .map(|it| it.vmi.as_ref())
+            .map(|candidate| candidate.vmi.as_ref())
             .collect()
     }
 }
@@ -171,8 +172,9 @@ mod tests {
             }));
         }
         let nodes: Vec<_> =
-            nodes.into_iter().map(|it| Arc::new(serde_json::from_value(it).unwrap())).collect();
-        let vmis: Vec<_> = vmis.into_iter().map(|it| Arc::new(serde_json::from_value(it).unwrap())).collect();
+            nodes.into_iter().map(|node| Arc::new(serde_json::from_value(node).unwrap())).collect();
+        let vmis: Vec<_> =
+            vmis.into_iter().map(|vmi| Arc::new(serde_json::from_value(vmi).unwrap())).collect();
         let hosting = hosting.map(|names| names.iter().copied().collect());
         Candidates::of(&nodes, &vmis)
             .select(hosting.as_ref())

@@ -165,7 +165,7 @@ mod tests {
             for hosts in &history {
                 converge(&mut slices, hosts);
                 let lists = || slices.iter().map(|slice| &slice.endpoints);
-                let mut listed: Vec<u8> = lists().flatten().map(|it| it.addresses[0][7..].parse().unwrap()).collect();
+                let mut listed: Vec<u8> = lists().flatten().map(|endpoint| endpoint.addresses[0][7..].parse().unwrap()).collect();
                 listed.sort_unstable();
                 prop_assert!(listed.iter().eq(hosts));
                 prop_assert!(lists().all(|list| (1..=MAX_ENDPOINTS).contains(&list.len())));

@@ -37,7 +37,9 @@ impl Source {
     pub fn recorded(object: &KubevirtCluster) -> Option<Self> {
         let is_current = object.annotation(annotation::SERVICE_ADDRESS) == object.spec.endpoint_host();
         let recorded = object.annotation(annotation::ENDPOINT_SOURCE).filter(|_| is_current)?;
-        [Self::ClusterIp, Self::NodePort, Self::LoadBalancer].into_iter().find(|it| it.as_str() == recorded)
+        [Self::ClusterIp, Self::NodePort, Self::LoadBalancer]
+            .into_iter()
+            .find(|kind| kind.as_str() == recorded)
     }
 
     pub fn survives(self, service_type: &str) -> bool {
@@ -138,9 +140,17 @@ fn cluster_ip(service: &Service) -> Option<&str> {
 }
 
 fn ingress(service: &Service) -> impl Iterator<Item = &str> {
-    let entries =
-        service.status.iter().flat_map(|status| &status.load_balancer).flat_map(|it| &it.ingress).flatten();
-    entries.flat_map(|it| [&it.ip, &it.hostname]).flatten().map(String::as_str).filter(|it| !it.is_empty())
+    let entries = service
+        .status
+        .iter()
+        .flat_map(|status| &status.load_balancer)
+        .flat_map(|balancer| &balancer.ingress)
+        .flatten();
+    entries
+        .flat_map(|entry| [&entry.ip, &entry.hostname])
+        .flatten()
+        .map(String::as_str)
+        .filter(|host| !host.is_empty())
 }
 
 fn first_port(service: &Service) -> Option<&ServicePort> {

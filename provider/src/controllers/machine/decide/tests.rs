@@ -194,7 +194,7 @@ impl World {
     }
 
     fn has_vm(&self) -> bool {
-        [self.vm, self.vmi].iter().any(|it| matches!(it, Thing::Ours | Thing::OursTerminating))
+        [self.vm, self.vmi].iter().any(|thing| matches!(thing, Thing::Ours | Thing::OursTerminating))
     }
 
     /// Runs one pass that starts from the `cached` VM and VMI, and applies its actions.

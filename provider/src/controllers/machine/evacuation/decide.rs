@@ -333,7 +333,9 @@ fn drain(facts: &Facts, host: &str) -> Plan {
         format!("{doing}. The VM is restarted off host {host} by {deadline}")
     };
     let migration = facts.vmi.as_deref().and_then(|vmi| vmi.status.as_ref()?.migration_state.as_ref());
-    if let Some(failed) = migration.filter(|it| it.failed && !it.failure_reason.is_empty()) {
+    if let Some(failed) =
+        migration.filter(|migration| migration.failed && !migration.failure_reason.is_empty())
+    {
         message += &format!(". Its last migration failed: {}", shortened(&failed.failure_reason));
     }
     Plan {

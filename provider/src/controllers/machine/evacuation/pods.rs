@@ -20,7 +20,9 @@ const ROUND_INTERVAL: Duration = Duration::from_secs(20);
 pub fn applies_to_machine(rule: &MachineDrainRule, machine: &Labels, cluster: &Labels) -> bool {
     let selectors = &rule.spec.machines;
     selectors.is_empty()
-        || selectors.iter().any(|it| matches(&it.selector, machine) && matches(&it.cluster_selector, cluster))
+        || selectors
+            .iter()
+            .any(|entry| matches(&entry.selector, machine) && matches(&entry.cluster_selector, cluster))
 }
 
 /// The Pod's own label decides, else the first rule that fits it. `rules` are in the order of their names.
@@ -28,9 +30,9 @@ pub fn treatment(pod: &Pod, namespace: &Labels, rules: &[Arc<MachineDrainRule>])
     let fits = |rule: &&Arc<MachineDrainRule>| {
         let selectors = &rule.spec.pods;
         selectors.is_empty()
-            || selectors
-                .iter()
-                .any(|it| matches(&it.selector, pod.labels()) && matches(&it.namespace_selector, namespace))
+            || selectors.iter().any(|entry| {
+                matches(&entry.selector, pod.labels()) && matches(&entry.namespace_selector, namespace)
+            })
     };
     match pod.label(label::POD_DRAIN).map(str::to_lowercase).as_deref() {
         Some("skip") => Drain { behavior: Behavior::Skip, order: 0 },

@@ -58,7 +58,10 @@ async fn start(scope: &Scope<'_>, infra: &Client, address: IpAddr) -> Result<Ssh
         .ok_or(Blocked::Loading)?;
     let data = String::from_utf8_lossy(secret::value(&secret, DATA_KEY).unwrap_or_default());
     if seen.parent.is_none()
-        && seen.cluster.as_ref().is_none_or(|it| it.spec.infrastructure_ref.kind == "KubevirtCluster")
+        && seen
+            .cluster
+            .as_ref()
+            .is_none_or(|cluster| cluster.spec.infrastructure_ref.kind == "KubevirtCluster")
     {
         return Err(Blocked::Loading);
     }
@@ -92,7 +95,7 @@ async fn start(scope: &Scope<'_>, infra: &Client, address: IpAddr) -> Result<Ssh
 
 /// A cluster that something else manages has no keys of ours.
 pub fn key_holder(seen: &MachineFacts) -> Option<&KubevirtCluster> {
-    let cluster = seen.parent.as_deref().filter(|it| it.annotation(annotation::MANAGED_BY).is_none());
+    let cluster = seen.parent.as_deref().filter(|parent| parent.annotation(annotation::MANAGED_BY).is_none());
     cluster.filter(|_| seen.machine.spec.check_strategy() == CheckStrategy::Ssh && !seen.is_delivered())
 }
 

@@ -96,7 +96,7 @@ pub async fn read_or_make(
     }
     let key = secret_of(cluster);
     let failed = |cause: &str| Blocked::UntilRetry(invalid(&key, &format!("cannot be made: {cause}")));
-    let pem = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).map(|it| it.serialize_pem());
+    let pem = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).map(|pair| pair.serialize_pem());
     let keys = pem
         .ok()
         .and_then(|pem| KeyPair::parse(pem.as_bytes()))
