@@ -57,9 +57,10 @@ async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
 
 fn serve_diagnostics(flags: &Flags) -> anyhow::Result<()> {
     let Some(address) = flags.diagnostics_address.0 else { return Ok(()) };
-    let (access, tls) = match flags.insecure_diagnostics {
-        true => (Access::Open, None),
-        false => (Access::Reviewed(flags.kubeconfig.clone()), Some(Tls::self_signed(flags.tls_min_version)?)),
+    let (access, tls) = if flags.insecure_diagnostics {
+        (Access::Open, None)
+    } else {
+        (Access::Reviewed(flags.kubeconfig.clone()), Some(Tls::self_signed(flags.tls_min_version)?))
     };
     server::serve(address, diagnostics::routes(access), tls)
 }

@@ -3,8 +3,9 @@
 use capkv_api::condition::{Condition, PAUSED, Truth};
 
 pub fn condition(paused: bool) -> Condition {
-    match paused {
-        true => Condition::new(PAUSED, Truth::True, "Paused", "Nothing is changed or deleted while paused"),
-        false => Condition::new(PAUSED, Truth::False, "NotPaused", ""),
+    if paused {
+        Condition::new(PAUSED, Truth::True, "Paused", "Nothing is changed or deleted while paused")
+    } else {
+        Condition::new(PAUSED, Truth::False, "NotPaused", "")
     }
 }

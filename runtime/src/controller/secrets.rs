@@ -48,9 +48,10 @@ impl Secrets {
 
     /// Wakes the pass when the Secret appears, changes or goes.
     pub fn follow(&self, pass: &Pass, key: &Key) {
-        match self.namespace.as_ref().is_none_or(|watched| *watched == key.namespace) {
-            true => self.subscribers.lock().add(key, pass),
-            false => pass.wake_after(POLL_INTERVAL),
+        if self.namespace.as_ref().is_none_or(|watched| *watched == key.namespace) {
+            self.subscribers.lock().add(key, pass)
+        } else {
+            pass.wake_after(POLL_INTERVAL)
         }
     }
 

@@ -41,9 +41,10 @@ impl Process {
     pub fn probes(&self) -> Router {
         let ready = self.ready.clone();
         let readiness = move || {
-            std::future::ready(match ready.load(Ordering::Relaxed) {
-                true => (StatusCode::OK, "ok"),
-                false => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
+            std::future::ready(if ready.load(Ordering::Relaxed) {
+                (StatusCode::OK, "ok")
+            } else {
+                (StatusCode::SERVICE_UNAVAILABLE, "starting")
             })
         };
         Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness))

@@ -26,12 +26,13 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
         Contender::Capkv => (Some(capkv(&stage).await?), None),
         Contender::Bare => (None, Some(bare::ccm(&stage).await?)),
         Contender::Go { program, tuning } => {
-            let (config, arguments) = match *tuning != Tuning::None {
-                true => (
+            let (config, arguments) = if *tuning != Tuning::None {
+                (
                     "loadBalancer: {creationPollInterval: 1}",
                     "--concurrent-service-syncs=50 --kube-api-qps=5000 --kube-api-burst=5000",
-                ),
-                false => ("", ""),
+                )
+            } else {
+                ("", "")
             };
             let infra = unlimited(&stage.management, WORK).await?;
             (Some(start(&stage, program, &infra, config, arguments).await?), None)

@@ -90,9 +90,10 @@ impl<'a> Workload<'a> {
         let lane = async |mut random: Rng, is_for_machines| {
             while !is_calm.get() {
                 let turn = if is_for_machines { &self.machine_turn } else { &self.service_turn }.lock().await;
-                match is_for_machines {
-                    true => self.change_a_machine(&mut random).await?,
-                    false => self.change_a_service(&mut random).await?,
+                if is_for_machines {
+                    self.change_a_machine(&mut random).await?
+                } else {
+                    self.change_a_service(&mut random).await?
                 }
                 drop(turn);
                 self.changes.update(|count| count + 1);

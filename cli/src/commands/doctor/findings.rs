@@ -56,15 +56,16 @@ impl Findings {
 
     /// The fact if it was seen. If not, the check is incomplete, and says so.
     pub fn need<'a, T>(&mut self, seen: &'a Seen<T>, what: &str, subject: impl Display) -> Option<&'a T> {
-        let report = |error: &&capkv_runtime::client::Error| match error.is_forbidden() {
-            true => {
+        let report = |error: &&capkv_runtime::client::Error| {
+            if error.is_forbidden() {
                 self.not_checked(subject, format!("These credentials may not read {what}"), USE_OWN_RIGHTS)
+            } else {
+                self.not_checked(
+                    subject,
+                    format!("Cannot read {what}: {error}"),
+                    "Mend that, or give a longer --request-timeout",
+                )
             }
-            false => self.not_checked(
-                subject,
-                format!("Cannot read {what}: {error}"),
-                "Mend that, or give a longer --request-timeout",
-            ),
         };
         seen.as_ref().inspect_err(report).ok()
     }

@@ -161,9 +161,10 @@ fn kubevirt_runs(infra: &Infra, subject: &str, findings: &mut Findings) {
         let message =
             format!("KubeVirt reports that it is not available: {}: {}", cause.reason, cause.message);
         // It also says so when it merely lacks one Pod of several.
-        match components.is_some_and(|all| all.iter().all(|component| component.is_available)) {
-            true => findings.warn(subject, message, REMEDY),
-            false => findings.fail(subject, message, REMEDY),
+        if components.is_some_and(|all| all.iter().all(|component| component.is_available)) {
+            findings.warn(subject, message, REMEDY)
+        } else {
+            findings.fail(subject, message, REMEDY)
         }
     }
 }

@@ -59,9 +59,10 @@ pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
     if let Some(lacking) = lacking.and_then(Option::as_ref).filter(|rights| !rights.is_empty()) {
         let message = format!("The provider may not {}", rights::describe(lacking));
         let remedy = "Apply the roles in this release's infrastructure-components.yaml";
-        match lacking.iter().all(is_optional) {
-            true => findings.warn("", format!("{message}. It works without, but does less"), remedy),
-            false => findings.fail("", message, remedy),
+        if lacking.iter().all(is_optional) {
+            findings.warn("", format!("{message}. It works without, but does less"), remedy)
+        } else {
+            findings.fail("", message, remedy)
         }
     }
 }

@@ -149,15 +149,14 @@ fn vm_line(
 fn vm_state(line: Line, vm: &VirtualMachine) -> Line {
     let state = vm.state();
     let is_ready = vm.is_ready() || vm.condition(READY).is_some_and(Condition::is_true);
-    match is_ready && !vm.is_deleting() {
-        true => line.showing([state]),
-        false if vm.waits_to_be_started() => line.not_ready(state, "").next(format!(
-            "Run `virtctl start -n {} {}` in its cluster",
-            vm.ns(),
-            vm.name()
-        )),
-        false => line.not_ready(state, ""),
+    if is_ready && !vm.is_deleting() {
+        return line.showing([state]);
     }
+    let line = line.not_ready(state, "");
+    if vm.waits_to_be_started() {
+        return line.next(format!("Run `virtctl start -n {} {}` in its cluster", vm.ns(), vm.name()));
+    }
+    line
 }
 
 fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, hostname: Option<&str>) -> Line {
@@ -190,15 +189,17 @@ fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, host
     let message = ready.message.unwrap_or_default();
     if let Some(other) = provider_id(node).filter(|other| *other != id) {
         let cause = format!("Its provider ID is {other}, not {id}");
-        let step = match node.name() != machine.name() && names::vm_of_provider_id(other).is_some() {
-            true => "Another VM has this one's hostname. Delete the Machine to replace it",
-            false => "Remove --provider-id from the kubelet's flags",
+        let step = if node.name() != machine.name() && names::vm_of_provider_id(other).is_some() {
+            "Another VM has this one's hostname. Delete the Machine to replace it"
+        } else {
+            "Remove --provider-id from the kubelet's flags"
         };
         line.not_ready("ForeignProviderID", cause).next(step)
     } else if ready.status != "True" {
-        let step = match message.contains("NetworkPluginNotReady") {
-            true => "Install a network plugin in the tenant",
-            false => "Check the kubelet in the guest",
+        let step = if message.contains("NetworkPluginNotReady") {
+            "Install a network plugin in the tenant"
+        } else {
+            "Check the kubelet in the guest"
         };
         line.not_ready(&ready.reason.unwrap_or_default(), message).next(step)
     } else if spec.taints.iter().flatten().any(|taint| taint.key == UNINITIALIZED) {

@@ -35,9 +35,10 @@ pub async fn run(session: &Session, options: &Status) -> Result<()> {
         let Some(report) = seen.with_context(|| format!("cannot read {}", reader.client.server()))? else {
             bail!("Cluster {key} does not exist; {}", alternatives(reader, &key).await?);
         };
-        match options.watch {
-            true => watch(reader, &key, report, options.output).await,
-            false => Ok(output::print(&render(&report, options.output)?)?),
+        if options.watch {
+            watch(reader, &key, report, options.output).await
+        } else {
+            Ok(output::print(&render(&report, options.output)?)?)
         }
     };
     match options.timeout {

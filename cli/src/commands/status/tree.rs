@@ -81,11 +81,13 @@ fn infrastructure(survey: &Survey, cluster: &Cluster) -> Line {
             .next("Make one, or mend the reference");
     };
     let spec = &object.spec;
-    let endpoint =
-        spec.endpoint_host().zip(spec.endpoint_port()).map(|(host, port)| match host.contains(':') {
-            true => format!("endpoint [{host}]:{port}"),
-            false => format!("endpoint {host}:{port}"),
-        });
+    let endpoint = spec.endpoint_host().zip(spec.endpoint_port()).map(|(host, port)| {
+        if host.contains(':') {
+            format!("endpoint [{host}]:{port}")
+        } else {
+            format!("endpoint {host}:{port}")
+        }
+    });
     as_reported(line, object.status.as_ref()).showing(endpoint)
 }
 

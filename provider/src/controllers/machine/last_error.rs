@@ -24,9 +24,8 @@ pub fn follow(scope: &Scope<'_>, infra: &Connection) -> Option<String> {
     let Scope { context, pass, seen, .. } = scope;
     let remembered = &scope.remembered.last_error;
     let vmi = seen.our_vmi();
-    let runs = |vm: &VirtualMachine| match seen.is_delivered() {
-        true => vm.is_ready(),
-        false => vmi.is_some_and(VirtualMachineInstance::is_running),
+    let runs = |vm: &VirtualMachine| {
+        if seen.is_delivered() { vm.is_ready() } else { vmi.is_some_and(VirtualMachineInstance::is_running) }
     };
     let Some(vm) = seen.our_vm().filter(|vm| !runs(vm) && !seen.machine.is_deleting()) else {
         *remembered.lock() = None;

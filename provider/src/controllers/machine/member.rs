@@ -147,14 +147,10 @@ fn lost_address(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<Los
     if is_excused || quorum.answers {
         return None;
     }
-    let outlook = match quorum.can_spare() {
-        true => {
-            format!("A MachineHealthCheck replaces its Machine; without one, run `{}`", delete_command(seen))
-        }
-        false => {
-            "The other members are not known to hold the quorum, so it is not replaced. Its disk is kept"
-                .into()
-        }
+    let outlook = if quorum.can_spare() {
+        format!("A MachineHealthCheck replaces its Machine; without one, run `{}`", delete_command(seen))
+    } else {
+        "The other members are not known to hold the quorum, so it is not replaced. Its disk is kept".into()
     };
     let message = format!(
         "The VM's address has changed from {old}, to which etcd is bound, to {new}, and its API server does not \

@@ -51,9 +51,10 @@ impl<K: Kind<Scope = ClusterResourceScope> + PartialEq> Cache<K> {
 
 impl<K: Kind + PartialEq> Cache<K> {
     fn start(client: &Client, namespace: Option<&str>, watch: Watch<K>) -> Self {
-        let watch = match watch.budget == usize::MAX && client.is_untrusted() {
-            true => watch.within_budget(Some(UNTRUSTED_BUDGET)),
-            false => watch,
+        let watch = if watch.budget == usize::MAX && client.is_untrusted() {
+            watch.within_budget(Some(UNTRUSTED_BUDGET))
+        } else {
+            watch
         };
         let selectors = watcher::Config::default().labels(&watch.labels).fields(&watch.fields);
         let store = Arc::new(Mutex::new(Store::new(watch)));

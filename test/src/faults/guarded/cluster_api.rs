@@ -177,9 +177,10 @@ async fn tend_machine(stage: &Stage, world: &World, name: &str, guest: &Guest) -
 
 /// Members could migrate, but to another address.
 fn kubevirt_machine_spec(name: &str, guest: &Guest) -> Value {
-    let disk = match guest.is_persistent {
-        true => vm_specs::data_volume("ReadWriteMany"),
-        false => vm_specs::container_disk(vm_specs::NODE_IMAGE),
+    let disk = if guest.is_persistent {
+        vm_specs::data_volume("ReadWriteMany")
+    } else {
+        vm_specs::container_disk(vm_specs::NODE_IMAGE)
     };
     let binding = if guest.role == Role::Member { "passtBinding" } else { "bridge" };
     let instance = vm_specs::instance(json!({

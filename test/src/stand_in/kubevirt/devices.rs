@@ -58,9 +58,10 @@ pub fn interfaces(vmi: &Value, address: Option<&str>) -> Vec<Value> {
         let digits = uid(vmi);
         let made_up = format!("02:{}:{}:{}:00:{index:02x}", &digits[..2], &digits[2..4], &digits[4..6]);
         let link = json!({ "mac": interface["macAddress"].as_str().unwrap_or(&made_up), "linkState": "up" });
-        let source = match interface == pod_interface(vmi) {
-            true => json!({ "infoSource": "domain", "ipAddress": address, "ipAddresses": [address] }),
-            false => json!({ "infoSource": "domain, multus-status" }),
+        let source = if interface == pod_interface(vmi) {
+            json!({ "infoSource": "domain", "ipAddress": address, "ipAddresses": [address] })
+        } else {
+            json!({ "infoSource": "domain, multus-status" })
         };
         merged(merged(known, link), source)
     };

@@ -61,9 +61,10 @@ fn conditions(vmi: &Value, pod: &Value) -> Conditions {
     } else {
         conditions.set("Ready", ready["status"] == "True", text(&ready["reason"]), text(&ready["message"]));
     }
-    match vmi["status"]["evacuationNodeName"].is_string() {
-        true => conditions.set("EvictionRequested", true, "EvictionRequested", "VMI is marked for eviction"),
-        false => conditions.remove("EvictionRequested"),
+    if vmi["status"]["evacuationNodeName"].is_string() {
+        conditions.set("EvictionRequested", true, "EvictionRequested", "VMI is marked for eviction")
+    } else {
+        conditions.remove("EvictionRequested")
     }
     conditions
 }
@@ -131,9 +132,10 @@ impl Step<'_> {
 
     fn while_scheduling(&mut self) -> Option<&'static str> {
         let scheduled = condition(self.pod, "PodScheduled");
-        match scheduled["status"] == "False" {
-            true => self.conditions.set("PodScheduled", false, "Unschedulable", text(&scheduled["message"])),
-            false => self.conditions.remove("PodScheduled"),
+        if scheduled["status"] == "False" {
+            self.conditions.set("PodScheduled", false, "Unschedulable", text(&scheduled["message"]))
+        } else {
+            self.conditions.remove("PodScheduled")
         }
         if let Some(waiting) = self.pod.pointer("/status/containerStatuses/0/state/waiting") {
             self.conditions.set("Synchronized", false, text(&waiting["reason"]), text(&waiting["message"]));

@@ -98,13 +98,10 @@ async fn start(objects: &mut Objects, pod: &Value, vmi: &Value, guests: &Guests)
 
 /// The pull fails once, and from then on waits for another try.
 async fn fail_to_pull(objects: &mut Objects, pod: &Value, vmi: &Value) -> Result<()> {
-    let waiting = match condition(vmi, "Synchronized").is_null() {
-        true => {
-            json!({ "reason": "ErrImagePull", "message": format!("failed to pull image \"{MISSING_IMAGE}\"") })
-        }
-        false => {
-            json!({ "reason": "ImagePullBackOff", "message": format!("Back-off pulling image \"{MISSING_IMAGE}\"") })
-        }
+    let waiting = if condition(vmi, "Synchronized").is_null() {
+        json!({ "reason": "ErrImagePull", "message": format!("failed to pull image \"{MISSING_IMAGE}\"") })
+    } else {
+        json!({ "reason": "ImagePullBackOff", "message": format!("Back-off pulling image \"{MISSING_IMAGE}\"") })
     };
     if pod["status"]["containerStatuses"][0]["state"]["waiting"] == waiting {
         return Ok(());

@@ -26,11 +26,11 @@ pub fn name_for(vmi: &Value, cause: &Value) -> String {
 /// The name of the Pod in which the guest runs, or is to run.
 pub fn current(vmi: &Value) -> String {
     let migration = &vmi["status"]["migrationState"];
-    match migration.is_null() {
-        true => name_for(vmi, vmi),
-        false if migration["targetNode"] == vmi["status"]["nodeName"] => text(&migration["targetPod"]).into(),
-        false => text(&migration["sourcePod"]).into(),
+    if migration.is_null() {
+        return name_for(vmi, vmi);
     }
+    let has_moved = migration["targetNode"] == vmi["status"]["nodeName"];
+    text(&migration[if has_moved { "targetPod" } else { "sourcePod" }]).into()
 }
 
 /// Makes the VMI's first Pod, or the target Pod of a migration. Returns the API server's refusal, if any.

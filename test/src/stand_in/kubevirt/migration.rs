@@ -187,11 +187,13 @@ impl Step<'_> {
 
     async fn change_address(&mut self) -> Result<()> {
         let Some(address) = self.target["status"]["podIP"].as_str() else { return Ok(()) };
-        let moved = |interface: &Value| match interface["name"].is_string()
-            && interface["name"] == devices::pod_interface(self.vmi)["name"]
-        {
-            true => merged(interface.clone(), json!({ "ipAddress": address, "ipAddresses": [address] })),
-            false => interface.clone(),
+        let moved = |interface: &Value| {
+            if interface["name"].is_string() && interface["name"] == devices::pod_interface(self.vmi)["name"]
+            {
+                merged(interface.clone(), json!({ "ipAddress": address, "ipAddresses": [address] }))
+            } else {
+                interface.clone()
+            }
         };
         let interfaces: Vec<_> = items(&self.vmi["status"]["interfaces"]).iter().map(moved).collect();
         self.objects.set_status(VMI, self.vmi, json!({ "interfaces": interfaces })).await

@@ -95,13 +95,10 @@ async fn size_of(api: &Api, reference: &Value) -> Result<Option<Value>> {
         return Ok(Some(json!({})));
     }
     let wanted = reference["name"].as_str().context("the instancetype has no name")?;
-    let (found, key) = match text(&reference["kind"]).to_lowercase().starts_with("virtualmachineinstancetype")
-    {
-        true => (api.find(INSTANCETYPE, wanted).await?, "kubevirt.io/instancetype-name"),
-        false => (
-            api.within("").find(CLUSTER_INSTANCETYPE, wanted).await?,
-            "kubevirt.io/cluster-instancetype-name",
-        ),
+    let (found, key) = if text(&reference["kind"]).to_lowercase().starts_with("virtualmachineinstancetype") {
+        (api.find(INSTANCETYPE, wanted).await?, "kubevirt.io/instancetype-name")
+    } else {
+        (api.within("").find(CLUSTER_INSTANCETYPE, wanted).await?, "kubevirt.io/cluster-instancetype-name")
     };
     Ok(found.map(|found| {
         let spec = &found["spec"];

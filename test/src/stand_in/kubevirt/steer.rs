@@ -165,9 +165,10 @@ pub async fn virtctl(api: &Api, name: &str, command: Command) -> Result<()> {
 async fn pause(api: &Api, name: &str, is_paused: bool) -> Result<Value> {
     let vmi = api.get(VMI, name).await?;
     let mut conditions = Conditions::of(&vmi);
-    match is_paused {
-        true => conditions.set("Paused", true, "PausedByUser", "VMI was paused by user"),
-        false => conditions.remove("Paused"),
+    if is_paused {
+        conditions.set("Paused", true, "PausedByUser", "VMI was paused by user")
+    } else {
+        conditions.remove("Paused")
     }
     let patch = json!({
         "metadata": { "resourceVersion": vmi["metadata"]["resourceVersion"] },

@@ -15,9 +15,10 @@ use crate::kinds::{VM, VMI};
 pub async fn step(objects: &mut Objects, failure: Option<String>) -> Result<()> {
     let vmi = objects.vmi.clone();
     if let Some(vm) = objects.vm.clone() {
-        let claims = match vmi.as_ref().is_some_and(|vmi| phase(vmi) != "Pending") {
-            true => Vec::new(),
-            false => storage::claims(&objects.api, &vm["spec"]["template"]["spec"]).await?,
+        let claims = if vmi.as_ref().is_some_and(|vmi| phase(vmi) != "Pending") {
+            Vec::new()
+        } else {
+            storage::claims(&objects.api, &vm["spec"]["template"]["spec"]).await?
         };
         let vmi = vmi.as_ref();
         let start_failure = start_failure(&vm, vmi);

@@ -82,13 +82,14 @@ impl Candidates {
         };
         let included: Vec<_> = nodes.iter().filter(|node| !is_excluded(node)).filter_map(candidate).collect();
         // kubeadm gives control-plane Nodes the exclusion label, which would leave a cluster with no working worker nothing.
-        Self(match included.is_empty() {
-            true => nodes
+        Self(if included.is_empty() {
+            nodes
                 .iter()
                 .filter(|node| node.label(CONTROL_PLANE_LABEL).is_some())
                 .filter_map(candidate)
-                .collect(),
-            false => included,
+                .collect()
+        } else {
+            included
         })
     }
 

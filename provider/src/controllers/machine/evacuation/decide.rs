@@ -115,12 +115,13 @@ pub fn decide(facts: &Facts) -> Plan {
     match facts.machine.annotation(EVACUATION) {
         _ if vmi.is_deleting() => {
             let stop = waiting_for_stop(vmi).unwrap_or_default();
-            let verdict = match facts.starts_by_itself {
-                true => Verdict::waiting(
+            let verdict = if facts.starts_by_itself {
+                Verdict::waiting(
                     Reason::Restarting,
                     format!("Restarting the VM to leave host {host}. {stop}"),
-                ),
-                false => Verdict::waiting(Reason::Stopping, stop),
+                )
+            } else {
+                Verdict::waiting(Reason::Stopping, stop)
             };
             Plan::resting(verdict)
         }
@@ -318,12 +319,13 @@ fn drain(facts: &Facts, host: &str) -> Plan {
             ..Plan::resting(Verdict::problem(Reason::EvacuationBlocked, message))
         };
     }
-    let (reason, doing) = match wants_replacement {
-        true => (
+    let (reason, doing) = if wants_replacement {
+        (
             Reason::WaitingForReplacement,
             "A restart would wipe the VM's disk, so a MachineHealthCheck should replace the Machine",
-        ),
-        false => (Reason::Draining, "Draining the Node"),
+        )
+    } else {
+        (Reason::Draining, "Draining the Node")
     };
     let mut message = if !facts.starts_by_itself {
         format!("{doing}. By {deadline} the VM will need `virtctl restart` to leave host {host}")
