@@ -19,7 +19,7 @@ use crate::commands::credentials::{self, ACCOUNT};
 use crate::output;
 use crate::read::session::Session;
 
-const TOKEN_PATIENCE: Duration = Duration::from_secs(30);
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(30);
 const TOKEN_INTERVAL: Duration = Duration::from_millis(100);
 const PRIVATE: u32 = 0o600;
 
@@ -62,7 +62,7 @@ pub async fn run(session: &Session, file: Option<&Path>) -> Result<()> {
 
 async fn issued(client: &Client, key: &Key) -> Result<(String, Secret)> {
     let start = Instant::now();
-    while start.elapsed() < TOKEN_PATIENCE {
+    while start.elapsed() < TOKEN_TIMEOUT {
         if let Some(secret) = client.get(key).await.with_context(|| format!("cannot read Secret {key}"))?
             && let Some(token) = secret::value(&secret, "token").filter(|token| !token.is_empty())
         {

@@ -24,18 +24,18 @@ pub struct Inventory {
 
 /// One namespace of one infra cluster or, with no namespace, all of them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct InfraTarget {
     pub secret: Option<Key>,
     pub namespace: String,
 }
 
-impl Place {
+impl InfraTarget {
     pub fn cluster(&self) -> String {
         self.secret.as_ref().map_or("this cluster".into(), |secret| format!("the cluster of Secret {secret}"))
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for InfraTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.namespace.as_str() {
             "" => f.write_str(&self.cluster()),

@@ -17,7 +17,7 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Node, Service, ServiceSpec};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
-use super::inventory::{Inventory, Place, cluster_location, domain_location};
+use super::inventory::{InfraTarget, Inventory, cluster_location, domain_location};
 use super::kinds::{Cluster, KubevirtCluster, KubevirtMachine};
 use super::reader::{Obstacle, Reader, Seen, known};
 
@@ -32,7 +32,7 @@ pub struct Survey {
     pub inventory: Inventory,
     /// By infra Secret, for those that could be read.
     pub grants: BTreeMap<Key, Grant>,
-    pub sites: BTreeMap<Place, Result<InfraSnapshot, Obstacle>>,
+    pub sites: BTreeMap<InfraTarget, Result<InfraSnapshot, Obstacle>>,
     /// By Cluster.
     pub tenants: BTreeMap<Key, Result<TenantSnapshot, Obstacle>>,
 }
@@ -114,33 +114,33 @@ impl Survey {
             .collect()
     }
 
-    pub fn place(&self, location: &Location) -> Place {
+    pub fn place(&self, location: &Location) -> InfraTarget {
         let namespace = location.namespace_with(self.grant(location.secret.as_ref()));
-        Place { secret: location.secret.clone(), namespace: namespace.into() }
+        InfraTarget { secret: location.secret.clone(), namespace: namespace.into() }
     }
 
-    pub fn machine_place(&self, machine: &KubevirtMachine) -> Place {
+    pub fn machine_place(&self, machine: &KubevirtMachine) -> InfraTarget {
         self.place(&self.inventory.machine_location(machine))
     }
 
     /// Where the cluster's Service and mirrors are.
-    pub fn home(&self, cluster: &KubevirtCluster) -> Place {
+    pub fn home(&self, cluster: &KubevirtCluster) -> InfraTarget {
         self.place(&cluster_location(cluster))
     }
 
     /// Whether KubeStellar takes the VMs from there, so that none runs there.
-    pub fn only_delivers(&self, place: &Place) -> bool {
+    pub fn only_delivers(&self, place: &InfraTarget) -> bool {
         self.domains_in(place).any(|domain| domain.kube_stellar.is_some())
     }
 
     /// A place that only failure domains use has no Services of ours.
-    pub fn holds_services(&self, place: &Place) -> bool {
+    pub fn holds_services(&self, place: &InfraTarget) -> bool {
         place.secret.is_none()
             || self.domains_in(place).next().is_none()
             || self.inventory.kubevirt_clusters.iter().any(|cluster| self.home(cluster) == *place)
     }
 
-    fn domains_in(&self, place: &Place) -> impl Iterator<Item = &DomainSpec> {
+    fn domains_in(&self, place: &InfraTarget) -> impl Iterator<Item = &DomainSpec> {
         self.inventory.kubevirt_clusters.iter().flat_map(move |cluster| {
             let domains = cluster.spec.failure_domains().iter();
             domains.filter(move |domain| domain_location(cluster, domain).secret == place.secret)
@@ -151,7 +151,7 @@ impl Survey {
         self.grants.get(secret?)
     }
 
-    pub fn site(&self, place: &Place) -> Result<&InfraSnapshot, Obstacle> {
+    pub fn site(&self, place: &InfraTarget) -> Result<&InfraSnapshot, Obstacle> {
         looked_up(self.sites.get(place))
     }
 
@@ -165,7 +165,7 @@ fn looked_up<T>(entry: Option<&Result<T, Obstacle>>) -> Result<&T, Obstacle> {
 }
 
 impl InfraSnapshot {
-    async fn read(reader: &Reader, place: &Place, machines: &[&str]) -> Result<Self, Obstacle> {
+    async fn read(reader: &Reader, place: &InfraTarget, machines: &[&str]) -> Result<Self, Obstacle> {
         let (namespace, server) = (place.namespace.as_str(), reader.client.server().to_owned());
         let is_everywhere = namespace.is_empty() && place.secret.is_none();
         if !is_everywhere && !is_dns_label(namespace) {
@@ -276,8 +276,8 @@ pub mod tests {
     use super::*;
     use crate::read::kinds::object;
 
-    pub fn here() -> Place {
-        Place { secret: None, namespace: "n".into() }
+    pub fn here() -> InfraTarget {
+        InfraTarget { secret: None, namespace: "n".into() }
     }
 
     pub fn vm_labels(namespace: &str, machine: &str) -> Value {

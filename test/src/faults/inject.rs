@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 use super::credentials::Credential;
 use super::guarded::Incident;
 use super::proxy::Effect;
-use super::referee::{Call, Purpose, WRITES};
 use super::replicas::Program;
+use super::request_checks::{Call, Purpose, WRITES};
 use super::stage::{Side, Stage};
 use super::wire::Flow;
 use super::workload::Workload;
@@ -96,7 +96,7 @@ impl Fault {
         Ok(match self {
             Self::Incident(_) => None,
             Self::Kill => {
-                let leader = stage.referee.leader(program);
+                let leader = stage.checks.leader(program);
                 leader.filter(|life| stage.replicas.signal(*life, Signal::KILL)).map(|life| life.to_string())
             }
             Self::KillBetweenWrites => trap(WRITES, Effect::KillAuthor, AMBUSH).await,
@@ -152,7 +152,7 @@ async fn freeze(
         return Ok(None);
     }
     eventually(|| async {
-        ensure!(stage.referee.leader(program) != Some(leader), "nobody has taken over from {leader}");
+        ensure!(stage.checks.leader(program) != Some(leader), "nobody has taken over from {leader}");
         Ok(())
     })
     .await?;

@@ -2,14 +2,14 @@
 //! of `docs/reliability.md`.
 
 mod convergence;
+mod crash_points;
 mod credentials;
-mod gauntlet;
 mod guarded;
 mod inject;
 mod invariants;
 mod proxy;
-mod referee;
 mod replicas;
+mod request_checks;
 mod stage;
 mod wire;
 mod workload;
@@ -89,7 +89,7 @@ impl<'a> Runner<'a> {
         let rounds = async {
             self.workload.add_machine_and_service().await?;
             convergence::wait(self.stage, crate::wait::PATIENCE).await?;
-            gauntlet::run(self.stage, &self.workload).await?;
+            crash_points::run(self.stage, &self.workload).await?;
             self.guarded.create().await;
             within(crate::wait::PATIENCE, || self.guarded.check_whole()).await?;
             while self.total() < count || !self.has_hit(Incident::ALL.map(Fault::Incident)) {
@@ -136,7 +136,7 @@ impl<'a> Runner<'a> {
         let mut lines: Vec<_> =
             self.hits.borrow().iter().map(|(kind, n)| format!("{n:6} {kind:?}")).collect();
         lines.push(format!("{:6} in all, during {} changes", self.total(), self.workload.changes()));
-        lines.push(self.stage.referee.summary());
+        lines.push(self.stage.checks.summary());
         lines.push(format!("Converged in {:.1?}", self.convergence.borrow()));
         lines.join("\n")
     }

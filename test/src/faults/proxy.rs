@@ -1,5 +1,5 @@
 //! Stands between the replicas and the API servers. It ends TLS, speaks HTTP/2, shows each request to the
-//! referee, and springs traps.
+//! request checks, and springs traps.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -21,8 +21,8 @@ use tokio::sync::oneshot;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::referee::{Call, Purpose, RETRY_AFTER_SECONDS, Referee, WRITES};
 use super::replicas::{Program, Replicas};
+use super::request_checks::{Call, Purpose, RETRY_AFTER_SECONDS, RequestChecks, WRITES};
 use super::stage::Side;
 use super::wire::{Flow, Wire};
 use crate::network::{self, GATEWAY};
@@ -60,7 +60,7 @@ struct OpenWatch {
 pub struct Proxy {
     identity: Identity,
     replicas: Arc<Replicas>,
-    referee: Arc<Referee>,
+    checks: Arc<RequestChecks>,
     wires: Mutex<Vec<Arc<Wire>>>,
     watches: Mutex<Vec<OpenWatch>>,
     traps: Mutex<Vec<Trap>>,
@@ -74,11 +74,11 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn new(replicas: Arc<Replicas>, referee: Arc<Referee>) -> Result<Arc<Self>> {
+    pub fn new(replicas: Arc<Replicas>, checks: Arc<RequestChecks>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             identity: pki::issue(["kubernetes"])?,
             replicas,
-            referee,
+            checks,
             wires: Mutex::default(),
             watches: Mutex::default(),
             traps: Mutex::default(),
@@ -188,7 +188,7 @@ impl Proxy {
         let body = axum::body::to_bytes(Body::new(body), usize::MAX).await?;
         let target = head.uri.path_and_query().context("no path")?.to_string();
         let call = Call { wire, method: head.method.clone(), target, body, sent_at };
-        self.referee.arrived(&call);
+        self.checks.arrived(&call);
 
         let token = head.headers.get(AUTHORIZATION).context("no credentials")?.to_str()?;
         let token = token.trim_start_matches("Bearer ");
@@ -203,7 +203,7 @@ impl Proxy {
             match effect {
                 Effect::Refuse(code) => {
                     if report() {
-                        self.referee.refused(&call, code);
+                        self.checks.refused(&call, code);
                         return refusal(code);
                     }
                 }
@@ -231,7 +231,7 @@ impl Proxy {
         if !reply.status().is_success() {
             return Ok(reply);
         }
-        self.referee.succeeded(&call);
+        self.checks.succeeded(&call);
         if let (Some(last_writes), Some(author)) = (self.last_writes.lock().as_mut(), call.wire.author)
             && WRITES.contains(&call.purpose())
         {

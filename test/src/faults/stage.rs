@@ -11,8 +11,8 @@ use super::credentials::Credential;
 use super::guarded;
 use super::invariants::{self, Breaches};
 use super::proxy::Proxy;
-use super::referee::Referee;
 use super::replicas::{Program, Replicas};
+use super::request_checks::RequestChecks;
 use super::workload::Wishes;
 use crate::api::Api;
 use crate::kinds::{CLUSTER, CLUSTER_API, KUBEVIRT, KV_CLUSTER, SERVICE_ACCOUNT};
@@ -50,7 +50,7 @@ pub struct Stage {
     pub(super) is_fleet: bool,
     pub(super) planes: tokio::sync::Mutex<[Plane; 3]>,
     pub(super) proxy: Arc<Proxy>,
-    pub(super) referee: Arc<Referee>,
+    pub(super) checks: Arc<RequestChecks>,
     pub(super) replicas: Arc<Replicas>,
     pub(super) tokens: Mutex<HashMap<Credential, String>>,
     pub(super) wishes: Arc<Mutex<Wishes>>,
@@ -65,8 +65,8 @@ impl Stage {
         let name = format!("faults-{}", crate::network::next_port());
         let planes: [Plane; 3] = tokio::try_join!(management(&name), infra(&name), tenant(&name))?.into();
         let (breaches, replicas) = (Breaches::default(), Arc::<Replicas>::default());
-        let referee = Referee::new(breaches.clone());
-        let proxy = Proxy::new(replicas.clone(), referee.clone())?;
+        let checks = RequestChecks::new(breaches.clone());
+        let proxy = Proxy::new(replicas.clone(), checks.clone())?;
         let mut tasks = Vec::new();
         for (side, plane) in Side::ALL.into_iter().zip(&planes) {
             tasks.push(proxy.clone().listen(side, plane).await?);
@@ -81,7 +81,7 @@ impl Stage {
             is_fleet,
             planes,
             proxy,
-            referee,
+            checks,
             replicas,
             tokens,
             wishes,

@@ -23,7 +23,7 @@ use super::findings::Findings;
 use super::flags::flag;
 use crate::flags::Doctor;
 use crate::output;
-use crate::read::inventory::{Inventory, Place, find};
+use crate::read::inventory::{InfraTarget, Inventory, find};
 use crate::read::kinds::{Cluster, KubeVirt, KubevirtMachine, Status, VirtApi};
 use crate::read::reader::{Reader, Seen, known};
 use crate::read::rights::{self, Right};
@@ -43,7 +43,7 @@ pub struct Facts {
     pub provider: Provider,
     /// By infra Secret, for the clusters that answered.
     pub infras: BTreeMap<Option<Key>, Infra>,
-    pub namespaces: BTreeMap<Place, Namespace>,
+    pub namespaces: BTreeMap<InfraTarget, Namespace>,
     /// Whether each key Secret that an ssh check would use holds a key that it takes.
     pub ssh_keys: BTreeMap<Key, Seen<bool>>,
     pub ccms: Seen<Vec<Deployment>>,
@@ -147,7 +147,7 @@ impl Facts {
     }
 
     /// The places that answered. Each other one leaves the check incomplete.
-    pub fn sites(&self, findings: &mut Findings) -> Vec<(&Place, &InfraSnapshot, &Infra)> {
+    pub fn sites(&self, findings: &mut Findings) -> Vec<(&InfraTarget, &InfraSnapshot, &Infra)> {
         if self.survey.sites.is_empty() {
             findings.not_checked("", "No infra cluster is known", "Name its Secret with --infra-secret");
         }
@@ -156,9 +156,9 @@ impl Facts {
 
     pub fn site<'a>(
         &'a self,
-        place: &'a Place,
+        place: &'a InfraTarget,
         findings: &mut Findings,
-    ) -> Option<(&'a Place, &'a InfraSnapshot, &'a Infra)> {
+    ) -> Option<(&'a InfraTarget, &'a InfraSnapshot, &'a Infra)> {
         let found = self.survey.site(place).ok().zip(self.infras.get(&place.secret));
         if found.is_none() {
             findings.not_checked(place.cluster(), "It could not be read", "See the check `credentials`");
@@ -198,7 +198,7 @@ fn plan(inventory: &Inventory, templates: &[KubevirtMachineTemplate]) -> Vec<(Ke
     inventory.pools.iter().filter_map(next).collect()
 }
 
-fn needs(survey: &Survey, place: &Place, right: &Right) -> bool {
+fn needs(survey: &Survey, place: &InfraTarget, right: &Right) -> bool {
     place.secret.is_some()
         && match (right.group.as_str(), right.resource.as_str()) {
             (_, "virtualmachines" | "secrets") => true,

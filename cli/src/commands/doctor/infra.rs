@@ -6,7 +6,7 @@ use capkv_runtime::client::Kind;
 
 use super::facts::{Facts, Infra, active};
 use super::findings::{Findings, named};
-use crate::read::inventory::{Place, domain_location};
+use crate::read::inventory::{InfraTarget, domain_location};
 use crate::read::kinds::KubevirtMachine;
 use crate::read::reader::{Obstacle, known};
 use crate::read::rights::{self, Right};
@@ -41,7 +41,7 @@ pub fn credentials(facts: &Facts, findings: &mut Findings) {
     }
 }
 
-fn missing_rights(subject: &str, place: &Place, lacking: &[Right], findings: &mut Findings) {
+fn missing_rights(subject: &str, place: &InfraTarget, lacking: &[Right], findings: &mut Findings) {
     let namespace = &place.namespace;
     let message = format!("In namespace {namespace} it may not {}", rights::describe(lacking));
     let remedy = format!(
@@ -67,7 +67,7 @@ fn is_essential(right: &Right) -> bool {
     )
 }
 
-fn misdirected(facts: &Facts, object: &impl Kind, place: &Place, findings: &mut Findings) {
+fn misdirected(facts: &Facts, object: &impl Kind, place: &InfraTarget, findings: &mut Findings) {
     if let Some(other) = facts.survey.site(place).ok().and_then(|site| site.other_cluster(object)) {
         findings.fail(
             named(object),
@@ -170,7 +170,7 @@ fn kubevirt_runs(infra: &Infra, subject: &str, findings: &mut Findings) {
 }
 
 /// Whether clusters have their home there, and all of them have their VMs elsewhere.
-fn is_only_a_home(facts: &Facts, place: &Place) -> bool {
+fn is_only_a_home(facts: &Facts, place: &InfraTarget) -> bool {
     let (survey, inventory) = (&facts.survey, &facts.survey.inventory);
     let planned = known(&facts.planned).iter().map(|(_, machine)| machine);
     let machines = inventory.kubevirt_machines.iter().chain(planned);

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{Secret, Service};
 
 use super::facts::Facts;
 use super::findings::{Findings, USE_OWN_RIGHTS, named};
-use crate::read::inventory::{Inventory, Place, cluster_location};
+use crate::read::inventory::{InfraTarget, Inventory, cluster_location};
 use crate::read::kinds::KubevirtCluster;
 use crate::read::reader::known;
 use crate::read::survey::{InfraSnapshot, TenantSnapshot, is_mirror, owns};
@@ -36,7 +36,7 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
 struct Search<'a> {
     facts: &'a Facts,
     owners: &'a Inventory,
-    place: &'a Place,
+    place: &'a InfraTarget,
     findings: &'a mut Findings,
 }
 

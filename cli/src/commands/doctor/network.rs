@@ -10,7 +10,7 @@ use ipnet::IpNet;
 
 use super::facts::{Facts, Infra};
 use super::findings::{Findings, named};
-use crate::read::inventory::{Place, domain_location};
+use crate::read::inventory::{InfraTarget, domain_location};
 use crate::read::kinds::Cluster;
 use crate::read::reader::known;
 use crate::read::survey::{InfraSnapshot, ingress, is_load_balancer};
@@ -109,7 +109,7 @@ fn tenant_ranges(cluster: &Cluster, findings: &mut Findings) -> Vec<(&'static st
 
 /// The ranges come first. Addresses in use follow, which show an overlap to credentials that see no ranges.
 fn infra_ranges(
-    place: &Place,
+    place: &InfraTarget,
     site: &InfraSnapshot,
     infra: &Infra,
     findings: &mut Findings,

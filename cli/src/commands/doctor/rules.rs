@@ -9,7 +9,7 @@ use capkv_runtime::infra::refusal;
 use super::facts::Facts;
 use super::findings::{Findings, named};
 use super::flags::is_on;
-use crate::read::inventory::{Place, domain_location, recorded_namespace, template_namespace};
+use crate::read::inventory::{InfraTarget, domain_location, recorded_namespace, template_namespace};
 use crate::read::kinds::KubevirtMachine;
 use crate::read::reader::Obstacle;
 
@@ -80,7 +80,7 @@ fn placement(facts: &Facts, subject: &str, machine: &KubevirtMachine, findings: 
     namesake(facts, machine, &place, findings);
 }
 
-fn crossing(facts: &Facts, subject: &str, requester: &str, place: &Place, findings: &mut Findings) {
+fn crossing(facts: &Facts, subject: &str, requester: &str, place: &InfraTarget, findings: &mut Findings) {
     let grant = facts.survey.grant(place.secret.as_ref());
     let is_foreign = place.secret.as_ref().is_some_and(|secret| secret.namespace != requester);
     if facts
@@ -110,7 +110,7 @@ fn apart_from_services(
     facts: &Facts,
     subject: &str,
     machine: &KubevirtMachine,
-    place: &Place,
+    place: &InfraTarget,
     findings: &mut Findings,
 ) {
     let parent = facts.survey.inventory.parent(machine).filter(|parent| parent.spec.wants_service());
@@ -135,7 +135,7 @@ fn apart_from_services(
     }
 }
 
-fn namesake(facts: &Facts, machine: &KubevirtMachine, place: &Place, findings: &mut Findings) {
+fn namesake(facts: &Facts, machine: &KubevirtMachine, place: &InfraTarget, findings: &mut Findings) {
     let Some(name) = facts.survey.inventory.cluster_name(machine) else { return };
     let Some((_, site, _)) = facts.site(place, findings) else { return };
     let Some(vms) = findings.need(&site.vms, "VMs", place) else { return };

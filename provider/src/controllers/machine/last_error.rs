@@ -22,25 +22,25 @@ const REFUSAL: &str = "SyncVMI";
 /// Brings the remembered error up to date, and returns it. It is forgotten once the VM runs.
 pub fn follow(scope: &Scope<'_>, infra: &Connection) -> Option<String> {
     let Scope { context, pass, seen, .. } = scope;
-    let remembered = &scope.remembered.last_error;
+    let machine_state = &scope.machine_state.last_error;
     let vmi = seen.our_vmi();
     let runs = |vm: &VirtualMachine| {
         if seen.is_delivered() { vm.is_ready() } else { vmi.is_some_and(VirtualMachineInstance::is_running) }
     };
     let Some(vm) = seen.our_vm().filter(|vm| !runs(vm) && !seen.machine.is_deleting()) else {
-        *remembered.lock() = None;
+        *machine_state.lock() = None;
         return None;
     };
     let shown = readiness::sync_error(vm, vmi).filter(|condition| !readiness::is_ordinary_wait(condition));
     // Asked for in any case, so that the watch lasts through a crash loop.
     let logged = (!seen.is_delivered()).then(|| from_events(pass, infra, vm, vmi)).flatten();
-    let mut remembered = remembered.lock();
+    let mut machine_state = machine_state.lock();
     if let Some(error) = shown.map(|condition| condition.message.clone()).or(logged)
-        && remembered.replace(error.clone()).is_none()
+        && machine_state.replace(error.clone()).is_none()
     {
         context.warn(seen.machine.as_ref(), Reason::VMStartFailed, &readiness::shortened(&error));
     }
-    remembered.clone()
+    machine_state.clone()
 }
 
 /// Credentials that may not list Events find none.

@@ -29,7 +29,7 @@ pub async fn report(
         scope.pass.wake_after(now.duration_until(deadline).try_into().unwrap_or(OVERDUE_INTERVAL));
     }
     if plan.is_paused {
-        scope.remembered.gauge.set(None);
+        scope.machine_state.gauge.set(None);
         write_status(scope, &status::paused(scope.machine(), now)).await?;
     } else if !has_outdated_facts(performed) {
         let mut findings = plan.findings.clone();
@@ -57,9 +57,9 @@ fn condition_of<'a>(action: &Action, findings: &'a mut Findings) -> &'a mut Opti
 async fn tell(scope: &Scope<'_>, findings: &Findings<'_>, now: Timestamp) -> Result<()> {
     let machine = scope.machine();
     let Some((status, ready)) = status::status(&scope.seen, findings, now) else { return Ok(()) };
-    scope.remembered.gauge.set(Some(&ready));
+    scope.machine_state.gauge.set(Some(&ready));
     let is_progress = ready.severity == Severity::Waiting && status::is_progress(machine, &status);
-    let age = scope.remembered.last_report.lock().map_or(Duration::MAX, |time| time.elapsed());
+    let age = scope.machine_state.last_report.lock().map_or(Duration::MAX, |time| time.elapsed());
     match PROGRESS_INTERVAL.checked_sub(age) {
         Some(wait) if is_progress => scope.pass.wake_after(wait),
         _ => write_status(scope, &status).await?,
@@ -74,7 +74,7 @@ async fn tell(scope: &Scope<'_>, findings: &Findings<'_>, now: Timestamp) -> Res
 async fn write_status(scope: &Scope<'_>, status: &KubevirtMachineStatus) -> Result<()> {
     if scope.machine().status.as_ref() != Some(status) {
         scope.context.kubevirt_machines.merge_status(scope.pass, scope.machine(), status).await?;
-        *scope.remembered.last_report.lock() = Some(Instant::now());
+        *scope.machine_state.last_report.lock() = Some(Instant::now());
     }
     Ok(())
 }

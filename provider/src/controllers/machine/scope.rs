@@ -20,7 +20,7 @@ pub struct Scope<'a> {
     pub context: &'a Context<'a>,
     pub state: &'a State,
     pub pass: &'a Pass,
-    pub remembered: Arc<MachineState>,
+    pub machine_state: Arc<MachineState>,
     pub seen: MachineFacts,
     infra: Option<InfraClients>,
     pub tenant: Option<Tenant>,
@@ -43,9 +43,9 @@ impl<'a> Scope<'a> {
         seen: MachineFacts,
         infra: Option<InfraClients>,
     ) -> Self {
-        let remembered =
+        let machine_state =
             state.machines.get_or_start(pass, seen.machine.unique_id().into(), MachineState::default);
-        Self { context, state, pass, remembered, seen, infra, tenant: None, locks: Locks::default() }
+        Self { context, state, pass, machine_state, seen, infra, tenant: None, locks: Locks::default() }
     }
 
     pub fn machine(&self) -> &KubevirtMachine {

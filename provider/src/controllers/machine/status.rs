@@ -114,7 +114,7 @@ fn reported_addresses(
     node: Option<&Node>,
     stored: Option<&[MachineAddress]>,
 ) -> Option<Vec<MachineAddress>> {
-    let remembered = stored.map(|stored| {
+    let machine_state = stored.map(|stored| {
         let addresses = stored
             .iter()
             .map(|entry| NodeAddress { type_: entry.kind.clone(), address: entry.address.clone() });
@@ -124,7 +124,7 @@ fn reported_addresses(
         }
     });
     let entry = |kind: &str, address: String| MachineAddress { kind: kind.into(), address };
-    let ips = addresses::node_addresses(vmi, node.or(remembered.as_ref()));
+    let ips = addresses::node_addresses(vmi, node.or(machine_state.as_ref()));
     let hostname =
         vmi.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty()).unwrap_or(machine.name());
     (!ips.is_empty()).then(|| {

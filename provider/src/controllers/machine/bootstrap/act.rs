@@ -30,7 +30,7 @@ pub async fn write(scope: &Scope<'_>, UserData { source, target }: &UserData, is
         }
         update(scope, &existing, &data, is_unused).await?;
     }
-    *scope.remembered.user_data_sync.lock() = Some(UserDataSync { source: staleness, instance: None });
+    *scope.machine_state.user_data_sync.lock() = Some(UserDataSync { source: staleness, instance: None });
     Ok(())
 }
 
@@ -53,7 +53,7 @@ pub async fn refresh(
         Err(Blocked::UntilChange(_)) => {}
         Err(blocked) => return Err(blocked.into()),
     }
-    *scope.remembered.user_data_sync.lock() = Some(UserDataSync { source: staleness, instance });
+    *scope.machine_state.user_data_sync.lock() = Some(UserDataSync { source: staleness, instance });
     Ok(())
 }
 

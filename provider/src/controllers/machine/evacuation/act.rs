@@ -78,7 +78,7 @@ async fn take_turn(scope: &Scope<'_>) -> std::result::Result<Outcome, Failure> {
 }
 
 async fn end_turn(scope: &Scope<'_>) -> Result<Outcome> {
-    *scope.remembered.eviction_round.lock() = None;
+    *scope.machine_state.eviction_round.lock() = None;
     scope
         .patch_machine(
             &Patch::new().label(label::EVACUATING, None).annotation(annotation::DRAIN_DEADLINE, None),
@@ -143,7 +143,7 @@ async fn evict(scope: &Scope<'_>, subjects: &Subjects) -> Result<Outcome> {
     let remaining = remaining.as_ref().map_err(Clone::clone)?;
     let due: Vec<&Pod> = {
         let now = Instant::now();
-        let mut round = scope.remembered.eviction_round.lock();
+        let mut round = scope.machine_state.eviction_round.lock();
         round.take_if(|round| round.time_left(now).is_none());
         let round = round.get_or_insert_with(|| Round::begin(remaining, now));
         scope.pass.wake_after(round.time_left(now).unwrap_or_default());

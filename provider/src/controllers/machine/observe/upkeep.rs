@@ -46,7 +46,7 @@ pub async fn observe(scope: &mut Scope<'_>) -> Result<Facts> {
         context.secrets.follow(pass, &user_data.source);
     }
     facts.user_data_sync =
-        scope.remembered.user_data_sync.lock().as_ref().map(|sync| LastSync {
+        scope.machine_state.user_data_sync.lock().as_ref().map(|sync| LastSync {
             has_source_changed: sync.source.is_stale(),
             instance: sync.instance.clone(),
         });

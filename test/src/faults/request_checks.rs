@@ -75,7 +75,7 @@ impl fmt::Display for Call {
     }
 }
 
-pub struct Referee {
+pub struct RequestChecks {
     breaches: Breaches,
     /// Who last took each program's lease, and when.
     leaders: Mutex<HashMap<Program, (Life, Instant)>>,
@@ -85,7 +85,7 @@ pub struct Referee {
     patient_retries: AtomicUsize,
 }
 
-impl Referee {
+impl RequestChecks {
     pub fn new(breaches: Breaches) -> Arc<Self> {
         let (leaders, throttled, writes, patient_retries) = Default::default();
         Arc::new(Self { breaches, leaders, throttled, writes, patient_retries })
@@ -156,14 +156,14 @@ mod tests {
     #[test]
     fn a_deposed_leader_may_finish_a_write_and_start_none() {
         let breaches = Breaches::default();
-        let referee = Referee::new(breaches.clone());
+        let checks = RequestChecks::new(breaches.clone());
         let [old, new] = [1, 2].map(|pid| Life { program: Program::Ccm, pid: Pid::from_raw(pid).unwrap() });
         let takeover = Instant::now();
-        referee.leaders.lock().insert(Program::Ccm, (new, takeover));
+        checks.leaders.lock().insert(Program::Ccm, (new, takeover));
         let (before, after) = (takeover - Duration::from_millis(1), takeover + Duration::from_millis(1));
         for (author, sent_at, is_allowed) in [(new, after, true), (old, before, true), (old, after, false)] {
             let (wire, target) = (Wire::new(Side::Infra, Some(author)), "/api/v1/services".into());
-            referee.arrived(&Call { wire, method: Method::POST, target, body: Bytes::new(), sent_at });
+            checks.arrived(&Call { wire, method: Method::POST, target, body: Bytes::new(), sent_at });
             assert_eq!(breaches.check().is_ok(), is_allowed);
         }
     }
