@@ -1,0 +1,15 @@
+//! The `capkv` command.
+
+mod arguments;
+mod credentials;
+mod doctor;
+mod status;
+
+use capkv_lab::suite::Test;
+
+pub fn tests() -> Vec<Test> {
+    [arguments::tests(), credentials::tests(), doctor::tests(), status::tests(), status::in_both_layouts()]
+        .into_iter()
+        .flatten()
+        .collect()
+}

@@ -1,0 +1,12 @@
+//! What both controllers share: their life as processes, their limits, and what they survive.
+
+mod faults;
+mod limits;
+mod process;
+mod telemetry;
+
+use capkv_lab::suite::Test;
+
+pub fn tests() -> Vec<Test> {
+    [faults::tests(), limits::tests(), process::tests(), telemetry::tests()].into_iter().flatten().collect()
+}

@@ -1,0 +1,10 @@
+//! What the tests share: objects, clusters in both layouts, and readers of output.
+
+#[macro_use]
+pub mod layout;
+
+pub mod command;
+pub mod drill;
+pub mod fixtures;
+pub mod metrics;
+pub mod tenant;
