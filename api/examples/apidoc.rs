@@ -8,8 +8,10 @@ fn main() {
         "`infrastructure.cluster.x-k8s.io/v1alpha1`. A field marked * is required where its parent is given."
     );
     for crd in capkv_api::crds() {
-        let (kind, schema) =
-            (text(&crd["spec"]["names"]["kind"]), &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
+        let (kind, schema) = (
+            text(&crd["spec"]["names"]["kind"]),
+            &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"],
+        );
         println!(
             "\n## {kind}\n\n{}\n\n| Field | Type | Meaning |\n|---|---|---|",
             text(&schema["description"])
@@ -27,8 +29,9 @@ fn print_fields(path: &str, schema: &Value) {
             continue;
         }
         let (suffix, inner) = field.get("items").map_or(("", field), |items| ("[]", items));
-        let is_required =
-            schema["required"].as_array().is_some_and(|all| all.iter().any(|required| required == name));
+        let is_required = schema["required"]
+            .as_array()
+            .is_some_and(|all| all.iter().any(|required| required == name));
         let path = format!("{path}.{name}{suffix}");
         println!(
             "| `{path}`{} | {} | {description} |",

@@ -59,12 +59,20 @@ impl AddressRule {
 /// counts only if the VMI reports it somewhere, because a Node is the tenant's word. One that the kubelet
 /// was given is the only internal one, as with other cloud providers.
 pub fn node_addresses(vmi: &VirtualMachineInstance, node: Option<&Node>) -> Vec<(AddressKind, IpAddr)> {
-    let own: Vec<_> = node.into_iter().flat_map(kubelet_ips).filter(|ip| is_reported(vmi, *ip)).collect();
+    let own: Vec<_> = node
+        .into_iter()
+        .flat_map(kubelet_ips)
+        .filter(|ip| is_reported(vmi, *ip))
+        .collect();
     let is_exclusive =
         !own.is_empty() && node.is_some_and(|node| node.annotation(PROVIDED_NODE_IP).is_some());
     let others = ruled(vmi).filter(|(kind, _)| !(is_exclusive && *kind == AddressKind::InternalIP));
     let mut addresses = Vec::new();
-    for (kind, ip) in own.into_iter().map(|ip| (AddressKind::InternalIP, ip)).chain(others) {
+    for (kind, ip) in own
+        .into_iter()
+        .map(|ip| (AddressKind::InternalIP, ip))
+        .chain(others)
+    {
         if addresses.len() < MAX_ADDRESSES && addresses.iter().all(|(_, known)| *known != ip) {
             addresses.push((kind, ip));
         }
@@ -96,12 +104,21 @@ pub fn pod_addresses(vmi: &VirtualMachineInstance) -> Vec<IpAddr> {
 
 /// Whether the VMI has this address on any interface.
 pub fn is_reported(vmi: &VirtualMachineInstance, ip: IpAddr) -> bool {
-    interfaces(vmi).flat_map(usable_ips).any(|reported| reported == ip)
+    interfaces(vmi)
+        .flat_map(usable_ips)
+        .any(|reported| reported == ip)
 }
 
 fn kubelet_ips(node: &Node) -> Vec<IpAddr> {
-    let stated = node.annotation(PROVIDED_NODE_IP).or(node.internal_ips().next()).unwrap_or_default();
-    stated.split(',').take(2).filter_map(|text| text.trim().parse().ok()).collect()
+    let stated = node
+        .annotation(PROVIDED_NODE_IP)
+        .or(node.internal_ips().next())
+        .unwrap_or_default();
+    stated
+        .split(',')
+        .take(2)
+        .filter_map(|text| text.trim().parse().ok())
+        .collect()
 }
 
 /// The address of one family, on the first network or a chosen one, that load-balancer traffic may go to.
@@ -116,8 +133,9 @@ pub fn backend_ip(
     is_believed: bool,
     vouched_for: impl Fn(&IpAddr) -> bool,
 ) -> Option<IpAddr> {
-    attached(vmi).filter(|interface| network.is_none_or(|name| name == interface.name)).find_map(
-        |interface| {
+    attached(vmi)
+        .filter(|interface| network.is_none_or(|name| name == interface.name))
+        .find_map(|interface| {
             let mut ips = usable_ips(interface).filter(|ip| ip.is_ipv6() == ipv6);
             // On the pod network KubeVirt prefers the Pod's own address to the agent's.
             if is_believed
@@ -127,13 +145,14 @@ pub fn backend_ip(
             } else {
                 ips.find(&vouched_for)
             }
-        },
-    )
+        })
 }
 
 /// What the rules let through, in an order that does not depend on the guest agent's.
 fn ruled(vmi: &VirtualMachineInstance) -> impl Iterator<Item = (AddressKind, IpAddr)> {
-    let stated = vmi.annotation(annotation::ADDRESS_RULES).and_then(|text| serde_json::from_str(text).ok());
+    let stated = vmi
+        .annotation(annotation::ADDRESS_RULES)
+        .and_then(|text| serde_json::from_str(text).ok());
     let rules: Vec<AddressRule> = stated.unwrap_or_default();
     let mut ranked = Vec::new();
     for (position, interface) in attached(vmi).enumerate() {
@@ -157,16 +176,25 @@ fn interfaces(vmi: &VirtualMachineInstance) -> impl Iterator<Item = &Interface> 
 
 /// The pod network, then the others as the spec lists them. The guest's own bridges and tunnels have no name.
 fn attached(vmi: &VirtualMachineInstance) -> impl Iterator<Item = &Interface> {
-    let mut named: Vec<_> = interfaces(vmi).filter(|interface| !interface.name.is_empty()).collect();
+    let mut named: Vec<_> = interfaces(vmi)
+        .filter(|interface| !interface.name.is_empty())
+        .collect();
     named.sort_by_key(|interface| {
-        let position = vmi.spec.networks.iter().position(|network| network.name == interface.name);
+        let position = vmi
+            .spec
+            .networks
+            .iter()
+            .position(|network| network.name == interface.name);
         (!is_on_pod_network(vmi, interface), position.unwrap_or(usize::MAX))
     });
     named.into_iter()
 }
 
 fn is_on_pod_network(vmi: &VirtualMachineInstance, interface: &Interface) -> bool {
-    vmi.spec.networks.iter().any(|network| network.name == interface.name && network.pod.is_some())
+    vmi.spec
+        .networks
+        .iter()
+        .any(|network| network.name == interface.name && network.pod.is_some())
 }
 
 /// Made from a MAC address, and so not the one that anybody assigned.
@@ -208,7 +236,11 @@ mod tests {
 
     fn shown(vmi: &VirtualMachineInstance, node: Value) -> String {
         let addresses = node_addresses(vmi, Some(&serde_json::from_value(node).unwrap()));
-        addresses.iter().map(|(kind, ip)| format!("{:.1}{ip}", kind.as_str())).collect::<Vec<_>>().join(" ")
+        addresses
+            .iter()
+            .map(|(kind, ip)| format!("{:.1}{ip}", kind.as_str()))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]
@@ -230,14 +262,18 @@ mod tests {
     #[test]
     fn the_order_is_stable_and_each_family_leads() {
         let slaac = "fd00::1:ff:fe00:1";
-        for reported in
-            [[slaac, "10.0.0.9", "fd00:1::5", "10.0.0.3"], ["10.0.0.3", "fd00:1::5", "10.0.0.9", slaac]]
-        {
+        for reported in [
+            [slaac, "10.0.0.9", "fd00:1::5", "10.0.0.3"],
+            ["10.0.0.3", "fd00:1::5", "10.0.0.9", slaac],
+        ] {
             let vmi = vmi(json!([
                 { "name": "lan", "ipAddress": "192.0.2.7" },
                 { "name": "pod", "ipAddress": "10.0.0.9", "ipAddresses": reported },
             ]));
-            assert_eq!(shown(&vmi, json!({})), format!("I10.0.0.9 Ifd00:1::5 I10.0.0.3 I{slaac} I192.0.2.7"));
+            assert_eq!(
+                shown(&vmi, json!({})),
+                format!("I10.0.0.9 Ifd00:1::5 I10.0.0.3 I{slaac} I192.0.2.7")
+            );
         }
     }
 
@@ -268,7 +304,10 @@ mod tests {
     #[test]
     fn a_guest_cannot_overflow_the_list() {
         let many: Vec<_> = (0..300).map(|n| format!("fd00::{n:x}")).collect();
-        assert_eq!(node_ips(&vmi(json!([{ "name": "pod", "ipAddresses": many }]))).len(), MAX_ADDRESSES);
+        assert_eq!(
+            node_ips(&vmi(json!([{ "name": "pod", "ipAddresses": many }]))).len(),
+            MAX_ADDRESSES
+        );
     }
 
     #[test]
@@ -276,16 +315,26 @@ mod tests {
         let vmi = vmi(json!([
             { "name": "pod", "ipAddresses": ["10.0.0.2", "fd00::2"], "infoSource": "domain, guest-agent" },
         ]));
-        assert_eq!(backend_ip(&vmi, None, false, true, |_| false), Some(ip("10.0.0.2")));
+        assert_eq!(
+            backend_ip(&vmi, None, false, true, |_| false),
+            Some(ip("10.0.0.2"))
+        );
         assert_eq!(backend_ip(&vmi, None, true, true, |_| false), Some(ip("fd00::2")));
-        assert_eq!(backend_ip(&vmi, None, false, false, |_| false), None, "its API server is not believed");
+        assert_eq!(
+            backend_ip(&vmi, None, false, false, |_| false),
+            None,
+            "its API server is not believed"
+        );
     }
 
     #[test]
     fn the_guest_agents_word_needs_vouching_for() {
         let reported =
             |source| vmi(json!([{ "name": "lan", "ipAddress": "192.0.2.7", "infoSource": source }]));
-        assert_eq!(backend_ip(&reported("domain, guest-agent"), None, false, true, |_| false), None);
+        assert_eq!(
+            backend_ip(&reported("domain, guest-agent"), None, false, true, |_| false),
+            None
+        );
         assert_eq!(
             backend_ip(&reported("domain, guest-agent"), None, false, true, |_| true),
             Some(ip("192.0.2.7"))

@@ -59,7 +59,10 @@ pub struct ClusterInitialization {
 
 impl Cluster {
     pub fn initialization(&self) -> ClusterInitialization {
-        self.status.as_ref().map(|status| status.initialization).unwrap_or_default()
+        self.status
+            .as_ref()
+            .map(|status| status.initialization)
+            .unwrap_or_default()
     }
 }
 
@@ -80,7 +83,9 @@ impl Machine {
 
     /// Whether Cluster API has ever found its Node.
     pub fn has_joined(&self) -> bool {
-        self.status.as_ref().is_some_and(|status| status.node_ref.is_some())
+        self.status
+            .as_ref()
+            .is_some_and(|status| status.node_ref.is_some())
     }
 }
 

@@ -67,7 +67,10 @@ pub struct DomainSpec {
 pub struct KubeStellar {
     /// The value of the label capk.cluster.x-k8s.io/destination on the VMs and their Secrets, by which a
     /// BindingPolicy sends them to one cluster.
-    #[schemars(length(max = 63), regex(pattern = r"^[A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?$"))]
+    #[schemars(
+        length(max = 63),
+        regex(pattern = r"^[A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?$")
+    )]
     pub destination: String,
 }
 
@@ -103,11 +106,18 @@ pub enum DeletionPolicy {
 
 impl KubevirtClusterSpec {
     pub fn endpoint_host(&self) -> Option<&str> {
-        self.control_plane_endpoint.as_ref()?.host.as_deref().filter(|host| !host.is_empty())
+        self.control_plane_endpoint
+            .as_ref()?
+            .host
+            .as_deref()
+            .filter(|host| !host.is_empty())
     }
 
     pub fn endpoint_port(&self) -> Option<i64> {
-        self.control_plane_endpoint.as_ref()?.port.filter(|port| *port != 0)
+        self.control_plane_endpoint
+            .as_ref()?
+            .port
+            .filter(|port| *port != 0)
     }
 
     pub fn service_metadata(&self) -> Option<&InfraMetadata> {

@@ -68,7 +68,12 @@ pub fn merge_transient(
     let stays = |condition: &&Condition| {
         !transient.contains(&condition.kind.as_str()) || find(&fresh, &condition.kind).is_some()
     };
-    merge(&stored.iter().filter(stays).cloned().collect::<Vec<_>>(), fresh, generation, now)
+    merge(
+        &stored.iter().filter(stays).cloned().collect::<Vec<_>>(),
+        fresh,
+        generation,
+        now,
+    )
 }
 
 /// Lays `fresh` over `stored`. A transition time moves only when a status does, and conditions of

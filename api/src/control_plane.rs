@@ -16,7 +16,11 @@ impl Signs {
     /// Whether this member's API server answers. Some distributions list another address than their members',
     /// such as a load balancer's. Then the Node has to tell.
     pub fn answers(self, all: &[Self]) -> bool {
-        if all.iter().any(|member| member.is_listed) { self.is_listed } else { self.has_ready_node }
+        if all.iter().any(|member| member.is_listed) {
+            self.is_listed
+        } else {
+            self.has_ready_node
+        }
     }
 }
 

@@ -15,7 +15,10 @@ use crate::remediation::{KubevirtRemediation, KubevirtRemediationTemplate};
 pub fn crds() -> Vec<Value> {
     let address = r#".status.addresses[?(@.type=="InternalIP")].address"#;
     vec![
-        crd::<KubevirtCluster>(&[], status_columns(column("Endpoint", ".spec.controlPlaneEndpoint.host"))),
+        crd::<KubevirtCluster>(
+            &[],
+            status_columns(column("Endpoint", ".spec.controlPlaneEndpoint.host")),
+        ),
         crd::<KubevirtClusterTemplate>(&["kct"], vec![age()]),
         crd::<KubevirtMachine>(&[], status_columns(column("Address", address))),
         crd::<KubevirtMachineTemplate>(&[], vec![age()]),

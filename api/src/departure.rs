@@ -67,9 +67,16 @@ impl Guest {
             (Way::Restart, quorum.can_spare())
         } else {
             // One that is down already makes nothing worse by going first.
-            (Way::Replace, quorum.others_are_steady() || (!quorum.answers && quorum.can_spare()))
+            (
+                Way::Replace,
+                quorum.others_are_steady() || (!quorum.answers && quorum.can_spare()),
+            )
         };
-        if is_safe_now { way } else { Way::Wait(Obstacle::OthersUnsteady) }
+        if is_safe_now {
+            way
+        } else {
+            Way::Wait(Obstacle::OthersUnsteady)
+        }
     }
 }
 
@@ -96,7 +103,12 @@ pub enum Obstacle {
 
 /// The command that has Cluster API replace the members of a control plane, each new one before an old one goes.
 pub fn rollout_command(namespace: &str, kind: &str, name: &str) -> String {
-    let kind = if kind.is_empty() { "KubeadmControlPlane" } else { kind }.to_lowercase();
+    let kind = if kind.is_empty() {
+        "KubeadmControlPlane"
+    } else {
+        kind
+    }
+    .to_lowercase();
     let name = if name.is_empty() { "NAME" } else { name };
     let patch = r#"{"spec":{"rollout":{"after":"'$(date -u +%FT%TZ)'"}}}"#;
     format!("kubectl patch -n {namespace} {kind} {name} --type merge -p '{patch}'")
@@ -111,7 +123,10 @@ mod tests {
 
     #[test]
     fn the_networks_decide_whether_an_address_stays() {
-        let (pod, lan) = (json!({ "name": "default", "pod": {} }), json!({ "name": "lan", "multus": {} }));
+        let (pod, lan) = (
+            json!({ "name": "default", "pod": {} }),
+            json!({ "name": "lan", "multus": {} }),
+        );
         let fixed = json!({ "cloudInit": { "networkDataSecretRef": { "name": "fixed" } } });
         let none = json!({});
         let annotated = json!({ BRIDGE_MIGRATION: "" });
@@ -122,7 +137,14 @@ mod tests {
             (json!([pod]), "bridge", &annotated, &none, false, (true, false)),
             (json!([pod]), "masquerade", &none, &none, false, (true, true)),
             (json!([pod, lan]), "bridge", &none, &fixed, false, (false, false)),
-            (json!([pod, lan]), "masquerade", &none, &fixed, false, (true, true)),
+            (
+                json!([pod, lan]),
+                "masquerade",
+                &none,
+                &fixed,
+                false,
+                (true, true),
+            ),
             (json!([lan]), "bridge", &none, &none, false, (true, false)),
             (json!([lan]), "bridge", &none, &fixed, false, (true, true)),
         ] {
@@ -136,36 +158,94 @@ mod tests {
             let cluster = parse(&json!({ "networkKeepsAddresses": is_promised }));
             let (machine, vm) = (KubevirtMachine::default(), VirtualMachine::default());
             let guest = Guest::of(&machine, &parse(spec), Some(&cluster), &vm, &parse(&vmi));
-            assert_eq!((guest.keeps_address_on_migration, guest.keeps_address_on_restart), expected, "{vmi}");
+            assert_eq!(
+                (guest.keeps_address_on_migration, guest.keeps_address_on_restart),
+                expected,
+                "{vmi}"
+            );
         }
     }
 
     #[test]
     fn a_member_leaves_only_in_a_way_that_etcd_survives() {
         let readdressed = Guest::default();
-        let kept = Guest { keeps_address_on_migration: true, keeps_address_on_restart: true, ..readdressed };
-        let (only, unsteady) = (Way::Wait(Obstacle::OnlyMember), Way::Wait(Obstacle::OthersUnsteady));
+        let kept = Guest {
+            keeps_address_on_migration: true,
+            keeps_address_on_restart: true,
+            ..readdressed
+        };
+        let (only, unsteady) = (
+            Way::Wait(Obstacle::OnlyMember),
+            Way::Wait(Obstacle::OthersUnsteady),
+        );
         for (guest, (members, desired, steady, answers), expected) in [
             (readdressed, (1, 1, 0, true), only),
             (kept, (1, 0, 0, true), only),
-            (Guest { can_migrate: true, ..readdressed }, (1, 1, 0, true), only),
-            (Guest { can_migrate: true, ..kept }, (1, 1, 0, true), Way::Migrate),
-            (Guest { may_lose_data: true, ..readdressed }, (1, 1, 0, true), Way::Restart),
+            (
+                Guest {
+                    can_migrate: true,
+                    ..readdressed
+                },
+                (1, 1, 0, true),
+                only,
+            ),
+            (
+                Guest {
+                    can_migrate: true,
+                    ..kept
+                },
+                (1, 1, 0, true),
+                Way::Migrate,
+            ),
+            (
+                Guest {
+                    may_lose_data: true,
+                    ..readdressed
+                },
+                (1, 1, 0, true),
+                Way::Restart,
+            ),
             (readdressed, (1, 3, 0, true), unsteady),
             (kept, (2, 2, 1, true), Way::Replace),
             (readdressed, (2, 3, 1, true), unsteady),
             (readdressed, (3, 3, 2, true), Way::Replace),
-            (Guest { can_migrate: true, ..readdressed }, (3, 3, 2, true), Way::Replace),
-            (Guest { forgets_on_restart: true, ..kept }, (3, 3, 2, true), Way::Replace),
+            (
+                Guest {
+                    can_migrate: true,
+                    ..readdressed
+                },
+                (3, 3, 2, true),
+                Way::Replace,
+            ),
+            (
+                Guest {
+                    forgets_on_restart: true,
+                    ..kept
+                },
+                (3, 3, 2, true),
+                Way::Replace,
+            ),
             (kept, (3, 3, 2, true), Way::Restart),
             (kept, (3, 3, 1, true), unsteady),
             (readdressed, (3, 3, 1, true), unsteady),
-            (Guest { can_migrate: true, ..kept }, (3, 3, 1, true), unsteady),
+            (
+                Guest {
+                    can_migrate: true,
+                    ..kept
+                },
+                (3, 3, 1, true),
+                unsteady,
+            ),
             (kept, (5, 5, 3, true), Way::Restart),
             (readdressed, (5, 5, 3, true), unsteady),
             (readdressed, (5, 5, 3, false), Way::Replace),
         ] {
-            let quorum = Quorum { members, desired, steady, answers };
+            let quorum = Quorum {
+                members,
+                desired,
+                steady,
+                answers,
+            };
             assert_eq!(guest.way_out(Some(quorum)), expected, "{guest:?} {quorum:?}");
         }
     }

@@ -44,7 +44,10 @@ struct Destination {
 
 impl Binding {
     pub fn keep_vms(&mut self) {
-        self.spec.workload.namespace_scope.retain(|selected| selected.resource == "virtualmachines");
+        self.spec
+            .workload
+            .namespace_scope
+            .retain(|selected| selected.resource == "virtualmachines");
         self.metadata.generation = None;
     }
 }
@@ -75,8 +78,10 @@ pub fn presumed_instance(
     if !vm.is_ready() {
         return None;
     }
-    let provided =
-        node.and_then(|node| node.annotation(PROVIDED_NODE_IP)).into_iter().flat_map(|list| list.split(','));
+    let provided = node
+        .and_then(|node| node.annotation(PROVIDED_NODE_IP))
+        .into_iter()
+        .flat_map(|list| list.split(','));
     let ips = provided.chain(node.into_iter().flat_map(Node::internal_ips));
     let interface = Interface {
         name: network.unwrap_or("default").into(),
@@ -84,10 +89,25 @@ pub fn presumed_instance(
         info_source: "guest-agent".into(),
         ..Interface::default()
     };
-    let ObjectMeta { name, namespace, uid, labels, .. } = vm.metadata.clone();
+    let ObjectMeta {
+        name,
+        namespace,
+        uid,
+        labels,
+        ..
+    } = vm.metadata.clone();
     Some(VirtualMachineInstance {
-        metadata: ObjectMeta { name, namespace, uid, labels, ..ObjectMeta::default() },
-        spec: VmiSpec { hostname: vm.spec.template.spec.hostname.clone(), ..VmiSpec::default() },
+        metadata: ObjectMeta {
+            name,
+            namespace,
+            uid,
+            labels,
+            ..ObjectMeta::default()
+        },
+        spec: VmiSpec {
+            hostname: vm.spec.template.spec.hostname.clone(),
+            ..VmiSpec::default()
+        },
         status: Some(VmiStatus {
             phase: "Running".into(),
             conditions: vec![Condition {

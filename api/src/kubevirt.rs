@@ -93,8 +93,14 @@ pub struct Claim {
 impl Volume {
     /// A DataVolume's claim has its name.
     pub fn claim(&self) -> Option<&str> {
-        let direct = self.persistent_volume_claim.as_ref().map(|claim| claim.claim_name.as_str());
-        self.data_volume.as_ref().map(|data_volume| data_volume.name.as_str()).or(direct)
+        let direct = self
+            .persistent_volume_claim
+            .as_ref()
+            .map(|claim| claim.claim_name.as_str());
+        self.data_volume
+            .as_ref()
+            .map(|data_volume| data_volume.name.as_str())
+            .or(direct)
     }
 }
 
@@ -162,13 +168,17 @@ fn pod_is_ending(conditions: &[Condition], has_probe: bool) -> Option<&Condition
 }
 
 fn is_paused(conditions: &[Condition]) -> bool {
-    conditions.iter().any(|condition| condition.kind == "Paused" && condition.is_true())
+    conditions
+        .iter()
+        .any(|condition| condition.kind == "Paused" && condition.is_true())
 }
 
 /// The hostname that is stated, else the name up to its first dot.
 fn guest_hostname<'a>(stated: Option<&'a str>, name: &'a str) -> &'a str {
     let label = name.split('.').next().unwrap_or_default();
-    stated.filter(|hostname| !hostname.is_empty()).unwrap_or(&label[..label.floor_char_boundary(63)])
+    stated
+        .filter(|hostname| !hostname.is_empty())
+        .unwrap_or(&label[..label.floor_char_boundary(63)])
 }
 
 impl VirtualMachine {
@@ -184,7 +194,9 @@ impl VirtualMachine {
 
     /// A migration's handover does not interrupt this.
     pub fn is_ready(&self) -> bool {
-        let Some(status) = self.status.as_ref().filter(|_| !self.is_deleting()) else { return false };
+        let Some(status) = self.status.as_ref().filter(|_| !self.is_deleting()) else {
+            return false;
+        };
         let has_probe = self.spec.template.spec.readiness_probe.is_some();
         let is_at_handover = match self.state() {
             "Migrating" => {
@@ -213,7 +225,10 @@ impl VirtualMachine {
     /// The Secret that the guest's user data comes from. KubeVirt uses the first cloud-init volume only.
     pub fn user_data_secret(&self) -> Option<&str> {
         let cloud_init = self.spec.template.spec.volumes.iter().find_map(|volume| {
-            volume.cloud_init_config_drive.as_ref().or(volume.cloud_init_no_cloud.as_ref())
+            volume
+                .cloud_init_config_drive
+                .as_ref()
+                .or(volume.cloud_init_no_cloud.as_ref())
         })?;
         cloud_init.secret_ref.as_ref().map(|secret| secret.name.as_str())
     }
@@ -229,10 +244,14 @@ impl VirtualMachine {
         let VmiTemplateSpec { domain, volumes, .. } = &self.spec.template.spec;
         let mut disks: Vec<&Disk> = domain.devices.disks.iter().collect();
         disks.sort_by_key(|disk| disk.boot_order.unwrap_or(u32::MAX));
-        let with_disk =
-            disks.iter().filter_map(|disk| volumes.iter().find(|volume| volume.name == disk.name));
-        let is_cdrom =
-            |volume: &Volume| disks.iter().any(|disk| disk.name == volume.name && disk.cdrom.is_some());
+        let with_disk = disks
+            .iter()
+            .filter_map(|disk| volumes.iter().find(|volume| volume.name == disk.name));
+        let is_cdrom = |volume: &Volume| {
+            disks
+                .iter()
+                .any(|disk| disk.name == volume.name && disk.cdrom.is_some())
+        };
         let has_claim = volumes.iter().any(|volume| volume.claim().is_some());
         // KubeVirt gives the other volumes disks too, after those that are listed.
         with_disk
@@ -245,7 +264,11 @@ impl VirtualMachine {
     }
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
-        self.status.as_ref()?.conditions.iter().find(|condition| condition.kind == kind)
+        self.status
+            .as_ref()?
+            .conditions
+            .iter()
+            .find(|condition| condition.kind == kind)
     }
 }
 
@@ -323,12 +346,20 @@ pub struct Interface {
 
 impl VirtualMachineInstance {
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
-        self.status.as_ref()?.conditions.iter().find(|condition| condition.kind == kind)
+        self.status
+            .as_ref()?
+            .conditions
+            .iter()
+            .find(|condition| condition.kind == kind)
     }
 
     /// Running, and not on its way out.
     pub fn is_running(&self) -> bool {
-        !self.is_deleting() && self.status.as_ref().is_some_and(|status| status.phase == "Running")
+        !self.is_deleting()
+            && self
+                .status
+                .as_ref()
+                .is_some_and(|status| status.phase == "Running")
     }
 
     /// A migration's handover does not interrupt this.
@@ -355,17 +386,28 @@ impl VirtualMachineInstance {
     }
 
     pub fn host(&self) -> Option<&str> {
-        self.status.as_ref()?.node_name.as_deref().filter(|host| !host.is_empty())
+        self.status
+            .as_ref()?
+            .node_name
+            .as_deref()
+            .filter(|host| !host.is_empty())
     }
 
     /// Whether the guest has a private address on the pod network, the same in every VM.
     pub fn is_masqueraded(&self) -> bool {
-        self.spec.domain.devices.interfaces.iter().any(|interface| interface.masquerade.is_some())
+        self.spec
+            .domain
+            .devices
+            .interfaces
+            .iter()
+            .any(|interface| interface.masquerade.is_some())
     }
 
     /// Its guest has stopped for good.
     pub fn has_ended(&self) -> bool {
-        self.status.as_ref().is_some_and(|status| ["Succeeded", "Failed"].contains(&status.phase.as_str()))
+        self.status
+            .as_ref()
+            .is_some_and(|status| ["Succeeded", "Failed"].contains(&status.phase.as_str()))
     }
 
     /// The host that this must leave, if KubeVirt leaves that to us.
@@ -426,9 +468,18 @@ mod tests {
             (json!([]), true),
             (json!([{ "name": "seed" }]), true),
             (json!([{ "name": "claim" }, { "name": "image" }]), false),
-            (json!([{ "name": "image", "cdrom": {} }, { "name": "claim" }]), false),
-            (json!([{ "name": "image" }, { "name": "claim", "bootOrder": 2 }]), false),
-            (json!([{ "name": "claim", "bootOrder": 2 }, { "name": "image", "bootOrder": 1 }]), true),
+            (
+                json!([{ "name": "image", "cdrom": {} }, { "name": "claim" }]),
+                false,
+            ),
+            (
+                json!([{ "name": "image" }, { "name": "claim", "bootOrder": 2 }]),
+                false,
+            ),
+            (
+                json!([{ "name": "claim", "bootOrder": 2 }, { "name": "image", "bootOrder": 1 }]),
+                true,
+            ),
         ] {
             let spec = json!({ "domain": { "devices": { "disks": disks } }, "volumes": volumes });
             let vm: VirtualMachine =
@@ -451,7 +502,11 @@ mod tests {
         ] {
             let vm = json!({ "spec": spec, "status": { "printableStatus": "Stopped" } });
             let vm: VirtualMachine = serde_json::from_value(vm).unwrap();
-            assert_eq!((vm.starts_by_itself(), vm.waits_to_be_started()), (by_itself, on_request), "{spec}");
+            assert_eq!(
+                (vm.starts_by_itself(), vm.waits_to_be_started()),
+                (by_itself, on_request),
+                "{spec}"
+            );
         }
     }
 
@@ -481,7 +536,11 @@ mod tests {
             });
             let vmi: VirtualMachineInstance = serde_json::from_value(object.clone()).unwrap();
             let vm: VirtualMachine = serde_json::from_value(object.clone()).unwrap();
-            assert_eq!((vmi.is_ready(), vm.is_ready()), (expected, expected && !is_over), "{object}");
+            assert_eq!(
+                (vmi.is_ready(), vm.is_ready()),
+                (expected, expected && !is_over),
+                "{object}"
+            );
         }
     }
 
@@ -492,10 +551,22 @@ mod tests {
             (GATE, "False", json!({}), true, true),
             (GATE, "False", json!({ "completed": true }), true, true),
             (GATE, "True", json!({ "completed": true }), false, false),
-            (GATE, "False", json!({ "completed": true, "failed": true }), false, true),
+            (
+                GATE,
+                "False",
+                json!({ "completed": true, "failed": true }),
+                false,
+                true,
+            ),
             (GATE, "False", json!(null), false, true),
             ("PodTerminating", "False", json!(null), false, false),
-            ("ContainersNotReady", "False", json!({ "completed": true }), false, false),
+            (
+                "ContainersNotReady",
+                "False",
+                json!({ "completed": true }),
+                false,
+                false,
+            ),
             ("", "False", json!({ "completed": true }), false, false),
         ] {
             let conditions = json!([
@@ -507,7 +578,11 @@ mod tests {
             } });
             let vmi: VirtualMachineInstance = serde_json::from_value(object.clone()).unwrap();
             let vm: VirtualMachine = serde_json::from_value(object.clone()).unwrap();
-            assert_eq!((vmi.is_ready(), vm.is_ready()), (instance_is_ready, vm_is_ready), "{object}");
+            assert_eq!(
+                (vmi.is_ready(), vm.is_ready()),
+                (instance_is_ready, vm_is_ready),
+                "{object}"
+            );
         }
     }
 }

@@ -60,7 +60,10 @@ impl KubevirtMachineSpec {
     }
 
     pub fn check_strategy(&self) -> CheckStrategy {
-        self.virtual_machine_bootstrap_check.as_ref().map(|check| check.check_strategy).unwrap_or_default()
+        self.virtual_machine_bootstrap_check
+            .as_ref()
+            .map(|check| check.check_strategy)
+            .unwrap_or_default()
     }
 
     pub fn static_addresses(&self) -> &[StaticAddress] {
@@ -72,7 +75,10 @@ impl KubevirtMachineSpec {
     }
 
     pub fn vm_spec(&self) -> Map<String, Value> {
-        let stated = self.virtual_machine_template.as_ref().and_then(|template| template.spec.as_ref());
+        let stated = self
+            .virtual_machine_template
+            .as_ref()
+            .and_then(|template| template.spec.as_ref());
         stated.map(Opaque::to_object).unwrap_or_default()
     }
 

@@ -31,7 +31,11 @@ pub trait Meta: Resource {
     }
 
     fn has_finalizer(&self, finalizer: &str) -> bool {
-        self.meta().finalizers.iter().flatten().any(|held| held == finalizer)
+        self.meta()
+            .finalizers
+            .iter()
+            .flatten()
+            .any(|held| held == finalizer)
     }
 
     fn is_deleting(&self) -> bool {
@@ -52,13 +56,17 @@ pub fn keep_labels(object: &mut impl Resource, keys: &[&str]) {
 }
 
 fn keep(map: &mut Option<BTreeMap<String, String>>, keys: &[&str]) {
-    map.iter_mut().for_each(|all| all.retain(|key, _| keys.contains(&key.as_str())));
+    map.iter_mut()
+        .for_each(|all| all.retain(|key, _| keys.contains(&key.as_str())));
     map.take_if(|all| all.is_empty());
 }
 
 /// Builds a label or annotation map.
 pub fn string_map<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> BTreeMap<String, String> {
-    pairs.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+    pairs
+        .into_iter()
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .collect()
 }
 
 /// Whether a label or annotation key is one by which kubectl or a GitOps tool recognises its own objects.
@@ -73,12 +81,16 @@ pub fn is_tracking_key(key: &str) -> bool {
         "kustomize.toolkit.fluxcd.io",
         "meta.helm.sh",
     ];
-    key.split_once('/').is_some_and(|(domain, _)| DOMAINS.contains(&domain))
+    key.split_once('/')
+        .is_some_and(|(domain, _)| DOMAINS.contains(&domain))
 }
 
 /// For labels or annotations that a template passes on.
 pub fn without_tracking_keys(all: Option<BTreeMap<String, String>>) -> BTreeMap<String, String> {
-    all.into_iter().flatten().filter(|(key, _)| !is_tracking_key(key)).collect()
+    all.into_iter()
+        .flatten()
+        .filter(|(key, _)| !is_tracking_key(key))
+        .collect()
 }
 
 /// Names another object.
@@ -153,7 +165,9 @@ impl Serialize for Opaque {
 
 impl<'de> Deserialize<'de> for Opaque {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self(Value::Object(Map::deserialize(deserializer)?).to_string().into()))
+        Ok(Self(
+            Value::Object(Map::deserialize(deserializer)?).to_string().into(),
+        ))
     }
 }
 

@@ -32,5 +32,7 @@ pub fn is_always_denied(annotation: &str) -> bool {
 
 /// A pattern is a key, or the beginning of one followed by `*`.
 pub fn matches(pattern: &str, annotation: &str) -> bool {
-    pattern.strip_suffix('*').map_or(annotation == pattern, |start| annotation.starts_with(start))
+    pattern
+        .strip_suffix('*')
+        .map_or(annotation == pattern, |start| annotation.starts_with(start))
 }

@@ -126,7 +126,8 @@ pub fn provider_id(vm: &str) -> String {
 
 /// The VM that a provider ID names, or `None` for another provider's ID.
 pub fn vm_of_provider_id(id: &str) -> Option<&str> {
-    id.strip_prefix(PROVIDER_ID_SCHEME).filter(|vm| is_object_name(vm))
+    id.strip_prefix(PROVIDER_ID_SCHEME)
+        .filter(|vm| is_object_name(vm))
 }
 
 pub fn kubeconfig_secret(cluster: &str) -> String {
@@ -143,7 +144,10 @@ pub fn network_data_secret(machine: &str) -> String {
 
 /// The name of the mirror of the tenant Service with this UID.
 pub fn mirror(service_uid: &str) -> String {
-    std::iter::once('a').chain(service_uid.chars().filter(|c| *c != '-')).take(32).collect()
+    std::iter::once('a')
+        .chain(service_uid.chars().filter(|c| *c != '-'))
+        .take(32)
+        .collect()
 }
 
 /// Whether `name` is a DNS label, as namespaces are.
@@ -164,13 +168,17 @@ pub fn is_label_value(value: &str) -> bool {
 }
 
 pub fn is_label_key(key: &str) -> bool {
-    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    let (prefix, name) = key
+        .split_once('/')
+        .map_or((None, key), |(prefix, name)| (Some(prefix), name));
     prefix.is_none_or(is_object_name) && !name.is_empty() && is_label_value(name)
 }
 
 fn is_dns_part(part: &str) -> bool {
     !part.is_empty()
-        && part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
+        && part
+            .chars()
+            .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
         && !part.starts_with('-')
         && !part.ends_with('-')
 }
@@ -181,15 +189,23 @@ mod tests {
 
     #[test]
     fn a_mirror_has_the_name_the_go_ccm_gave_it() {
-        assert_eq!(mirror("01234567-89ab-cdef-0123-456789abcdef"), "a0123456789abcdef0123456789abcde");
+        assert_eq!(
+            mirror("01234567-89ab-cdef-0123-456789abcdef"),
+            "a0123456789abcdef0123456789abcde"
+        );
     }
 
     #[test]
     fn provider_ids_name_a_vm_or_are_foreign() {
         assert_eq!(vm_of_provider_id(&provider_id("w1.example")), Some("w1.example"));
-        for foreign in
-            ["", "kubevirt://", "aws:///i-1", "kubevirt://ns/w1", "kubevirt://..", "kubevirt://a?b"]
-        {
+        for foreign in [
+            "",
+            "kubevirt://",
+            "aws:///i-1",
+            "kubevirt://ns/w1",
+            "kubevirt://..",
+            "kubevirt://a?b",
+        ] {
             assert_eq!(vm_of_provider_id(foreign), None, "{foreign}");
         }
     }
@@ -205,14 +221,20 @@ mod tests {
 
     #[test]
     fn fuzz_provider_ids() {
-        capkv_fuzz::run(&["kubevirt://worker-1", "kubevirt://a.b-c.d0123456789"], |input| {
-            let id = String::from_utf8_lossy(input);
-            let Some(vm) = vm_of_provider_id(&id) else { return false };
-            let is_safe_in_a_path =
-                vm.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte))
+        capkv_fuzz::run(
+            &["kubevirt://worker-1", "kubevirt://a.b-c.d0123456789"],
+            |input| {
+                let id = String::from_utf8_lossy(input);
+                let Some(vm) = vm_of_provider_id(&id) else {
+                    return false;
+                };
+                let is_safe_in_a_path = vm
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte))
                     && !vm.contains("..");
-            assert!(provider_id(vm) == id && is_safe_in_a_path && !vm.is_empty());
-            true
-        });
+                assert!(provider_id(vm) == id && is_safe_in_a_path && !vm.is_empty());
+                true
+            },
+        );
     }
 }

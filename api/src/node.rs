@@ -65,7 +65,11 @@ impl Node {
 
     /// The Ready condition, if it is true.
     pub fn readiness(&self) -> Option<&NodeCondition> {
-        self.status.as_ref()?.conditions.iter().find(|condition| condition.says_ready())
+        self.status
+            .as_ref()?
+            .conditions
+            .iter()
+            .find(|condition| condition.says_ready())
     }
 
     pub fn is_ready(&self) -> bool {
@@ -75,8 +79,12 @@ impl Node {
     /// Whether it says Ready, but has not reported since this time. A Node stays Ready for most of a minute
     /// after its VM is restarted.
     pub fn is_ready_only_from_before(&self, start: Option<&Time>) -> bool {
-        let heartbeat = self.readiness().and_then(|ready| ready.last_heartbeat_time.as_ref());
-        heartbeat.zip(start).is_some_and(|(heartbeat, start)| heartbeat.0 < start.0)
+        let heartbeat = self
+            .readiness()
+            .and_then(|ready| ready.last_heartbeat_time.as_ref());
+        heartbeat
+            .zip(start)
+            .is_some_and(|(heartbeat, start)| heartbeat.0 < start.0)
     }
 
     pub fn has_taint(&self, key: &str) -> bool {
@@ -96,6 +104,8 @@ impl Node {
 
     /// For a cache, which should neither hold the other conditions nor wake anyone for them.
     pub fn keep_readiness(&mut self) {
-        self.status.iter_mut().for_each(|status| status.conditions.retain(NodeCondition::says_ready));
+        self.status
+            .iter_mut()
+            .for_each(|status| status.conditions.retain(NodeCondition::says_ready));
     }
 }

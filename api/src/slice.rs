@@ -46,17 +46,25 @@ struct Target {
 impl EndpointSlice {
     /// One that the Service owns, aimed at its target ports.
     pub fn of(service: &Service, manager: &str, name: &str, family: &str, endpoints: Vec<Endpoint>) -> Self {
-        let ports = service.spec.iter().flat_map(|spec| &spec.ports).flatten().map(|port| EndpointPort {
-            name: Some(port.name.clone().unwrap_or_default()),
-            protocol: port.protocol.clone(),
-            app_protocol: port.app_protocol.clone(),
-            port: match port.target_port {
-                Some(IntOrString::Int(number)) => Some(number),
-                _ => Some(port.port),
-            },
-        });
+        let ports = service
+            .spec
+            .iter()
+            .flat_map(|spec| &spec.ports)
+            .flatten()
+            .map(|port| EndpointPort {
+                name: Some(port.name.clone().unwrap_or_default()),
+                protocol: port.protocol.clone(),
+                app_protocol: port.app_protocol.clone(),
+                port: match port.target_port {
+                    Some(IntOrString::Int(number)) => Some(number),
+                    _ => Some(port.port),
+                },
+            });
         let labels = string_map([
-            (label::CLUSTER_NAME, service.label(label::CLUSTER_NAME).unwrap_or_default()),
+            (
+                label::CLUSTER_NAME,
+                service.label(label::CLUSTER_NAME).unwrap_or_default(),
+            ),
             (label::SLICE_SERVICE, service.name()),
             (label::SLICE_MANAGER, manager),
         ]);
@@ -74,25 +82,45 @@ impl EndpointSlice {
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.endpoints.iter().flat_map(|endpoint| &endpoint.addresses).filter_map(|text| text.parse().ok())
+        self.endpoints
+            .iter()
+            .flat_map(|endpoint| &endpoint.addresses)
+            .filter_map(|text| text.parse().ok())
     }
 
     /// Whether writing `wanted` over this would change anything that matters.
     pub fn differs_from(&self, wanted: &Self) -> bool {
         (&self.endpoints, &self.ports, &self.metadata.owner_references)
-            != (&wanted.endpoints, &wanted.ports, &wanted.metadata.owner_references)
+            != (
+                &wanted.endpoints,
+                &wanted.ports,
+                &wanted.metadata.owner_references,
+            )
     }
 }
 
 impl Endpoint {
     pub fn ready(address: IpAddr) -> Self {
-        let conditions =
-            EndpointConditions { ready: Some(true), serving: Some(true), terminating: Some(false) };
-        Self { addresses: vec![address.to_string()], conditions, ..Self::default() }
+        let conditions = EndpointConditions {
+            ready: Some(true),
+            serving: Some(true),
+            terminating: Some(false),
+        };
+        Self {
+            addresses: vec![address.to_string()],
+            conditions,
+            ..Self::default()
+        }
     }
 
     pub fn with_target(self, kind: &str, name: &str) -> Self {
-        Self { target_ref: Some(Box::new(Target { kind: kind.into(), name: name.into() })), ..self }
+        Self {
+            target_ref: Some(Box::new(Target {
+                kind: kind.into(),
+                name: name.into(),
+            })),
+            ..self
+        }
     }
 
     pub fn on_node(self, node_name: Option<String>) -> Self {
@@ -101,7 +129,10 @@ impl Endpoint {
 
     /// The name of its target, if that is of this kind.
     pub fn target(&self, kind: &str) -> Option<&str> {
-        self.target_ref.as_ref().filter(|target| target.kind == kind).map(|target| target.name.as_str())
+        self.target_ref
+            .as_ref()
+            .filter(|target| target.kind == kind)
+            .map(|target| target.name.as_str())
     }
 
     /// Drops all but where it runs and whether it is ready.

@@ -51,16 +51,21 @@ impl<'a> Context<'a> {
         node_trigger: Trigger,
     ) -> Self {
         let tenant_budget = tenant.cache_budget.or(Some(SOLE_TENANT_BUDGET));
-        let nodes =
-            Watch::all().trim(Node::keep_readiness).within_budget(tenant_budget).trigger(node_trigger);
+        let nodes = Watch::all()
+            .trim(Node::keep_readiness)
+            .within_budget(tenant_budget)
+            .trigger(node_trigger);
         let nodes = Cache::cluster_scoped(&tenant.client, nodes);
         let watch = |target| InfraVms::watch(target, &tenant.name, tenant.cache_budget);
         let home = watch(&tenant.home);
         let domains: Vec<_> = tenant.domains.iter().map(watch).collect();
         nodes.synced().await;
         home.synced().await;
-        let _ =
-            tokio::time::timeout(DOMAIN_SYNC_TIMEOUT, join_all(domains.iter().map(InfraVms::synced))).await;
+        let _ = tokio::time::timeout(
+            DOMAIN_SYNC_TIMEOUT,
+            join_all(domains.iter().map(InfraVms::synced)),
+        )
+        .await;
         Self {
             tenant: &tenant.client,
             infra: &tenant.home.client,
@@ -108,12 +113,18 @@ impl<'a> Context<'a> {
 
     /// Whether a VM could be running in a failure domain that cannot be seen.
     pub fn has_unseen_domain(&self, pass: &Pass) -> bool {
-        self.has_unusable_domain || self.vms.iter().skip(1).any(|vms| vms.health(pass) != Health::Synced)
+        self.has_unusable_domain
+            || self
+                .vms
+                .iter()
+                .skip(1)
+                .any(|vms| vms.health(pass) != Health::Synced)
     }
 
     fn presume(&self, pass: &Pass, vm: &VirtualMachine) -> Option<Arc<VirtualMachineInstance>> {
-        let node =
-            [vm.name(), vm.hostname()].into_iter().find_map(|name| self.nodes.get(pass, &Key::new("", name)));
+        let node = [vm.name(), vm.hostname()]
+            .into_iter()
+            .find_map(|name| self.nodes.get(pass, &Key::new("", name)));
         presumed_instance(vm, node.as_deref(), self.config.load_balancer.network.as_deref()).map(Arc::new)
     }
 }

@@ -34,7 +34,10 @@ pub const IGNORED: Ignored = Ignored {
 #[command(name = "capkv-ccm", version, mut_arg("leader_elect", switch))]
 #[command(mut_arg("fleet", switch), mut_arg("allow_cross_namespace", switch))]
 #[command(mut_arg("insecure_diagnostics", switch))]
-#[expect(clippy::duplicated_attributes, reason = "it takes the uses of `switch` for attributes")]
+#[expect(
+    clippy::duplicated_attributes,
+    reason = "it takes the uses of `switch` for attributes"
+)]
 pub struct Flags {
     /// The file that describes the infra cluster
     #[arg(long, value_name = "FILE")]
@@ -139,17 +142,25 @@ fn choice(text: &str) -> Result<Choice, &'static str> {
         "node-route-controller" | "route" | "kubevirt_eps_controller" => Controller::Other,
         _ => return Err("no such controller"),
     };
-    Ok(if text.starts_with('-') { Choice::Off(controller) } else { Choice::On(controller) })
+    Ok(if text.starts_with('-') {
+        Choice::Off(controller)
+    } else {
+        Choice::On(controller)
+    })
 }
 
 fn namespace(text: &str) -> Result<String, &'static str> {
-    is_dns_label(text).then(|| text.to_owned()).ok_or("not a valid namespace name")
+    is_dns_label(text)
+        .then(|| text.to_owned())
+        .ok_or("not a valid namespace name")
 }
 
 /// The Go project's templates pass the name in quotes that no shell removes.
 fn cluster_name(text: &str) -> Result<String, &'static str> {
     let name = text.trim_matches(['"', '\'']);
-    (!name.is_empty() && is_label_value(name)).then(|| name.to_owned()).ok_or("not a valid label value")
+    (!name.is_empty() && is_label_value(name))
+        .then(|| name.to_owned())
+        .ok_or("not a valid label value")
 }
 
 #[cfg(test)]
@@ -157,7 +168,9 @@ mod tests {
     use super::*;
 
     fn parsed(argument: &str) -> Flags {
-        capkv_runtime::process::flags::parse(["ccm", "--cloud-config=x", argument], &IGNORED).unwrap().flags
+        capkv_runtime::process::flags::parse(["ccm", "--cloud-config=x", argument], &IGNORED)
+            .unwrap()
+            .flags
     }
 
     #[test]

@@ -21,5 +21,9 @@ fn main() -> ExitCode {
 
 async fn start(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     flags.lease.validate()?;
-    if flags.fleet { fleet::run(flags, process).await } else { single::run(flags, process).await }
+    if flags.fleet {
+        fleet::run(flags, process).await
+    } else {
+        single::run(flags, process).await
+    }
 }

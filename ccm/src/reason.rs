@@ -43,6 +43,9 @@ mod tests {
     fn every_reason_is_explained() {
         let page = include_str!("../../docs/troubleshooting.md");
         let is_missing = |reason: &&Reason| !page.contains(&format!("`{}`", reason.as_str()));
-        assert_eq!(Vec::from_iter(Reason::VARIANTS.iter().filter(is_missing)), [&Reason::Synced; 0]);
+        assert_eq!(
+            Vec::from_iter(Reason::VARIANTS.iter().filter(is_missing)),
+            [&Reason::Synced; 0]
+        );
     }
 }

@@ -121,15 +121,18 @@ impl Arguments {
     pub fn of_this_process() -> Self {
         let command = Self::command().bin_name(if is_plugin() { "kubectl capkv" } else { "capkv" });
         let parsed = Self::from_arg_matches(&command.get_matches());
-        parsed.and_then(Self::complete).unwrap_or_else(|error| error.exit())
+        parsed
+            .and_then(Self::complete)
+            .unwrap_or_else(|error| error.exit())
     }
 
     /// Clap cannot require a global option for some subcommands only.
     fn complete(self) -> Result<Self, clap::Error> {
         match (&self.command, &self.target.namespace) {
-            (Command::Create(_) | Command::Apply(_) | Command::Get(_), None) => {
-                Err(clap::Error::raw(ErrorKind::MissingRequiredArgument, format!("{NEEDS_NAMESPACE}\n")))
-            }
+            (Command::Create(_) | Command::Apply(_) | Command::Get(_), None) => Err(clap::Error::raw(
+                ErrorKind::MissingRequiredArgument,
+                format!("{NEEDS_NAMESPACE}\n"),
+            )),
             _ => Ok(self),
         }
     }
@@ -142,21 +145,29 @@ pub fn completion(shell: Shell) -> String {
 }
 
 fn is_plugin() -> bool {
-    std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(PLUGIN))
+    std::env::args_os()
+        .next()
+        .is_some_and(|program| Path::new(&program).ends_with(PLUGIN))
 }
 
 fn namespace(text: &str) -> Result<String, &'static str> {
-    is_dns_label(text).then(|| text.into()).ok_or("it is not a valid namespace name")
+    is_dns_label(text)
+        .then(|| text.into())
+        .ok_or("it is not a valid namespace name")
 }
 
 fn object_name(text: &str) -> Result<String, &'static str> {
-    is_object_name(text).then(|| text.into()).ok_or("it is not a valid object name")
+    is_object_name(text)
+        .then(|| text.into())
+        .ok_or("it is not a valid object name")
 }
 
 /// Out of habit, `-o yaml` would leave a token in a file of that name.
 fn file(text: &str) -> Result<PathBuf, String> {
     match text {
-        "json" | "yaml" => Err(format!("here -o names a file; write ./{text} if you mean one of that name")),
+        "json" | "yaml" => Err(format!(
+            "here -o names a file; write ./{text} if you mean one of that name"
+        )),
         _ => Ok(text.into()),
     }
 }

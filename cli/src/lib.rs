@@ -42,7 +42,11 @@ async fn run(Arguments { target, command }: Arguments) -> anyhow::Result<ExitCod
     let session = || Session::open(&target);
     match command {
         Command::Doctor(options) => return doctor::run(&session()?, &options).await,
-        Command::Status(Status { host: Some(host), output, .. }) => {
+        Command::Status(Status {
+            host: Some(host),
+            output,
+            ..
+        }) => {
             status::run_for_host(&session()?, target.namespace.as_deref(), &host, output).await?;
         }
         Command::Status(options) => status::run(&session()?, &options).await?,

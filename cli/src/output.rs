@@ -83,7 +83,9 @@ mod tests {
         let hostile = "a\u{1b}[2J\u{9b}b\r\n\u{7f}\u{202e}é";
         assert_eq!(harmless(hostile), "a�[2J�b� ��é");
         for format in [Format::Json, Format::Yaml] {
-            let text = format.render(&serde_json::json!({ "lines": [{ "message": hostile }] })).unwrap();
+            let text = format
+                .render(&serde_json::json!({ "lines": [{ "message": hostile }] }))
+                .unwrap();
             assert!(text.contains(&harmless(hostile)), "{text}");
         }
         assert_eq!(harmless(&"é".repeat(9999)).chars().count(), MAX_CHARACTERS + 1);

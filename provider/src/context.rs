@@ -62,16 +62,25 @@ impl<'a> Context<'a> {
         let trim_machine = |machine: &mut Machine| {
             keep_labels(machine, &[label::CONTROL_PLANE]);
             (machine.metadata.generation, machine.metadata.owner_references) = (None, None);
-            keep_annotations(machine, &[annotation::EXCLUDE_NODE_DRAINING, annotation::REMEDIATE_MACHINE]);
+            keep_annotations(
+                machine,
+                &[annotation::EXCLUDE_NODE_DRAINING, annotation::REMEDIATE_MACHINE],
+            );
         };
         let control_plane_of = |machine: &Machine| {
-            machine.label(label::CONTROL_PLANE).map(|_| Key::new(machine.ns(), &machine.spec.cluster_name))
+            machine
+                .label(label::CONTROL_PLANE)
+                .map(|_| Key::new(machine.ns(), &machine.spec.cluster_name))
         };
         let infra_secrets = Watch::<Secret>::labelled(label::INFRA_SECRET)
             .trim(|secret| secret.data = None)
             .trigger(triggers.infra_secrets.clone());
-        let clusters = Watch::all().group_by(recorded_secret).trigger(triggers.clusters.clone());
-        let machines = Watch::all().group_by(recorded_secret).trigger(triggers.machines.clone());
+        let clusters = Watch::all()
+            .group_by(recorded_secret)
+            .trigger(triggers.clusters.clone());
+        let machines = Watch::all()
+            .group_by(recorded_secret)
+            .trigger(triggers.machines.clone());
         let context = Self {
             secrets: Secrets::watch(client, namespace),
             infra_secrets: Cache::namespaced(client, namespace, infra_secrets),
@@ -88,7 +97,11 @@ impl<'a> Context<'a> {
                 namespace,
                 Watch::all().trigger(triggers.remediations.clone()),
             ),
-            templates: Cache::namespaced(client, namespace, Watch::all().trigger(triggers.templates.clone())),
+            templates: Cache::namespaced(
+                client,
+                namespace,
+                Watch::all().trigger(triggers.templates.clone()),
+            ),
             cluster_locks: Shared::default(),
             local: Connection::new(client.clone()),
             infra_clusters: Remotes::new(Role::Infra),
@@ -123,12 +136,16 @@ impl<'a> Context<'a> {
     pub fn warn_of_polling(&self, pass: &Pass, object: &impl Kind, kinds: &str) {
         let message =
             format!("The infra credentials may not list and watch {kinds}, so changes are seen late");
-        self.events.warn_once(pass, object, Reason::Polling.as_str(), &message);
+        self.events
+            .warn_once(pass, object, Reason::Polling.as_str(), &message);
     }
 
     /// Held while one of a Cluster's machines takes its turn to leave a host, and while a member is restarted.
     pub async fn lock_cluster(&self, pass: &Pass, cluster: Key) -> OwnedMutexGuard<()> {
-        self.cluster_locks.get_or_start(pass, cluster, Mutex::default).lock_owned().await
+        self.cluster_locks
+            .get_or_start(pass, cluster, Mutex::default)
+            .lock_owned()
+            .await
     }
 
     /// The infra cluster and namespace at an object's location.
@@ -151,7 +168,10 @@ impl<'a> Context<'a> {
         else {
             let message =
                 "The infra namespace, given by the template or the infra Secret, is not a valid name";
-            return Err(Blocked::UntilChange(Verdict::problem(Reason::InvalidNamespace, message)));
+            return Err(Blocked::UntilChange(Verdict::problem(
+                Reason::InvalidNamespace,
+                message,
+            )));
         };
         if target.refusal.is_none() {
             self.queue_unmarked_secret(object);
@@ -161,14 +181,19 @@ impl<'a> Context<'a> {
             namespace: target.namespace,
             watches_all_namespaces: location.secret.is_none() && self.flags.namespace().is_none(),
             secret: location.secret,
-            refusal: target.refusal.map(|cause| Verdict::problem(Reason::NamespaceNotAllowed, cause)),
+            refusal: target
+                .refusal
+                .map(|cause| Verdict::problem(Reason::NamespaceNotAllowed, cause)),
         })
     }
 
     /// An infra Secret is watched only once it has our label, so its first user has to queue it.
     fn queue_unmarked_secret(&self, user: &impl Meta) {
         if let Some(key) = recorded_secret(user)
-            && self.flags.namespace().is_none_or(|watched| watched == key.namespace)
+            && self
+                .flags
+                .namespace()
+                .is_none_or(|watched| watched == key.namespace)
             && self.infra_secrets.get(&Pass::unwatched(), &key).is_none()
         {
             self.triggers.infra_secrets.add(key);
@@ -192,9 +217,9 @@ impl<'a> Context<'a> {
         match nodes.health_as_whole(pass) {
             Health::Synced => Ok(Tenant { connection, nodes }),
             Health::Loading => Err(Blocked::Loading),
-            Health::Failing(error) => {
-                Err(Blocked::UntilChange(tenant_unreachable(format!("Cannot watch Nodes: {error}"))))
-            }
+            Health::Failing(error) => Err(Blocked::UntilChange(tenant_unreachable(format!(
+                "Cannot watch Nodes: {error}"
+            )))),
         }
     }
 }
@@ -207,7 +232,9 @@ fn usable(
     match remote {
         Ok(Ok(remote)) => Ok(remote),
         Ok(Err(cause)) => Err(Blocked::UntilChange(verdict(cause))),
-        Err(error) => Err(Blocked::UntilRetry(verdict(format!("Cannot read Secret {secret}: {error}")))),
+        Err(error) => Err(Blocked::UntilRetry(verdict(format!(
+            "Cannot read Secret {secret}: {error}"
+        )))),
     }
 }
 

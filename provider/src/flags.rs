@@ -22,7 +22,10 @@ pub const IGNORED: Ignored = Ignored {
 #[command(name = "capkv-provider", version, args_conflicts_with_subcommands = true)]
 #[command(mut_arg("leader_elect", switch), mut_arg("allow_cross_namespace", switch))]
 #[command(mut_arg("insecure_diagnostics", switch))]
-#[expect(clippy::duplicated_attributes, reason = "it takes the uses of `switch` for attributes")]
+#[expect(
+    clippy::duplicated_attributes,
+    reason = "it takes the uses of `switch` for attributes"
+)]
 pub struct Flags {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -57,7 +60,11 @@ pub struct Flags {
     #[arg(long, default_value_t = 9443, value_name = "PORT")]
     pub webhook_port: u16,
     /// Where the webhook's tls.crt and tls.key are; without them it is off
-    #[arg(long, default_value = "/tmp/k8s-webhook-server/serving-certs/", value_name = "FOLDER")]
+    #[arg(
+        long,
+        default_value = "/tmp/k8s-webhook-server/serving-certs/",
+        value_name = "FOLDER"
+    )]
     pub webhook_cert_dir: PathBuf,
     /// The oldest TLS version to serve
     #[arg(long, value_enum, default_value = "VersionTLS12", value_name = "VERSION")]
@@ -106,7 +113,9 @@ pub struct AutoscalerFlags {
 
 impl Flags {
     pub fn log(&self) -> &LogFlags {
-        self.command.as_ref().map_or(&self.log, |Command::Autoscaler(flags)| &flags.log)
+        self.command
+            .as_ref()
+            .map_or(&self.log, |Command::Autoscaler(flags)| &flags.log)
     }
 
     pub fn namespace(&self) -> Option<&str> {
@@ -115,17 +124,25 @@ impl Flags {
 }
 
 fn namespace(text: &str) -> Result<String, &'static str> {
-    (text.is_empty() || is_dns_label(text)).then(|| text.to_owned()).ok_or("not a valid namespace name")
+    (text.is_empty() || is_dns_label(text))
+        .then(|| text.to_owned())
+        .ok_or("not a valid namespace name")
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {
-    listen(text)?.0.ok_or_else(|| "expected host:port or :port".into())
+    listen(text)?
+        .0
+        .ok_or_else(|| "expected host:port or :port".into())
 }
 
 fn one_namespace(text: &str) -> Result<String, &'static str> {
-    is_dns_label(text).then(|| text.to_owned()).ok_or("not a valid namespace name")
+    is_dns_label(text)
+        .then(|| text.to_owned())
+        .ok_or("not a valid namespace name")
 }
 
 fn cluster_name(text: &str) -> Result<String, &'static str> {
-    (is_object_name(text) && is_label_value(text)).then(|| text.to_owned()).ok_or("not a valid cluster name")
+    (is_object_name(text) && is_label_value(text))
+        .then(|| text.to_owned())
+        .ok_or("not a valid cluster name")
 }

@@ -51,16 +51,26 @@ async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     webhook::serve(flags)?;
     check_apis(&client).await?;
     let lease = Key::new(client.default_namespace(), LEASE);
-    let election = flags.leader_elect.then(|| Election::new(&client, lease, flags.lease)).transpose()?;
-    process.lead(election.map(Into::into), control(flags, process, &client)).await
+    let election = flags
+        .leader_elect
+        .then(|| Election::new(&client, lease, flags.lease))
+        .transpose()?;
+    process
+        .lead(election.map(Into::into), control(flags, process, &client))
+        .await
 }
 
 fn serve_diagnostics(flags: &Flags) -> anyhow::Result<()> {
-    let Some(address) = flags.diagnostics_address.0 else { return Ok(()) };
+    let Some(address) = flags.diagnostics_address.0 else {
+        return Ok(());
+    };
     let (access, tls) = if flags.insecure_diagnostics {
         (Access::Open, None)
     } else {
-        (Access::Reviewed(flags.kubeconfig.clone()), Some(Tls::self_signed(flags.tls_min_version)?))
+        (
+            Access::Reviewed(flags.kubeconfig.clone()),
+            Some(Tls::self_signed(flags.tls_min_version)?),
+        )
     };
     server::serve(address, diagnostics::routes(access), tls)
 }
@@ -74,8 +84,14 @@ async fn check_apis(client: &Client) -> anyhow::Result<()> {
         }
         tokio::time::sleep(RECONNECT_DELAY).await;
     };
-    ensure!(has_core, "cluster.x-k8s.io/v1beta2 is not served; install Cluster API 1.11 or later");
-    ensure!(has_ours, "KubevirtMachines are not served; install the provider's CRDs");
+    ensure!(
+        has_core,
+        "cluster.x-k8s.io/v1beta2 is not served; install Cluster API 1.11 or later"
+    );
+    ensure!(
+        has_ours,
+        "KubevirtMachines are not served; install the provider's CRDs"
+    );
     Ok(())
 }
 
@@ -98,8 +114,18 @@ async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::R
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
     let workers = flags.concurrency.get();
     tokio::join!(
-        clusters.run(workers, |key, pass| cluster::reconcile(&context, &cluster_state, key, pass)),
-        machines.run(workers, |key, pass| machine::reconcile(&context, &machine_state, key, pass)),
+        clusters.run(workers, |key, pass| cluster::reconcile(
+            &context,
+            &cluster_state,
+            key,
+            pass
+        )),
+        machines.run(workers, |key, pass| machine::reconcile(
+            &context,
+            &machine_state,
+            key,
+            pass
+        )),
         remediations.run(workers, |key, pass| remediation::reconcile(&context, key, pass)),
         templates.run(workers, |key, pass| template::reconcile(&context, key, pass)),
         secrets.run(workers, |key, pass| infra_secret::reconcile(&context, key, pass)),

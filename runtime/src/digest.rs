@@ -12,5 +12,9 @@ pub fn bytes(parts: &[&[u8]]) -> Vec<u8> {
 }
 
 pub fn hex(parts: &[&[u8]], digits: usize) -> String {
-    bytes(parts).iter().take(digits / 2).map(|byte| format!("{byte:02x}")).collect()
+    bytes(parts)
+        .iter()
+        .take(digits / 2)
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }

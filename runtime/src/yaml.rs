@@ -32,10 +32,16 @@ mod tests {
         let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
         let values = |count: usize| format!("[{}]", "a,".repeat(count - 1));
         let repeated = |kib: usize| format!("[&a {}, {}]", "b".repeat(kib * 1024 / 8), "*a,".repeat(7));
-        for (within, beyond) in
-            [(nested(32), nested(33)), (values(50_000), values(50_001)), (repeated(2048), repeated(2049))]
-        {
-            assert_eq!((check_size(&within), check_size(&beyond)), (Ok(()), Err(TooComplex)), "{within:.20}");
+        for (within, beyond) in [
+            (nested(32), nested(33)),
+            (values(50_000), values(50_001)),
+            (repeated(2048), repeated(2049)),
+        ] {
+            assert_eq!(
+                (check_size(&within), check_size(&beyond)),
+                (Ok(()), Err(TooComplex)),
+                "{within:.20}"
+            );
         }
     }
 }

@@ -20,7 +20,10 @@ pub struct Api {
 
 impl Api {
     pub fn within(&self, namespace: &str) -> Self {
-        Self { client: self.client.clone(), namespace: namespace.to_owned() }
+        Self {
+            client: self.client.clone(),
+            namespace: namespace.to_owned(),
+        }
     }
 
     pub async fn find(&self, kind: Kind, name: &str) -> Result<Option<Value>> {
@@ -31,21 +34,29 @@ impl Api {
     }
 
     pub async fn get(&self, kind: Kind, name: &str) -> Result<Value> {
-        self.find(kind, name).await?.with_context(|| format!("{} {name} does not exist", kind.name))
+        self.find(kind, name)
+            .await?
+            .with_context(|| format!("{} {name} does not exist", kind.name))
     }
 
     pub async fn list(&self, kind: Kind, labels: &str) -> Result<Vec<Value>> {
-        let mut list = self.send(Method::GET, kind, &format!("?labelSelector={labels}"), None).await?;
+        let mut list = self
+            .send(Method::GET, kind, &format!("?labelSelector={labels}"), None)
+            .await?;
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
     pub async fn create(&self, kind: Kind, name: &str, object: Value) -> Result<Value> {
-        Ok(self.send(Method::POST, kind, "", Some(named(kind, name, object))).await?)
+        Ok(self
+            .send(Method::POST, kind, "", Some(named(kind, name, object)))
+            .await?)
     }
 
     /// Returns what [`Self::create`] would store, and stores nothing.
     pub async fn dry_run(&self, kind: Kind, name: &str, object: Value) -> Result<Value> {
-        Ok(self.send(Method::POST, kind, "?dryRun=All", Some(named(kind, name, object))).await?)
+        Ok(self
+            .send(Method::POST, kind, "?dryRun=All", Some(named(kind, name, object)))
+            .await?)
     }
 
     /// Returns the object of this name, creating it if need be.
@@ -58,15 +69,20 @@ impl Api {
 
     /// A JSON merge patch. `name` may end in a query.
     pub async fn patch(&self, kind: Kind, name: &str, patch: Value) -> Result<Value> {
-        Ok(self.send(Method::PATCH, kind, &format!("/{name}"), Some(patch)).await?)
+        Ok(self
+            .send(Method::PATCH, kind, &format!("/{name}"), Some(patch))
+            .await?)
     }
 
     pub async fn patch_status(&self, kind: Kind, name: &str, status: Value) -> Result<Value> {
-        self.patch(kind, &format!("{name}/status"), json!({ "status": status })).await
+        self.patch(kind, &format!("{name}/status"), json!({ "status": status }))
+            .await
     }
 
     pub async fn post(&self, kind: Kind, subresource: &str, body: Value) -> Result<Value> {
-        Ok(self.send(Method::POST, kind, &format!("/{subresource}"), Some(body)).await?)
+        Ok(self
+            .send(Method::POST, kind, &format!("/{subresource}"), Some(body))
+            .await?)
     }
 
     /// Succeeds if the object is already gone. `name` may end in a query.
@@ -90,18 +106,22 @@ impl Api {
             let finalizers: Vec<_> = others.chain(present.then_some(finalizer)).collect();
             let metadata =
                 json!({ "finalizers": finalizers, "resourceVersion": object["metadata"]["resourceVersion"] });
-            self.patch(kind, name(object), json!({ "metadata": metadata })).await?;
+            self.patch(kind, name(object), json!({ "metadata": metadata }))
+                .await?;
         }
         Ok(())
     }
 
     pub async fn create_secret(&self, name: &str, key: &str, bytes: impl AsRef<[u8]>) -> Result<Value> {
-        self.create(SECRET, name, json!({ "data": { key: encode(bytes) } })).await
+        self.create(SECRET, name, json!({ "data": { key: encode(bytes) } }))
+            .await
     }
 
     pub async fn token(&self, service_account: &str) -> Result<String> {
         let request = json!({ "spec": { "expirationSeconds": 86_400 } });
-        let answer = self.post(SERVICE_ACCOUNT, &format!("{service_account}/token"), request).await?;
+        let answer = self
+            .post(SERVICE_ACCOUNT, &format!("{service_account}/token"), request)
+            .await?;
         Ok(text(&answer["status"]["token"]).to_owned())
     }
 
@@ -122,7 +142,11 @@ impl Api {
 
     /// Waits until the object's Ready condition gives this reason.
     pub async fn until_reason(&self, kind: Kind, name: &str, reason: &str) -> Result<Value> {
-        let reached = self.until(kind, name, |object| condition(object, "Ready")["reason"] == reason).await;
+        let reached = self
+            .until(kind, name, |object| {
+                condition(object, "Ready")["reason"] == reason
+            })
+            .await;
         reached.with_context(|| format!("expected the reason {reason}"))
     }
 
@@ -134,13 +158,22 @@ impl Api {
         of_type: &str,
         reason: &str,
     ) -> Result<String> {
-        let reached = self.until(kind, name, |object| condition(object, of_type)["reason"] == reason).await;
+        let reached = self
+            .until(kind, name, |object| {
+                condition(object, of_type)["reason"] == reason
+            })
+            .await;
         let object = reached.with_context(|| format!("expected {of_type} to give the reason {reason}"))?;
         Ok(text(&condition(&object, of_type)["message"]).to_owned())
     }
 
     pub async fn annotate(&self, kind: Kind, name: &str, key: &str, value: Option<&str>) -> Result<Value> {
-        self.patch(kind, name, json!({ "metadata": { "annotations": { key: value } } })).await
+        self.patch(
+            kind,
+            name,
+            json!({ "metadata": { "annotations": { key: value } } }),
+        )
+        .await
     }
 
     pub async fn until_gone(&self, kind: Kind, name: &str) -> Result<()> {
@@ -158,7 +191,12 @@ impl Api {
         eventually(|| async {
             let objects = self.list(kind, "").await?;
             if let Some(waiting) = objects.iter().find(|object| !is_ready(object)) {
-                bail!("{} {} is not ready: {}", kind.name, name(waiting), condition(waiting, "Ready"));
+                bail!(
+                    "{} {} is not ready: {}",
+                    kind.name,
+                    name(waiting),
+                    condition(waiting, "Ready")
+                );
             }
             ensure!(
                 objects.len() as u64 == count,
@@ -175,8 +213,18 @@ impl Api {
     pub async fn identities(&self, kinds: &[Kind]) -> Result<Vec<String>> {
         let mut identities = Vec::new();
         for kind in kinds {
-            for object in self.list(*kind, "").await?.iter().filter(|object| !is_deleting(object)) {
-                identities.push(format!("{} {} {}", kind.name, name(object), object["metadata"]["uid"]));
+            for object in self
+                .list(*kind, "")
+                .await?
+                .iter()
+                .filter(|object| !is_deleting(object))
+            {
+                identities.push(format!(
+                    "{} {} {}",
+                    kind.name,
+                    name(object),
+                    object["metadata"]["uid"]
+                ));
             }
         }
         Ok(identities)
@@ -206,24 +254,42 @@ impl Api {
             let event = events
                 .iter()
                 .find(|event| event["involvedObject"]["name"] == about && event["reason"] == reason);
-            Ok(text(&event.with_context(|| format!("no {reason} Event about {about}"))?["message"])
-                .to_owned())
+            Ok(
+                text(&event.with_context(|| format!("no {reason} Event about {about}"))?["message"])
+                    .to_owned(),
+            )
         })
         .await
     }
 
     async fn send(&self, method: Method, kind: Kind, rest: &str, body: Option<Value>) -> kube::Result<Value> {
-        let root = if kind.api_version.contains('/') { "apis" } else { "api" };
-        let scope =
-            if self.namespace.is_empty() { String::new() } else { format!("/namespaces/{}", self.namespace) };
-        let content_type =
-            if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let root = if kind.api_version.contains('/') {
+            "apis"
+        } else {
+            "api"
+        };
+        let scope = if self.namespace.is_empty() {
+            String::new()
+        } else {
+            format!("/namespaces/{}", self.namespace)
+        };
+        let content_type = if method == Method::PATCH {
+            "application/merge-patch+json"
+        } else {
+            "application/json"
+        };
         let request = http::Request::builder()
             .method(method)
-            .uri(format!("/{root}/{}{scope}/{}{rest}", kind.api_version, kind.plural()))
+            .uri(format!(
+                "/{root}/{}{scope}/{}{rest}",
+                kind.api_version,
+                kind.plural()
+            ))
             .header(http::header::CONTENT_TYPE, content_type)
             .body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default());
-        self.client.request(request.map_err(kube::Error::HttpError)?).await
+        self.client
+            .request(request.map_err(kube::Error::HttpError)?)
+            .await
     }
 }
 

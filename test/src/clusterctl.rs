@@ -34,9 +34,14 @@ pub fn program(name: &str) -> PathBuf {
 pub async fn clusterctl(plane: &Plane, arguments: &str) -> Result<Command> {
     static CONFIG: OnceCell<String> = OnceCell::const_new();
     let mut clusterctl = command(program("clusterctl"), arguments);
-    clusterctl.arg("--config").arg(CONFIG.get_or_try_init(configure).await?);
+    clusterctl
+        .arg("--config")
+        .arg(CONFIG.get_or_try_init(configure).await?);
     // The user's own variables would override the templates' defaults.
-    clusterctl.env_clear().env("HOME", STATE).env("KUBECONFIG", &plane.kubeconfig);
+    clusterctl
+        .env_clear()
+        .env("HOME", STATE)
+        .env("KUBECONFIG", &plane.kubeconfig);
     Ok(clusterctl)
 }
 
@@ -48,14 +53,34 @@ async fn configure() -> Result<String> {
     let metadata = std::fs::read_to_string(program("metadata.yaml")).context("run hack/full-lab.sh")?;
     let series = serde_saphyr::from_str::<Value>(&metadata)?["releaseSeries"][0].take();
     for (name, kind, folder, file) in [
-        ("cluster-api", "CoreProvider", "cluster-api", "core-components.yaml"),
-        ("kubeadm", "BootstrapProvider", "bootstrap-kubeadm", "bootstrap-components.yaml"),
-        ("kubeadm", "ControlPlaneProvider", "control-plane-kubeadm", "control-plane-components.yaml"),
+        (
+            "cluster-api",
+            "CoreProvider",
+            "cluster-api",
+            "core-components.yaml",
+        ),
+        (
+            "kubeadm",
+            "BootstrapProvider",
+            "bootstrap-kubeadm",
+            "bootstrap-components.yaml",
+        ),
+        (
+            "kubeadm",
+            "ControlPlaneProvider",
+            "control-plane-kubeadm",
+            "control-plane-components.yaml",
+        ),
     ] {
         let folder = format!("releases/{folder}/v{}.{}.0", series["major"], series["minor"]);
         sandbox::write(&format!("{folder}/metadata.yaml"), &metadata)?;
-        let url = sandbox::write(&format!("{folder}/{file}"), std::fs::read(program(file)).context(file)?)?;
-        let providers = config["providers"].as_array_mut().context("the release printed no entry")?;
+        let url = sandbox::write(
+            &format!("{folder}/{file}"),
+            std::fs::read(program(file)).context(file)?,
+        )?;
+        let providers = config["providers"]
+            .as_array_mut()
+            .context("the release printed no entry")?;
         providers.push(json!({ "name": name, "type": kind, "url": url }));
     }
     for (variable, value) in [
@@ -93,10 +118,18 @@ pub async fn init(plane: &Plane, infrastructure: &str) -> Result<String> {
 /// Waits until every Deployment is available, `except` the one of this name.
 pub async fn until_serving(plane: &Plane, except: &str) -> Result<()> {
     within(LONG_PATIENCE, || async {
-        for deployment in
-            plane.api.list(DEPLOYMENT, "").await?.iter().filter(|deployment| name(deployment) != except)
+        for deployment in plane
+            .api
+            .list(DEPLOYMENT, "")
+            .await?
+            .iter()
+            .filter(|deployment| name(deployment) != except)
         {
-            ensure!(deployment["status"]["availableReplicas"] == 1, "{} is not available", name(deployment));
+            ensure!(
+                deployment["status"]["availableReplicas"] == 1,
+                "{} is not available",
+                name(deployment)
+            );
         }
         Ok(())
     })
@@ -110,8 +143,14 @@ pub async fn generate(
     arguments: &str,
     variables: &[(&str, &str)],
 ) -> Result<String> {
-    let arguments = format!("generate cluster --target-namespace {} {arguments}", api.namespace);
-    run(clusterctl(plane, &arguments).await?.envs(variables.iter().copied())).await
+    let arguments = format!(
+        "generate cluster --target-namespace {} {arguments}",
+        api.namespace
+    );
+    run(clusterctl(plane, &arguments)
+        .await?
+        .envs(variables.iter().copied()))
+    .await
 }
 
 /// Waits until the cluster has `count` Machines, each Running with a Node, and none of them among `gone`.
@@ -129,9 +168,17 @@ pub async fn until_machines(api: &Api, cluster: &str, count: usize, gone: &[Valu
                 bail!("{} is {}: {}", name(machine), status["phase"], ready["message"]);
             }
         }
-        ensure!(machines.len() == count, "there are {} of {count} Machines", machines.len());
+        ensure!(
+            machines.len() == count,
+            "there are {} of {count} Machines",
+            machines.len()
+        );
         let available = condition(&api.get(CLUSTER, cluster).await?, "Available").clone();
-        ensure!(available["status"] == "True", "the Cluster is not available: {}", available["message"]);
+        ensure!(
+            available["status"] == "True",
+            "the Cluster is not available: {}",
+            available["message"]
+        );
         Ok(machines)
     })
     .await
@@ -139,5 +186,8 @@ pub async fn until_machines(api: &Api, cluster: &str, count: usize, gone: &[Valu
 
 pub async fn tenant(plane: &Plane, api: &Api, cluster: &str) -> Result<Tenant> {
     let arguments = format!("get kubeconfig {cluster} --namespace {}", api.namespace);
-    Tenant::new(cluster, run(&mut clusterctl(plane, &arguments).await?).await?.as_bytes())
+    Tenant::new(
+        cluster,
+        run(&mut clusterctl(plane, &arguments).await?).await?.as_bytes(),
+    )
 }

@@ -56,7 +56,14 @@ pub const CLUSTER_API: [Kind; 9] = [
     IP_ADDRESS,
     IP_CLAIM,
 ];
-pub const KUBEVIRT: [Kind; 6] = [VM, VMI, MIGRATION, DATA_VOLUME, INSTANCETYPE, CLUSTER_INSTANCETYPE];
+pub const KUBEVIRT: [Kind; 6] = [
+    VM,
+    VMI,
+    MIGRATION,
+    DATA_VOLUME,
+    INSTANCETYPE,
+    CLUSTER_INSTANCETYPE,
+];
 pub const KUBESTELLAR: [Kind; 2] = [BINDING, BINDING_POLICY];
 pub const PROMETHEUS: [Kind; 2] = [SERVICE_MONITOR, PROMETHEUS_RULE];
 pub const CERT_MANAGER: [Kind; 2] = [CERTIFICATE, ISSUER];
@@ -89,7 +96,11 @@ impl Kind {
             } });
             schema["properties"] = json!({ "spec": spec });
         }
-        let subresources = if self == VMI { json!({}) } else { json!({ "status": {} }) };
+        let subresources = if self == VMI {
+            json!({})
+        } else {
+            json!({ "status": {} })
+        };
         json!({
             "apiVersion": CRD.api_version,
             "kind": CRD.name,

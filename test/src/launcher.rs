@@ -9,7 +9,8 @@ use crate::plane::Plane;
 
 /// All of a VMI's Pods. A migration adds one, and leaves one behind that has ended.
 pub async fn pods(api: &Api, vmi: &Value) -> Result<Vec<Value>> {
-    api.list(POD, &format!("kubevirt.io/created-by={}", uid(vmi))).await
+    api.list(POD, &format!("kubevirt.io/created-by={}", uid(vmi)))
+        .await
 }
 
 /// The Pod in which the guest runs.
@@ -26,7 +27,10 @@ pub async fn evict(plane: &Plane, vmi: &Value) -> Result<Option<String>> {
     // The plane's own client would repeat the request for minutes.
     let mut config = kube::Config::try_from(kube::config::Kubeconfig::read_from(&plane.kubeconfig)?)?;
     config.default_retry = false;
-    let api = Api { client: config.try_into()?, namespace: text(&vmi["metadata"]["namespace"]).into() };
+    let api = Api {
+        client: config.try_into()?,
+        namespace: text(&vmi["metadata"]["namespace"]).into(),
+    };
     let pod = pod(&api, vmi).await?;
     let eviction =
         json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": name(&pod) } });
@@ -42,6 +46,9 @@ pub async fn evict(plane: &Plane, vmi: &Value) -> Result<Option<String>> {
 /// Has KubeVirt mark the VMI for evacuation, by an eviction that it refuses.
 pub async fn drain(plane: &Plane, vmi: &Value) -> Result<()> {
     let refusal = evict(plane, vmi).await?.context("the Pod was evicted")?;
-    ensure!(refusal.contains("triggered evacuation"), "the VMI was not marked: {refusal}");
+    ensure!(
+        refusal.contains("triggered evacuation"),
+        "the VMI was not marked: {refusal}"
+    );
     Ok(())
 }

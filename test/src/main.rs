@@ -59,11 +59,16 @@ async fn serve(ports: Vec<u16>) -> Result<()> {
     let greet = async move |ConnectInfo(client): ConnectInfo<SocketAddr>| {
         format!("Hello from Pod {pod} to {}\n", client.ip())
     };
-    let routes = axum::Router::new().fallback(greet).into_make_service_with_connect_info::<SocketAddr>();
+    let routes = axum::Router::new()
+        .fallback(greet)
+        .into_make_service_with_connect_info::<SocketAddr>();
     for port in ports {
         tokio::spawn(
-            axum::serve(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, routes.clone())
-                .into_future(),
+            axum::serve(
+                TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?,
+                routes.clone(),
+            )
+            .into_future(),
         );
     }
     terminate.recv().await;

@@ -26,11 +26,19 @@ pub struct Management {
 impl Management {
     /// With Cluster API's and KubeVirt's kinds, and the provider running as `config/default` deploys it.
     pub async fn start(hypervisor: Option<Arc<dyn Hypervisor>>) -> Result<Self> {
-        let plane = Self::plane("management", &[&CLUSTER_API, &KUBEVIRT, &CERT_MANAGER, &PROMETHEUS]).await?;
-        plane.apply_kustomization("config/default", PROVIDER_NAMESPACE).await?;
+        let plane = Self::plane(
+            "management",
+            &[&CLUSTER_API, &KUBEVIRT, &CERT_MANAGER, &PROMETHEUS],
+        )
+        .await?;
+        plane
+            .apply_kustomization("config/default", PROVIDER_NAMESPACE)
+            .await?;
         let mut management = Self::run_pods(plane)?;
         management.run_vms(hypervisor);
-        management.until_available(PROVIDER_NAMESPACE, "capk-controller-manager").await?;
+        management
+            .until_available(PROVIDER_NAMESPACE, "capk-controller-manager")
+            .await?;
         Ok(management)
     }
 
@@ -46,7 +54,11 @@ impl Management {
         for host in [HOST, SPARE_HOST] {
             plane
                 .api
-                .create(NODE, host, json!({ "metadata": { "labels": labels }, "status": status }))
+                .create(
+                    NODE,
+                    host,
+                    json!({ "metadata": { "labels": labels }, "status": status }),
+                )
                 .await?;
         }
         Ok(plane)
@@ -55,7 +67,11 @@ impl Management {
     /// Starts the controller manager, and runs the plane's Pods.
     pub fn run_pods(mut plane: Plane) -> Result<Self> {
         plane.start_controllers()?;
-        Ok(Self { stand_ins: vec![pods::start(&plane), certificates::start(&plane.api)], plane, proxy: None })
+        Ok(Self {
+            stand_ins: vec![pods::start(&plane), certificates::start(&plane.api)],
+            plane,
+            proxy: None,
+        })
     }
 
     /// Runs VMs, and leaves load balancers to another program.
@@ -77,8 +93,10 @@ impl Management {
 
     pub async fn until_available(&self, namespace: &str, deployment: &str) -> Result<()> {
         let api = self.plane.api.within(namespace);
-        api.until(DEPLOYMENT, deployment, |deployment| deployment["status"]["availableReplicas"] == 1)
-            .await
-            .map(drop)
+        api.until(DEPLOYMENT, deployment, |deployment| {
+            deployment["status"]["availableReplicas"] == 1
+        })
+        .await
+        .map(drop)
     }
 }

@@ -12,9 +12,12 @@ pub fn render(template: &str, value_of: impl Fn(&str) -> Option<String>) -> Resu
     let mut parts = template.split("${");
     let mut rendered = parts.next().unwrap_or_default().to_owned();
     for part in parts {
-        let (variable, rest) = part.split_once('}').context("a variable lacks its closing brace")?;
-        let (name, default) =
-            variable.split_once(":=").map_or((variable, None), |(name, default)| (name, Some(default)));
+        let (variable, rest) = part
+            .split_once('}')
+            .context("a variable lacks its closing brace")?;
+        let (name, default) = variable
+            .split_once(":=")
+            .map_or((variable, None), |(name, default)| (name, Some(default)));
         let value = value_of(name.trim()).or(default.map(Into::into));
         rendered += &value.with_context(|| format!("set the variable {name} in the environment"))?;
         rendered += rest;
@@ -39,7 +42,9 @@ pub fn at_v1beta2(manifest: &str) -> Result<Value> {
 }
 
 fn convert(value: &mut Value) {
-    let Some(fields) = value.as_object_mut() else { return };
+    let Some(fields) = value.as_object_mut() else {
+        return;
+    };
     for (name, field) in fields.iter_mut() {
         match (name.as_str(), &*field) {
             ("infrastructureRef" | "controlPlaneRef" | "configRef", _) => {
@@ -47,8 +52,10 @@ fn convert(value: &mut Value) {
                 *field = json!({ "apiGroup": group, "kind": field["kind"], "name": field["name"] });
             }
             ("kubeletExtraArgs" | "extraArgs", Value::Object(arguments)) => {
-                *field =
-                    arguments.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
+                *field = arguments
+                    .iter()
+                    .map(|(name, value)| json!({ "name": name, "value": value }))
+                    .collect();
             }
             _ => convert(field),
         }
@@ -62,6 +69,9 @@ fn convert(value: &mut Value) {
 pub async fn example(path: &str, variables: &[(&str, &str)]) -> Result<String> {
     let template = run(command("kubectl", "kustomize").arg(sandbox::repository().join(path))).await?;
     render(&template, |wanted| {
-        variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.to_string())
+        variables
+            .iter()
+            .find(|(name, _)| *name == wanted)
+            .map(|(_, value)| value.to_string())
     })
 }

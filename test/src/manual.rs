@@ -14,14 +14,20 @@ pub fn pages() -> Result<Vec<(PathBuf, String)>> {
         .flatten()
         .map(|entry| entry.path())
         .chain([root.join("README.md")]);
-    paths.map(|path| Ok((path.clone(), std::fs::read_to_string(path)?))).collect()
+    paths
+        .map(|path| Ok((path.clone(), std::fs::read_to_string(path)?)))
+        .collect()
 }
 
 /// The fenced blocks of every page, each with its language.
 pub fn blocks() -> Result<Vec<(String, String)>> {
     let mut blocks = Vec::new();
     for (_, page) in pages()? {
-        let fenced = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
+        let fenced = page
+            .split("```")
+            .skip(1)
+            .step_by(2)
+            .filter_map(|block| block.split_once('\n'));
         blocks.extend(fenced.map(|(language, text)| (language.to_owned(), text.to_owned())));
     }
     Ok(blocks)
@@ -40,7 +46,9 @@ pub async fn check_every_command(clusterctl: Option<&Path>) -> Result<usize> {
                 .collect(),
             _ => continue,
         };
-        check_commands(&script, clusterctl).await.with_context(|| script.clone())?;
+        check_commands(&script, clusterctl)
+            .await
+            .with_context(|| script.clone())?;
         count += 1;
     }
     Ok(count)
@@ -55,9 +63,15 @@ pub async fn check_commands(script: &str, clusterctl: Option<&Path>) -> Result<(
         }
     }
     let mut bash = command("bash", "-c");
-    bash.arg(format!("source test/scripts/manual.sh\n{script}")).current_dir(folder);
-    bash.env("PATH", format!("{}:{}", sandbox::built("").display(), std::env::var("PATH")?));
+    bash.arg(format!("source test/scripts/manual.sh\n{script}"))
+        .current_dir(folder);
+    bash.env(
+        "PATH",
+        format!("{}:{}", sandbox::built("").display(), std::env::var("PATH")?),
+    );
     bash.env("CLUSTERCTL", clusterctl.unwrap_or(Path::new("")))
         .env("CLUSTERCTL_DISABLE_VERSIONCHECK", "true");
-    run(bash.env("IMAGE", "localhost/capkv:dev").env_remove("MAKEFLAGS")).await.map(drop)
+    run(bash.env("IMAGE", "localhost/capkv:dev").env_remove("MAKEFLAGS"))
+        .await
+        .map(drop)
 }

@@ -11,8 +11,14 @@ use crate::process::run;
 use crate::wait::eventually;
 use crate::{network, sandbox};
 
-const POOL: Kind = Kind { api_version: "metallb.io/v1beta1", name: "IPAddressPool" };
-const ADVERTISEMENT: Kind = Kind { api_version: "metallb.io/v1beta1", name: "L2Advertisement" };
+const POOL: Kind = Kind {
+    api_version: "metallb.io/v1beta1",
+    name: "IPAddressPool",
+};
+const ADVERTISEMENT: Kind = Kind {
+    api_version: "metallb.io/v1beta1",
+    name: "L2Advertisement",
+};
 
 /// A file of `METALLB_BIN`, or of what `hack/full-lab.sh` builds in its place.
 pub fn file(name: &str) -> PathBuf {
@@ -26,5 +32,7 @@ pub async fn install(plane: &Plane) -> Result<()> {
     let pool = json!({ "spec": { "addresses": [network::next_load_balancer_range()] } });
     // Its webhook refuses these until the controller is up.
     eventually(|| api.ensure(POOL, "lab", pool.clone())).await?;
-    eventually(|| api.ensure(ADVERTISEMENT, "lab", json!({}))).await.map(drop)
+    eventually(|| api.ensure(ADVERTISEMENT, "lab", json!({})))
+        .await
+        .map(drop)
 }

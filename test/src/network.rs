@@ -43,7 +43,10 @@ pub fn next_load_balancer_address() -> Ipv4Addr {
 /// A range for one cluster's load balancers.
 pub fn next_load_balancer_range() -> String {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
-    format!("198.19.{}.1-198.19.{0}.254", TAKEN.fetch_add(1, Ordering::Relaxed))
+    format!(
+        "198.19.{}.1-198.19.{0}.254",
+        TAKEN.fetch_add(1, Ordering::Relaxed)
+    )
 }
 
 /// The sandbox has its ports to itself, so counting is enough.
@@ -60,7 +63,10 @@ pub struct Host {
 
 impl Host {
     pub async fn attach(address: Ipv4Addr) -> Result<Self> {
-        let host = Self { address, namespace: sandbox::write(&format!("netns/{address}"), "")? };
+        let host = Self {
+            address,
+            namespace: sandbox::write(&format!("netns/{address}"), "")?,
+        };
         let (namespace, port) = (&host.namespace, bridge_port(address));
         run(&mut command("unshare", &format!("--net={namespace} true"))).await?;
         // Hairpin mode lets a host reach a load balancer that leads back to it.
@@ -87,19 +93,32 @@ impl Host {
 impl Drop for Host {
     fn drop(&mut self) {
         // Other Pods' mounts may keep the namespace alive, but it must fall silent.
-        let _ =
-            std::process::Command::new("ip").args(["link", "delete", &bridge_port(self.address)]).output();
-        let _ = std::process::Command::new("umount").args(["--lazy", &self.namespace]).output();
+        let _ = std::process::Command::new("ip")
+            .args(["link", "delete", &bridge_port(self.address)])
+            .output();
+        let _ = std::process::Command::new("umount")
+            .args(["--lazy", &self.namespace])
+            .output();
     }
 }
 
 /// Pulls the cable of the host with this address.
 pub async fn disconnect(address: Ipv4Addr) -> Result<()> {
-    run(&mut command("ip", &format!("link set {} down", bridge_port(address)))).await.map(drop)
+    run(&mut command(
+        "ip",
+        &format!("link set {} down", bridge_port(address)),
+    ))
+    .await
+    .map(drop)
 }
 
 pub async fn reconnect(address: Ipv4Addr) -> Result<()> {
-    run(&mut command("ip", &format!("link set {} up", bridge_port(address)))).await.map(drop)
+    run(&mut command(
+        "ip",
+        &format!("link set {} up", bridge_port(address)),
+    ))
+    .await
+    .map(drop)
 }
 
 fn bridge_port(address: Ipv4Addr) -> String {
@@ -113,14 +132,18 @@ pub fn kube_proxy(host: Option<&Host>, node: &str, kubeconfig: &str) -> Result<D
         "--proxy-mode=nftables --kubeconfig={kubeconfig} --hostname-override={node} --conntrack-max-per-core=0 \
          --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0 --oom-score-adj=0"
     );
-    let mut command =
-        host.map_or_else(|| command("kube-proxy", &arguments), |host| host.command("kube-proxy", &arguments));
+    let mut command = host.map_or_else(
+        || command("kube-proxy", &arguments),
+        |host| host.command("kube-proxy", &arguments),
+    );
     Daemon::start(&format!("kube-proxy-{node}"), &mut command)
 }
 
 /// kube-proxy calls itself healthy before it has written its first rules.
 pub async fn until_proxying(host: &Host) -> Result<()> {
-    eventually(async || run(&mut host.command("nft", "list table ip kube-proxy")).await).await.map(drop)
+    eventually(async || run(&mut host.command("nft", "list table ip kube-proxy")).await)
+        .await
+        .map(drop)
 }
 
 /// The body of a successful GET, over a new connection. Certificates are not checked, as in a probe.
@@ -132,7 +155,9 @@ pub async fn get_as(token: Option<&str>, url: &str) -> Result<String> {
     let url: http::Uri = url.parse()?;
     let mut request = http::Request::get(url.path()).body(Vec::new())?;
     if let Some(token) = token {
-        request.headers_mut().insert(http::header::AUTHORIZATION, format!("Bearer {token}").parse()?);
+        request
+            .headers_mut()
+            .insert(http::header::AUTHORIZATION, format!("Bearer {token}").parse()?);
     }
     let mut config = kube::Config::new(
         http::Uri::builder()
@@ -141,8 +166,14 @@ pub async fn get_as(token: Option<&str>, url: &str) -> Result<String> {
             .path_and_query("/")
             .build()?,
     );
-    (config.accept_invalid_certs, config.default_retry, config.root_cert) = (true, false, Some(Vec::new()));
+    (
+        config.accept_invalid_certs,
+        config.default_retry,
+        config.root_cert,
+    ) = (true, false, Some(Vec::new()));
     let client = kube::Client::try_from(config)?;
     let answer = tokio::time::timeout(REQUEST_DEADLINE, client.request_text(request)).await;
-    answer.with_context(|| format!("no answer from {url}"))?.with_context(|| format!("GET {url}"))
+    answer
+        .with_context(|| format!("no answer from {url}"))?
+        .with_context(|| format!("GET {url}"))
 }

@@ -38,11 +38,20 @@ impl Image {
 
     /// Boots a machine in the network namespace of `host`. Dropping the result switches it off.
     pub fn power_on(&self, host: &Host, machine: Machine) -> Result<Daemon> {
-        let Machine { name, files, pod_range, disk } = machine;
+        let Machine {
+            name,
+            files,
+            pod_range,
+            disk,
+        } = machine;
         for (path, contents) in files {
             sandbox::write(&format!("seeds/{name}/{path}"), contents)?;
         }
-        let arguments = format!("{} {STATE}/seeds/{name} {}/{name} {pod_range}", self.folder, cgroup()?);
+        let arguments = format!(
+            "{} {STATE}/seeds/{name} {}/{name} {pod_range}",
+            self.folder,
+            cgroup()?
+        );
         Daemon::start(name, host.command(script("power-on.sh"), &arguments).args(disk))
     }
 }
@@ -52,11 +61,16 @@ fn script(name: &str) -> PathBuf {
 }
 
 fn cgroup() -> Result<String> {
-    Ok(format!("capkv-lab-{}", sandbox::id().context("cannot read /proc")?))
+    Ok(format!(
+        "capkv-lab-{}",
+        sandbox::id().context("cannot read /proc")?
+    ))
 }
 
 fn remove_cgroups() {
     if let Ok(name) = cgroup() {
-        let _ = std::process::Command::new(script("remove-cgroups.sh")).arg(name).status();
+        let _ = std::process::Command::new(script("remove-cgroups.sh"))
+            .arg(name)
+            .status();
     }
 }

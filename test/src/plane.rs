@@ -58,7 +58,10 @@ impl Plane {
 
         let identity = pki::issue([GATEWAY.to_string(), API_SERVICE.to_string(), "kubernetes".into()])?;
         let file = |file: &str, contents: &str| sandbox::write(&format!("{name}/{file}"), contents);
-        let (certificate, key) = (file("tls.crt", &identity.certificate)?, file("tls.key", &identity.key)?);
+        let (certificate, key) = (
+            file("tls.crt", &identity.certificate)?,
+            file("tls.key", &identity.key)?,
+        );
         let public_key = file("tls.pub", &identity.public_key)?;
         let tokens = file("tokens", &format!("{ADMIN_TOKEN},admin,admin,system:masters\n"))?;
         file("ca.crt", &identity.authority)?;
@@ -72,11 +75,19 @@ impl Plane {
              --enable-aggregator-routing --disable-admission-plugins=TaintNodesByCondition \
              --enable-admission-plugins=OwnerReferencesPermissionEnforcement {more_arguments}"
         );
-        let admin = kubeconfig(&format!("{GATEWAY}:{port}"), &identity.authority, ADMIN_TOKEN, "default");
+        let admin = kubeconfig(
+            &format!("{GATEWAY}:{port}"),
+            &identity.authority,
+            ADMIN_TOKEN,
+            "default",
+        );
         let config = kube::Config::try_from(kube::config::Kubeconfig::from_yaml(&admin)?)?;
         let plane = Self {
             name: name.to_owned(),
-            api: Api { client: config.try_into()?, namespace: String::new() },
+            api: Api {
+                client: config.try_into()?,
+                namespace: String::new(),
+            },
             kubeconfig: sandbox::write(&format!("{name}.kubeconfig"), admin)?,
             api_server: Daemon::start(
                 &format!("{name}-apiserver"),
@@ -129,8 +140,10 @@ impl Plane {
             let name = format!("{plural}.{group}");
             match upstream().filter(|_| CLUSTER_API.contains(kind) || KUBEVIRT.contains(kind)) {
                 Some(folder) => {
-                    _ = run(self.kubectl("create -f").arg(find(&folder, &format!("{group}_{plural}.yaml"))?))
-                        .await?
+                    _ = run(self
+                        .kubectl("create -f")
+                        .arg(find(&folder, &format!("{group}_{plural}.yaml"))?))
+                    .await?
                 }
                 None => _ = self.api.create(CRD, &name, kind.minimal_crd()).await?,
             }
@@ -141,7 +154,10 @@ impl Plane {
     pub async fn until_crds_established(&self) -> Result<()> {
         eventually(|| async {
             let established = |crd: &Value| condition(crd, "Established")["status"] == "True";
-            ensure!(self.api.list(CRD, "").await?.iter().all(established), "a CRD is not established");
+            ensure!(
+                self.api.list(CRD, "").await?.iter().all(established),
+                "a CRD is not established"
+            );
             Ok(())
         })
         .await
@@ -157,8 +173,10 @@ impl Plane {
 
     /// Applies a kustomization, given by its path in the repository.
     pub async fn apply_kustomization(&self, path: &str, namespace: &str) -> Result<()> {
-        run(self.kubectl(&format!("apply --namespace={namespace} -k")).arg(sandbox::repository().join(path)))
-            .await?;
+        run(self
+            .kubectl(&format!("apply --namespace={namespace} -k"))
+            .arg(sandbox::repository().join(path)))
+        .await?;
         self.until_crds_established().await
     }
 
@@ -169,12 +187,21 @@ impl Plane {
 
     /// A kubeconfig's text. `through` is an address that forwards to this API server.
     pub fn kubeconfig_text(&self, token: &str, namespace: &str, through: Option<&str>) -> String {
-        kubeconfig(through.unwrap_or(&format!("{GATEWAY}:{}", self.port)), &self.authority, token, namespace)
+        kubeconfig(
+            through.unwrap_or(&format!("{GATEWAY}:{}", self.port)),
+            &self.authority,
+            token,
+            namespace,
+        )
     }
 
     /// The text of a kubeconfig with a ServiceAccount's rights.
     pub async fn kubeconfig_of(&self, namespace: &str, service_account: &str) -> Result<String> {
-        Ok(self.kubeconfig_text(&self.api.within(namespace).token(service_account).await?, namespace, None))
+        Ok(self.kubeconfig_text(
+            &self.api.within(namespace).token(service_account).await?,
+            namespace,
+            None,
+        ))
     }
 
     async fn until_serving(&self) -> Result<()> {
@@ -189,7 +216,10 @@ impl Plane {
 
 pub fn kubectl(kubeconfig: &str, arguments: &str) -> Command {
     let mut kubectl = command("kubectl", arguments);
-    kubectl.env("KUBECONFIG", kubeconfig).env("KUBECACHEDIR", format!("{STATE}/kubectl")).env("HOME", STATE);
+    kubectl
+        .env("KUBECONFIG", kubeconfig)
+        .env("KUBECACHEDIR", format!("{STATE}/kubectl"))
+        .env("HOME", STATE);
     kubectl
 }
 
@@ -211,7 +241,12 @@ pub fn kubeconfig(address: &str, authority: &str, token: &str, namespace: &str) 
 /// A file in the folder or in one just below it.
 fn find(folder: &Path, file: &str) -> Result<PathBuf> {
     let below = std::fs::read_dir(folder).with_context(|| format!("CAPKV_UPSTREAM: {}", folder.display()))?;
-    let mut candidates =
-        below.flatten().map(|entry| entry.path()).chain([folder.into()]).map(|place| place.join(file));
-    candidates.find(|path| path.exists()).with_context(|| format!("CAPKV_UPSTREAM has no {file}"))
+    let mut candidates = below
+        .flatten()
+        .map(|entry| entry.path())
+        .chain([folder.into()])
+        .map(|place| place.join(file));
+    candidates
+        .find(|path| path.exists())
+        .with_context(|| format!("CAPKV_UPSTREAM has no {file}"))
 }

@@ -16,7 +16,10 @@ use crate::wait::PATIENCE;
 /// A program with arguments given as one string, split at white space.
 pub fn command(program: impl AsRef<OsStr>, arguments: &str) -> Command {
     let mut command = Command::new(program);
-    command.args(arguments.split_whitespace()).kill_on_drop(true).stdin(Stdio::null());
+    command
+        .args(arguments.split_whitespace())
+        .kill_on_drop(true)
+        .stdin(Stdio::null());
     command
 }
 
@@ -27,12 +30,17 @@ pub async fn run(command: &mut Command) -> Result<String> {
 
 pub async fn feed(command: &mut Command, input: &str) -> Result<String> {
     let program = command.as_std().get_program().to_string_lossy().into_owned();
-    let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let piped = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     let mut child = piped.spawn().with_context(|| format!("cannot run {program}"))?;
     let mut stdin = child.stdin.take().context("no standard input")?;
     // A program that fails before reading says why itself.
-    let (_, output) =
-        tokio::join!(async move { stdin.write_all(input.as_bytes()).await }, child.wait_with_output());
+    let (_, output) = tokio::join!(
+        async move { stdin.write_all(input.as_bytes()).await },
+        child.wait_with_output()
+    );
     let output = output?;
     ensure!(
         output.status.success(),
@@ -73,9 +81,18 @@ impl Daemon {
             ))?)
         };
         let (status, stat) = (read("status")?, read("stat")?);
-        let peak =
-            status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1).context("no VmHWM")?;
-        let times = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);
+        let peak = status
+            .split_whitespace()
+            .skip_while(|word| *word != "VmHWM:")
+            .nth(1)
+            .context("no VmHWM")?;
+        let times = stat
+            .rsplit(')')
+            .next()
+            .unwrap_or_default()
+            .split_whitespace()
+            .skip(11)
+            .take(2);
         let ticks: f64 = times.map(str::parse::<f64>).sum::<Result<_, _>>()?;
         Ok((peak.parse::<f64>()? / 1024.0, ticks / 100.0))
     }
@@ -85,7 +102,10 @@ impl Daemon {
     }
 
     pub fn pid(&self) -> Result<Pid> {
-        self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).context("the process has ended")
+        self.child
+            .id()
+            .and_then(|id| Pid::from_raw(id.try_into().ok()?))
+            .context("the process has ended")
     }
 
     pub async fn ended(&mut self) -> Result<ExitStatus> {
@@ -94,7 +114,9 @@ impl Daemon {
 
     /// Like [`Self::ended`], but fails rather than wait for ever.
     pub async fn ended_soon(&mut self) -> Result<ExitStatus> {
-        tokio::time::timeout(PATIENCE, self.ended()).await.context("the process is still running")?
+        tokio::time::timeout(PATIENCE, self.ended())
+            .await
+            .context("the process is still running")?
     }
 
     pub async fn terminate(&mut self) -> Result<ExitStatus> {

@@ -31,13 +31,20 @@ impl<'a> Relay<'a> {
                 tokio::spawn(forward(caller, server, signal.clone()));
             }
         });
-        Ok(Self { plane, address, reset, _task: Task::new(task) })
+        Ok(Self {
+            plane,
+            address,
+            reset,
+            _task: Task::new(task),
+        })
     }
 
     /// The path of a kubeconfig that leads through the relay, with a ServiceAccount's rights.
     pub async fn kubeconfig_of(&self, namespace: &str, account: &str) -> Result<String> {
         let token = self.plane.api.within(namespace).token(account).await?;
-        let text = self.plane.kubeconfig_text(&token, namespace, Some(&self.address.to_string()));
+        let text = self
+            .plane
+            .kubeconfig_text(&token, namespace, Some(&self.address.to_string()));
         sandbox::write(&format!("relay-{}", self.address.port()), text)
     }
 

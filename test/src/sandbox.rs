@@ -28,18 +28,27 @@ static IS_KEPT: AtomicBool = AtomicBool::new(false);
 static CLEAN_UP: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
 
 pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is in the repository")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("the crate is in the repository")
 }
 
 /// The folder that an environment variable names, or else a default. Both may be relative to the repository.
 pub fn folder(variable: &str, default: &str) -> PathBuf {
-    repository().join(env::var_os(variable).filter(|path| !path.is_empty()).unwrap_or(default.into()))
+    repository().join(
+        env::var_os(variable)
+            .filter(|path| !path.is_empty())
+            .unwrap_or(default.into()),
+    )
 }
 
 /// A binary of this workspace, from the same build as the running program.
 pub fn built(name: &str) -> PathBuf {
     let program = env::current_exe().expect("the program knows its path");
-    let folder = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
+    let folder = program
+        .ancestors()
+        .skip(1)
+        .find(|folder| !folder.ends_with("deps"));
     folder.expect("the program is in a folder").join(name)
 }
 
@@ -56,7 +65,11 @@ pub fn run(may_keep: bool, work: impl Future<Output = Result<()>>) -> ! {
 /// Returns only inside the sandbox.
 pub fn enter(may_keep: bool) -> tokio::runtime::Runtime {
     let inside = env::var_os(INSIDE).is_some() && std::process::id() == 1;
-    let entered = if inside { prepare() } else { supervise(may_keep).map(|code| std::process::exit(code)) };
+    let entered = if inside {
+        prepare()
+    } else {
+        supervise(may_keep).map(|code| std::process::exit(code))
+    };
     entered.unwrap_or_else(|error| {
         eprintln!("Cannot start the lab: {error:#}");
         std::process::exit(1)
@@ -65,7 +78,13 @@ pub fn enter(may_keep: bool) -> tokio::runtime::Runtime {
 
 pub fn exit(success: bool) -> ! {
     let saved = built("lab-logs");
-    if !success && Command::new("cp").args(["-rT", LOGS]).arg(&saved).status().is_ok() {
+    if !success
+        && Command::new("cp")
+            .args(["-rT", LOGS])
+            .arg(&saved)
+            .status()
+            .is_ok()
+    {
         eprintln!("The lab's logs are in {}", saved.display());
     }
     end(i32::from(!success))
@@ -79,7 +98,11 @@ pub fn on_exit(clean_up: fn()) {
 /// The number of the lab's PID namespace, which no other running lab has.
 pub fn id() -> Option<String> {
     let namespace = fs::read_link("/proc/self/ns/pid").ok()?;
-    Some(namespace.to_string_lossy().replace(|letter: char| !letter.is_ascii_digit(), ""))
+    Some(
+        namespace
+            .to_string_lossy()
+            .replace(|letter: char| !letter.is_ascii_digit(), ""),
+    )
 }
 
 /// Lets the outer process return, and returns when the lab is told to end.
@@ -101,15 +124,35 @@ fn end(code: i32) -> ! {
 
 fn supervise(may_keep: bool) -> Result<i32> {
     let mut path = OsString::from(repository().join(".tools/bin"));
-    path.extend([":".into(), env::var_os("PATH").unwrap_or_default(), OsString::from(":/usr/sbin:/sbin")]);
+    path.extend([
+        ":".into(),
+        env::var_os("PATH").unwrap_or_default(),
+        OsString::from(":/usr/sbin:/sbin"),
+    ]);
     let is_root = rustix::process::geteuid().is_root();
     let unshare = || {
         let mut unshare = Command::new("unshare");
-        unshare.args(if is_root { &[][..] } else { &["--user", "--map-root-user"] }).env("PATH", &path);
-        unshare.args(["--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]);
+        unshare
+            .args(if is_root {
+                &[][..]
+            } else {
+                &["--user", "--map-root-user"]
+            })
+            .env("PATH", &path);
+        unshare.args([
+            "--net",
+            "--mount",
+            "--pid",
+            "--fork",
+            "--mount-proc",
+            "--kill-child",
+        ]);
         unshare
     };
-    let trial = unshare().arg("true").output().context("cannot run unshare; install util-linux")?;
+    let trial = unshare()
+        .arg("true")
+        .output()
+        .context("cannot run unshare; install util-linux")?;
     ensure!(
         trial.status.success(),
         "{}This system does not let you make namespaces. Allow unprivileged user namespaces, or run as root.",
@@ -124,7 +167,13 @@ fn supervise(may_keep: bool) -> Result<i32> {
         .stdin(Stdio::piped())
         .process_group(0);
     // Nothing in the lab may pick up the user's own clusters or proxies.
-    for name in ["KUBECONFIG", "KUBERNETES_SERVICE_HOST", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"] {
+    for name in [
+        "KUBECONFIG",
+        "KUBERNETES_SERVICE_HOST",
+        "HTTP_PROXY",
+        "HTTPS_PROXY",
+        "ALL_PROXY",
+    ] {
         command.env_remove(name).env_remove(name.to_lowercase());
     }
     // A kept lab must not hold on to our output, or a pipeline that reads it would never end.
@@ -150,7 +199,11 @@ fn supervise(may_keep: bool) -> Result<i32> {
 
 fn write_door(pid: u32, is_root: bool) -> Result<()> {
     let door = repository().join(DOOR);
-    let user = if is_root { "" } else { "--user --preserve-credentials" };
+    let user = if is_root {
+        ""
+    } else {
+        "--user --preserve-credentials"
+    };
     let script = format!(
         "#!/bin/sh\n\
          grep -qs {INSIDE} /proc/{pid}/environ || {{ echo 'This lab has ended.' >&2; exit 1; }}\n\
@@ -169,8 +222,9 @@ fn prepare() -> Result<tokio::runtime::Runtime> {
             end(130);
         }
     });
-    let mounted =
-        Command::new("mount").args(["-t", "tmpfs", "-o", "size=90%,mode=755", "lab", "/run"]).status()?;
+    let mounted = Command::new("mount")
+        .args(["-t", "tmpfs", "-o", "size=90%,mode=755", "lab", "/run"])
+        .status()?;
     ensure!(mounted.success(), "cannot mount a tmpfs");
     fs::create_dir_all(LOGS)?;
     capkv_runtime::install_crypto();
@@ -181,7 +235,11 @@ fn prepare() -> Result<tokio::runtime::Runtime> {
 
 /// The lab's own log, for what goes wrong in the background.
 pub fn log(line: impl std::fmt::Display) {
-    if let Ok(mut file) = fs::File::options().create(true).append(true).open(format!("{LOGS}/lab.log")) {
+    if let Ok(mut file) = fs::File::options()
+        .create(true)
+        .append(true)
+        .open(format!("{LOGS}/lab.log"))
+    {
         let _ = file.write_all(format!("{} {line}\n", jiff::Timestamp::now()).as_bytes());
     }
 }

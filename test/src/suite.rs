@@ -30,7 +30,9 @@ macro_rules! tests {
 
 /// For tests that read other projects' files.
 pub fn upstream() -> Option<&'static str> {
-    crate::plane::upstream().is_none().then_some("needs CAPKV_UPSTREAM")
+    crate::plane::upstream()
+        .is_none()
+        .then_some("needs CAPKV_UPSTREAM")
 }
 
 /// `threads` is how many tests run at once, unless the command line says; by default, one for each core.
@@ -42,7 +44,9 @@ pub fn run(threads: Option<usize>, modules: impl IntoIterator<Item = Vec<Test>>)
         let runtime = runtime.handle().clone();
         let name = test.name.split_once("::").map_or(test.name, |(_, name)| name);
         Trial::test(name, move || {
-            runtime.block_on((test.body)()).map_err(|error| format!("{error:#}").into())
+            runtime
+                .block_on((test.body)())
+                .map_err(|error| format!("{error:#}").into())
         })
         .with_ignored_flag(test.lacks.is_some())
         .with_kind(test.lacks.unwrap_or_default())

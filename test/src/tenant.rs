@@ -21,7 +21,10 @@ impl Tenant {
         let config = kube::Config::try_from(kube::config::Kubeconfig::read_from(&path)?)?;
         Ok(Self {
             name: name.to_owned(),
-            api: Api { client: config.try_into()?, namespace: String::new() },
+            api: Api {
+                client: config.try_into()?,
+                namespace: String::new(),
+            },
             kubeconfig: path,
         })
     }
@@ -41,6 +44,7 @@ impl Tenant {
             self.api.until(NODE, name(&node), done).await?;
         }
         let columns = "NAME:.metadata.name,PROVIDER-ID:.spec.providerID,ADDRESS:.status.addresses[0].address";
-        self.kubectl(&format!("get nodes -o custom-columns={columns}")).await
+        self.kubectl(&format!("get nodes -o custom-columns={columns}"))
+            .await
     }
 }

@@ -45,7 +45,10 @@ pub fn claim(name: &str) -> Value {
 /// A patch for a root disk of the VM's own.
 pub fn data_volume(access_mode: &str) -> Value {
     let templates = json!([{ "metadata": { "name": "root" }, "spec": blank_volume(access_mode) }]);
-    merged(root(json!({ "dataVolume": { "name": "root" } })), json!({ "dataVolumeTemplates": templates }))
+    merged(
+        root(json!({ "dataVolume": { "name": "root" } })),
+        json!({ "dataVolumeTemplates": templates }),
+    )
 }
 
 /// A DataVolume's spec.
@@ -60,7 +63,10 @@ pub fn claim_spec(access_mode: &str) -> Value {
 /// A patch for the size and the settings of a typical node.
 pub fn node() -> Value {
     let domain = json!({ "cpu": { "cores": 2 }, "memory": { "guest": "4Gi" } });
-    merged(container_disk(NODE_IMAGE), instance(json!({ "evictionStrategy": "External", "domain": domain })))
+    merged(
+        container_disk(NODE_IMAGE),
+        instance(json!({ "evictionStrategy": "External", "domain": domain })),
+    )
 }
 
 fn root(source: Value) -> Value {

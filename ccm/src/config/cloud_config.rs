@@ -129,7 +129,11 @@ pub struct Instances {
 
 impl Default for Instances {
     fn default() -> Self {
-        Self { enabled: true, zone_and_region_enabled: true, sync_labels: true }
+        Self {
+            enabled: true,
+            zone_and_region_enabled: true,
+            sync_labels: true,
+        }
     }
 }
 
@@ -138,7 +142,10 @@ impl CloudConfig {
         let mut bytes = Vec::new();
         let read =
             std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-        ensure!(read.context("cannot read it")? as u64 <= MAX_BYTES, "it is larger than 1 MiB");
+        ensure!(
+            read.context("cannot read it")? as u64 <= MAX_BYTES,
+            "it is larger than 1 MiB"
+        );
         let (mut config, unused) =
             Self::parse(&String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text"))?)?;
         for key in unused {
@@ -147,7 +154,11 @@ impl CloudConfig {
                 None => tracing::warn!(key, "this cloud-config key has no effect in capkv"),
             }
         }
-        if let Some(file) = config.namespace_file.as_ref().filter(|_| config.namespace.is_empty()) {
+        if let Some(file) = config
+            .namespace_file
+            .as_ref()
+            .filter(|_| config.namespace.is_empty())
+        {
             let named = || format!("namespaceFile: {}", file.display());
             config.namespace = match std::fs::read_to_string(file) {
                 Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
@@ -186,7 +197,13 @@ impl CloudConfig {
             namespace.is_empty() || is_dns_label(namespace),
             "namespace: {namespace:?} is not a valid name"
         );
-        for FailureDomain { name, kubeconfig, namespace, .. } in &self.failure_domains {
+        for FailureDomain {
+            name,
+            kubeconfig,
+            namespace,
+            ..
+        } in &self.failure_domains
+        {
             ensure!(
                 !name.is_empty() && !kubeconfig.trim().is_empty(),
                 "failureDomains: each needs a name and a kubeconfig"
@@ -209,7 +226,12 @@ impl CloudConfig {
         for key in self.infra_annotations.keys() {
             ensure!(is_label_key(key), "infraAnnotations: {key:?} is not a valid key");
         }
-        let LoadBalancer { allowed_annotations, denied_annotations, classes, .. } = &self.load_balancer;
+        let LoadBalancer {
+            allowed_annotations,
+            denied_annotations,
+            classes,
+            ..
+        } = &self.load_balancer;
         for pattern in allowed_annotations.iter().flatten().chain(denied_annotations) {
             ensure!(
                 !pattern.trim_end_matches('*').contains('*'),
@@ -231,9 +253,14 @@ impl CloudConfig {
 
     /// The other files that this one names.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        let kubeconfigs =
-            self.failure_domains.iter().map(|domain| &domain.kubeconfig).chain([&self.kubeconfig]);
-        kubeconfigs.filter_map(|kubeconfig| as_file(kubeconfig)).chain(self.namespace_file.as_deref())
+        let kubeconfigs = self
+            .failure_domains
+            .iter()
+            .map(|domain| &domain.kubeconfig)
+            .chain([&self.kubeconfig]);
+        kubeconfigs
+            .filter_map(|kubeconfig| as_file(kubeconfig))
+            .chain(self.namespace_file.as_deref())
     }
 
     pub fn names_an_infra_cluster(&self) -> bool {
@@ -246,14 +273,19 @@ impl CloudConfig {
 
 /// A kubeconfig setting is a path, unless it is the kubeconfig itself.
 pub fn as_file(kubeconfig: &str) -> Option<&Path> {
-    Some(kubeconfig.trim()).filter(|text| !text.is_empty() && !text.contains(['\n', '{'])).map(Path::new)
+    Some(kubeconfig.trim())
+        .filter(|text| !text.is_empty() && !text.contains(['\n', '{']))
+        .map(Path::new)
 }
 
 /// The key that was probably meant, whether misspelt or put at the wrong level.
 fn nearest_key(unknown: &str) -> Option<&'static str> {
     let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
     let distance = |known: &str| {
-        (strsim::osa_distance(&last(unknown), &last(known)), strsim::osa_distance(unknown, known))
+        (
+            strsim::osa_distance(&last(unknown), &last(known)),
+            strsim::osa_distance(unknown, known),
+        )
     };
     KEYS.into_iter()
         .min_by_key(|known| distance(known))
@@ -275,14 +307,23 @@ mod tests {
     #[test]
     fn a_file_reads_the_same_however_it_was_saved() {
         let quoted = SAMPLE.replace("false", "\"false\"");
-        for text in
-            [SAMPLE.into(), SAMPLE.replace('\n', "\r\n"), format!("\u{feff}---\n{SAMPLE}# end"), quoted]
-        {
+        for text in [
+            SAMPLE.into(),
+            SAMPLE.replace('\n', "\r\n"),
+            format!("\u{feff}---\n{SAMPLE}# end"),
+            quoted,
+        ] {
             let (config, unused) = CloudConfig::parse(&text).unwrap();
-            assert_eq!((config.namespace.as_str(), config.infra_labels["tier"].as_str()), ("vms", "1"));
+            assert_eq!(
+                (config.namespace.as_str(), config.infra_labels["tier"].as_str()),
+                ("vms", "1")
+            );
             assert_eq!(
                 config.instances_v2,
-                Instances { zone_and_region_enabled: false, ..Instances::default() }
+                Instances {
+                    zone_and_region_enabled: false,
+                    ..Instances::default()
+                }
             );
             assert_eq!(unused, ["loadBalancer.creationPollInterval"]);
         }
@@ -310,7 +351,11 @@ mod tests {
     #[test]
     fn nothing_means_the_defaults() {
         for text in ["", "# nothing\n", "{}", "loadBalancer:\nnamespace:\n"] {
-            assert_eq!(CloudConfig::parse(text).unwrap().0, CloudConfig::default(), "{text:?}");
+            assert_eq!(
+                CloudConfig::parse(text).unwrap().0,
+                CloudConfig::default(),
+                "{text:?}"
+            );
         }
     }
 
@@ -346,8 +391,11 @@ mod tests {
                 return false;
             };
             unused.iter().for_each(|key| _ = nearest_key(key));
-            let namespaces =
-                config.failure_domains.iter().map(|domain| &domain.namespace).chain([&config.namespace]);
+            let namespaces = config
+                .failure_domains
+                .iter()
+                .map(|domain| &domain.namespace)
+                .chain([&config.namespace]);
             assert!(
                 namespaces
                     .flat_map(|namespace| namespace.bytes())

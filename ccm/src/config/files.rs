@@ -14,11 +14,14 @@ impl Files {
     /// A pipe can be read only once, so it is left to its reader.
     pub fn note<'a>(&mut self, paths: impl IntoIterator<Item = &'a Path>) {
         let files = paths.into_iter().filter(|path| path.is_file() || !path.exists());
-        self.0.extend(files.map(|path| (path.to_owned(), std::fs::read(path).ok())));
+        self.0
+            .extend(files.map(|path| (path.to_owned(), std::fs::read(path).ok())));
     }
 
     fn have_changed(&self) -> bool {
-        self.0.iter().any(|(path, contents)| std::fs::read(path).ok() != *contents)
+        self.0
+            .iter()
+            .any(|(path, contents)| std::fs::read(path).ok() != *contents)
     }
 
     /// Runs `work`, and starts it over whenever the files change and `load` accepts them.

@@ -19,7 +19,9 @@ pub enum NoMatch {
 /// The name of the VM, if the Node states it.
 pub fn stated_name(node: &Node) -> Result<Option<&str>, NoMatch> {
     match node.provider_id() {
-        Some(id) => names::vm_of_provider_id(id).map(Some).ok_or(NoMatch::ForeignProviderId),
+        Some(id) => names::vm_of_provider_id(id)
+            .map(Some)
+            .ok_or(NoMatch::ForeignProviderId),
         None => Ok(node.label(INSTANCE_ID_LABEL)),
     }
 }
@@ -46,7 +48,10 @@ pub fn find<'a>(
             (Some(_), Some(_)) => Err(NoMatch::Ambiguous),
         }
     };
-    let uuid = node.status.as_ref().map_or("", |status| &status.node_info.system_uuid);
+    let uuid = node
+        .status
+        .as_ref()
+        .map_or("", |status| &status.node_info.system_uuid);
     let hostname = node.name().split('.').next().unwrap_or_default();
     named(node.name())
         .or_else(|_| {

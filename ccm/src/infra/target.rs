@@ -50,6 +50,15 @@ fn connect(kubeconfig: &str, namespace: &str, domain: Option<Domain>) -> anyhow:
         }
         None => kubeconfig::connect_inline(kubeconfig),
     }?;
-    let namespace = if namespace.is_empty() { client.default_namespace() } else { namespace }.into();
-    Ok(InfraTarget { client: client.in_role(Role::Infra), namespace, domain })
+    let namespace = if namespace.is_empty() {
+        client.default_namespace()
+    } else {
+        namespace
+    }
+    .into();
+    Ok(InfraTarget {
+        client: client.in_role(Role::Infra),
+        namespace,
+        domain,
+    })
 }

@@ -42,7 +42,11 @@ impl<'a> InfraVms<'a> {
                 (vm.spec, vm.metadata.annotations) = Default::default();
                 vm.spec.template.spec.hostname = hostname;
             });
-            Instances::Presumed(Cache::namespaced(&target.client, scope, watch.within_budget(budget)))
+            Instances::Presumed(Cache::namespaced(
+                &target.client,
+                scope,
+                watch.within_budget(budget),
+            ))
         } else {
             Instances::Watched(Cache::namespaced(
                 &target.client,
@@ -50,7 +54,13 @@ impl<'a> InfraVms<'a> {
                 Watch::labelled(&selector).within_budget(budget),
             ))
         };
-        Self { target, selector, budget, instances, vms: Shared::default() }
+        Self {
+            target,
+            selector,
+            budget,
+            instances,
+            vms: Shared::default(),
+        }
     }
 
     pub async fn synced(&self) {
@@ -93,12 +103,19 @@ impl<'a> InfraVms<'a> {
     }
 
     pub async fn look_for(&self, pass: &Pass, name: &str) -> Result<VmLookup> {
-        let InfraTarget { client, namespace, domain } = self.target;
+        let InfraTarget {
+            client,
+            namespace,
+            domain,
+        } = self.target;
         // A dead cluster must not hold up a worker.
         match (domain, self.health(pass)) {
             (None, _) | (_, Health::Synced) => {}
             (Some(domain), _) => {
-                return Err(Error::other(format!("failure domain {} cannot be seen", domain.name)));
+                return Err(Error::other(format!(
+                    "failure domain {} cannot be seen",
+                    domain.name
+                )));
             }
         }
         let vms = self.vms.get_or_start(pass, (), || {
@@ -115,13 +132,24 @@ impl<'a> InfraVms<'a> {
         };
         if vm.is_some() || vmi.is_some() {
             let is_running = vmi.is_some_and(|vmi| !vmi.has_ended());
-            return Ok(VmLookup::Vm { is_running, is_watched: vms.get(pass, &key).is_some() });
+            return Ok(VmLookup::Vm {
+                is_running,
+                is_watched: vms.get(pass, &key).is_some(),
+            });
         }
-        if let Some(Domain { name, identity: Some(expected), .. }) = domain
+        if let Some(Domain {
+            name,
+            identity: Some(expected),
+            ..
+        }) = domain
             && !leads_to(client, expected).await?
         {
-            return Err(Error::other(format!("the credentials of failure domain {name} now lead elsewhere")));
+            return Err(Error::other(format!(
+                "the credentials of failure domain {name} now lead elsewhere"
+            )));
         }
-        Ok(VmLookup::Nothing { has_other_vms: !vms.all(pass).is_empty() })
+        Ok(VmLookup::Nothing {
+            has_other_vms: !vms.all(pass).is_empty(),
+        })
     }
 }

@@ -14,9 +14,15 @@ pub fn serve(flags: &Flags, process: &Process) -> anyhow::Result<()> {
         (Some(certificate), Some(key)) => Tls::from_files(certificate, key, flags.tls_min_version)?,
         _ => Tls::self_signed(flags.tls_min_version)?,
     };
-    let reviewer =
-        flags.authentication_kubeconfig.clone().or(flags.kubeconfig.clone().filter(|_| flags.fleet));
-    let access = if flags.insecure_diagnostics { Access::Open } else { Access::Reviewed(reviewer) };
+    let reviewer = flags
+        .authentication_kubeconfig
+        .clone()
+        .or(flags.kubeconfig.clone().filter(|_| flags.fleet));
+    let access = if flags.insecure_diagnostics {
+        Access::Open
+    } else {
+        Access::Reviewed(reviewer)
+    };
     let routes = process.probes().merge(diagnostics::routes(access));
     server::serve((flags.bind_address, flags.secure_port).into(), routes, Some(tls))
 }

@@ -16,7 +16,10 @@ use crate::infra::target;
 use crate::infra::tenant::Tenant;
 
 pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
-    let path = flags.cloud_config.as_deref().context("give --cloud-config, or --fleet")?;
+    let path = flags
+        .cloud_config
+        .as_deref()
+        .context("give --cloud-config, or --fleet")?;
     ensure!(
         flags.namespace.is_none() && !flags.allow_cross_namespace,
         "--namespace and --allow-cross-namespace need --fleet"
@@ -26,9 +29,13 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     probes::serve(flags, process)?;
     let serve = async |(config, tenant): &(CloudConfig, Tenant)| {
         let election = flags.leader_elect.then(|| election(tenant, flags)).transpose()?;
-        process.lead(election, control(tenant, flags, config, process)).await
+        process
+            .lead(election, control(tenant, flags, config, process))
+            .await
     };
-    files.follow(loaded, |files| load(flags, path, files), serve).await
+    files
+        .follow(loaded, |files| load(flags, path, files), serve)
+        .await
 }
 
 fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudConfig, Tenant)> {

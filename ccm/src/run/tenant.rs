@@ -15,7 +15,10 @@ use crate::flags::{Controller, Flags};
 use crate::infra::tenant::Tenant;
 
 pub fn election(tenant: &Tenant, flags: &Flags) -> anyhow::Result<Arc<Election>> {
-    let lease = Key::new(&flags.leader_elect_resource_namespace, &flags.leader_elect_resource_name);
+    let lease = Key::new(
+        &flags.leader_elect_resource_namespace,
+        &flags.leader_elect_resource_name,
+    );
     Election::new(&tenant.client, lease, flags.lease).map(Arc::new)
 }
 
@@ -36,10 +39,19 @@ pub async fn control(
     });
     let load_balancers = async {
         let is_wanted = config.load_balancer.enabled && flags.runs(Controller::Service);
-        let started = if is_wanted { Some(load_balancer::start(&context).await) } else { None };
+        let started = if is_wanted {
+            Some(load_balancer::start(&context).await)
+        } else {
+            None
+        };
         process.set_ready();
         let version = env!("CARGO_PKG_VERSION");
-        tracing::info!(version, cluster = tenant.name, namespace = tenant.home.namespace, "started");
+        tracing::info!(
+            version,
+            cluster = tenant.name,
+            namespace = tenant.home.namespace,
+            "started"
+        );
         if let Some((state, queues)) = started {
             load_balancer::run(&state, queues, flags.concurrent_service_syncs.get()).await;
         }

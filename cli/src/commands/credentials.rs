@@ -35,7 +35,10 @@ pub async fn run(session: &Session, existing: Existing) -> Result<()> {
     );
     ensure(client, &key(ACCOUNT), ServiceAccount::default()).await?;
 
-    let wanted = Role { rules: Some(rights::infra_rules()?), ..Role::default() };
+    let wanted = Role {
+        rules: Some(rights::infra_rules()?),
+        ..Role::default()
+    };
     let (role, _) = ensure(client, &key(ROLE), wanted.clone()).await?;
     if role.rules != wanted.rules {
         update(client, &role, &wanted).await?;
@@ -47,10 +50,16 @@ pub async fn run(session: &Session, existing: Existing) -> Result<()> {
         namespace: Some(namespace.into()),
         api_group: None,
     };
-    let role =
-        RoleRef { api_group: "rbac.authorization.k8s.io".into(), kind: "Role".into(), name: ROLE.into() };
-    let mut wanted =
-        RoleBinding { role_ref: role, subjects: Some(vec![account.clone()]), ..RoleBinding::default() };
+    let role = RoleRef {
+        api_group: "rbac.authorization.k8s.io".into(),
+        kind: "Role".into(),
+        name: ROLE.into(),
+    };
+    let mut wanted = RoleBinding {
+        role_ref: role,
+        subjects: Some(vec![account.clone()]),
+        ..RoleBinding::default()
+    };
     let (binding, _) = ensure(client, &key(BINDING), wanted.clone()).await?;
     ensure!(
         binding.role_ref == wanted.role_ref,
@@ -73,7 +82,10 @@ pub async fn run(session: &Session, existing: Existing) -> Result<()> {
 /// Kubernetes no longer makes one by itself, and a requested token would expire under the controllers.
 pub async fn token_secret(client: &Client, namespace: &str) -> Result<Key> {
     let key = Key::new(namespace, TOKEN);
-    let mut wanted = Secret { type_: Some(TOKEN_TYPE.into()), ..Secret::default() };
+    let mut wanted = Secret {
+        type_: Some(TOKEN_TYPE.into()),
+        ..Secret::default()
+    };
     wanted.metadata.annotations = Some(string_map([(TOKEN_ACCOUNT, ACCOUNT)]));
     let (secret, _) = ensure(client, &key, wanted).await?;
     ensure!(
@@ -86,7 +98,11 @@ pub async fn token_secret(client: &Client, namespace: &str) -> Result<Key> {
 /// Also returns whether the object is new.
 async fn ensure<K: Kind + Serialize>(client: &Client, key: &Key, mut object: K) -> Result<(K, bool)> {
     let kind = K::kind(&());
-    if let Some(existing) = client.get(key).await.with_context(|| format!("cannot read {kind} {key}"))? {
+    if let Some(existing) = client
+        .get(key)
+        .await
+        .with_context(|| format!("cannot read {kind} {key}"))?
+    {
         return Ok((existing, false));
     }
     object.meta_mut().name = Some(key.name.clone());
@@ -100,7 +116,10 @@ async fn ensure<K: Kind + Serialize>(client: &Client, key: &Key, mut object: K) 
 
 async fn update<K: Kind + Serialize>(client: &Client, seen: &K, patch: &K) -> Result<()> {
     let name = format!("{} {}", K::kind(&()), Key::of(seen));
-    client.merge(seen, patch).await.with_context(|| format!("cannot update {name}"))?;
+    client
+        .merge(seen, patch)
+        .await
+        .with_context(|| format!("cannot update {name}"))?;
     output::note(&format!("Updated {name}"));
     Ok(())
 }

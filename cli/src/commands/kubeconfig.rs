@@ -25,11 +25,15 @@ const PRIVATE: u32 = 0o600;
 
 pub async fn run(session: &Session, file: Option<&Path>) -> Result<()> {
     let (client, namespace) = (&session.reader.client, session.namespace.as_str());
-    let (name, cluster) = session.cluster().context("the cluster's address must come from a kubeconfig")?;
+    let (name, cluster) = session
+        .cluster()
+        .context("the cluster's address must come from a kubeconfig")?;
     let account = Key::new(namespace, ACCOUNT);
     let found = client.get::<ServiceAccount>(&account).await;
     ensure!(
-        found.with_context(|| format!("cannot read ServiceAccount {account}"))?.is_some(),
+        found
+            .with_context(|| format!("cannot read ServiceAccount {account}"))?
+            .is_some(),
         "ServiceAccount {account} does not exist; run `capkv apply credentials -n {namespace}`"
     );
     let (token, secret) = issued(client, &credentials::token_secret(client, namespace).await?).await?;
@@ -44,10 +48,15 @@ pub async fn run(session: &Session, file: Option<&Path>) -> Result<()> {
         "current-context": namespace,
     }))?;
     match kubeconfig::untrusted(text.as_bytes()) {
-        Err(refusal) => {
-            output::note(&format!("warning: the provider will refuse this kubeconfig: {refusal}"))
-        }
-        Ok(config) if matches!(config.cluster_url.host(), Some("localhost" | "127.0.0.1" | "[::1]")) => {
+        Err(refusal) => output::note(&format!(
+            "warning: the provider will refuse this kubeconfig: {refusal}"
+        )),
+        Ok(config)
+            if matches!(
+                config.cluster_url.host(),
+                Some("localhost" | "127.0.0.1" | "[::1]")
+            ) =>
+        {
             output::note(
                 "warning: its server is on this computer; put in an address that the provider can reach",
             );
@@ -63,7 +72,10 @@ pub async fn run(session: &Session, file: Option<&Path>) -> Result<()> {
 async fn issued(client: &Client, key: &Key) -> Result<(String, Secret)> {
     let start = Instant::now();
     while start.elapsed() < TOKEN_TIMEOUT {
-        if let Some(secret) = client.get(key).await.with_context(|| format!("cannot read Secret {key}"))?
+        if let Some(secret) = client
+            .get(key)
+            .await
+            .with_context(|| format!("cannot read Secret {key}"))?
             && let Some(token) = secret::value(&secret, "token").filter(|token| !token.is_empty())
         {
             return Ok((String::from_utf8_lossy(token).into_owned(), secret));
@@ -75,10 +87,15 @@ async fn issued(client: &Client, key: &Key) -> Result<(String, Secret)> {
 
 /// The provider refuses file paths, proxies and unverified servers.
 fn portable(cluster: &Cluster, own_authority: Option<&[u8]>) -> Result<Value> {
-    let authority = match (&cluster.certificate_authority_data, &cluster.certificate_authority) {
+    let authority = match (
+        &cluster.certificate_authority_data,
+        &cluster.certificate_authority,
+    ) {
         (Some(inline), _) => json!(inline),
         (None, Some(path)) => {
-            json!(ByteString(fs::read(path).with_context(|| format!("cannot read {path}"))?))
+            json!(ByteString(
+                fs::read(path).with_context(|| format!("cannot read {path}"))?
+            ))
         }
         _ if cluster.insecure_skip_tls_verify == Some(true) => {
             output::note(
@@ -100,7 +117,12 @@ fn portable(cluster: &Cluster, own_authority: Option<&[u8]>) -> Result<Value> {
 }
 
 fn write_private(path: &Path, text: &str) -> io::Result<()> {
-    let mut file = File::options().write(true).create(true).truncate(false).mode(PRIVATE).open(path)?;
+    let mut file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(PRIVATE)
+        .open(path)?;
     // One that existed keeps its mode, and a device or a pipe is not ours to change.
     if file.metadata()?.is_file() {
         file.set_permissions(Permissions::from_mode(PRIVATE))?;

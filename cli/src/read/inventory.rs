@@ -31,7 +31,9 @@ pub struct InfraTarget {
 
 impl InfraTarget {
     pub fn cluster(&self) -> String {
-        self.secret.as_ref().map_or("this cluster".into(), |secret| format!("the cluster of Secret {secret}"))
+        self.secret.as_ref().map_or("this cluster".into(), |secret| {
+            format!("the cluster of Secret {secret}")
+        })
     }
 }
 
@@ -54,7 +56,13 @@ impl Inventory {
             reader.list_if_served(namespace),
             reader.list_if_served(namespace),
         )?;
-        Ok(Self { clusters, machines, pools, kubevirt_clusters, kubevirt_machines })
+        Ok(Self {
+            clusters,
+            machines,
+            pools,
+            kubevirt_clusters,
+            kubevirt_machines,
+        })
     }
 
     /// The part of one namespace's inventory that belongs to this Cluster.
@@ -69,7 +77,12 @@ impl Inventory {
                 .filter(|machine| machine.spec.cluster_name == name)
                 .cloned()
                 .collect(),
-            pools: self.pools.iter().filter(|pool| pool.spec.cluster_name == name).cloned().collect(),
+            pools: self
+                .pools
+                .iter()
+                .filter(|pool| pool.spec.cluster_name == name)
+                .cloned()
+                .collect(),
             kubevirt_clusters: self.infrastructure(cluster).into_iter().cloned().collect(),
             kubevirt_machines: self.kubevirt_machines.iter().filter(is_member).cloned().collect(),
         }
@@ -114,9 +127,13 @@ impl Inventory {
     }
 
     pub fn domain(&self, machine: &KubevirtMachine) -> Option<&DomainSpec> {
-        let reported =
-            machine.status.as_ref().map(|status| &status.failure_domain).filter(|domain| !domain.is_empty());
-        self.parent(machine)?.domain(reported.or_else(|| Some(&self.owner(machine)?.spec.failure_domain))?)
+        let reported = machine
+            .status
+            .as_ref()
+            .map(|status| &status.failure_domain)
+            .filter(|domain| !domain.is_empty());
+        self.parent(machine)?
+            .domain(reported.or_else(|| Some(&self.owner(machine)?.spec.failure_domain))?)
     }
 
     /// As the provider chooses it.
@@ -125,17 +142,31 @@ impl Inventory {
         let domain = parent
             .zip(self.owner(machine))
             .and_then(|(parent, owner)| parent.domain(&owner.spec.failure_domain));
-        infra::locate_machine(machine, &machine.spec, parent.map(|parent| (parent, &parent.spec)), domain)
+        infra::locate_machine(
+            machine,
+            &machine.spec,
+            parent.map(|parent| (parent, &parent.spec)),
+            domain,
+        )
     }
 
     /// Every location that is in use, or that a failure domain offers.
     pub fn locations(&self) -> Vec<Location> {
         let clusters = self.kubevirt_clusters.iter().flat_map(|cluster| {
-            let domains =
-                cluster.spec.failure_domains().iter().map(|domain| domain_location(cluster, domain));
+            let domains = cluster
+                .spec
+                .failure_domains()
+                .iter()
+                .map(|domain| domain_location(cluster, domain));
             domains.chain([cluster_location(cluster)])
         });
-        clusters.chain(self.kubevirt_machines.iter().map(|machine| self.machine_location(machine))).collect()
+        clusters
+            .chain(
+                self.kubevirt_machines
+                    .iter()
+                    .map(|machine| self.machine_location(machine)),
+            )
+            .collect()
     }
 
     pub fn namespaces(&self) -> BTreeSet<&str> {
@@ -152,11 +183,18 @@ pub fn domain_location(cluster: &KubevirtCluster, domain: &DomainSpec) -> Locati
 }
 
 pub fn template_namespace(machine: &KubevirtMachine) -> Option<&str> {
-    machine.spec.vm_metadata()?.namespace.as_deref().filter(|namespace| !namespace.is_empty())
+    machine
+        .spec
+        .vm_metadata()?
+        .namespace
+        .as_deref()
+        .filter(|namespace| !namespace.is_empty())
 }
 
 pub fn find<'a, K: Meta>(objects: &'a [K], namespace: &str, name: &str) -> Option<&'a K> {
-    objects.iter().find(|object| object.name() == name && object.ns() == namespace)
+    objects
+        .iter()
+        .find(|object| object.name() == name && object.ns() == namespace)
 }
 
 pub fn recorded_namespace(object: &impl Meta) -> Option<&str> {
@@ -190,15 +228,38 @@ mod tests {
         let repointed = json!({ "metadata": recorded(Some("old"), "there"), "spec": spec });
         assert_eq!(
             cluster_location(&object("n/k", repointed.clone())),
-            Location { secret: Some(Key::new("n", "new")), namespace: Some("there".into()) }
+            Location {
+                secret: Some(Key::new("n", "new")),
+                namespace: Some("there".into())
+            }
         );
         for (domain, machine, secret, namespace) in [
             ("", json!({}), Some("n/home"), Some("vms")),
-            ("far", json!({ "metadata": { "finalizers": [finalizer::MACHINE] } }), Some("n/home"), None),
+            (
+                "far",
+                json!({ "metadata": { "finalizers": [finalizer::MACHINE] } }),
+                Some("n/home"),
+                None,
+            ),
             ("far", json!({}), Some("n/far"), None),
-            ("far", json!({ "metadata": of_domain }), Some("x/old"), Some("there")),
-            ("far", json!({ "metadata": recorded(Some("old"), "there") }), Some("n/home"), Some("there")),
-            ("", json!({ "metadata": recorded(None, "here") }), Some("n/home"), Some("here")),
+            (
+                "far",
+                json!({ "metadata": of_domain }),
+                Some("x/old"),
+                Some("there"),
+            ),
+            (
+                "far",
+                json!({ "metadata": recorded(Some("old"), "there") }),
+                Some("n/home"),
+                Some("there"),
+            ),
+            (
+                "",
+                json!({ "metadata": recorded(None, "here") }),
+                Some("n/home"),
+                Some("here"),
+            ),
             ("", repointed.clone(), Some("n/new"), Some("there")),
         ] {
             let owner = json!({ "clusterName": "c", "failureDomain": domain, "infrastructureRef": reference("KubevirtMachine", "m") });
@@ -211,7 +272,11 @@ mod tests {
             };
             let location = inventory.machine_location(&object("n/m", machine.clone()));
             let found = location.secret.map(|secret| secret.to_string());
-            assert_eq!((found.as_deref(), location.namespace.as_deref()), (secret, namespace), "{machine}");
+            assert_eq!(
+                (found.as_deref(), location.namespace.as_deref()),
+                (secret, namespace),
+                "{machine}"
+            );
         }
     }
 }

@@ -45,7 +45,10 @@ resource! {
 
 impl KubevirtCluster {
     pub fn domain(&self, name: &str) -> Option<&DomainSpec> {
-        self.spec.failure_domains().iter().find(|domain| domain.name == name)
+        self.spec
+            .failure_domains()
+            .iter()
+            .find(|domain| domain.name == name)
     }
 }
 

@@ -83,7 +83,10 @@ impl Reader {
         match self.wait(self.client.cluster_uid()).await {
             Ok(uid) => Ok(Some(uid)),
             Err(error) if error.is_forbidden() => Ok(None),
-            Err(error) => Err(Obstacle::Unreachable(format!("{}: {error}", self.client.server()))),
+            Err(error) => Err(Obstacle::Unreachable(format!(
+                "{}: {error}",
+                self.client.server()
+            ))),
         }
     }
 
@@ -127,16 +130,25 @@ impl Reader {
             None => {
                 let mut review = SelfSubjectAccessReview::default();
                 review.spec.resource_attributes = attributes;
-                self.client.create::<SelfSubjectAccessReview>("", &review).await?.status
+                self.client
+                    .create::<SelfSubjectAccessReview>("", &review)
+                    .await?
+                    .status
             }
             Some(Key { namespace, name }) => {
                 let neighbours = format!("system:serviceaccounts:{namespace}");
                 let mut review = SubjectAccessReview::default();
                 review.spec.resource_attributes = attributes;
                 review.spec.user = Some(format!("system:serviceaccount:{namespace}:{name}"));
-                review.spec.groups =
-                    Some(vec!["system:authenticated".into(), "system:serviceaccounts".into(), neighbours]);
-                self.client.create::<SubjectAccessReview>("", &review).await?.status
+                review.spec.groups = Some(vec![
+                    "system:authenticated".into(),
+                    "system:serviceaccounts".into(),
+                    neighbours,
+                ]);
+                self.client
+                    .create::<SubjectAccessReview>("", &review)
+                    .await?
+                    .status
             }
         };
         Ok(status.is_some_and(|status| status.allowed))

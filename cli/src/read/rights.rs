@@ -36,9 +36,12 @@ pub fn election_rules() -> Result<Vec<PolicyRule>> {
 
 fn rules(manifest: &str, role: &str) -> Result<Vec<PolicyRule>> {
     let objects: Vec<Value> = serde_saphyr::from_multiple(manifest)?;
-    let found =
-        objects.iter().find(|object| object["metadata"]["name"] == role && object["rules"].is_array());
-    Ok(serde_json::from_value(found.with_context(|| format!("this build lacks {role}"))?["rules"].clone())?)
+    let found = objects
+        .iter()
+        .find(|object| object["metadata"]["name"] == role && object["rules"].is_array());
+    Ok(serde_json::from_value(
+        found.with_context(|| format!("this build lacks {role}"))?["rules"].clone(),
+    )?)
 }
 
 pub fn spell_out(rules: &[PolicyRule]) -> Vec<Right> {
@@ -67,7 +70,9 @@ pub fn describe(rights: &[Right]) -> String {
     for right in rights {
         verbs.entry(&right.resource).or_default().push(&right.verb);
     }
-    let phrases = verbs.iter().map(|(resource, verbs)| format!("{} {resource}", verbs.join(", ")));
+    let phrases = verbs
+        .iter()
+        .map(|(resource, verbs)| format!("{} {resource}", verbs.join(", ")));
     phrases.collect::<Vec<_>>().join("; ")
 }
 
@@ -81,7 +86,9 @@ mod tests {
             let rights = spell_out(&rules.unwrap());
             assert!(!rights.is_empty());
             assert!(
-                rights.iter().all(|right| right.verb != "*" && right.resource != "*" && right.group != "*")
+                rights
+                    .iter()
+                    .all(|right| right.verb != "*" && right.resource != "*" && right.group != "*")
             );
         }
     }

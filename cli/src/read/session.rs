@@ -20,21 +20,33 @@ pub struct Session {
 
 impl Session {
     pub fn open(target: &Target) -> Result<Self> {
-        let paths = target.kubeconfig.clone().map_or_else(usual_files, |path| vec![path]);
+        let paths = target
+            .kubeconfig
+            .clone()
+            .map_or_else(usual_files, |path| vec![path]);
         let mut file = Kubeconfig::default();
         for path in &paths {
             let merged = Kubeconfig::read_from(path).and_then(|next| file.merge(next));
-            file = merged.map_err(|error| anyhow!(describe(error))).with_context(|| named(path))?;
+            file = merged
+                .map_err(|error| anyhow!(describe(error)))
+                .with_context(|| named(path))?;
         }
-        file.current_context =
-            target.context.clone().or(file.current_context).filter(|name| !name.is_empty());
+        file.current_context = target
+            .context
+            .clone()
+            .or(file.current_context)
+            .filter(|name| !name.is_empty());
         let client = match &file.current_context {
             Some(name) => {
                 ensure!(
                     file.contexts.iter().any(|context| context.name == *name),
                     "there is no context {name:?}"
                 );
-                Client::new(file.clone().try_into().map_err(|error| anyhow!(describe(error)))?)?
+                Client::new(
+                    file.clone()
+                        .try_into()
+                        .map_err(|error| anyhow!(describe(error)))?,
+                )?
             }
             None if paths.is_empty() => connect_in_cluster(None)
                 .map_err(|_| anyhow!("found no kubeconfig; give --kubeconfig, or set KUBECONFIG"))?,
@@ -42,15 +54,31 @@ impl Session {
         };
         let stated = target.namespace.as_deref().unwrap_or(client.default_namespace());
         let namespace = if stated.is_empty() { "default" } else { stated }.to_owned();
-        Ok(Self { reader: Reader { client, patience: target.request_timeout }, namespace, file })
+        Ok(Self {
+            reader: Reader {
+                client,
+                patience: target.request_timeout,
+            },
+            namespace,
+            file,
+        })
     }
 
     /// The name and settings of the context's cluster.
     pub fn cluster(&self) -> Option<(&str, &Cluster)> {
         let current = self.file.current_context.as_ref()?;
-        let context = self.file.contexts.iter().find(|context| context.name == *current)?.context.as_ref()?;
-        let NamedCluster { name, cluster, .. } =
-            self.file.clusters.iter().find(|cluster| cluster.name == context.cluster)?;
+        let context = self
+            .file
+            .contexts
+            .iter()
+            .find(|context| context.name == *current)?
+            .context
+            .as_ref()?;
+        let NamedCluster { name, cluster, .. } = self
+            .file
+            .clusters
+            .iter()
+            .find(|cluster| cluster.name == context.cluster)?;
         Some((name, cluster.as_ref()?))
     }
 }
@@ -59,7 +87,10 @@ impl Session {
 fn usual_files() -> Vec<PathBuf> {
     let mut paths: Vec<_> = match env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
         Some(list) => env::split_paths(&list).collect(),
-        None => env::home_dir().iter().map(|home| home.join(".kube/config")).collect(),
+        None => env::home_dir()
+            .iter()
+            .map(|home| home.join(".kube/config"))
+            .collect(),
     };
     paths.retain(|path| path.exists());
     paths

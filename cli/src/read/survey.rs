@@ -70,12 +70,18 @@ impl Survey {
     /// `extra` are places to look in, beyond those that the inventory names.
     pub async fn take(management: &Reader, inventory: Inventory, extra: Vec<Location>) -> (Self, Readers) {
         let locations = [inventory.locations(), extra].concat();
-        let ours = inventory.clusters.iter().filter(|cluster| inventory.infrastructure(cluster).is_some());
+        let ours = inventory
+            .clusters
+            .iter()
+            .filter(|cluster| inventory.infrastructure(cluster).is_some());
         let tenants = stream::iter(ours.map(Key::of).collect::<Vec<_>>())
             .map(async |cluster| (cluster.clone(), TenantSnapshot::read(management, &cluster).await))
             .buffer_unordered(CLUSTERS_AT_ONCE)
             .collect();
-        let mut survey = Self { inventory, ..Self::default() };
+        let mut survey = Self {
+            inventory,
+            ..Self::default()
+        };
         let readers = survey.visit(management, &locations).await;
         // Last, so that the Service of a new mirror is seen too.
         survey.tenants = tenants.await;
@@ -83,31 +89,48 @@ impl Survey {
     }
 
     async fn visit(&mut self, management: &Reader, locations: &[Location]) -> Readers {
-        let secrets: BTreeSet<_> = locations.iter().filter_map(|location| location.secret.as_ref()).collect();
+        let secrets: BTreeSet<_> = locations
+            .iter()
+            .filter_map(|location| location.secret.as_ref())
+            .collect();
         let mut follows = stream::iter(secrets)
             .map(async |secret| (secret, management.follow(secret, Role::Infra).await))
             .buffer_unordered(CLUSTERS_AT_ONCE);
         let mut ways = BTreeMap::from([(None, Ok(management.clone()))]);
         while let Some((secret, followed)) = follows.next().await {
-            self.grants.extend(followed.iter().map(|(_, grant)| (secret.clone(), grant.clone())));
+            self.grants
+                .extend(followed.iter().map(|(_, grant)| (secret.clone(), grant.clone())));
             ways.insert(Some(secret.clone()), followed.map(|(reader, _)| reader));
         }
 
-        let mut machines: BTreeMap<_, Vec<&str>> =
-            locations.iter().map(|location| (self.place(location), vec![])).collect();
+        let mut machines: BTreeMap<_, Vec<&str>> = locations
+            .iter()
+            .map(|location| (self.place(location), vec![]))
+            .collect();
         for machine in &self.inventory.kubevirt_machines {
-            machines.entry(self.machine_place(machine)).or_default().push(machine.name());
+            machines
+                .entry(self.machine_place(machine))
+                .or_default()
+                .push(machine.name());
         }
-        let visits =
-            machines.iter().filter_map(|(place, machines)| {
-                let way = ways.get(&place.secret)?.clone();
-                Some(async move {
-                    (place.clone(), async { InfraSnapshot::read(&way?, place, machines).await }.await)
-                })
-            });
-        self.sites = stream::iter(visits).buffer_unordered(CLUSTERS_AT_ONCE).collect().await;
-        let answered =
-            |secret: &_| self.sites.iter().any(|(place, site)| place.secret == *secret && site.is_ok());
+        let visits = machines.iter().filter_map(|(place, machines)| {
+            let way = ways.get(&place.secret)?.clone();
+            Some(async move {
+                (
+                    place.clone(),
+                    async { InfraSnapshot::read(&way?, place, machines).await }.await,
+                )
+            })
+        });
+        self.sites = stream::iter(visits)
+            .buffer_unordered(CLUSTERS_AT_ONCE)
+            .collect()
+            .await;
+        let answered = |secret: &_| {
+            self.sites
+                .iter()
+                .any(|(place, site)| place.secret == *secret && site.is_ok())
+        };
         ways.into_iter()
             .filter(|(secret, _)| answered(secret))
             .filter_map(|(secret, way)| Some((secret, way.ok()?)))
@@ -116,7 +139,10 @@ impl Survey {
 
     pub fn place(&self, location: &Location) -> InfraTarget {
         let namespace = location.namespace_with(self.grant(location.secret.as_ref()));
-        InfraTarget { secret: location.secret.clone(), namespace: namespace.into() }
+        InfraTarget {
+            secret: location.secret.clone(),
+            namespace: namespace.into(),
+        }
     }
 
     pub fn machine_place(&self, machine: &KubevirtMachine) -> InfraTarget {
@@ -137,7 +163,11 @@ impl Survey {
     pub fn holds_services(&self, place: &InfraTarget) -> bool {
         place.secret.is_none()
             || self.domains_in(place).next().is_none()
-            || self.inventory.kubevirt_clusters.iter().any(|cluster| self.home(cluster) == *place)
+            || self
+                .inventory
+                .kubevirt_clusters
+                .iter()
+                .any(|cluster| self.home(cluster) == *place)
     }
 
     fn domains_in(&self, place: &InfraTarget) -> impl Iterator<Item = &DomainSpec> {
@@ -161,7 +191,10 @@ impl Survey {
 }
 
 fn looked_up<T>(entry: Option<&Result<T, Obstacle>>) -> Result<&T, Obstacle> {
-    entry.ok_or_else(|| Obstacle::Unreadable("It was not looked at".into()))?.as_ref().map_err(Clone::clone)
+    entry
+        .ok_or_else(|| Obstacle::Unreadable("It was not looked at".into()))?
+        .as_ref()
+        .map_err(Clone::clone)
 }
 
 impl InfraSnapshot {
@@ -171,7 +204,10 @@ impl InfraSnapshot {
         if !is_everywhere && !is_dns_label(namespace) {
             return Err(Obstacle::InvalidNamespace(namespace.into()));
         }
-        let identity = reader.cluster_uid().await?.or(place.secret.as_ref().map(|_| server.clone()));
+        let identity = reader
+            .cluster_uid()
+            .await?
+            .or(place.secret.as_ref().map(|_| server.clone()));
         let ((vms, has_every_vm), (vmis, _), services, slices) = tokio::join!(
             list_or_get(reader, namespace, machines),
             list_or_get::<VirtualMachineInstance>(reader, namespace, machines),
@@ -184,13 +220,24 @@ impl InfraSnapshot {
             .buffer_unordered(HOSTS_AT_ONCE)
             .collect()
             .await;
-        Ok(Self { identity, server, vms, has_every_vm, vmis, hosts, services, slices })
+        Ok(Self {
+            identity,
+            server,
+            vms,
+            has_every_vm,
+            vmis,
+            hosts,
+            services,
+            slices,
+        })
     }
 
     /// The infra cluster that an object was made in, if it is not this one.
     pub fn other_cluster<'a>(&self, object: &'a impl Meta) -> Option<&'a str> {
         let identity = self.identity.as_deref()?;
-        object.annotation(annotation::INFRA_CLUSTER).filter(|recorded| *recorded != identity)
+        object
+            .annotation(annotation::INFRA_CLUSTER)
+            .filter(|recorded| *recorded != identity)
     }
 }
 
@@ -198,8 +245,15 @@ impl InfraSnapshot {
 async fn list_or_get<K: Kind>(reader: &Reader, namespace: &str, names: &[&str]) -> (Seen<Vec<K>>, bool) {
     match reader.list(namespace, "").await {
         Err(error) if error.is_forbidden() && !names.is_empty() => {
-            let gets = names.iter().map(async |name| reader.get::<K>(&Key::new(namespace, name)).await);
-            (try_join_all(gets).await.map(|found| found.into_iter().flatten().collect()), false)
+            let gets = names
+                .iter()
+                .map(async |name| reader.get::<K>(&Key::new(namespace, name)).await);
+            (
+                try_join_all(gets)
+                    .await
+                    .map(|found| found.into_iter().flatten().collect()),
+                false,
+            )
         }
         listed => (listed, true),
     }
@@ -215,10 +269,16 @@ impl TenantSnapshot {
             reader.list::<Service>("", ""),
             reader.list::<capkv_api::slice::EndpointSlice>("default", API_SERVER_SLICES),
         );
-        let api_servers = known(&slices).iter().flat_map(|slice| slice.addresses()).collect();
+        let api_servers = known(&slices)
+            .iter()
+            .flat_map(|slice| slice.addresses())
+            .collect();
         services.iter_mut().for_each(|all| all.retain(is_load_balancer));
 
-        let pending = services.iter().flatten().filter(|service| ingress(service).is_empty());
+        let pending = services
+            .iter()
+            .flatten()
+            .filter(|service| ingress(service).is_empty());
         let namespaces: BTreeSet<_> = pending.map(Meta::ns).collect();
         let lists = namespaces
             .into_iter()
@@ -226,10 +286,23 @@ impl TenantSnapshot {
             .map(|namespace| reader.list::<Event>(namespace, ""));
         // They only explain a wait, so it is no loss if they cannot be read.
         let events = join_all(lists).await.into_iter().flatten().flatten();
-        let mut warnings: Vec<_> = events.filter(|event| event.type_.as_deref() == Some("Warning")).collect();
-        warnings
-            .sort_by_key(|event| event.last_timestamp.clone().or(event.metadata.creation_timestamp.clone()));
-        Ok(Self { server: reader.client.server().into(), uid, nodes, api_servers, services, warnings })
+        let mut warnings: Vec<_> = events
+            .filter(|event| event.type_.as_deref() == Some("Warning"))
+            .collect();
+        warnings.sort_by_key(|event| {
+            event
+                .last_timestamp
+                .clone()
+                .or(event.metadata.creation_timestamp.clone())
+        });
+        Ok(Self {
+            server: reader.client.server().into(),
+            uid,
+            nodes,
+            api_servers,
+            services,
+            warnings,
+        })
     }
 
     /// The Go CCM's mirrors are known by their name, and ours by their labels.
@@ -277,7 +350,10 @@ pub mod tests {
     use crate::read::kinds::object;
 
     pub fn here() -> InfraTarget {
-        InfraTarget { secret: None, namespace: "n".into() }
+        InfraTarget {
+            secret: None,
+            namespace: "n".into(),
+        }
     }
 
     pub fn vm_labels(namespace: &str, machine: &str) -> Value {
@@ -327,8 +403,16 @@ pub mod tests {
             api_servers: vec![],
             warnings: vec![],
         };
-        let (sites, tenants) = ([(here(), Ok(site))].into(), [(Key::new("n", "c"), Ok(tenant))].into());
-        Survey { inventory, grants: BTreeMap::new(), sites, tenants }
+        let (sites, tenants) = (
+            [(here(), Ok(site))].into(),
+            [(Key::new("n", "c"), Ok(tenant))].into(),
+        );
+        Survey {
+            inventory,
+            grants: BTreeMap::new(),
+            sites,
+            tenants,
+        }
     }
 
     impl Survey {
@@ -341,7 +425,8 @@ pub mod tests {
         }
 
         pub fn lose_tenant(&mut self) {
-            self.tenants.insert(Key::new("n", "c"), Err(Obstacle::Unreachable("no route".into())));
+            self.tenants
+                .insert(Key::new("n", "c"), Err(Obstacle::Unreachable("no route".into())));
         }
     }
 }

@@ -72,7 +72,10 @@ impl Connection {
 
     /// Returns for how long the cluster has not answered.
     pub fn note_silence(&self) -> Duration {
-        self.silent_since.lock().get_or_insert_with(Instant::now).elapsed()
+        self.silent_since
+            .lock()
+            .get_or_insert_with(Instant::now)
+            .elapsed()
     }
 
     pub fn note_answer(&self) {
@@ -100,44 +103,62 @@ impl Connection {
 
     pub fn vmis(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachineInstance>> {
         self.watches.vmis.get_or_start(pass, scope.map(Into::into), || {
-            Cache::namespaced(&self.client, scope, Watch::labelled(label::MACHINE_NAME).trim(trim_vmi))
+            Cache::namespaced(
+                &self.client,
+                scope,
+                Watch::labelled(label::MACHINE_NAME).trim(trim_vmi),
+            )
         })
     }
 
     pub fn migrations(&self, pass: &Pass, namespace: &str) -> Arc<Cache<VirtualMachineInstanceMigration>> {
-        let start = || Cache::namespaced(&self.client, Some(namespace), Watch::labelled(label::MACHINE_NAME));
-        self.watches.migrations.get_or_start(pass, namespace.into(), start)
+        let start = || {
+            Cache::namespaced(
+                &self.client,
+                Some(namespace),
+                Watch::labelled(label::MACHINE_NAME),
+            )
+        };
+        self.watches
+            .migrations
+            .get_or_start(pass, namespace.into(), start)
     }
 
     pub fn data_volumes(&self, pass: &Pass, namespace: &str) -> Arc<Cache<DataVolume>> {
-        self.watches.data_volumes.get_or_start(pass, namespace.into(), || {
-            let watch = Watch::labelled(label::CREATED_BY).trim(|volume| keep_annotations(volume, &[]));
-            Cache::namespaced(&self.client, Some(namespace), watch)
-        })
+        self.watches
+            .data_volumes
+            .get_or_start(pass, namespace.into(), || {
+                let watch = Watch::labelled(label::CREATED_BY).trim(|volume| keep_annotations(volume, &[]));
+                Cache::namespaced(&self.client, Some(namespace), watch)
+            })
     }
 
     /// The Events in which a host says why it cannot run an instance, grouped by the instance's UID.
     pub fn sync_failures(&self, pass: &Pass, namespace: &str) -> Arc<Cache<Event>> {
-        self.watches.sync_failures.get_or_start(pass, namespace.into(), || {
-            let watch = Watch::<Event>::all()
-                .with_fields("involvedObject.kind=VirtualMachineInstance,reason=SyncFailed".into())
-                .group_by(|event| Some(Key::new("", event.involved_object.uid.as_deref()?)));
-            Cache::namespaced(&self.client, Some(namespace), watch.within_budget(EVENT_BUDGET))
-        })
+        self.watches
+            .sync_failures
+            .get_or_start(pass, namespace.into(), || {
+                let watch = Watch::<Event>::all()
+                    .with_fields("involvedObject.kind=VirtualMachineInstance,reason=SyncFailed".into())
+                    .group_by(|event| Some(Key::new("", event.involved_object.uid.as_deref()?)));
+                Cache::namespaced(&self.client, Some(namespace), watch.within_budget(EVENT_BUDGET))
+            })
     }
 
     /// Control-plane Services and mirrors. Mirrors are grouped by their cluster's name.
     pub fn services(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<Service>> {
-        self.watches.services.get_or_start(pass, scope.map(Into::into), || {
-            let by_cluster = |service: &Service| {
-                service.label(label::TENANT_SERVICE_NAME)?;
-                Some(Key::new(service.ns(), service.label(label::CLUSTER_NAME)?))
-            };
-            let watch = Watch::labelled(label::CLUSTER_NAME)
-                .trim(|service| keep_annotations(service, &[annotation::APPLIED_TEMPLATE]))
-                .group_by(by_cluster);
-            Cache::namespaced(&self.client, scope, watch)
-        })
+        self.watches
+            .services
+            .get_or_start(pass, scope.map(Into::into), || {
+                let by_cluster = |service: &Service| {
+                    service.label(label::TENANT_SERVICE_NAME)?;
+                    Some(Key::new(service.ns(), service.label(label::CLUSTER_NAME)?))
+                };
+                let watch = Watch::labelled(label::CLUSTER_NAME)
+                    .trim(|service| keep_annotations(service, &[annotation::APPLIED_TEMPLATE]))
+                    .group_by(by_cluster);
+                Cache::namespaced(&self.client, scope, watch)
+            })
     }
 
     /// The provider's own, grouped by their Service.
@@ -158,7 +179,9 @@ impl Connection {
 
     pub fn instancetypes(&self, pass: &Pass, namespace: &str) -> Arc<Cache<VirtualMachineInstancetype>> {
         let start = || Cache::namespaced(&self.client, Some(namespace), Watch::all().trim(keep_identity));
-        self.watches.instancetypes.get_or_start(pass, namespace.into(), start)
+        self.watches
+            .instancetypes
+            .get_or_start(pass, namespace.into(), start)
     }
 
     pub fn cluster_instancetypes(&self, pass: &Pass) -> Arc<Cache<VirtualMachineClusterInstancetype>> {
@@ -169,7 +192,9 @@ impl Connection {
     /// A tenant's list of its own API servers.
     pub fn api_servers(&self, pass: &Pass) -> Arc<Cache<EndpointSlice>> {
         self.watches.api_servers.get_or_start(pass, (), || {
-            let watch = Watch::labelled(API_SERVER_SLICES).trim(keep_identity).within_budget(TENANT_BUDGET);
+            let watch = Watch::labelled(API_SERVER_SLICES)
+                .trim(keep_identity)
+                .within_budget(TENANT_BUDGET);
             Cache::namespaced(&self.client, Some("default"), watch)
         })
     }
@@ -193,8 +218,10 @@ impl Connection {
     /// The Pods that a drain of this Node must move.
     pub fn pods_to_drain(&self, pass: &Pass, node: &str) -> Arc<Cache<Pod>> {
         self.watches.pods.get_or_start(pass, node.into(), || {
-            let watch =
-                Watch::all().with_fields(format!("spec.nodeName={node}")).trim(trim_pod).keep(must_move);
+            let watch = Watch::all()
+                .with_fields(format!("spec.nodeName={node}"))
+                .trim(trim_pod)
+                .keep(must_move);
             Cache::namespaced(&self.client, None, watch.within_budget(TENANT_BUDGET))
         })
     }
@@ -222,15 +249,37 @@ fn trim_node(node: &mut Node) {
 
 fn trim_vm(vm: &mut VirtualMachine) {
     use label::{CLUSTER_NAME, DESTINATION, MACHINE_NAME, MACHINE_NAMESPACE, ROLE, VM_IS_TERMINAL};
-    keep_labels(vm, &[CLUSTER_NAME, DESTINATION, MACHINE_NAME, MACHINE_NAMESPACE, ROLE, VM_IS_TERMINAL]);
+    keep_labels(
+        vm,
+        &[
+            CLUSTER_NAME,
+            DESTINATION,
+            MACHINE_NAME,
+            MACHINE_NAMESPACE,
+            ROLE,
+            VM_IS_TERMINAL,
+        ],
+    );
     keep_annotations(vm, &[annotation::STATED_RUN_STRATEGY]);
     (vm.metadata.finalizers, vm.metadata.generation) = Default::default();
 }
 
 fn trim_vmi(vmi: &mut VirtualMachineInstance) {
-    keep_labels(vmi, &[label::MACHINE_NAME, label::MACHINE_NAMESPACE, label::ROLE, label::VM_IS_TERMINAL]);
+    keep_labels(
+        vmi,
+        &[
+            label::MACHINE_NAME,
+            label::MACHINE_NAMESPACE,
+            label::ROLE,
+            label::VM_IS_TERMINAL,
+        ],
+    );
     keep_annotations(vmi, &[annotation::ADDRESS_RULES, BRIDGE_MIGRATION]);
-    (vmi.metadata.owner_references, vmi.metadata.finalizers, vmi.metadata.generation) = Default::default();
+    (
+        vmi.metadata.owner_references,
+        vmi.metadata.finalizers,
+        vmi.metadata.generation,
+    ) = Default::default();
 }
 
 fn trim_pod(pod: &mut Pod) {

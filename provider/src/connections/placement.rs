@@ -36,7 +36,11 @@ impl Placement {
     /// The patch that makes [`Self::is_recorded_with_finalizer`] true.
     pub fn record(&self, object: &impl Meta, finalizer: &str) -> Patch {
         let secret = self.secret.as_ref().map(|secret| {
-            if secret.namespace == object.ns() { secret.name.clone() } else { secret.to_string() }
+            if secret.namespace == object.ns() {
+                secret.name.clone()
+            } else {
+                secret.to_string()
+            }
         });
         Patch::new()
             .add_finalizer(object, finalizer)
@@ -49,8 +53,9 @@ impl Placement {
 
     /// A verdict if the object's infrastructure was made in another cluster than this one.
     pub fn elsewhere(&self, object: &impl Meta) -> Option<Verdict> {
-        let recorded =
-            object.annotation(annotation::INFRA_CLUSTER).filter(|recorded| *recorded != self.cluster)?;
+        let recorded = object
+            .annotation(annotation::INFRA_CLUSTER)
+            .filter(|recorded| *recorded != self.cluster)?;
         let message = format!(
             "This was made in infra cluster {recorded}, but the credentials in use lead to {}. Point \
              infraClusterSecretRef at the former or, if they are one cluster, remove the annotation {}",
@@ -70,7 +75,9 @@ pub fn is_original(object: &impl Meta) -> bool {
 /// A verdict if the object is a restored copy that names an owner of before the restore. The garbage collector
 /// deletes such an object, which nobody meant.
 pub fn stale_owner(object: &impl Meta, kind: &str, owner: Option<&impl Meta>) -> Option<Verdict> {
-    object.annotation(annotation::CLAIMED_BY).filter(|_| !is_original(object))?;
+    object
+        .annotation(annotation::CLAIMED_BY)
+        .filter(|_| !is_original(object))?;
     let mut references = object.meta().owner_references.iter().flatten();
     let reference = references.find(|reference| reference.kind == kind)?;
     let message = format!(

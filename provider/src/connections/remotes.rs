@@ -32,7 +32,10 @@ struct Loaded {
 
 impl Remotes {
     pub fn new(role: Role) -> Self {
-        Self { role, loaded: Shared::default() }
+        Self {
+            role,
+            loaded: Shared::default(),
+        }
     }
 
     /// The inner error says what is wrong with the Secret; mending it wakes the pass.
@@ -55,16 +58,30 @@ impl Remotes {
         };
         let previous = slot.take().and_then(|loaded| loaded.remote.ok());
         let remote = credentials.map(|credentials| succeed(previous, credentials));
-        *slot = Some(Loaded { remote: remote.clone(), staleness });
+        *slot = Some(Loaded {
+            remote: remote.clone(),
+            staleness,
+        });
         Ok(remote)
     }
 }
 
 /// The connection and its watches last for as long as the kubeconfig is the same.
-fn succeed(previous: Option<Remote>, Credentials { client, grant, digest }: Credentials) -> Remote {
+fn succeed(
+    previous: Option<Remote>,
+    Credentials {
+        client,
+        grant,
+        digest,
+    }: Credentials,
+) -> Remote {
     let connection = match previous {
         Some(previous) if previous.digest == digest => previous.connection,
         _ => Connection::new(client),
     };
-    Remote { connection, grant, digest }
+    Remote {
+        connection,
+        grant,
+        digest,
+    }
 }

@@ -71,7 +71,10 @@ pub fn require_synced<K: Kind + PartialEq>(cache: &Cache<K>, pass: &Pass) -> Res
         Health::Failing(error) => error.to_string(),
     };
     let message = format!("Cannot watch {} in the infra cluster: {cause}", K::plural(&()));
-    Err(Blocked::UntilChange(Verdict::unknown(Reason::InfraClusterUnreachable, message)))
+    Err(Blocked::UntilChange(Verdict::unknown(
+        Reason::InfraClusterUnreachable,
+        message,
+    )))
 }
 
 pub fn infra_unreachable(error: Error) -> Blocked {

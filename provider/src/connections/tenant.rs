@@ -21,7 +21,9 @@ pub struct Tenant {
 
 /// The Node that has the provider ID of this machine.
 pub fn node_of(pass: &Pass, nodes: &Cache<Node>, machine: &str) -> Option<Arc<Node>> {
-    nodes.group(pass, &Key::new("", &names::provider_id(machine))).pop()
+    nodes
+        .group(pass, &Key::new("", &names::provider_id(machine)))
+        .pop()
 }
 
 pub async fn with_tenant_timeout<T>(call: impl Future<Output = Result<T>>) -> Result<T> {

@@ -29,11 +29,17 @@ enum Action {
 }
 
 pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> Result<Next> {
-    let Some(facts) = observe(context, &pass, &key).await? else { return Ok(Next::Forget) };
+    let Some(facts) = observe(context, &pass, &key).await? else {
+        return Ok(Next::Forget);
+    };
     if let Some(Action::Mark(patch)) = decide(&facts) {
         context.client.merge(&facts.secret, &patch).await?;
     }
-    Ok(if needs_finalizer(&facts) { Next::OnChange } else { Next::Forget })
+    Ok(if needs_finalizer(&facts) {
+        Next::OnChange
+    } else {
+        Next::Forget
+    })
 }
 
 async fn observe(context: &Context<'_>, pass: &Pass, key: &Key) -> Result<Option<Facts>> {
@@ -68,7 +74,9 @@ fn has_user<K: Kind + PartialEq>(
     counts: impl Fn(&str) -> bool,
 ) -> bool {
     let candidates = cache.group(&Pass::unwatched(), secret);
-    let mut users = candidates.iter().filter(|user| user.has_finalizer(finalizer) && counts(user.ns()));
+    let mut users = candidates
+        .iter()
+        .filter(|user| user.has_finalizer(finalizer) && counts(user.ns()));
     users.any(|user| cache.get(pass, &Key::of(user.as_ref())).is_some())
 }
 
@@ -88,8 +96,9 @@ fn decide(facts: &Facts) -> Option<Action> {
     if is_current {
         return None;
     }
-    let patch =
-        Patch::new().label(label::INFRA_SECRET, is_needed.then_some("")).label(label::MOVE, move_label);
+    let patch = Patch::new()
+        .label(label::INFRA_SECRET, is_needed.then_some(""))
+        .label(label::MOVE, move_label);
     Some(Action::Mark(if is_needed {
         patch.add_finalizer(secret, finalizer::INFRA_SECRET)
     } else {
@@ -98,12 +107,18 @@ fn decide(facts: &Facts) -> Option<Action> {
 }
 
 /// A Secret that is being deleted takes no new finalizer.
-fn needs_finalizer(Facts { secret, is_in_use, .. }: &Facts) -> bool {
+fn needs_finalizer(
+    Facts {
+        secret, is_in_use, ..
+    }: &Facts,
+) -> bool {
     *is_in_use && (secret.has_finalizer(finalizer::INFRA_SECRET) || !secret.is_deleting())
 }
 
 fn invitations(secret: &Secret) -> &str {
-    secret.annotation(annotation::ALLOWED_NAMESPACES).unwrap_or_default()
+    secret
+        .annotation(annotation::ALLOWED_NAMESPACES)
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -118,7 +133,10 @@ mod tests {
         for (bits, move_label) in (0..32).flat_map(|bits| move_labels.map(|value| (bits, value))) {
             let [is_in_use, is_shared, is_deleting, has_finalizer, is_marked] =
                 [0, 1, 2, 3, 4].map(|bit| bits >> bit & 1 == 1);
-            let labels = [(label::MOVE, move_label), (label::INFRA_SECRET, is_marked.then_some(""))];
+            let labels = [
+                (label::MOVE, move_label),
+                (label::INFRA_SECRET, is_marked.then_some("")),
+            ];
             let labels: serde_json::Value = labels.into_iter().filter(|(_, value)| value.is_some()).collect();
             let mut secret = json!({ "metadata": {
                 "labels": labels,
@@ -136,7 +154,11 @@ mod tests {
             let after = facts(&secret);
             let is_kept = is_in_use && (has_finalizer || !is_deleting);
             assert_eq!(decide(&after), None, "{secret}");
-            assert_eq!(after.secret.has_finalizer(finalizer::INFRA_SECRET), is_kept, "{secret}");
+            assert_eq!(
+                after.secret.has_finalizer(finalizer::INFRA_SECRET),
+                is_kept,
+                "{secret}"
+            );
             match after.secret.label(label::MOVE) {
                 Some(OUR_MOVE_LABEL) => assert!(!is_shared && move_label != Some("a user's")),
                 Some(other) => assert_eq!(Some(other), move_label),

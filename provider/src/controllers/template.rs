@@ -63,9 +63,14 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> client::R
         Some(template) if context.passes_filter(template.as_ref()) && !template.is_deleting() => template,
         _ => return Ok(Next::Forget),
     };
-    let Some(facts) = observe(context, &pass, template).await? else { return Ok(Next::OnChange) };
+    let Some(facts) = observe(context, &pass, template).await? else {
+        return Ok(Next::OnChange);
+    };
     let plan = decide(&facts);
-    let performed = plan.actions.perform(async |action| act(context, action).await).await;
+    let performed = plan
+        .actions
+        .perform(async |action| act(context, action).await)
+        .await;
     if let Some(status) = &plan.status {
         report(context, &pass, &facts.template, status).await?;
     }
@@ -89,7 +94,12 @@ async fn observe(
         _ => None,
     };
     let instancetype = instancetype(context, pass, &template, cluster.as_deref()).await;
-    Ok(Some(Facts { template, network_data, instancetype, now: Timestamp::now() }))
+    Ok(Some(Facts {
+        template,
+        network_data,
+        instancetype,
+        now: Timestamp::now(),
+    }))
 }
 
 /// Looks in the infra cluster of the template's own Secret, else in its cluster's.
@@ -108,12 +118,18 @@ async fn instancetype(
         return Err(unknown("The template gives no name for its instancetype".into()));
     };
     if capi::owner(template, "ClusterClass").is_some() {
-        return Err(unknown("Only a Cluster's own copy of this template has an infra cluster to ask".into()));
+        return Err(unknown(
+            "Only a Cluster's own copy of this template has an infra cluster to ask".into(),
+        ));
     }
     let parent_key = cluster.map(|cluster| Key::new(cluster.ns(), &cluster.spec.infrastructure_ref.name));
     let parent = parent_key.and_then(|key| context.kubevirt_clusters.get(pass, &key));
-    let location =
-        locate_machine(template, machine, parent.as_deref().map(|parent| (parent, &parent.spec)), None);
+    let location = locate_machine(
+        template,
+        machine,
+        parent.as_deref().map(|parent| (parent, &parent.spec)),
+        None,
+    );
     let target = context.infra(pass, template, location).await?;
     if let Some(refusal) = target.refusal {
         return Err(Blocked::UntilChange(refusal));
@@ -122,9 +138,17 @@ async fn instancetype(
     let kind = reference["kind"].as_str().unwrap_or_default().to_lowercase();
     let spec = if kind.starts_with("virtualmachineinstancetype") {
         let cache = target.connection.instancetypes(pass, &target.namespace);
-        read(&cache, pass, &Key::new(&target.namespace, name))?.spec.clone()
+        read(&cache, pass, &Key::new(&target.namespace, name))?
+            .spec
+            .clone()
     } else {
-        read(&target.connection.cluster_instancetypes(pass), pass, &Key::new("", name))?.spec.clone()
+        read(
+            &target.connection.cluster_instancetypes(pass),
+            pass,
+            &Key::new("", name),
+        )?
+        .spec
+        .clone()
     };
     Ok(Some(spec))
 }
@@ -133,8 +157,12 @@ fn read<K: Kind + PartialEq>(cache: &Cache<K>, pass: &Pass, key: &Key) -> Result
     let kind = K::kind(&());
     match cache.health(pass) {
         Health::Loading => Err(Blocked::Loading),
-        Health::Failing(error) => Err(unknown(format!("Cannot watch {kind}s in the infra cluster: {error}"))),
-        Health::Synced => cache.get(pass, key).ok_or_else(|| unknown(format!("{kind} {key} does not exist"))),
+        Health::Failing(error) => Err(unknown(format!(
+            "Cannot watch {kind}s in the infra cluster: {error}"
+        ))),
+        Health::Synced => cache
+            .get(pass, key)
+            .ok_or_else(|| unknown(format!("{kind} {key} does not exist"))),
     }
 }
 
@@ -150,12 +178,24 @@ fn decide(facts: &Facts) -> Plan<'_> {
     Plan {
         actions: Actions::in_order(mark),
         status: status(facts),
-        outcome: facts.instancetype.as_ref().err().map(Blocked::outcome).unwrap_or_default(),
+        outcome: facts
+            .instancetype
+            .as_ref()
+            .err()
+            .map(Blocked::outcome)
+            .unwrap_or_default(),
     }
 }
 
 /// While the instancetype cannot be read, the last known capacity stays.
-fn status(Facts { template, instancetype, now, .. }: &Facts) -> Option<KubevirtMachineTemplateStatus> {
+fn status(
+    Facts {
+        template,
+        instancetype,
+        now,
+        ..
+    }: &Facts,
+) -> Option<KubevirtMachineTemplateStatus> {
     let mut status = template.status.clone().unwrap_or_default();
     let verdict = match instancetype {
         Err(blocked) => blocked.verdict()?.clone(),
@@ -163,13 +203,18 @@ fn status(Facts { template, instancetype, now, .. }: &Facts) -> Option<KubevirtM
             let vm = Value::Object(template.spec.template.spec.vm_spec());
             let capacity = capacity::capacity(&vm, instancetype.as_ref());
             let has_memory = capacity.contains_key("memory");
-            let amounts = capacity.into_iter().map(|(name, amount)| (name, IntOrString::String(amount)));
+            let amounts = capacity
+                .into_iter()
+                .map(|(name, amount)| (name, IntOrString::String(amount)));
             status.capacity = Some(amounts.collect());
             status.node_info = Some(capacity::node_info(&vm, instancetype.as_ref()));
             if has_memory {
                 Verdict::good(Reason::CapacityKnown, "")
             } else {
-                Verdict::waiting(Reason::MemoryNotStated, "The template gives no valid amount of memory")
+                Verdict::waiting(
+                    Reason::MemoryNotStated,
+                    "The template gives no valid amount of memory",
+                )
             }
         }
     };
@@ -197,12 +242,28 @@ async fn report(
         return Ok(());
     }
     let capacity = status.capacity.as_ref().map(|capacity| {
-        let names = capacity.keys().chain(stored.capacity.iter().flat_map(BTreeMap::keys));
+        let names = capacity
+            .keys()
+            .chain(stored.capacity.iter().flat_map(BTreeMap::keys));
         names.map(|name| (name, capacity.get(name))).collect()
     });
-    let KubevirtMachineTemplateStatus { capacity: _, node_info, conditions, observed_generation } = status;
-    let patch = StatusPatch { capacity, node_info, conditions, observed_generation: *observed_generation };
-    context.templates.merge_status(pass, template, &patch).await.map(drop)
+    let KubevirtMachineTemplateStatus {
+        capacity: _,
+        node_info,
+        conditions,
+        observed_generation,
+    } = status;
+    let patch = StatusPatch {
+        capacity,
+        node_info,
+        conditions,
+        observed_generation: *observed_generation,
+    };
+    context
+        .templates
+        .merge_status(pass, template, &patch)
+        .await
+        .map(drop)
 }
 
 #[cfg(test)]
@@ -225,7 +286,10 @@ mod tests {
     fn the_last_known_capacity_stays_only_while_the_instancetype_is_unknown() {
         for (instancetype, expected) in [
             (Err(Blocked::Loading), None),
-            (Err(unknown(String::new())), Some(("InstancetypeUnknown".into(), true))),
+            (
+                Err(unknown(String::new())),
+                Some(("InstancetypeUnknown".into(), true)),
+            ),
             (Ok(None), Some(("MemoryNotStated".into(), false))),
         ] {
             let status = decide(&facts(instancetype, json!({}))).status;

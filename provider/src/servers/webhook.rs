@@ -20,16 +20,25 @@ const PATH: &str = "/validate-infrastructure-cluster-x-k8s-io-v1alpha1-kubevirtm
 const MAX_REVIEW_BYTES: usize = 7 * 1024 * 1024;
 
 pub fn serve(flags: &Flags) -> anyhow::Result<()> {
-    let (certificate, key) = (flags.webhook_cert_dir.join("tls.crt"), flags.webhook_cert_dir.join("tls.key"));
+    let (certificate, key) = (
+        flags.webhook_cert_dir.join("tls.crt"),
+        flags.webhook_cert_dir.join("tls.key"),
+    );
     if flags.webhook_port == 0 {
         return Ok(());
     }
     if !certificate.try_exists()? {
-        tracing::warn!(missing = certificate.display().to_string(), "not serving the template webhook");
+        tracing::warn!(
+            missing = certificate.display().to_string(),
+            "not serving the template webhook"
+        );
         return Ok(());
     }
     let routes = Router::new()
-        .route(PATH, post(async |Json(review): Json<Review>| Json(answer(&review))))
+        .route(
+            PATH,
+            post(async |Json(review): Json<Review>| Json(answer(&review))),
+        )
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
     let tls = Tls::from_files(&certificate, &key, flags.tls_min_version)?;
     server::serve(
@@ -90,7 +99,10 @@ struct Machine {
 /// Answers in the version asked, as the Go provider's configuration asks in v1beta1, and on creation too.
 fn answer(Review { api_version, request }: &Review) -> Value {
     let [old, new] = [&request.old_object, &request.object].map(|object| {
-        object.as_ref().and_then(|template| template.spec.template.spec.as_deref()).map(RawValue::get)
+        object
+            .as_ref()
+            .and_then(|template| template.spec.template.spec.as_deref())
+            .map(RawValue::get)
     });
     let mark = request
         .object

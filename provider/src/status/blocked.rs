@@ -76,7 +76,11 @@ impl From<Verdict> for Failure {
 impl Failure {
     /// A conflict is not worth a condition, since the next pass has newer facts.
     pub fn unless_conflict(error: Error, verdict: impl FnOnce(&Error) -> Verdict) -> Self {
-        if error.is_conflict() { error.into() } else { verdict(&error).into() }
+        if error.is_conflict() {
+            error.into()
+        } else {
+            verdict(&error).into()
+        }
     }
 
     pub fn verdict(&self) -> Option<&Verdict> {
@@ -123,11 +127,23 @@ mod tests {
             (Error::other("").into(), Outcome::Settled, None),
             (verdict().into(), Outcome::Settled, None),
             (Failure::Deferred(verdict()), Outcome::Settled, Some(Next::Retry)),
-            (Blocked::UntilChange(verdict()).into(), Outcome::Settled, Some(Next::OnChange)),
+            (
+                Blocked::UntilChange(verdict()).into(),
+                Outcome::Settled,
+                Some(Next::OnChange),
+            ),
             (Error::other("").into(), Outcome::Changed, Some(Next::Now)),
         ] {
-            let performed = Performed { outcome, failures: vec![(&(), failure)] };
-            assert_eq!(conclude(Outcome::Settled, &performed).and_then(Outcome::next).ok(), expected);
+            let performed = Performed {
+                outcome,
+                failures: vec![(&(), failure)],
+            };
+            assert_eq!(
+                conclude(Outcome::Settled, &performed)
+                    .and_then(Outcome::next)
+                    .ok(),
+                expected
+            );
         }
     }
 }

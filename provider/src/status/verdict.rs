@@ -26,23 +26,42 @@ pub struct Verdict {
 
 impl Verdict {
     pub fn good(reason: Reason, message: impl Into<String>) -> Self {
-        Self { severity: Severity::Good, reason, message: message.into() }
+        Self {
+            severity: Severity::Good,
+            reason,
+            message: message.into(),
+        }
     }
 
     pub fn waiting(reason: Reason, message: impl Into<String>) -> Self {
-        Self { severity: Severity::Waiting, reason, message: message.into() }
+        Self {
+            severity: Severity::Waiting,
+            reason,
+            message: message.into(),
+        }
     }
 
     pub fn problem(reason: Reason, message: impl Into<String>) -> Self {
-        Self { severity: Severity::Problem, reason, message: message.into() }
+        Self {
+            severity: Severity::Problem,
+            reason,
+            message: message.into(),
+        }
     }
 
     pub fn unknown(reason: Reason, message: impl Into<String>) -> Self {
-        Self { severity: Severity::Unknown, reason, message: message.into() }
+        Self {
+            severity: Severity::Unknown,
+            reason,
+            message: message.into(),
+        }
     }
 
     pub fn postponed() -> Self {
-        Self::waiting(Reason::Deleting, "Waiting a few seconds for any creation that is still on its way")
+        Self::waiting(
+            Reason::Deleting,
+            "Waiting a few seconds for any creation that is still on its way",
+        )
     }
 
     pub fn is_good(&self) -> bool {

@@ -27,12 +27,19 @@ pub fn choose(disks: &mut Vec<Value>, volumes: &[Value], devices: &Value) {
         let volume = volumes.iter().find(|volume| volume["name"] == *name);
         volume.is_some_and(|volume| sources.iter().any(|source| !volume[source].is_null()))
     };
-    for disk in disks.iter_mut().filter(|disk| has_source(&disk["name"], &CLOUD_INIT_SOURCES)) {
+    for disk in disks
+        .iter_mut()
+        .filter(|disk| has_source(&disk["name"], &CLOUD_INIT_SOURCES))
+    {
         if let Value::Object(fields) = disk {
             fields.remove("bootOrder");
         }
     }
-    if disks.iter().chain(listed("interfaces")).any(|device| !device["bootOrder"].is_null()) {
+    if disks
+        .iter()
+        .chain(listed("interfaces"))
+        .any(|device| !device["bootOrder"].is_null())
+    {
         return;
     }
 
@@ -44,13 +51,22 @@ pub fn choose(disks: &mut Vec<Value>, volumes: &[Value], devices: &Value) {
             && !listed("filesystems").any(|filesystem| filesystem["name"] == **name)
             && !disks.iter().any(|disk| disk["name"] == **name && is_cdrom(disk))
     };
-    let Some(root) = disks.iter().chain(volumes).map(|entry| &entry["name"]).find(can_boot).cloned() else {
+    let Some(root) = disks
+        .iter()
+        .chain(volumes)
+        .map(|entry| &entry["name"])
+        .find(can_boot)
+        .cloned()
+    else {
         return;
     };
-    let index = disks.iter().position(|disk| disk["name"] == root).unwrap_or_else(|| {
-        disks.push(json!({ "name": root }));
-        disks.len() - 1
-    });
+    let index = disks
+        .iter()
+        .position(|disk| disk["name"] == root)
+        .unwrap_or_else(|| {
+            disks.push(json!({ "name": root }));
+            disks.len() - 1
+        });
     if !disks[..index].iter().all(is_cdrom) {
         disks[index]["bootOrder"] = json!(1);
     }

@@ -14,18 +14,25 @@ const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
 pub fn capacity(vm: &Value, instancetype: Option<&InstancetypeSpec>) -> BTreeMap<String, String> {
     let domain = &vm["template"]["spec"]["domain"];
     let resource = |order: [&str; 2], name: &str| {
-        order.iter().find_map(|bound| quantity::text(&domain["resources"][bound][name]))
+        order
+            .iter()
+            .find_map(|bound| quantity::text(&domain["resources"][bound][name]))
     };
     let (cpu, memory) = match instancetype {
-        Some(instancetype) => {
-            (quantity::text(&instancetype.cpu.guest), quantity::text(&instancetype.memory.guest))
-        }
+        Some(instancetype) => (
+            quantity::text(&instancetype.cpu.guest),
+            quantity::text(&instancetype.memory.guest),
+        ),
         None => {
-            let topology =
-                ["sockets", "cores", "threads"].into_iter().filter_map(|level| domain["cpu"][level].as_u64());
+            let topology = ["sockets", "cores", "threads"]
+                .into_iter()
+                .filter_map(|level| domain["cpu"][level].as_u64());
             let asked = || Some(quantity::parse(&resource(["limits", "requests"], "cpu")?)?.ceil() as u64);
-            let cpus =
-                topology.filter(|count| *count > 0).reduce(u64::saturating_mul).or_else(asked).unwrap_or(1);
+            let cpus = topology
+                .filter(|count| *count > 0)
+                .reduce(u64::saturating_mul)
+                .or_else(asked)
+                .unwrap_or(1);
             let memory =
                 quantity::text(&domain["memory"]["guest"]).or(resource(["requests", "limits"], "memory"));
             (Some(cpus.to_string()), memory)
@@ -38,7 +45,10 @@ pub fn capacity(vm: &Value, instancetype: Option<&InstancetypeSpec>) -> BTreeMap
         .filter_map(|gpu| gpu["deviceName"].as_str());
     let mut gpus = BTreeMap::<String, usize>::new();
     for device in inline.chain(
-        instancetype.iter().flat_map(|instancetype| &instancetype.gpus).map(|gpu| gpu.device_name.as_str()),
+        instancetype
+            .iter()
+            .flat_map(|instancetype| &instancetype.gpus)
+            .map(|gpu| gpu.device_name.as_str()),
     ) {
         // A host offers nvidia.com/SOME_MODEL, which the device plugin in the guest calls nvidia.com/gpu.
         if let Some((vendor, _)) = device.split_once('/') {
@@ -48,7 +58,9 @@ pub fn capacity(vm: &Value, instancetype: Option<&InstancetypeSpec>) -> BTreeMap
     let sized = [("cpu", cpu), ("memory", memory)]
         .into_iter()
         .filter_map(|(name, amount)| Some((name.into(), amount?)));
-    sized.chain(gpus.into_iter().map(|(name, count)| (name, count.to_string()))).collect()
+    sized
+        .chain(gpus.into_iter().map(|(name, count)| (name, count.to_string())))
+        .collect()
 }
 
 pub fn node_info(vm: &Value, instancetype: Option<&InstancetypeSpec>) -> NodeInfo {
@@ -56,16 +68,27 @@ pub fn node_info(vm: &Value, instancetype: Option<&InstancetypeSpec>) -> NodeInf
     let selected = instancetype
         .and_then(|instancetype| instancetype.node_selector.get(ARCHITECTURE_LABEL))
         .map(String::as_str);
-    let stated = [spec["architecture"].as_str(), spec["nodeSelector"][ARCHITECTURE_LABEL].as_str(), selected];
+    let stated = [
+        spec["architecture"].as_str(),
+        spec["nodeSelector"][ARCHITECTURE_LABEL].as_str(),
+        selected,
+    ];
     let own = match std::env::consts::ARCH {
         "aarch64" => "arm64",
         "s390x" => "s390x",
         _ => "amd64",
     };
-    let is_windows = vm["preference"]["name"].as_str().is_some_and(|name| name.starts_with("windows"));
+    let is_windows = vm["preference"]["name"]
+        .as_str()
+        .is_some_and(|name| name.starts_with("windows"));
     NodeInfo {
         architecture: Some(
-            stated.into_iter().flatten().find(|architecture| !architecture.is_empty()).unwrap_or(own).into(),
+            stated
+                .into_iter()
+                .flatten()
+                .find(|architecture| !architecture.is_empty())
+                .unwrap_or(own)
+                .into(),
         ),
         operating_system: Some(if is_windows { "windows" } else { "linux" }.into()),
     }
@@ -97,7 +120,10 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                json!(capacity(&json!({ "template": { "spec": { "domain": domain } } }), None)),
+                json!(capacity(
+                    &json!({ "template": { "spec": { "domain": domain } } }),
+                    None
+                )),
                 expected
             );
         }

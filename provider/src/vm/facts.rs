@@ -49,11 +49,21 @@ impl MachineFacts {
     }
 
     pub fn our_vm(&self) -> Option<&VirtualMachine> {
-        self.infra.as_ref().ok()?.vm.as_deref().filter(|vm| owns(&self.machine, *vm))
+        self.infra
+            .as_ref()
+            .ok()?
+            .vm
+            .as_deref()
+            .filter(|vm| owns(&self.machine, *vm))
     }
 
     pub fn our_vmi(&self) -> Option<&VirtualMachineInstance> {
-        self.infra.as_ref().ok()?.vmi.as_deref().filter(|vmi| owns(&self.machine, *vmi))
+        self.infra
+            .as_ref()
+            .ok()?
+            .vmi
+            .as_deref()
+            .filter(|vmi| owns(&self.machine, *vmi))
     }
 
     /// Whether nothing is known of the VM: its infra cluster does not answer, or the credentials lead to another.
@@ -65,12 +75,20 @@ impl MachineFacts {
     /// `None` while there is no instance.
     pub fn guest(&self) -> Option<Guest> {
         let cluster = self.parent.as_ref().map(|parent| &parent.spec);
-        Some(Guest::of(self.machine.as_ref(), &self.machine.spec, cluster, self.our_vm()?, self.our_vmi()?))
+        Some(Guest::of(
+            self.machine.as_ref(),
+            &self.machine.spec,
+            cluster,
+            self.our_vm()?,
+            self.our_vmi()?,
+        ))
     }
 
     /// The guest's, or the one that it will have.
     pub fn hostname(&self) -> Option<&str> {
-        self.our_vmi().map(VirtualMachineInstance::hostname).or(self.our_vm().map(VirtualMachine::hostname))
+        self.our_vmi()
+            .map(VirtualMachineInstance::hostname)
+            .or(self.our_vm().map(VirtualMachine::hostname))
     }
 }
 

@@ -15,7 +15,11 @@ use crate::status::{Reason, Verdict};
 /// The Machine's domain, if the list has it.
 pub fn listed<'a>(owner: Option<&Machine>, parent: Option<&'a KubevirtCluster>) -> Option<&'a DomainSpec> {
     let wanted = &owner?.spec.failure_domain;
-    parent?.spec.failure_domains().iter().find(|domain| domain.name == *wanted)
+    parent?
+        .spec
+        .failure_domains()
+        .iter()
+        .find(|domain| domain.name == *wanted)
 }
 
 /// Whether KubeStellar delivers the machine's VM, or is to.
@@ -35,7 +39,11 @@ pub fn obstacle(
     let parent = parent?;
     let Some(domain) = listed(Some(owner), Some(parent)) else {
         // Whatever manages such a cluster publishes its own domains, and places the VMs by other means.
-        let mut published = parent.status.iter().flat_map(|status| &status.failure_domains).flatten();
+        let mut published = parent
+            .status
+            .iter()
+            .flat_map(|status| &status.failure_domains)
+            .flatten();
         let is_known = parent.annotation(annotation::MANAGED_BY).is_some()
             && published.any(|domain| domain.name == *name);
         let message = format!(
@@ -45,7 +53,9 @@ pub fn obstacle(
         return (!is_known).then(|| Verdict::problem(Reason::UnknownFailureDomain, message));
     };
     let secret = infra::named_secret(machine, domain.infra_cluster_secret_ref.as_ref());
-    let conflict = if secret.as_ref().map_or(machine.has_domain_credentials(), |_| secret != placement.secret)
+    let conflict = if secret
+        .as_ref()
+        .map_or(machine.has_domain_credentials(), |_| secret != placement.secret)
     {
         "has other infra credentials than this machine. Name none in its template, and replace the Machine"
     } else if owner.is_control_plane() && !parent.spec.suits_control_plane(domain) {
@@ -53,15 +63,24 @@ pub fn obstacle(
     } else {
         return None;
     };
-    Some(Verdict::problem(Reason::FailureDomainConflict, format!("Failure domain {name:?} {conflict}")))
+    Some(Verdict::problem(
+        Reason::FailureDomainConflict,
+        format!("Failure domain {name:?} {conflict}"),
+    ))
 }
 
 /// The annotations by which a machine remembers its domain.
 pub fn record(domain: Option<&DomainSpec>) -> [(&'static str, Option<&str>); 3] {
     let has_credentials = domain.and_then(|domain| domain.infra_cluster_secret_ref.as_ref()?.name.as_deref());
     [
-        (annotation::FAILURE_DOMAIN, domain.map(|domain| domain.name.as_str())),
-        (annotation::DOMAIN_CREDENTIALS, has_credentials.filter(|name| !name.is_empty()).map(|_| "")),
+        (
+            annotation::FAILURE_DOMAIN,
+            domain.map(|domain| domain.name.as_str()),
+        ),
+        (
+            annotation::DOMAIN_CREDENTIALS,
+            has_credentials.filter(|name| !name.is_empty()).map(|_| ""),
+        ),
         (annotation::DESTINATION, domain.and_then(destination)),
     ]
 }

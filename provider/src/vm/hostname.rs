@@ -9,14 +9,19 @@ use serde_json::Value;
 /// The hostname that the machine's template gives.
 pub fn stated(machine: &KubevirtMachine) -> Option<String> {
     let spec = Value::Object(machine.spec.vm_spec());
-    spec["template"]["spec"]["hostname"].as_str().filter(|hostname| !hostname.is_empty()).map(Into::into)
+    spec["template"]["spec"]["hostname"]
+        .as_str()
+        .filter(|hostname| !hostname.is_empty())
+        .map(Into::into)
 }
 
 /// Whether `other` is another machine of the cluster that may have this hostname.
 pub fn is_rival(other: &KubevirtMachine, machine: &KubevirtMachine, cluster: &str, hostname: &str) -> bool {
     other.ns() == machine.ns()
         && other.name() != machine.name()
-        && other.label(label::CLUSTER_NAME).is_none_or(|label| label == cluster)
+        && other
+            .label(label::CLUSTER_NAME)
+            .is_none_or(|label| label == cluster)
         && (other.name() == hostname || stated(other).as_deref() == Some(hostname))
 }
 
@@ -28,7 +33,11 @@ pub fn replacement(machine: &KubevirtMachine, is_contested: bool) -> Option<Stri
         None
     } else if name.contains('.') {
         // KubeVirt would cut the name at its first dot. The digest tells `a.b` from `a-b`.
-        Some(format!("{:.52}-{}", name.replace('.', "-"), digest::hex(&[name.as_bytes()], 10)))
+        Some(format!(
+            "{:.52}-{}",
+            name.replace('.', "-"),
+            digest::hex(&[name.as_bytes()], 10)
+        ))
     } else {
         is_contested.then(|| name.into())
     }

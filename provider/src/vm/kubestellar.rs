@@ -15,7 +15,11 @@ pub fn verdict(
     clusters: Option<&BTreeSet<String>>,
     last_error: Option<&str>,
 ) -> Verdict {
-    let selector = format!("{}={}", label::DESTINATION, vm.label(label::DESTINATION).unwrap_or_default());
+    let selector = format!(
+        "{}={}",
+        label::DESTINATION,
+        vm.label(label::DESTINATION).unwrap_or_default()
+    );
     match clusters.map(Vec::from_iter).as_deref() {
         Some([]) => Verdict::waiting(
             Reason::NotDelivered,

@@ -41,7 +41,10 @@ pub async fn look_up(
     let cluster_name = owner.as_ref().map(|owner| owner.spec.cluster_name.as_str());
     let cluster = match cluster_name.or(machine.label(label::CLUSTER_NAME)) {
         Some(name) if names::is_object_name(name) => {
-            context.clusters.read(pass, &beside(name), source.is_live()).await?
+            context
+                .clusters
+                .read(pass, &beside(name), source.is_live())
+                .await?
         }
         _ => None,
     };
@@ -55,14 +58,29 @@ pub async fn look_up(
     let found = if expects_parent && parent.is_none() && needs_parent(machine) {
         Err(Blocked::UntilChange(waiting_for_cluster()))
     } else {
-        look_up_infra(context, pass, machine, owner.as_deref(), parent.as_deref(), source).await
+        look_up_infra(
+            context,
+            pass,
+            machine,
+            owner.as_deref(),
+            parent.as_deref(),
+            source,
+        )
+        .await
     };
     let (infra, clients) = match found {
         Ok((infra, clients)) => (Ok(infra), Some(clients)),
         Err(blocked) => (Err(blocked), None),
     };
     Ok((
-        MachineFacts { machine: machine.clone(), owner, cluster, parent, infra, is_live: source.is_live() },
+        MachineFacts {
+            machine: machine.clone(),
+            owner,
+            cluster,
+            parent,
+            infra,
+            is_live: source.is_live(),
+        },
         clients,
     ))
 }
@@ -85,8 +103,12 @@ async fn look_up_infra(
     source: Source,
 ) -> Result<(Infra, InfraClients), Blocked> {
     let domain = failure_domain::listed(owner, parent);
-    let location =
-        locate_machine(machine, &machine.spec, parent.map(|parent| (parent, &parent.spec)), domain);
+    let location = locate_machine(
+        machine,
+        &machine.spec,
+        parent.map(|parent| (parent, &parent.spec)),
+        domain,
+    );
     let target = context.infra(pass, machine, location).await?;
     if failure_domain::is_delivered(machine, domain) {
         return look_up_in_space(pass, target, machine, source).await;
@@ -101,8 +123,14 @@ async fn look_up_infra(
 
     let key = Key::new(&target.namespace, machine.name());
     let placement = target.placement().await?;
-    let vm = vms.read(pass, &key, source.is_live()).await.map_err(infra_unreachable)?;
-    let vmi = vmis.read(pass, &key, source.is_live()).await.map_err(infra_unreachable)?;
+    let vm = vms
+        .read(pass, &key, source.is_live())
+        .await
+        .map_err(infra_unreachable)?;
+    let vmi = vmis
+        .read(pass, &key, source.is_live())
+        .await
+        .map_err(infra_unreachable)?;
     let mut data_volumes = Vec::new();
     if let Some(vm) = &vm
         && !vmi.as_ref().is_some_and(|vmi| vmi.is_running())
@@ -113,8 +141,20 @@ async fn look_up_infra(
             data_volumes.extend(volumes.get(pass, &Key::new(&target.namespace, &template.metadata.name)));
         }
     }
-    let infra = Infra { placement, vm, vmi, data_volumes, destinations: None };
-    Ok((infra, InfraClients { connection: target.connection, vms }))
+    let infra = Infra {
+        placement,
+        vm,
+        vmi,
+        data_volumes,
+        destinations: None,
+    };
+    Ok((
+        infra,
+        InfraClients {
+            connection: target.connection,
+            vms,
+        },
+    ))
 }
 
 /// A KubeStellar workload description space need not even know the kinds of instances and disks.
@@ -128,15 +168,30 @@ async fn look_up_in_space(
     let bindings = target.connection.bindings(pass);
     require_synced(&vms, pass)?;
     let key = Key::new(&target.namespace, machine.name());
-    let vm = vms.read(pass, &key, source.is_live()).await.map_err(infra_unreachable)?;
+    let vm = vms
+        .read(pass, &key, source.is_live())
+        .await
+        .map_err(infra_unreachable)?;
     let destinations = match (bindings.health_as_whole(pass), &vm) {
         (Health::Loading, _) => return Err(Blocked::Loading),
-        (Health::Synced, Some(vm)) => {
-            Some(kubestellar::destinations(vm, bindings.all(pass).iter().map(Arc::as_ref)))
-        }
+        (Health::Synced, Some(vm)) => Some(kubestellar::destinations(
+            vm,
+            bindings.all(pass).iter().map(Arc::as_ref),
+        )),
         _ => None,
     };
-    let infra =
-        Infra { placement: target.placement().await?, vm, vmi: None, data_volumes: Vec::new(), destinations };
-    Ok((infra, InfraClients { connection: target.connection, vms }))
+    let infra = Infra {
+        placement: target.placement().await?,
+        vm,
+        vmi: None,
+        data_volumes: Vec::new(),
+        destinations,
+    };
+    Ok((
+        infra,
+        InfraClients {
+            connection: target.connection,
+            vms,
+        },
+    ))
 }

@@ -11,7 +11,9 @@ use super::facts::MachineFacts;
 /// The VM's own role counts too, so that a machine which has lost its Machine is still protected.
 pub fn is_member(seen: &MachineFacts) -> bool {
     seen.owner.as_deref().is_some_and(Machine::is_control_plane)
-        || seen.our_vm().is_some_and(|vm| vm.label(label::ROLE) == Some(role::CONTROL_PLANE))
+        || seen
+            .our_vm()
+            .is_some_and(|vm| vm.label(label::ROLE) == Some(role::CONTROL_PLANE))
 }
 
 /// Whether the machine is a member whose operator has not accepted the loss of its data.
@@ -21,11 +23,14 @@ pub fn is_protected(seen: &MachineFacts) -> bool {
 
 /// The VM, if it is a member's whose disk lasts only as long as one instance.
 pub fn fragile_vm(seen: &MachineFacts) -> Option<&VirtualMachine> {
-    seen.our_vm().filter(|vm| vm.forgets_on_restart() && is_protected(seen))
+    seen.our_vm()
+        .filter(|vm| vm.forgets_on_restart() && is_protected(seen))
 }
 
 pub fn has_lost_disk(seen: &MachineFacts) -> bool {
-    let Some(vm) = fragile_vm(seen).filter(|_| !seen.is_delivered()) else { return false };
+    let Some(vm) = fragile_vm(seen).filter(|_| !seen.is_delivered()) else {
+        return false;
+    };
     let recorded = seen.machine.annotation(annotation::MEMBER_INSTANCE);
     let has_run = recorded.is_some()
         || seen.machine.is_provisioned()

@@ -25,7 +25,10 @@ pub struct AssignedAddress<'a> {
 /// Locally administered, and another for each machine even if two management clusters share its name.
 pub fn mac_address(machine: &KubevirtMachine, network: &str) -> String {
     let bytes = digest::bytes(&[machine.unique_id().as_bytes(), network.as_bytes()]);
-    bytes.iter().take(5).fold("02".into(), |mac, byte| format!("{mac}:{byte:02x}"))
+    bytes
+        .iter()
+        .take(5)
+        .fold("02".into(), |mac, byte| format!("{mac}:{byte:02x}"))
 }
 
 pub fn validate(spec: &KubevirtMachineSpec, interfaces: &[Interface]) -> Result<(), String> {
@@ -43,7 +46,9 @@ pub fn validate(spec: &KubevirtMachineSpec, interfaces: &[Interface]) -> Result<
             ));
         }
         if let Some(server) = nameservers(request).find(|server| server.parse::<IpAddr>().is_err()) {
-            return Err(format!("spec.staticAddresses: the name server {server:?} is not an IP address"));
+            return Err(format!(
+                "spec.staticAddresses: the name server {server:?} is not an IP address"
+            ));
         }
     }
     Ok(())
@@ -55,12 +60,21 @@ pub fn render(kind: CloudInitKind, interfaces: &[Interface], addresses: &[Assign
     let mut routed_families = Vec::new();
     let mut links = Vec::new();
     for (index, interface) in interfaces.iter().enumerate() {
-        let mut link =
-            Link { id: format!("nic{index}"), mac: &interface.mac, uses_dhcp: false, addresses: Vec::new() };
-        for assigned in addresses.iter().filter(|assigned| assigned.request.network == interface.network) {
+        let mut link = Link {
+            id: format!("nic{index}"),
+            mac: &interface.mac,
+            uses_dhcp: false,
+            addresses: Vec::new(),
+        };
+        for assigned in addresses
+            .iter()
+            .filter(|assigned| assigned.request.network == interface.network)
+        {
             let is_ipv6 = assigned.address.addr().is_ipv6();
             let by_default = !has_pod_network && !routed_families.contains(&is_ipv6);
-            let gateway = assigned.gateway.filter(|_| assigned.request.default_route.unwrap_or(by_default));
+            let gateway = assigned
+                .gateway
+                .filter(|_| assigned.request.default_route.unwrap_or(by_default));
             routed_families.extend(gateway.map(|_| is_ipv6));
             link.addresses.push((assigned, gateway));
         }
@@ -90,13 +104,20 @@ fn netplan(links: &[Link]) -> Value {
     let mut ethernets = json!({});
     for link in links {
         let mut settings = json!({ "match": { "macaddress": link.mac }, "dhcp4": link.uses_dhcp });
-        let addresses: Vec<_> =
-            link.addresses.iter().map(|(assigned, _)| assigned.address.to_string()).collect();
+        let addresses: Vec<_> = link
+            .addresses
+            .iter()
+            .map(|(assigned, _)| assigned.address.to_string())
+            .collect();
         let gateways = link.addresses.iter().filter_map(|(_, gateway)| *gateway);
-        let routes: Vec<_> =
-            gateways.map(|via| json!({ "to": format!("{}/0", everywhere(via)), "via": via })).collect();
-        let servers: Vec<_> =
-            link.addresses.iter().flat_map(|(assigned, _)| nameservers(assigned.request)).collect();
+        let routes: Vec<_> = gateways
+            .map(|via| json!({ "to": format!("{}/0", everywhere(via)), "via": via }))
+            .collect();
+        let servers: Vec<_> = link
+            .addresses
+            .iter()
+            .flat_map(|(assigned, _)| nameservers(assigned.request))
+            .collect();
         if !addresses.is_empty() {
             (settings["addresses"], settings["routes"]) = (json!(addresses), json!(routes));
             settings["nameservers"] = json!({ "addresses": servers });
@@ -160,14 +181,26 @@ mod tests {
             ..Default::default()
         };
         let requests = [request("a", stated), request("b", None), request("b", None)];
-        let given = [("10.0.0.2/24", "10.0.0.1"), ("10.1.0.2/24", "10.1.0.1"), ("fd00::2/64", "fd00::1")];
-        let assigned = requests.iter().zip(given).map(|(request, (address, gateway))| AssignedAddress {
-            request,
-            address: address.parse().unwrap(),
-            gateway: gateway.parse().ok(),
-        });
-        let data: Value =
-            render(CloudInitKind::ConfigDrive, &interfaces, &assigned.collect::<Vec<_>>()).parse().unwrap();
+        let given = [
+            ("10.0.0.2/24", "10.0.0.1"),
+            ("10.1.0.2/24", "10.1.0.1"),
+            ("fd00::2/64", "fd00::1"),
+        ];
+        let assigned = requests
+            .iter()
+            .zip(given)
+            .map(|(request, (address, gateway))| AssignedAddress {
+                request,
+                address: address.parse().unwrap(),
+                gateway: gateway.parse().ok(),
+            });
+        let data: Value = render(
+            CloudInitKind::ConfigDrive,
+            &interfaces,
+            &assigned.collect::<Vec<_>>(),
+        )
+        .parse()
+        .unwrap();
         let networks = data["networks"].as_array().unwrap();
         networks
             .iter()

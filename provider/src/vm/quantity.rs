@@ -7,9 +7,17 @@ pub fn parse(text: &str) -> Option<f64> {
     const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
     const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
     let unsigned = text.strip_prefix('+').unwrap_or(text);
-    let (digits, suffix) =
-        unsigned.split_at(unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()));
-    let power = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix).map(|at| at as i32);
+    let (digits, suffix) = unsigned.split_at(
+        unsigned
+            .find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(unsigned.len()),
+    );
+    let power = |suffixes: &[&str]| {
+        suffixes
+            .iter()
+            .position(|known| *known == suffix)
+            .map(|at| at as i32)
+    };
     // Scaling in the text keeps 3000m at exactly 3.
     let scaled = |exponent: i32| format!("{digits}e{exponent}").parse::<f64>().ok();
     let value = match (power(&BINARY), power(&DECIMAL)) {
@@ -22,7 +30,10 @@ pub fn parse(text: &str) -> Option<f64> {
 
 /// The text of a quantity that JSON gives as a string or as a number.
 pub fn text(value: &Value) -> Option<String> {
-    let text = value.as_str().map(Into::into).or(value.as_number().map(ToString::to_string))?;
+    let text = value
+        .as_str()
+        .map(Into::into)
+        .or(value.as_number().map(ToString::to_string))?;
     parse(&text).map(|_| text)
 }
 
@@ -43,7 +54,9 @@ mod tests {
         ] {
             assert_eq!(parse(text), Some(value), "{text}");
         }
-        for text in ["", "0", "-1", "Gi", "1GB", "1.2.3", "1e", "1e400", "9Ei", " 1", "inf", "1é"] {
+        for text in [
+            "", "0", "-1", "Gi", "1GB", "1.2.3", "1e", "1e400", "9Ei", " 1", "inf", "1é",
+        ] {
             assert_eq!(parse(text), None, "{text}");
         }
     }
@@ -56,7 +69,9 @@ mod tests {
             assert!(
                 value > 0.0
                     && value.is_finite()
-                    && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte))
+                    && text
+                        .bytes()
+                        .all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte))
             );
             true
         });

@@ -15,7 +15,9 @@ const PASST_ADVICE: &str = "With no `ports` on its interface, passt opens a sock
 
 /// A verdict if the VM will not run again. One that is merely stopped can be started.
 pub fn terminal(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>) -> Option<Verdict> {
-    let cause = match vm.label(label::VM_IS_TERMINAL).or(vmi.and_then(|vmi| vmi.label(label::VM_IS_TERMINAL)))
+    let cause = match vm
+        .label(label::VM_IS_TERMINAL)
+        .or(vmi.and_then(|vmi| vmi.label(label::VM_IS_TERMINAL)))
     {
         Some(value) => format!("is labelled {}={value}", label::VM_IS_TERMINAL),
         None if vm.spec.run_strategy == "Once" && vmi?.has_ended() && !vmi?.is_deleting() => {
@@ -23,7 +25,10 @@ pub fn terminal(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>) -> Op
         }
         None => return None,
     };
-    Some(Verdict::problem(Reason::VMTerminal, format!("The VM {cause}. Delete the Machine to replace it")))
+    Some(Verdict::problem(
+        Reason::VMTerminal,
+        format!("The VM {cause}. Delete the Machine to replace it"),
+    ))
 }
 
 /// `last_error` is one that KubeVirt may no longer show.
@@ -34,8 +39,14 @@ pub fn why_not_ready(
     last_error: Option<&str>,
 ) -> Verdict {
     // A VM keeps the conditions of its last VMI, so the state decides whether this still applies.
-    if let Some(cause) = vm.condition("PodScheduled").filter(|_| vm.state() == "ErrorUnschedulable") {
-        return Verdict::problem(Reason::Unschedulable, format!("No host can run the VM: {}", cause.message));
+    if let Some(cause) = vm
+        .condition("PodScheduled")
+        .filter(|_| vm.state() == "ErrorUnschedulable")
+    {
+        return Verdict::problem(
+            Reason::Unschedulable,
+            format!("No host can run the VM: {}", cause.message),
+        );
     }
     let failure = vm.condition("Failure").filter(|failure| failure.is_true());
     // With no instance in sight, these states mean that there is one.
@@ -46,12 +57,16 @@ pub fn why_not_ready(
         error => (failure, last_error.or(error.map(|error| error.message.as_str()))),
     };
     let disk = data_volumes.iter().find_map(|volume| unfinished(volume));
-    if let Some(disk) = disk.as_ref().filter(|disk| disk.severity == Severity::Problem || present.is_none()) {
+    if let Some(disk) = disk
+        .as_ref()
+        .filter(|disk| disk.severity == Severity::Problem || present.is_none())
+    {
         return disk.clone();
     }
 
-    let state =
-        Some(vm.state()).filter(|state| !state.is_empty()).unwrap_or("KubeVirt has not reported on it yet");
+    let state = Some(vm.state())
+        .filter(|state| !state.is_empty())
+        .unwrap_or("KubeVirt has not reported on it yet");
     let mut message = format!("The VM is not ready: {state}");
     let is_problem = match (present, past) {
         (Some(error), _) => {
@@ -63,16 +78,27 @@ pub fn why_not_ready(
             true
         }
         (None, None) => {
-            let pause = vm.condition("Paused").filter(|paused| paused.is_true() && state == "Paused");
-            let unready = vmi.filter(|vmi| vmi.is_running()).and_then(|vmi| vmi.condition("Ready"));
-            if let Some(cause) = pause.or(unready).filter(|condition| !condition.message.is_empty()) {
+            let pause = vm
+                .condition("Paused")
+                .filter(|paused| paused.is_true() && state == "Paused");
+            let unready = vmi
+                .filter(|vmi| vmi.is_running())
+                .and_then(|vmi| vmi.condition("Ready"));
+            if let Some(cause) = pause
+                .or(unready)
+                .filter(|condition| !condition.message.is_empty())
+            {
                 message += &format!(": {}", shortened(&cause.message));
             }
             state == "CrashLoopBackOff" || pause.is_some_and(|pause| pause.reason == "PausedIOError")
         }
     };
     let error = present.map(|condition| condition.message.as_str()).or(past);
-    for sentence in disk.map(|disk| disk.message).into_iter().chain(advice(vm, vmi, error)) {
+    for sentence in disk
+        .map(|disk| disk.message)
+        .into_iter()
+        .chain(advice(vm, vmi, error))
+    {
         message = format!("{}. {sentence}", message.trim_end_matches('.'));
     }
     if is_problem {
@@ -87,8 +113,14 @@ pub fn sync_error<'a>(
     vm: &'a VirtualMachine,
     vmi: Option<&'a VirtualMachineInstance>,
 ) -> Option<&'a Condition> {
-    let conditions = [vmi.and_then(|vmi| vmi.condition("Synchronized")), vm.condition("Synchronized")];
-    conditions.into_iter().flatten().find(|condition| !condition.is_true() && !condition.message.is_empty())
+    let conditions = [
+        vmi.and_then(|vmi| vmi.condition("Synchronized")),
+        vm.condition("Synchronized"),
+    ];
+    conditions
+        .into_iter()
+        .flatten()
+        .find(|condition| !condition.is_true() && !condition.message.is_empty())
 }
 
 /// Every VM with a persistent TPM or EFI state waits for the claim that holds it.
@@ -98,7 +130,11 @@ pub fn is_ordinary_wait(error: &Condition) -> bool {
 
 /// `None` if the instance is on no host. One on a lost host stays until its Pod has been removed.
 pub fn waiting_for_stop(vmi: &VirtualMachineInstance) -> Option<String> {
-    Some(format!("Waiting for the VM to stop on host {}. {}", vmi.host()?, if_host_is_lost()))
+    Some(format!(
+        "Waiting for the VM to stop on host {}. {}",
+        vmi.host()?,
+        if_host_is_lost()
+    ))
 }
 
 fn if_host_is_lost() -> String {
@@ -113,8 +149,10 @@ pub fn shortened(error: &str) -> String {
     if error.len() <= 2 * KEPT_BYTES {
         return error.into();
     }
-    let (head, tail) =
-        (error.floor_char_boundary(KEPT_BYTES), error.floor_char_boundary(error.len() - KEPT_BYTES));
+    let (head, tail) = (
+        error.floor_char_boundary(KEPT_BYTES),
+        error.floor_char_boundary(error.len() - KEPT_BYTES),
+    );
     format!("{} ... {}", &error[..head], &error[tail..])
 }
 
@@ -129,14 +167,19 @@ fn advice(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>, error: Opti
         return Some(PASST_ADVICE.into());
     }
     if vm.waits_to_be_started() {
-        return Some(format!("It runs {}, so if it stays off, run `virtctl start`", vm.run_strategy()));
+        return Some(format!(
+            "It runs {}, so if it stays off, run `virtctl start`",
+            vm.run_strategy()
+        ));
     }
     let vmi = vmi?;
     if vmi.is_deleting() {
         return waiting_for_stop(vmi);
     }
     // Kubernetes gives no reason when it takes the Pods of a silent Node for not ready, and later evicts them.
-    let ready = vmi.condition("Ready").filter(|ready| matches!(ready.reason.as_str(), "" | "PodTerminating"));
+    let ready = vmi
+        .condition("Ready")
+        .filter(|ready| matches!(ready.reason.as_str(), "" | "PodTerminating"));
     let host = vmi.host().filter(|_| vmi.is_running() && ready.is_some())?;
     Some(format!("It is on host {host}. {}", if_host_is_lost()))
 }
@@ -157,16 +200,25 @@ fn unfinished(volume: &DataVolume) -> Option<Verdict> {
         obstacle.map(|obstacle| obstacle.message.as_str()),
     ];
     let details: Vec<_> = details.into_iter().flatten().collect();
-    let message = format!("DataVolume {} is not ready: {}", volume.name(), details.join(", "));
-    Some(match (status.phase.as_str(), obstacle.map(|obstacle| obstacle.reason.as_str())) {
-        ("Succeeded", _) => return None,
-        (_, Some("ImagePullFailed")) => Verdict::problem(Reason::DVImagePullFailed, message),
-        ("Failed", _) | (_, Some("Error" | "CrashLoopBackOff")) => {
-            Verdict::problem(Reason::DVFailed, message)
-        }
-        ("" | "Pending", _) => Verdict::waiting(Reason::DVPending, message),
-        _ => Verdict::waiting(Reason::DVNotReady, message),
-    })
+    let message = format!(
+        "DataVolume {} is not ready: {}",
+        volume.name(),
+        details.join(", ")
+    );
+    Some(
+        match (
+            status.phase.as_str(),
+            obstacle.map(|obstacle| obstacle.reason.as_str()),
+        ) {
+            ("Succeeded", _) => return None,
+            (_, Some("ImagePullFailed")) => Verdict::problem(Reason::DVImagePullFailed, message),
+            ("Failed", _) | (_, Some("Error" | "CrashLoopBackOff")) => {
+                Verdict::problem(Reason::DVFailed, message)
+            }
+            ("" | "Pending", _) => Verdict::waiting(Reason::DVPending, message),
+            _ => Verdict::waiting(Reason::DVNotReady, message),
+        },
+    )
 }
 
 #[cfg(test)]

@@ -40,13 +40,23 @@ pub fn build(
         return Err("the machine's name goes into labels, so it must be at most 63 characters".into());
     }
     let mut spec = machine.spec.vm_spec();
-    if !spec.get("template").is_some_and(|template| template["spec"].is_object()) {
+    if !spec
+        .get("template")
+        .is_some_and(|template| template["spec"].is_object())
+    {
         return Err("spec.virtualMachineTemplate.spec.template.spec is missing".into());
     }
     let ownership = string_map([
         ("kubevirt.io/vm", name),
         ("name", name),
-        (label::ROLE, if owner.is_control_plane() { role::CONTROL_PLANE } else { role::WORKER }),
+        (
+            label::ROLE,
+            if owner.is_control_plane() {
+                role::CONTROL_PLANE
+            } else {
+                role::WORKER
+            },
+        ),
         (label::CLUSTER_NAME, &owner.spec.cluster_name),
         (label::MACHINE_NAME, name),
         (label::MACHINE_NAMESPACE, machine.ns()),
@@ -54,7 +64,10 @@ pub fn build(
 
     let renamed = prefix_data_volumes(&mut spec, name);
     let instance = object_at(&mut spec, "template")?;
-    instance.get_mut("metadata").into_iter().for_each(drop_tracking_keys);
+    instance
+        .get_mut("metadata")
+        .into_iter()
+        .for_each(drop_tracking_keys);
     let instance_labels = object_at(object_at(instance, "metadata")?, "labels")?;
     instance_labels.extend(ownership.iter().map(|(key, value)| (key.clone(), json!(value))));
     let instance_spec = object_at(instance, "spec")?;
@@ -76,9 +89,12 @@ pub fn build(
     let metadata = machine.spec.vm_metadata().cloned().unwrap_or_default();
     let mut labels = without_tracking_keys(metadata.labels);
     labels.extend(ownership);
-    labels.extend(
-        domain.and_then(|domain| Some((label::DESTINATION.into(), domain.kube_stellar.clone()?.destination))),
-    );
+    labels.extend(domain.and_then(|domain| {
+        Some((
+            label::DESTINATION.into(),
+            domain.kube_stellar.clone()?.destination,
+        ))
+    }));
     let mut annotations = without_tracking_keys(metadata.annotations);
     annotations.insert(annotation::MADE_FOR.into(), machine.unique_id().into());
     let metadata = ObjectMeta {
@@ -88,7 +104,11 @@ pub fn build(
         ..ObjectMeta::default()
     };
     let object = NewObject::of::<VirtualMachine>(metadata, spec);
-    Ok(Built { object, cloud_init, interfaces })
+    Ok(Built {
+        object,
+        cloud_init,
+        interfaces,
+    })
 }
 
 fn drop_tracking_keys(metadata: &mut Value) {
@@ -110,7 +130,9 @@ fn place(instance_spec: &mut Object, domain: &DomainSpec) -> Result<(), String> 
         }
     }
     // Nothing would hear of the eviction there, so the host's drain would wait for ever.
-    let strategy = instance_spec.get_mut("evictionStrategy").filter(|strategy| *strategy == "External");
+    let strategy = instance_spec
+        .get_mut("evictionStrategy")
+        .filter(|strategy| *strategy == "External");
     if let Some(strategy) = strategy.filter(|_| domain.kube_stellar.is_some()) {
         *strategy = json!("LiveMigrateIfPossible");
     }
@@ -120,8 +142,16 @@ fn place(instance_spec: &mut Object, domain: &DomainSpec) -> Result<(), String> 
 /// Machines of one template would otherwise share one disk. Returns new names by old.
 fn prefix_data_volumes(spec: &mut Object, machine: &str) -> BTreeMap<String, String> {
     let mut renamed = BTreeMap::new();
-    for template in spec.get_mut("dataVolumeTemplates").and_then(Value::as_array_mut).into_iter().flatten() {
-        template.get_mut("metadata").into_iter().for_each(drop_tracking_keys);
+    for template in spec
+        .get_mut("dataVolumeTemplates")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+    {
+        template
+            .get_mut("metadata")
+            .into_iter()
+            .for_each(drop_tracking_keys);
         if let Some(Value::String(name)) = template.pointer_mut("/metadata/name") {
             let unique = format!("{machine}-{name}");
             renamed.insert(std::mem::replace(name, unique.clone()), unique);
@@ -155,28 +185,44 @@ fn attach_cloud_init(
     machine: &KubevirtMachine,
     user_data: &str,
 ) -> Result<CloudInitKind, String> {
-    let stated = machine.spec.cloud_init.as_ref().and_then(|cloud_init| cloud_init.kind);
+    let stated = machine
+        .spec
+        .cloud_init
+        .as_ref()
+        .and_then(|cloud_init| cloud_init.kind);
     let volumes = list_at(instance_spec, "volumes")?;
     // KubeVirt reads only the first cloud-init volume, so a second one would be ignored.
     let existing = volumes.iter().enumerate().find_map(|(index, volume)| {
         let kinds = [CloudInitKind::ConfigDrive, CloudInitKind::NoCloud];
-        Some((index, kinds.into_iter().find(|kind| volume.get(field_of(*kind)).is_some())?))
+        Some((
+            index,
+            kinds
+                .into_iter()
+                .find(|kind| volume.get(field_of(*kind)).is_some())?,
+        ))
     });
     let (index, kind) = existing.unwrap_or((volumes.len(), stated.unwrap_or(CloudInitKind::ConfigDrive)));
     if stated.is_some_and(|stated| stated != kind) {
-        return Err(format!("spec.cloudInit.type contradicts the template's `{}` volume", field_of(kind)));
+        return Err(format!(
+            "spec.cloudInit.type contradicts the template's `{}` volume",
+            field_of(kind)
+        ));
     }
     if existing.is_none() {
         volumes.push(json!({ "name": CLOUD_INIT_VOLUME }));
     }
-    let source =
-        object_at(volumes[index].as_object_mut().ok_or("a volume must be an object")?, field_of(kind))?;
+    let source = object_at(
+        volumes[index]
+            .as_object_mut()
+            .ok_or("a volume must be an object")?,
+        field_of(kind),
+    )?;
     source.retain(|field, _| !field.starts_with("userData"));
     source.insert("secretRef".into(), json!({ "name": user_data }));
     if machine.spec.has_network_data() {
         if source.keys().any(|field| field.starts_with("networkData")) {
             return Err(
-                "the template's cloud-init volume has network data, and the machine asks for other".into()
+                "the template's cloud-init volume has network data, and the machine asks for other".into(),
             );
         }
         source.insert(
@@ -185,7 +231,10 @@ fn attach_cloud_init(
         );
     }
     if existing.is_none() {
-        let disks = list_at(object_at(object_at(instance_spec, "domain")?, "devices")?, "disks")?;
+        let disks = list_at(
+            object_at(object_at(instance_spec, "domain")?, "devices")?,
+            "disks",
+        )?;
         if !disks.iter().any(|disk| disk["name"] == CLOUD_INIT_VOLUME) {
             disks.push(json!({ "name": CLOUD_INIT_VOLUME, "disk": { "bus": "virtio" } }));
         }
@@ -206,47 +255,79 @@ fn pin_interfaces(instance_spec: &mut Object, machine: &KubevirtMachine) -> Resu
         return Ok(Vec::new());
     }
     let networks = list_at(instance_spec, "networks")?.clone();
-    let listed = list_at(object_at(object_at(instance_spec, "domain")?, "devices")?, "interfaces")?;
+    let listed = list_at(
+        object_at(object_at(instance_spec, "domain")?, "devices")?,
+        "interfaces",
+    )?;
     let mut interfaces = Vec::new();
     for interface in listed.iter_mut().filter(|interface| interface.is_object()) {
         let network = interface["name"].as_str().unwrap_or_default().to_owned();
-        let mac = interface["macAddress"].as_str().filter(|mac| !mac.is_empty()).map_or_else(
-            || network_config::mac_address(machine, &network),
-            |stated| stated.to_lowercase().replace('-', ":"),
-        );
+        let mac = interface["macAddress"]
+            .as_str()
+            .filter(|mac| !mac.is_empty())
+            .map_or_else(
+                || network_config::mac_address(machine, &network),
+                |stated| stated.to_lowercase().replace('-', ":"),
+            );
         interface["macAddress"] = json!(mac);
-        let is_on_pod_network =
-            networks.iter().any(|entry| entry["name"] == network && entry.get("pod").is_some());
-        interfaces.push(Interface { network, mac, is_on_pod_network });
+        let is_on_pod_network = networks
+            .iter()
+            .any(|entry| entry["name"] == network && entry.get("pod").is_some());
+        interfaces.push(Interface {
+            network,
+            mac,
+            is_on_pod_network,
+        });
     }
     network_config::validate(&machine.spec, &interfaces)?;
     Ok(interfaces)
 }
 
 fn address_rules(machine: &KubevirtMachine, instance_spec: &Object) -> Result<Option<String>, String> {
-    let Some(rules) = machine.spec.address_rules.as_ref().filter(|rules| !rules.is_empty()) else {
+    let Some(rules) = machine
+        .spec
+        .address_rules
+        .as_ref()
+        .filter(|rules| !rules.is_empty())
+    else {
         return Ok(None);
     };
-    if let Some(cidr) = rules.iter().flat_map(|rule| &rule.cidr).find(|cidr| cidr.parse::<IpNet>().is_err()) {
+    if let Some(cidr) = rules
+        .iter()
+        .flat_map(|rule| &rule.cidr)
+        .find(|cidr| cidr.parse::<IpNet>().is_err())
+    {
         return Err(format!("spec.addressRules: {cidr:?} is not a CIDR"));
     }
-    let networks =
-        instance_spec.get("networks").and_then(Value::as_array).filter(|networks| !networks.is_empty());
+    let networks = instance_spec
+        .get("networks")
+        .and_then(Value::as_array)
+        .filter(|networks| !networks.is_empty());
     let exists = |name: &String| {
-        networks.map_or(name == "default", |all| all.iter().any(|network| network["name"] == *name))
+        networks.map_or(name == "default", |all| {
+            all.iter().any(|network| network["name"] == *name)
+        })
     };
-    if let Some(name) = rules.iter().flat_map(|rule| &rule.network).find(|name| !exists(name)) {
+    if let Some(name) = rules
+        .iter()
+        .flat_map(|rule| &rule.network)
+        .find(|name| !exists(name))
+    {
         return Err(format!("spec.addressRules: the template has no network {name:?}"));
     }
     Ok(Some(json!(rules).to_string()))
 }
 
 fn object_at<'a>(parent: &'a mut Object, field: &str) -> Result<&'a mut Object, String> {
-    or_empty(parent, field, json!({})).as_object_mut().ok_or_else(|| format!("`{field}` must be an object"))
+    or_empty(parent, field, json!({}))
+        .as_object_mut()
+        .ok_or_else(|| format!("`{field}` must be an object"))
 }
 
 fn list_at<'a>(parent: &'a mut Object, field: &str) -> Result<&'a mut Vec<Value>, String> {
-    or_empty(parent, field, json!([])).as_array_mut().ok_or_else(|| format!("`{field}` must be a list"))
+    or_empty(parent, field, json!([]))
+        .as_array_mut()
+        .ok_or_else(|| format!("`{field}` must be a list"))
 }
 
 fn or_empty<'a>(parent: &'a mut Object, field: &str, empty: Value) -> &'a mut Value {
@@ -268,15 +349,27 @@ mod tests {
             "spec": { "virtualMachineTemplate": template },
         });
         let owner = serde_json::from_value(json!({ "spec": { "clusterName": "c" } })).unwrap();
-        build(&serde_json::from_value(machine).unwrap(), &owner, None, "boot-userdata", false)
-            .map(|built| json!(built.object))
+        build(
+            &serde_json::from_value(machine).unwrap(),
+            &owner,
+            None,
+            "boot-userdata",
+            false,
+        )
+        .map(|built| json!(built.object))
     }
 
     #[test]
     fn ownership_labels_win_and_unknown_fields_survive() {
-        let vm = built("m", json!({ "future": [1], "template": { "metadata": null, "spec": {} } })).unwrap();
-        let (labels, instance_labels) =
-            (&vm["metadata"]["labels"], &vm["spec"]["template"]["metadata"]["labels"]);
+        let vm = built(
+            "m",
+            json!({ "future": [1], "template": { "metadata": null, "spec": {} } }),
+        )
+        .unwrap();
+        let (labels, instance_labels) = (
+            &vm["metadata"]["labels"],
+            &vm["spec"]["template"]["metadata"]["labels"],
+        );
         assert_eq!((&labels["team"], &labels["name"]), (&json!("a"), &json!("m")));
         assert_eq!(instance_labels[label::ROLE], "worker");
         assert_eq!(vm["spec"]["future"], json!([1]));
@@ -297,7 +390,10 @@ mod tests {
         let spec = &vm.unwrap()["spec"];
         let volumes = &spec["template"]["spec"]["volumes"];
         assert_eq!(spec["dataVolumeTemplates"][0]["metadata"]["name"], "m-root");
-        assert_eq!(volumes[0], json!({ "name": "a", "dataVolume": { "name": "m-root" } }));
+        assert_eq!(
+            volumes[0],
+            json!({ "name": "a", "dataVolume": { "name": "m-root" } })
+        );
         assert_eq!(volumes[1]["persistentVolumeClaim"]["claimName"], "m-m-root");
         assert_eq!(volumes[2]["persistentVolumeClaim"]["claimName"], "shared");
     }
@@ -327,9 +423,21 @@ mod tests {
             (json!([root]), json!({}), json!([disk("root"), ours])),
             (json!([root, data]), json!({}), json!([disk("root"), ours])),
             (json!([scratch, root]), json!({}), json!([disk("root"), ours])),
-            (json!([data, root]), json!({ "filesystems": [disk("data")] }), json!([disk("root"), ours])),
-            (json!([data, root]), json!({ "disks": [disk("root")] }), json!([disk("root"), ours])),
-            (json!([data, root]), json!({ "disks": [cdrom] }), json!([cdrom, disk("root"), ours])),
+            (
+                json!([data, root]),
+                json!({ "filesystems": [disk("data")] }),
+                json!([disk("root"), ours]),
+            ),
+            (
+                json!([data, root]),
+                json!({ "disks": [disk("root")] }),
+                json!([disk("root"), ours]),
+            ),
+            (
+                json!([data, root]),
+                json!({ "disks": [cdrom] }),
+                json!([cdrom, disk("root"), ours]),
+            ),
             (json!([seed, root]), json!({}), json!([disk("root")])),
             (
                 json!([seed, root]),
@@ -351,12 +459,19 @@ mod tests {
                 json!({ "disks": [disk("data"), ordered("root", 3)] }),
                 json!([disk("data"), ordered("root", 3), ours]),
             ),
-            (json!([root]), json!({ "interfaces": [ordered("pxe", 1)] }), json!([ours])),
+            (
+                json!([root]),
+                json!({ "interfaces": [ordered("pxe", 1)] }),
+                json!([ours]),
+            ),
             (json!([7]), json!({ "disks": [7] }), json!([7, ours])),
         ] {
             let spec = json!({ "volumes": volumes, "domain": { "devices": devices } });
             let vm = built("m", json!({ "template": { "spec": spec } })).unwrap();
-            assert_eq!(vm["spec"]["template"]["spec"]["domain"]["devices"]["disks"], disks, "{spec}");
+            assert_eq!(
+                vm["spec"]["template"]["spec"]["domain"]["devices"]["disks"], disks,
+                "{spec}"
+            );
         }
     }
 
@@ -367,7 +482,12 @@ mod tests {
             vm["spec"]["template"]["spec"]["hostname"].take()
         };
         assert_eq!(hostname("prod-md-0-aaaaa"), Value::Null);
-        assert!(hostname("prod.eu-md-0-aaaaa").as_str().unwrap().starts_with("prod-eu-md-0-aaaaa-"));
+        assert!(
+            hostname("prod.eu-md-0-aaaaa")
+                .as_str()
+                .unwrap()
+                .starts_with("prod-eu-md-0-aaaaa-")
+        );
     }
 
     #[test]
@@ -375,8 +495,16 @@ mod tests {
         for (name, spec, cause) in [
             ("m", json!(null), "template.spec is missing"),
             ("m", json!({ "template": "x" }), "template.spec is missing"),
-            ("m", json!({ "template": { "spec": { "volumes": {} } } }), "`volumes` must be a list"),
-            ("m", json!({ "template": { "spec": { "domain": [] } } }), "`domain` must be an object"),
+            (
+                "m",
+                json!({ "template": { "spec": { "volumes": {} } } }),
+                "`volumes` must be a list",
+            ),
+            (
+                "m",
+                json!({ "template": { "spec": { "domain": [] } } }),
+                "`domain` must be an object",
+            ),
             (&"m".repeat(64), json!({}), "63 characters"),
         ] {
             let error = built(name, spec).unwrap_err();

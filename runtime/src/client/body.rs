@@ -41,13 +41,17 @@ impl Patch {
 
     /// Sets a label or, with `None`, removes it.
     pub fn label<'a>(mut self, key: &str, value: impl Into<Option<&'a str>>) -> Self {
-        self.metadata.labels.insert(key.to_owned(), value.into().map(str::to_owned));
+        self.metadata
+            .labels
+            .insert(key.to_owned(), value.into().map(str::to_owned));
         self
     }
 
     /// Sets an annotation or, with `None`, removes it.
     pub fn annotation<'a>(mut self, key: &str, value: impl Into<Option<&'a str>>) -> Self {
-        self.metadata.annotations.insert(key.to_owned(), value.into().map(str::to_owned));
+        self.metadata
+            .annotations
+            .insert(key.to_owned(), value.into().map(str::to_owned));
         self
     }
 
@@ -68,7 +72,10 @@ impl Patch {
     }
 
     pub fn spec<Spec>(self, spec: Spec) -> Patch<Spec> {
-        Patch { metadata: self.metadata, spec: Some(spec) }
+        Patch {
+            metadata: self.metadata,
+            spec: Some(spec),
+        }
     }
 }
 
@@ -84,7 +91,12 @@ pub struct NewObject<Spec> {
 
 impl<Spec> NewObject<Spec> {
     pub fn of<K: Kind>(metadata: ObjectMeta, spec: Spec) -> Self {
-        Self { api_version: K::api_version(&()).into(), kind: K::kind(&()).into(), metadata, spec }
+        Self {
+            api_version: K::api_version(&()).into(),
+            kind: K::kind(&()).into(),
+            metadata,
+            spec,
+        }
     }
 }
 
@@ -94,7 +106,11 @@ pub fn selector<'a>(labels: impl IntoIterator<Item = (&'a str, Option<&'a str>)>
         Some(value) => Expression::Equal(key.into(), value.into()),
         None => Expression::Exists(key.into()),
     };
-    labels.into_iter().map(expression).collect::<Selector>().to_string()
+    labels
+        .into_iter()
+        .map(expression)
+        .collect::<Selector>()
+        .to_string()
 }
 
 /// The object's finalizers with or without `finalizer`, for a merge patch, which replaces the list.
@@ -122,14 +138,29 @@ mod tests {
     fn a_patch_names_only_what_it_changes() {
         let node: Node = serde_json::from_value(json!({ "metadata": { "finalizers": ["a", "b"] } })).unwrap();
         for (patch, metadata) in [
-            (Patch::new().label("a", "1").label("b", None), json!({ "labels": { "a": "1", "b": null } })),
-            (Patch::new().annotation("a", ""), json!({ "annotations": { "a": "" } })),
-            (Patch::new().add_finalizer(&node, "a"), json!({ "finalizers": ["b", "a"] })),
-            (Patch::new().remove_finalizer(&node, "a"), json!({ "finalizers": ["b"] })),
+            (
+                Patch::new().label("a", "1").label("b", None),
+                json!({ "labels": { "a": "1", "b": null } }),
+            ),
+            (
+                Patch::new().annotation("a", ""),
+                json!({ "annotations": { "a": "" } }),
+            ),
+            (
+                Patch::new().add_finalizer(&node, "a"),
+                json!({ "finalizers": ["b", "a"] }),
+            ),
+            (
+                Patch::new().remove_finalizer(&node, "a"),
+                json!({ "finalizers": ["b"] }),
+            ),
         ] {
             assert_eq!(json!(patch), json!({ "metadata": metadata }));
         }
-        assert_eq!(json!(Patch::new().spec([1])), json!({ "metadata": {}, "spec": [1] }));
+        assert_eq!(
+            json!(Patch::new().spec([1])),
+            json!({ "metadata": {}, "spec": [1] })
+        );
         assert_eq!(selector([("a", Some("1")), ("b", None)]), "a=1,b");
     }
 }

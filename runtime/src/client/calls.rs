@@ -65,7 +65,9 @@ impl Client {
             .as_ref()
             .is_some_and(|token| http::HeaderValue::from_str(token.expose_secret()).is_err())
         {
-            return Err(Error::other("its token holds a line break or another control character"));
+            return Err(Error::other(
+                "its token holds a line break or another control character",
+            ));
         }
         let agent = http::HeaderValue::from_static(concat!("capkv/", env!("CARGO_PKG_VERSION")));
         config.headers.push((http::header::USER_AGENT, agent));
@@ -74,10 +76,18 @@ impl Client {
             .map_err(|error| Error::other(format!("unusable credentials: {}", root_cause(error.as_ref()))))?;
         let reachability = Arc::<Mutex<Reachability>>::default();
         let layers = layer_fn(|inner| RequestMetrics {
-            inner: SizeLimit { inner, limit: answer_bytes },
+            inner: SizeLimit {
+                inner,
+                limit: answer_bytes,
+            },
             reachability: reachability.clone(),
         });
-        Ok(Self { inner: builder.with_layer(&layers).build(), server, answer_bytes, reachability })
+        Ok(Self {
+            inner: builder.with_layer(&layers).build(),
+            server,
+            answer_bytes,
+            reachability,
+        })
     }
 
     pub(crate) fn is_untrusted(&self) -> bool {
@@ -140,7 +150,9 @@ impl Client {
     }
 
     async fn require_ready(&self) -> Result<()> {
-        let request = http::Request::get("/readyz").body(Vec::new()).map_err(kube::Error::HttpError)?;
+        let request = http::Request::get("/readyz")
+            .body(Vec::new())
+            .map_err(kube::Error::HttpError)?;
         match within_deadline(self.inner.request_text(request)).await {
             // The answer lists every check of the server's, on a line each.
             Err(error) if error.code == Some(500) => Err(Error::other("the API server is not ready")),
@@ -151,7 +163,10 @@ impl Client {
     async fn discovers<K: Kind>(&self) -> Result<bool> {
         let version = K::api_version(&());
         match within_deadline(self.inner.list_api_group_resources(&version)).await {
-            Ok(list) => Ok(list.resources.iter().any(|resource| resource.name == K::plural(&()))),
+            Ok(list) => Ok(list
+                .resources
+                .iter()
+                .any(|resource| resource.name == K::plural(&()))),
             // The API server's 404 for an unknown group looks like a gateway's, so its list of groups decides.
             Err(error) if error.is_not_found() => {
                 let groups = within_deadline(self.inner.list_api_groups()).await?.groups;
@@ -178,9 +193,10 @@ impl Client {
         let request = object_request::<K>(key)?.get(&key.name, &GetParams::default());
         match absent_if_not_found::<K>(self.send(request).await, &key.name)? {
             // Any JSON decodes as an object with no labels, which would pass for somebody else's.
-            Some(object) if object.name() != key.name => {
-                Err(Error::other(format!("the answer is not the {} that was asked for", K::kind(&()))))
-            }
+            Some(object) if object.name() != key.name => Err(Error::other(format!(
+                "the answer is not the {} that was asked for",
+                K::kind(&())
+            ))),
             found => Ok(found),
         }
     }
@@ -190,10 +206,12 @@ impl Client {
         let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(PAGE_SIZE));
         let mut length = 0;
         while length <= self.answer_bytes {
-            let request = collection_request::<K>(namespace)?.list(&params).map(|mut request| {
-                request.extensions_mut().insert("list");
-                request
-            });
+            let request = collection_request::<K>(namespace)?
+                .list(&params)
+                .map(|mut request| {
+                    request.extensions_mut().insert("list");
+                    request
+                });
             match self.send::<Box<RawValue>>(request).await {
                 Err(error) if error.is_too_large() && params.limit > Some(1) => {
                     params.limit = params.limit.map(|size| size.div_ceil(4));
@@ -211,31 +229,38 @@ impl Client {
                 }
             }
         }
-        Err(Error::other(format!("there are too many {} to list", K::plural(&()))))
+        Err(Error::other(format!(
+            "there are too many {} to list",
+            K::plural(&())
+        )))
     }
 
     /// Creates with strict validation, so that a misspelt field is refused rather than dropped.
     pub async fn create<K: Kind>(&self, namespace: &str, object: &impl Serialize) -> Result<K> {
         let path = collection_request::<K>(namespace)?.url_path;
         let body = serde_json::to_vec(object).map_err(|error| Error::other(error.to_string()))?;
-        let request =
-            http::Request::post(format!("{path}?fieldManager={FIELD_MANAGER}&fieldValidation=Strict"))
-                .header(http::header::CONTENT_TYPE, "application/json")
-                .body(body);
-        self.send(request.map_err(kube::core::request::Error::BuildRequest)).await
+        let request = http::Request::post(format!(
+            "{path}?fieldManager={FIELD_MANAGER}&fieldValidation=Strict"
+        ))
+        .header(http::header::CONTENT_TYPE, "application/json")
+        .body(body);
+        self.send(request.map_err(kube::core::request::Error::BuildRequest))
+            .await
     }
 
     /// Applies a JSON merge patch, provided that the object is still as it was `seen`.
     pub async fn patch<K: Kind>(&self, seen: &K, patch: Value) -> Result<K> {
         let request = object_request::<K>(&Key::of(seen))?;
-        self.send(request.patch(seen.name(), &patch_params(), &guarded(seen, patch))).await
+        self.send(request.patch(seen.name(), &patch_params(), &guarded(seen, patch)))
+            .await
     }
 
     /// Like [`Self::patch`], for the fields of `status`.
     pub async fn patch_status<K: Kind>(&self, seen: &K, status: Value) -> Result<K> {
         let request = object_request::<K>(&Key::of(seen))?;
         let patch = guarded(seen, json!({ "status": status }));
-        self.send(request.patch_subresource("status", seen.name(), &patch_params(), &patch)).await
+        self.send(request.patch_subresource("status", seen.name(), &patch_params(), &patch))
+            .await
     }
 
     /// As [`Self::patch`], with a typed body.
@@ -255,14 +280,21 @@ impl Client {
 
     /// Like [`Self::delete`], provided also that the object has not changed since.
     pub async fn delete_unchanged<K: Kind>(&self, seen: &K, params: DeleteParams) -> Result<()> {
-        self.delete_at(seen, params, seen.meta().resource_version.clone()).await
+        self.delete_at(seen, params, seen.meta().resource_version.clone())
+            .await
     }
 
     /// Deletes the Pod that was `seen`, if its disruption budget allows.
     pub async fn evict<Pod: Kind>(&self, seen: &Pod) -> Result<()> {
-        let preconditions = meta::Preconditions { uid: seen.meta().uid.clone(), resource_version: None };
+        let preconditions = meta::Preconditions {
+            uid: seen.meta().uid.clone(),
+            resource_version: None,
+        };
         let eviction = Eviction {
-            metadata: meta::ObjectMeta { name: seen.meta().name.clone(), ..Default::default() },
+            metadata: meta::ObjectMeta {
+                name: seen.meta().name.clone(),
+                ..Default::default()
+            },
             delete_options: Some(meta::DeleteOptions {
                 preconditions: Some(preconditions),
                 ..Default::default()
@@ -281,8 +313,10 @@ impl Client {
         params: DeleteParams,
         version: Option<String>,
     ) -> Result<()> {
-        let params =
-            params.preconditions(Preconditions { uid: seen.meta().uid.clone(), resource_version: version });
+        let params = params.preconditions(Preconditions {
+            uid: seen.meta().uid.clone(),
+            resource_version: version,
+        });
         let request = object_request::<K>(&Key::of(seen))?.delete(seen.name(), &params);
         absent_if_not_found(self.send::<IgnoredAny>(request).await, seen.name()).map(drop)
     }
@@ -313,7 +347,9 @@ impl Client {
             server.address = self.server,
             url.path = request.uri().path(),
         );
-        within_deadline(self.inner.request(request)).instrument(span).await
+        within_deadline(self.inner.request(request))
+            .instrument(span)
+            .await
     }
 }
 
@@ -324,7 +360,9 @@ fn to_json(body: &impl Serialize) -> Result<Value> {
 async fn within_deadline<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(DEADLINE, call).await {
         Ok(answer) => Ok(answer?),
-        Err(_) => Err(Error::other(format!("the API server did not answer within {DEADLINE:?}"))),
+        Err(_) => Err(Error::other(format!(
+            "the API server did not answer within {DEADLINE:?}"
+        ))),
     }
 }
 
@@ -347,13 +385,20 @@ fn collection_request<K: Kind>(namespace: &str) -> Result<Request> {
 fn object_request<K: Kind>(key: &Key) -> Result<Request> {
     // RBAC kinds allow colons and capitals in names.
     if !is_object_name(&key.name.replace(':', "x").to_lowercase()) {
-        return Err(Error::other(format!("{:?} is not a valid {} name", key.name, K::kind(&()))));
+        return Err(Error::other(format!(
+            "{:?} is not a valid {} name",
+            key.name,
+            K::kind(&())
+        )));
     }
     collection_request::<K>(&key.namespace)
 }
 
 fn patch_params() -> PatchParams {
-    PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() }
+    PatchParams {
+        field_manager: Some(FIELD_MANAGER.into()),
+        ..PatchParams::default()
+    }
 }
 
 fn guarded(seen: &impl Resource, mut patch: Value) -> Patch<Value> {

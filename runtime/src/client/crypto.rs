@@ -6,7 +6,10 @@ pub fn install_crypto() {
     let _ = provider().install_default();
 }
 
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far smaller than aws-lc")]
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but is far smaller than aws-lc"
+)]
 pub(crate) fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }

@@ -33,11 +33,19 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub fn other(message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::Other, code: None, subject: String::new(), message: message.into() }
+        Self {
+            kind: ErrorKind::Other,
+            code: None,
+            subject: String::new(),
+            message: message.into(),
+        }
     }
 
     pub(crate) fn reported() -> Self {
-        Self { kind: ErrorKind::Reported, ..Self::other("an action failed") }
+        Self {
+            kind: ErrorKind::Reported,
+            ..Self::other("an action failed")
+        }
     }
 
     pub(crate) fn is_reported(&self) -> bool {
@@ -46,7 +54,10 @@ impl Error {
 
     /// The same error, with what it is about before its message.
     pub fn about(self, subject: impl std::fmt::Display) -> Self {
-        Self { message: format!("{subject}: {}", self.message), ..self }
+        Self {
+            message: format!("{subject}: {}", self.message),
+            ..self
+        }
     }
 
     /// The server is busy or, for an eviction, a disruption budget refuses.
@@ -96,7 +107,11 @@ impl From<kube::Error> for Error {
                 // A reason is one word. For a page that is no status, kube puts a sentence there.
                 let is_status = !status.reason.is_empty() && !status.reason.contains(' ');
                 Self {
-                    kind: if is_status { ErrorKind::Status } else { ErrorKind::Other },
+                    kind: if is_status {
+                        ErrorKind::Status
+                    } else {
+                        ErrorKind::Other
+                    },
                     // A gateway's own JSON decodes as a status with no code.
                     code: Some(status.code).filter(|code| *code != 0),
                     subject: status.details.map(|details| details.name).unwrap_or_default(),
@@ -105,7 +120,11 @@ impl From<kube::Error> for Error {
             }
             kube::Error::SerdeError(_) => Self::other("the API server's answer could not be decoded"),
             other => Self {
-                kind: if is_too_large(&other) { ErrorKind::TooLarge } else { ErrorKind::Other },
+                kind: if is_too_large(&other) {
+                    ErrorKind::TooLarge
+                } else {
+                    ErrorKind::Other
+                },
                 ..Self::other(format!("cannot reach the API server: {}", root_cause(&other)))
             },
         }
@@ -136,8 +155,10 @@ pub(super) fn root_cause(error: &(dyn StdError + 'static)) -> String {
 
 /// An error and its causes. An I/O error leaves the one that it wraps out of `source`.
 fn causes<'a>(error: &'a (dyn StdError + 'static)) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
-    std::iter::successors(Some(error), |&error| match error.downcast_ref().and_then(io::Error::get_ref) {
-        Some(wrapped) => Some(wrapped),
-        None => error.source(),
+    std::iter::successors(Some(error), |&error| {
+        match error.downcast_ref().and_then(io::Error::get_ref) {
+            Some(wrapped) => Some(wrapped),
+            None => error.source(),
+        }
     })
 }

@@ -26,7 +26,8 @@ fn load(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Result<Confi
     let in_pod =
         std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && std::env::var_os("KUBECONFIG").is_none();
     let load = |read: Result<Kubeconfig, _>| {
-        read.and_then(Config::try_from).map_err(|error| anyhow!(describe(error)))
+        read.and_then(Config::try_from)
+            .map_err(|error| anyhow!(describe(error)))
     };
     let mut config = match path {
         Some(path) => {
@@ -41,8 +42,9 @@ fn load(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Result<Confi
 
 /// Connects with a kubeconfig that the operator wrote into a configuration file.
 pub fn connect_inline(text: &str) -> anyhow::Result<Client> {
-    let config =
-        Kubeconfig::from_yaml(text).and_then(Config::try_from).map_err(|error| anyhow!(describe(error)));
+    let config = Kubeconfig::from_yaml(text)
+        .and_then(Config::try_from)
+        .map_err(|error| anyhow!(describe(error)));
     Ok(Client::new(config.context("inline kubeconfig")?)?)
 }
 
@@ -79,11 +81,15 @@ pub fn untrusted(bytes: &[u8]) -> Result<Config, Refusal> {
 
     let current = file.current_context.clone().filter(|name| !name.is_empty());
     let current = current.ok_or_else(|| invalid("it has no current-context"))?;
-    let context =
-        file.contexts.iter().find(|context| context.name == current).and_then(|named| named.context.clone());
+    let context = file
+        .contexts
+        .iter()
+        .find(|context| context.name == current)
+        .and_then(|named| named.context.clone());
     let context = context.ok_or_else(|| invalid("its current-context names no context"))?;
     file.clusters.retain(|cluster| cluster.name == context.cluster);
-    file.auth_infos.retain(|user| Some(&user.name) == context.user.as_ref());
+    file.auth_infos
+        .retain(|user| Some(&user.name) == context.user.as_ref());
     if file.auth_infos.is_empty() {
         return Err(invalid("its current context names no user"));
     }
@@ -100,14 +106,19 @@ fn inline_cluster(cluster: Cluster) -> Result<Cluster, Refusal> {
     refuse([
         ("certificate-authority", cluster.certificate_authority.is_some()),
         ("proxy-url", cluster.proxy_url.is_some()),
-        ("insecure-skip-tls-verify", cluster.insecure_skip_tls_verify == Some(true)),
+        (
+            "insecure-skip-tls-verify",
+            cluster.insecure_skip_tls_verify == Some(true),
+        ),
     ])?;
     if !cluster
         .server
         .as_deref()
         .is_some_and(|server| server.starts_with("https://") && !server.contains('@'))
     {
-        return Err(Refusal::Invalid("its server must be an https:// URL without a user name".into()));
+        return Err(Refusal::Invalid(
+            "its server must be an https:// URL without a user name".into(),
+        ));
     }
     Ok(Cluster {
         server: cluster.server,
@@ -128,7 +139,12 @@ fn inline_user(user: AuthInfo) -> Result<AuthInfo, Refusal> {
         ("as", user.impersonate.is_some()),
         ("as-uid", user.impersonate_uid.is_some()),
         ("as-groups", user.impersonate_groups.is_some()),
-        ("as-user-extra", user.impersonate_user_extra.as_ref().is_some_and(|extra| !extra.is_empty())),
+        (
+            "as-user-extra",
+            user.impersonate_user_extra
+                .as_ref()
+                .is_some_and(|extra| !extra.is_empty()),
+        ),
     ])?;
     Ok(AuthInfo {
         token: user.token,
@@ -139,14 +155,21 @@ fn inline_user(user: AuthInfo) -> Result<AuthInfo, Refusal> {
 }
 
 fn refuse<const N: usize>(fields: [(&'static str, bool); N]) -> Result<(), Refusal> {
-    fields.into_iter().find(|(_, is_set)| *is_set).map_or(Ok(()), |(field, _)| Err(Refusal::Field(field)))
+    fields
+        .into_iter()
+        .find(|(_, is_set)| *is_set)
+        .map_or(Ok(()), |(field, _)| Err(Refusal::Field(field)))
 }
 
 /// The parser's own message quotes the lines around the fault, which may hold a token.
 pub fn describe(error: KubeconfigError) -> String {
     match error {
         KubeconfigError::Parse(error) => match error.location() {
-            Some(at) => format!("it is not a valid kubeconfig at line {}, column {}", at.line(), at.column()),
+            Some(at) => format!(
+                "it is not a valid kubeconfig at line {}, column {}",
+                at.line(),
+                at.column()
+            ),
             None => "it is not a valid kubeconfig".into(),
         },
         KubeconfigError::ReadConfig(error, _) => format!("cannot read it: {error}"),
@@ -170,12 +193,18 @@ mod tests {
     #[test]
     fn inline_credentials_are_accepted_however_the_file_was_saved() {
         let plain = kubeconfig("tls-server-name: api", "");
-        for text in
-            [plain.replace('\n', "\r\n"), format!("\u{feff}{plain}"), format!("---\n# note\n{plain}"), plain]
-        {
+        for text in [
+            plain.replace('\n', "\r\n"),
+            format!("\u{feff}{plain}"),
+            format!("---\n# note\n{plain}"),
+            plain,
+        ] {
             let config = untrusted(text.as_bytes()).unwrap();
             assert_eq!(
-                (config.default_namespace.as_str(), config.tls_server_name.as_deref()),
+                (
+                    config.default_namespace.as_str(),
+                    config.tls_server_name.as_deref()
+                ),
                 ("vms", Some("api"))
             );
             assert!(config.auth_info.token.is_some());
@@ -195,9 +224,14 @@ mod tests {
             ("proxy-url: 'http://127.0.0.1:1'", ""),
             ("insecure-skip-tls-verify: true", ""),
         ] {
-            let refusal = untrusted(kubeconfig(cluster, user).as_bytes()).unwrap_err().to_string();
+            let refusal = untrusted(kubeconfig(cluster, user).as_bytes())
+                .unwrap_err()
+                .to_string();
             let field = format!("{cluster}{user}");
-            assert!(refusal.contains(&format!("`{}`", field.split(':').next().unwrap())), "{refusal}");
+            assert!(
+                refusal.contains(&format!("`{}`", field.split(':').next().unwrap())),
+                "{refusal}"
+            );
         }
     }
 
@@ -227,7 +261,9 @@ mod tests {
         let block = "current-context: c\ncontexts:\n- name: c\n  context:\n    cluster: k\n    user: u\nclusters:\n- name: k\n  cluster:\n    \
                      server: https://127.0.0.1:1\n    certificate-authority-data: YQ==\nusers:\n- name: u\n  user:\n    token: hush\n";
         capkv_fuzz::run(&[&tempting, block], |input| {
-            let Ok(config) = untrusted(input) else { return false };
+            let Ok(config) = untrusted(input) else {
+                return false;
+            };
             let user = &config.auth_info;
             assert!(user.exec.is_none() && user.token_file.is_none() && user.impersonate.is_none());
             assert!(config.cluster_url.scheme_str() == Some("https") && !config.accept_invalid_certs);

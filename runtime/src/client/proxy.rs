@@ -19,7 +19,9 @@ pub fn first_hop(config: &kube::Config) -> Result<FirstHop, BoxError> {
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     let Some(url) = &config.proxy_url else {
-        return Ok(FirstHop::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)));
+        return Ok(FirstHop::new(
+            tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from),
+        ));
     };
     // The URL is not quoted, since it may hold a password.
     let proxy = Matcher::builder()
@@ -28,7 +30,10 @@ pub fn first_hop(config: &kube::Config) -> Result<FirstHop, BoxError> {
         .intercept(&config.cluster_url)
         .filter(|proxy| matches!(proxy.uri().scheme_str(), Some("http" | "https")))
         .ok_or("its proxy must be an http:// or https:// URL")?;
-    let mut tunnel = Tunnel::new(proxy.uri().clone(), config.rustls_https_connector_with_connector(tcp)?);
+    let mut tunnel = Tunnel::new(
+        proxy.uri().clone(),
+        config.rustls_https_connector_with_connector(tcp)?,
+    );
     if let Some(credentials) = proxy.basic_auth() {
         tunnel = tunnel.with_auth(credentials.clone());
     }

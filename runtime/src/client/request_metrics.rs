@@ -16,10 +16,16 @@ use crate::telemetry::metrics::{Counters, GaugeGuard, Gauges};
 const SILENCE: Duration = Duration::from_secs(4);
 
 static REQUESTS: LazyLock<Counters> = LazyLock::new(|| {
-    Counters::new("api_requests", "Requests to API servers, by the cluster's role, verb and result")
+    Counters::new(
+        "api_requests",
+        "Requests to API servers, by the cluster's role, verb and result",
+    )
 });
 static CLUSTERS: LazyLock<Gauges> = LazyLock::new(|| {
-    Gauges::new("clusters", "API servers in use, by role and by whether the last request got through")
+    Gauges::new(
+        "clusters",
+        "API servers in use, by role and by whether the last request got through",
+    )
 });
 
 /// What a cluster is to this process.
@@ -105,7 +111,10 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if let Some(result) = self.result.or((self.start.elapsed() > SILENCE).then_some("failed")) {
+        if let Some(result) = self
+            .result
+            .or((self.start.elapsed() > SILENCE).then_some("failed"))
+        {
             self.reachability.lock().note(self.verb, result);
         }
     }
@@ -116,7 +125,13 @@ pub fn verb<B>(request: &Request<B>) -> &'static str {
         Method::POST => "create",
         Method::PATCH => "patch",
         Method::DELETE => "delete",
-        _ if request.uri().query().is_some_and(|query| query.contains("watch=true")) => "watch",
+        _ if request
+            .uri()
+            .query()
+            .is_some_and(|query| query.contains("watch=true")) =>
+        {
+            "watch"
+        }
         _ if request.extensions().get::<&'static str>() == Some(&"list") => "list",
         _ => "get",
     }

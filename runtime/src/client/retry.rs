@@ -35,9 +35,15 @@ impl<B> Policy<Request<Body>, Response<B>, BoxError> for RetryPolicy {
     ) -> Option<Self::Future> {
         // After any other answer a creation may still land, and its caller has to know.
         let is_in_doubt = request.method() == Method::POST
-            && !answer.as_ref().is_ok_and(|answer| answer.status() == StatusCode::TOO_MANY_REQUESTS);
+            && !answer
+                .as_ref()
+                .is_ok_and(|answer| answer.status() == StatusCode::TOO_MANY_REQUESTS);
         let is_final = is_in_doubt || is_eviction(request) || asks_for_virt_api(request);
-        if is_final { None } else { self.0.retry(request, answer) }
+        if is_final {
+            None
+        } else {
+            self.0.retry(request, answer)
+        }
     }
 
     fn clone_request(&mut self, request: &Request<Body>) -> Option<Request<Body>> {
@@ -75,8 +81,10 @@ impl Pauses {
 }
 
 fn pause<B>(answer: &Response<B>) -> Option<Duration> {
-    let header =
-        answer.headers().get(RETRY_AFTER).filter(|_| answer.status() == StatusCode::TOO_MANY_REQUESTS)?;
+    let header = answer
+        .headers()
+        .get(RETRY_AFTER)
+        .filter(|_| answer.status() == StatusCode::TOO_MANY_REQUESTS)?;
     Some(Duration::from_secs(header.to_str().ok()?.parse().ok()?).min(LONGEST_PAUSE))
 }
 
@@ -101,14 +109,20 @@ mod tests {
     }
 
     fn busy(seconds: u64) -> Result<Response<()>, BoxError> {
-        Ok(Response::builder().status(429).header(RETRY_AFTER, seconds).body(())?)
+        Ok(Response::builder()
+            .status(429)
+            .header(RETRY_AFTER, seconds)
+            .body(())?)
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_429_is_waited_out_unless_it_refuses_an_eviction() {
         for (path, expected) in [("/api/v1/nodes", Some(3)), (EVICTION, None)] {
             let wait = RetryPolicy::default().retry(&mut post(path), &mut busy(3));
-            assert_eq!(wait.map(|wait| (wait.deadline() - Instant::now()).as_secs()), expected);
+            assert_eq!(
+                wait.map(|wait| (wait.deadline() - Instant::now()).as_secs()),
+                expected
+            );
         }
     }
 
@@ -117,7 +131,10 @@ mod tests {
         for (method, is_repeated) in [(Method::POST, false), (Method::PATCH, true)] {
             let mut request = Request::builder().method(method).body(Body::empty()).unwrap();
             let mut answer = Ok(Response::builder().status(504).body(()).unwrap());
-            assert_eq!(RetryPolicy::default().retry(&mut request, &mut answer).is_some(), is_repeated);
+            assert_eq!(
+                RetryPolicy::default().retry(&mut request, &mut answer).is_some(),
+                is_repeated
+            );
         }
     }
 

@@ -34,14 +34,25 @@ where
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let (limit, is_watch) =
-            (self.limit, request.uri().query().is_some_and(|query| query.contains("watch=true")));
+        let (limit, is_watch) = (
+            self.limit,
+            request
+                .uri()
+                .query()
+                .is_some_and(|query| query.contains("watch=true")),
+        );
         let meter = move |answer: Response<_>| {
-            let meter =
-                Meter { limit, is_by_line: is_watch && answer.status().is_success(), ..Meter::default() };
+            let meter = Meter {
+                limit,
+                is_by_line: is_watch && answer.status().is_success(),
+                ..Meter::default()
+            };
             answer.map(|inner| LimitedBody { inner, meter })
         };
-        self.inner.call(request).map(move |answer| answer.map(meter)).boxed()
+        self.inner
+            .call(request)
+            .map(move |answer| answer.map(meter))
+            .boxed()
     }
 }
 
@@ -110,8 +121,16 @@ mod tests {
             (r#""{\"{""#, false, true),
             (r#""\\"{"#, false, false),
         ] {
-            let mut meter = Meter { limit: 4000, is_by_line, ..Meter::default() };
-            assert_eq!((0..100).all(|_| meter.admits(text.as_bytes())), admitted, "{text} {is_by_line}");
+            let mut meter = Meter {
+                limit: 4000,
+                is_by_line,
+                ..Meter::default()
+            };
+            assert_eq!(
+                (0..100).all(|_| meter.admits(text.as_bytes())),
+                admitted,
+                "{text} {is_by_line}"
+            );
         }
     }
 }

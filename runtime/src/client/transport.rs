@@ -33,15 +33,22 @@ type Connection = Arc<hyper_util::client::legacy::Client<Connector, Body>>;
 type Stack = BoxService<Request<Body>, Response<Box<DynBody>>, BoxError>;
 
 pub fn builder(config: kube::Config) -> Result<ClientBuilder<Stack>, BoxError> {
-    let mut tls =
-        HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
+    let mut tls = HttpsConnectorBuilder::new()
+        .with_tls_config(config.rustls_client_config()?)
+        .https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    let mut connector =
-        TimeoutConnector::new(tls.enable_all_versions().wrap_connector(proxy::first_hop(&config)?));
+    let mut connector = TimeoutConnector::new(
+        tls.enable_all_versions()
+            .wrap_connector(proxy::first_hop(&config)?),
+    );
     connector.set_connect_timeout(Some(CONNECT_DEADLINE));
-    let pool = Arc::new(Pool { connector, connections: Mutex::default(), pauses: Pauses::default() });
+    let pool = Arc::new(Pool {
+        connector,
+        connections: Mutex::default(),
+        pauses: Pauses::default(),
+    });
     let stack = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .timeout(ANSWER_DEADLINE)
@@ -49,7 +56,10 @@ pub fn builder(config: kube::Config) -> Result<ClientBuilder<Stack>, BoxError> {
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .service_fn(move |request| pool.clone().send(request));
-    Ok(ClientBuilder::new(BoxService::new(stack), config.default_namespace))
+    Ok(ClientBuilder::new(
+        BoxService::new(stack),
+        config.default_namespace,
+    ))
 }
 
 struct Pool {
@@ -62,7 +72,10 @@ struct Pool {
 impl Pool {
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Box<DynBody>>, BoxError> {
         let connection = self.with_room();
-        let answer = self.pauses.send(request, |request| connection.request(request)).await?;
+        let answer = self
+            .pauses
+            .send(request, |request| connection.request(request))
+            .await?;
         let holding_on = move |error| {
             let _in_use = &connection;
             BoxError::from(error)
@@ -72,8 +85,9 @@ impl Pool {
 
     fn with_room(&self) -> Connection {
         let mut connections = self.connections.lock();
-        if let Some(roomy) =
-            connections.iter().find(|connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION)
+        if let Some(roomy) = connections
+            .iter()
+            .find(|connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION)
         {
             return roomy.clone();
         }

@@ -72,7 +72,10 @@ impl<A> Actions<A> {
         &self,
         act: impl AsyncFn(&A) -> std::result::Result<Outcome, E>,
     ) -> Performed<'_, A, E> {
-        let mut performed = Performed { outcome: Outcome::Settled, failures: Vec::new() };
+        let mut performed = Performed {
+            outcome: Outcome::Settled,
+            failures: Vec::new(),
+        };
         for sequence in &self.0 {
             let mut outcome = Outcome::Settled;
             for action in sequence {
@@ -112,7 +115,9 @@ mod tests {
             ("f c d", "fc", Outcome::Changed, 1),
         ] {
             let mut actions = Actions::default();
-            sequences.split(' ').for_each(|sequence| actions.add_in_order(sequence.chars()));
+            sequences
+                .split(' ')
+                .for_each(|sequence| actions.add_in_order(sequence.chars()));
             let log = RefCell::new(String::new());
             let act = async |action: &char| {
                 log.borrow_mut().push(*action);
@@ -123,7 +128,11 @@ mod tests {
                 }
             };
             let performed = actions.perform(act).await;
-            assert_eq!((log.take().as_str(), performed.outcome), (expected, outcome), "{sequences}");
+            assert_eq!(
+                (log.take().as_str(), performed.outcome),
+                (expected, outcome),
+                "{sequences}"
+            );
             assert_eq!(performed.failures.len(), failures, "{sequences}");
         }
     }

@@ -32,7 +32,14 @@ impl Events {
                 tracing::debug!(error = error.to_string(), "dropped an Event");
             }
         });
-        (Self { component, outbox, current_warnings: Shared::default() }, delivery)
+        (
+            Self {
+                component,
+                outbox,
+                current_warnings: Shared::default(),
+            },
+            delivery,
+        )
     }
 
     pub fn normal(&self, object: &impl Kind, reason: &str, message: &str) {
@@ -48,21 +55,32 @@ impl Events {
     /// As [`Self::warning`], but says nothing if the last pass over the object gave the same warning.
     pub fn warn_once(&self, pass: &Pass, object: &impl Kind, reason: &str, message: &str) {
         let warning = [object.unique_id(), reason, message].map(String::from);
-        self.current_warnings.get_or_start(pass, warning, || self.warning(object, reason, message));
+        self.current_warnings
+            .get_or_start(pass, warning, || self.warning(object, reason, message));
     }
 
     fn send(&self, object: &impl Kind, severity: &str, reason: &str, message: &str) {
         let now = Some(Time(Timestamp::now()));
         let involved_object = object.object_ref(&());
         let generate_name = involved_object.name.as_ref().map(|name| format!("{name}-"));
-        let namespace = involved_object.namespace.clone().unwrap_or_else(|| "default".into());
+        let namespace = involved_object
+            .namespace
+            .clone()
+            .unwrap_or_else(|| "default".into());
         let event = Event {
-            metadata: ObjectMeta { generate_name, namespace: Some(namespace), ..ObjectMeta::default() },
+            metadata: ObjectMeta {
+                generate_name,
+                namespace: Some(namespace),
+                ..ObjectMeta::default()
+            },
             involved_object,
             type_: Some(severity.to_owned()),
             reason: Some(reason.to_owned()),
             message: Some(message[..message.floor_char_boundary(1024)].to_owned()),
-            source: Some(EventSource { component: Some(self.component.to_owned()), host: None }),
+            source: Some(EventSource {
+                component: Some(self.component.to_owned()),
+                host: None,
+            }),
             count: Some(1),
             first_timestamp: now.clone(),
             last_timestamp: now,

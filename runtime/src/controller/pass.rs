@@ -23,7 +23,10 @@ struct Inner {
 
 impl Pass {
     pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Self {
-        Self(Arc::new(Inner { wake: Box::new(wake), kept: Mutex::default() }))
+        Self(Arc::new(Inner {
+            wake: Box::new(wake),
+            kept: Mutex::default(),
+        }))
     }
 
     /// For a read whose later changes need wake nobody.
@@ -59,7 +62,10 @@ impl Default for Staleness {
     fn default() -> Self {
         let is_stale = Arc::new(AtomicBool::new(false));
         let flag = is_stale.clone();
-        Self { is_stale, pass: Pass::new(move || flag.store(true, Ordering::Relaxed)) }
+        Self {
+            is_stale,
+            pass: Pass::new(move || flag.store(true, Ordering::Relaxed)),
+        }
     }
 }
 
@@ -159,7 +165,10 @@ impl Subscribers {
     }
 
     pub fn wake_all(&mut self) {
-        self.0.drain().flat_map(|(_, passes)| passes).for_each(|pass| wake(&pass));
+        self.0
+            .drain()
+            .flat_map(|(_, passes)| passes)
+            .for_each(|pass| wake(&pass));
     }
 }
 
@@ -192,9 +201,10 @@ pub(crate) mod tests {
     pub fn counting_pass() -> (Pass, impl Fn() -> usize) {
         let count = Arc::new(AtomicUsize::new(0));
         let counter = count.clone();
-        (Pass::new(move || _ = counter.fetch_add(1, Ordering::Relaxed)), move || {
-            count.load(Ordering::Relaxed)
-        })
+        (
+            Pass::new(move || _ = counter.fetch_add(1, Ordering::Relaxed)),
+            move || count.load(Ordering::Relaxed),
+        )
     }
 
     #[test]
@@ -218,7 +228,14 @@ pub(crate) mod tests {
             subscribers.add(topic, &pass);
             subscribers.add("shared", &pass);
         }
-        assert!(subscribers.0.values().map(|passes| 1 + passes.len()).sum::<usize>() < 100);
+        assert!(
+            subscribers
+                .0
+                .values()
+                .map(|passes| 1 + passes.len())
+                .sum::<usize>()
+                < 100
+        );
     }
 
     #[test]

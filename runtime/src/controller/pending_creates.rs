@@ -88,8 +88,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_an_unclear_answer_postpones_and_only_for_a_while() {
-        let answer =
-            |code| Err(Error::from(kube::Error::Api(Box::new(Status { code, ..Status::default() }))));
+        let answer = |code| {
+            Err(Error::from(kube::Error::Api(Box::new(Status {
+                code,
+                ..Status::default()
+            }))))
+        };
         for (outcome, is_unclear) in [
             (Ok(()), false),
             (answer(403), false),
@@ -99,7 +103,10 @@ mod tests {
         ] {
             let (pending_creates, object, (pass, wakes)) =
                 (PendingCreates::default(), Node::default(), counting_pass());
-            assert_eq!(pending_creates.track(&object, async { outcome.clone() }).await, outcome);
+            assert_eq!(
+                pending_creates.track(&object, async { outcome.clone() }).await,
+                outcome
+            );
             assert_eq!(pending_creates.delays_deletion(&pass, &object), is_unclear);
             tokio::time::sleep(2 * GRACE).await;
             assert_eq!(

@@ -43,12 +43,21 @@ impl Secrets {
                 Then::GoOn
             }),
         );
-        Self { client: client.clone(), namespace: namespace.map(Into::into), subscribers, _watch: watch }
+        Self {
+            client: client.clone(),
+            namespace: namespace.map(Into::into),
+            subscribers,
+            _watch: watch,
+        }
     }
 
     /// Wakes the pass when the Secret appears, changes or goes.
     pub fn follow(&self, pass: &Pass, key: &Key) {
-        if self.namespace.as_ref().is_none_or(|watched| *watched == key.namespace) {
+        if self
+            .namespace
+            .as_ref()
+            .is_none_or(|watched| *watched == key.namespace)
+        {
             self.subscribers.lock().add(key, pass)
         } else {
             pass.wake_after(POLL_INTERVAL)

@@ -145,7 +145,9 @@ struct Pace(ExponentialBackoff);
 impl Default for Pace {
     fn default() -> Self {
         // Jitter comes on top of the limit, and may double a delay.
-        let growth = ExponentialBuilder::new().with_min_delay(MIN_DELAY).with_max_delay(MAX_DELAY / 2);
+        let growth = ExponentialBuilder::new()
+            .with_min_delay(MIN_DELAY)
+            .with_max_delay(MAX_DELAY / 2);
         Self(growth.with_jitter().without_max_times().build())
     }
 }
@@ -169,13 +171,20 @@ mod tests {
     use crate::client::TooLarge;
 
     fn item(word: &str) -> watcher::Result<Event<()>> {
-        let status = |code| Box::new(Status { code, ..Status::default() });
+        let status = |code| {
+            Box::new(Status {
+                code,
+                ..Status::default()
+            })
+        };
         let too_large = || kube::Error::ReadEvents(io::Error::other(TooLarge));
         match word {
             "listed" => Ok(Event::InitDone),
             "change" => Ok(Event::Apply(())),
             "deletion" => Ok(Event::Delete(())),
-            "reset" => Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(io::Error::other("reset")))),
+            "reset" => Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(
+                io::Error::other("reset"),
+            ))),
             "large-event" => Err(watcher::Error::WatchFailed(too_large())),
             "expired" => Err(watcher::Error::WatchError(status(410))),
             "no-watch" => Err(watcher::Error::WatchStartFailed(kube::Error::Api(status(503)))),
@@ -205,19 +214,33 @@ mod tests {
             handled.lock().push(word.into());
             then
         };
-        timeout(Duration::from_secs(60), follow(String::new(), open, Box::new(handle))).await.unwrap_err();
+        timeout(
+            Duration::from_secs(60),
+            follow(String::new(), open, Box::new(handle)),
+        )
+        .await
+        .unwrap_err();
         log.lock().join(" ")
     }
 
     #[tokio::test(start_paused = true)]
     async fn only_a_broken_connection_resumes_and_only_a_failed_list_is_told() {
         for (scripts, expected) in [
-            ("listed reset change reset change", "open-250 listed change change"),
+            (
+                "listed reset change reset change",
+                "open-250 listed change change",
+            ),
             ("listed reset no-watch change", "open-250 listed open-250 listed"),
             ("listed large-event change", "open-250 listed open-250 listed"),
             ("listed expired change", "open-250 listed open-250 listed"),
-            ("listed deletion reset change", "open-250 listed deletion change open-250 listed"),
-            ("no-list | no-list", "open-250 failing open-250 failing open-250 listed"),
+            (
+                "listed deletion reset change",
+                "open-250 listed deletion change open-250 listed",
+            ),
+            (
+                "no-list | no-list",
+                "open-250 failing open-250 failing open-250 listed",
+            ),
             ("large-page | large-page", "open-250 open-63 open-16 listed"),
             (" | listed", "open-250 failing open-250 listed"),
         ] {

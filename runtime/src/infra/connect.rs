@@ -23,8 +23,14 @@ pub fn connect(secret: &Secret, role: Role) -> Result<Credentials, String> {
     let bytes = secret::value(secret, field).ok_or_else(|| format!("Secret {key} has no key {field}"))?;
     let unusable = |cause: String| format!("The kubeconfig in Secret {key} cannot be used: {cause}");
     let config = kubeconfig::untrusted(bytes).map_err(|refusal| unusable(refusal.to_string()))?;
-    let client = Client::untrusted(config).map_err(|error| unusable(error.to_string()))?.in_role(role);
-    Ok(Credentials { grant: Grant::of(secret, &client), client, digest: crate::digest::bytes(&[bytes]) })
+    let client = Client::untrusted(config)
+        .map_err(|error| unusable(error.to_string()))?
+        .in_role(role);
+    Ok(Credentials {
+        grant: Grant::of(secret, &client),
+        client,
+        digest: crate::digest::bytes(&[bytes]),
+    })
 }
 
 /// Whether a client leads to the infra cluster that the provider recorded, by its URL or its UID.

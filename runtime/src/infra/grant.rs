@@ -22,8 +22,15 @@ impl Grant {
         let candidates = [stated.trim(), client.default_namespace()];
         Self {
             secret: Key::of(secret),
-            namespace: candidates.into_iter().find(|name| !name.is_empty()).unwrap_or("default").to_owned(),
-            allowed: secret.annotation(annotation::ALLOWED_NAMESPACES).unwrap_or_default().to_owned(),
+            namespace: candidates
+                .into_iter()
+                .find(|name| !name.is_empty())
+                .unwrap_or("default")
+                .to_owned(),
+            allowed: secret
+                .annotation(annotation::ALLOWED_NAMESPACES)
+                .unwrap_or_default()
+                .to_owned(),
         }
     }
 }
@@ -47,13 +54,17 @@ pub fn refusal(requester: &str, target: &str, grant: Option<&Grant>) -> Option<S
             )
         }
         Some(grant) if grant.namespace == target => return None,
-        Some(Grant { secret, namespace, .. }) => {
+        Some(Grant {
+            secret, namespace, ..
+        }) => {
             format!(
                 "Secret {secret} is shared for infra namespace {namespace}, not {target}. Use {namespace}"
             )
         }
     };
-    Some(format!("{remedy}, or start the controller with --allow-cross-namespace"))
+    Some(format!(
+        "{remedy}, or start the controller with --allow-cross-namespace"
+    ))
 }
 
 /// A failure domain's API server is the requester's choice, and could report any address. Aiming the
@@ -84,7 +95,11 @@ mod tests {
             ("vms", grant("shared", "x, team"), true),
             ("other", grant("shared", "team"), false),
         ] {
-            assert_eq!(refusal("team", target, grant.as_ref()).is_none(), allowed, "{target} {grant:?}");
+            assert_eq!(
+                refusal("team", target, grant.as_ref()).is_none(),
+                allowed,
+                "{target} {grant:?}"
+            );
         }
     }
 }

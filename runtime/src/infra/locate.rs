@@ -30,13 +30,22 @@ impl Location {
     /// The object's recorded namespace wins over a stated one.
     fn of(object: &impl Meta, secret: Option<Key>, stated: Option<&str>) -> Self {
         let own = secret.is_none().then_some(object.ns());
-        let namespace = object.annotation(annotation::INFRA_NAMESPACE).or(non_empty(stated)).or(own);
-        Self { secret, namespace: namespace.map(Into::into) }
+        let namespace = object
+            .annotation(annotation::INFRA_NAMESPACE)
+            .or(non_empty(stated))
+            .or(own);
+        Self {
+            secret,
+            namespace: namespace.map(Into::into),
+        }
     }
 
     /// The namespace, which may not be a valid name. It is empty if that takes a Secret which was not read.
     pub fn namespace_with<'a>(&'a self, grant: Option<&'a Grant>) -> &'a str {
-        self.namespace.as_deref().or(grant.map(|grant| grant.namespace.as_str())).unwrap_or_default()
+        self.namespace
+            .as_deref()
+            .or(grant.map(|grant| grant.namespace.as_str()))
+            .unwrap_or_default()
     }
 
     /// For an object in namespace `requester`. `None` if the infra namespace is not a valid name.
@@ -50,22 +59,38 @@ impl Location {
         if !is_dns_label(namespace) {
             return None;
         }
-        let refusal = if allow_cross_namespace { None } else { refusal(requester, namespace, grant) };
-        Some(Target { namespace: namespace.to_owned(), refusal })
+        let refusal = if allow_cross_namespace {
+            None
+        } else {
+            refusal(requester, namespace, grant)
+        };
+        Some(Target {
+            namespace: namespace.to_owned(),
+            refusal,
+        })
     }
 }
 
 /// Where a KubevirtCluster has its API Service and its mirrors.
 pub fn locate_cluster(cluster: &impl Meta, spec: &KubevirtClusterSpec) -> Location {
-    let stated = spec.service_metadata().and_then(|metadata| metadata.namespace.as_deref());
-    Location::of(cluster, secret(cluster, [spec.infra_cluster_secret_ref.as_ref(), None]), stated)
+    let stated = spec
+        .service_metadata()
+        .and_then(|metadata| metadata.namespace.as_deref());
+    Location::of(
+        cluster,
+        secret(cluster, [spec.infra_cluster_secret_ref.as_ref(), None]),
+        stated,
+    )
 }
 
 /// Where a failure domain would put a new VM.
 pub fn locate_domain(cluster: &impl Meta, spec: &KubevirtClusterSpec, domain: &DomainSpec) -> Location {
     let home = locate_cluster(cluster, spec);
     match named_secret(cluster, domain.infra_cluster_secret_ref.as_ref()) {
-        secret @ Some(_) if secret != home.secret => Location { secret, namespace: None },
+        secret @ Some(_) if secret != home.secret => Location {
+            secret,
+            namespace: None,
+        },
         _ => home,
     }
 }
@@ -82,10 +107,15 @@ pub fn locate_machine(
         inherited = parent.and_then(|(_, spec)| spec.infra_cluster_secret_ref.as_ref());
     }
     if !is_placed(machine, spec) {
-        inherited = domain.and_then(|domain| domain.infra_cluster_secret_ref.as_ref()).or(inherited);
+        inherited = domain
+            .and_then(|domain| domain.infra_cluster_secret_ref.as_ref())
+            .or(inherited);
     }
     let secret = secret(machine, [spec.infra_cluster_secret_ref.as_ref(), inherited]);
-    let mut stated = non_empty(spec.vm_metadata().and_then(|metadata| metadata.namespace.as_deref()));
+    let mut stated = non_empty(
+        spec.vm_metadata()
+            .and_then(|metadata| metadata.namespace.as_deref()),
+    );
     // The Go provider did not put a VM beside its cluster's Service, and its machines have the finalizer.
     if stated.is_none() && !machine.has_finalizer(finalizer::MACHINE) {
         stated = parent.and_then(|(parent, _)| cluster_namespace(parent, secret.as_ref()));
@@ -135,7 +165,10 @@ pub fn recorded_secret(object: &impl Meta) -> Option<Key> {
 
 /// The recorded namespace, else the template's, else the credentials' own.
 pub fn namespace<'a>(object: &'a impl Meta, from_template: Option<&'a str>, default: &'a str) -> &'a str {
-    object.annotation(annotation::INFRA_NAMESPACE).or(non_empty(from_template)).unwrap_or(default)
+    object
+        .annotation(annotation::INFRA_NAMESPACE)
+        .or(non_empty(from_template))
+        .unwrap_or(default)
 }
 
 fn non_empty(text: Option<&str>) -> Option<&str> {
@@ -169,20 +202,35 @@ mod tests {
             (json!({}), None, "home", Some("vms")),
             (json!({ "spec": stated }), None, "home", Some("stated")),
             (json!({}), Some(&far), "far", None),
-            (json!({ "metadata": { "finalizers": [finalizer::MACHINE] } }), Some(&far), "home", None),
-            (json!({ "spec": { "providerID": "kubevirt://m" } }), Some(&far), "home", Some("vms")),
+            (
+                json!({ "metadata": { "finalizers": [finalizer::MACHINE] } }),
+                Some(&far),
+                "home",
+                None,
+            ),
+            (
+                json!({ "spec": { "providerID": "kubevirt://m" } }),
+                Some(&far),
+                "home",
+                Some("vms"),
+            ),
         ] {
             let machine: KubevirtMachine = object(machine);
             let found = locate_machine(&machine, &machine.spec, Some((&parent, &parent.spec)), domain);
-            let expected =
-                Location { secret: Some(Key::new("n", secret)), namespace: namespace.map(Into::into) };
+            let expected = Location {
+                secret: Some(Key::new("n", secret)),
+                namespace: namespace.map(Into::into),
+            };
             assert_eq!(found, expected, "{machine:?}");
         }
     }
 
     #[test]
     fn only_a_valid_namespace_resolves_and_only_the_flag_lifts_a_refusal() {
-        let at = |namespace: &str| Location { secret: None, namespace: Some(namespace.into()) };
+        let at = |namespace: &str| Location {
+            secret: None,
+            namespace: Some(namespace.into()),
+        };
         for (namespace, allow_cross_namespace, is_refused) in [
             ("n", false, Some(false)),
             ("other", false, Some(true)),
@@ -190,7 +238,11 @@ mod tests {
             ("a/b", true, None),
         ] {
             let target = at(namespace).resolve("n", None, allow_cross_namespace);
-            assert_eq!(target.map(|target| target.refusal.is_some()), is_refused, "{namespace}");
+            assert_eq!(
+                target.map(|target| target.refusal.is_some()),
+                is_refused,
+                "{namespace}"
+            );
         }
     }
 }

@@ -45,7 +45,11 @@ struct Guard {
 }
 
 pub fn routes(access: Access) -> Router {
-    let guard = Guard { access, allowed: Mutex::default(), reviews: Semaphore::new(REVIEWS_AT_ONCE) };
+    let guard = Guard {
+        access,
+        allowed: Mutex::default(),
+        reviews: Semaphore::new(REVIEWS_AT_ONCE),
+    };
     Router::new().route(PATH, get(answer)).with_state(Arc::new(guard))
 }
 
@@ -57,8 +61,12 @@ async fn answer(State(guard): State<Arc<Guard>>, headers: HeaderMap) -> Result<R
 
 impl Guard {
     async fn admit(&self, headers: &HeaderMap) -> Result<(), StatusCode> {
-        let Access::Reviewed(kubeconfig) = &self.access else { return Ok(()) };
-        let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        let Access::Reviewed(kubeconfig) = &self.access else {
+            return Ok(());
+        };
+        let token = headers
+            .get(AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let token = token.ok_or(StatusCode::UNAUTHORIZED)?;
         let digest = digest::bytes(&[token.as_bytes()]);
         self.allowed.lock().retain(|_, since| since.elapsed() < KNOWN_FOR);
@@ -66,10 +74,17 @@ impl Guard {
         let _turn = match age {
             Some(age) if age < TRUSTED_FOR => return Ok(()),
             Some(_) => None,
-            None => Some(self.reviews.try_acquire().map_err(|_| StatusCode::TOO_MANY_REQUESTS)?),
+            None => Some(
+                self.reviews
+                    .try_acquire()
+                    .map_err(|_| StatusCode::TOO_MANY_REQUESTS)?,
+            ),
         };
         let status = review(kubeconfig.as_ref(), token).await.unwrap_or_else(|error| {
-            tracing::warn!(error = format!("{error:#}"), "cannot tell who asks for the metrics");
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "cannot tell who asks for the metrics"
+            );
             StatusCode::SERVICE_UNAVAILABLE
         });
         if !status.is_success() {
@@ -88,7 +103,9 @@ async fn review(kubeconfig: Option<&PathBuf>, token: &str) -> anyhow::Result<Sta
     let mut question = TokenReview::default();
     question.spec.token = Some(token.into());
     let identity: TokenReview = client.create("", &question).await?;
-    let authenticated = identity.status.filter(|status| status.authenticated == Some(true));
+    let authenticated = identity
+        .status
+        .filter(|status| status.authenticated == Some(true));
     let Some(user) = authenticated.and_then(|status| status.user) else {
         return Ok(StatusCode::UNAUTHORIZED);
     };
@@ -103,8 +120,15 @@ async fn review(kubeconfig: Option<&PathBuf>, token: &str) -> anyhow::Result<Sta
         }),
         resource_attributes: None,
     };
-    let question = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
+    let question = SubjectAccessReview {
+        spec,
+        ..SubjectAccessReview::default()
+    };
     let answer: SubjectAccessReview = client.create("", &question).await?;
     let is_allowed = answer.status.is_some_and(|status| status.allowed);
-    Ok(if is_allowed { StatusCode::OK } else { StatusCode::FORBIDDEN })
+    Ok(if is_allowed {
+        StatusCode::OK
+    } else {
+        StatusCode::FORBIDDEN
+    })
 }

@@ -42,16 +42,30 @@ pub fn parse<F: Parser>(
     arguments: impl IntoIterator<Item = impl Into<OsString>>,
     ignored: &Ignored,
 ) -> Result<Parsed<F>, clap::Error> {
-    let options = [ignored.options, KLOG.options].into_iter().flat_map(str::split_whitespace);
-    let switches = [ignored.switches, KLOG.switches].into_iter().flat_map(str::split_whitespace);
+    let options = [ignored.options, KLOG.options]
+        .into_iter()
+        .flat_map(str::split_whitespace);
+    let switches = [ignored.switches, KLOG.switches]
+        .into_iter()
+        .flat_map(str::split_whitespace);
     let hidden = |name: &'static str| Arg::new(name).long(name).hide(true);
     let matches = F::command()
         .args_override_self(true)
-        .args(options.clone().map(|name| hidden(name).allow_negative_numbers(true)))
+        .args(
+            options
+                .clone()
+                .map(|name| hidden(name).allow_negative_numbers(true)),
+        )
         .args(switches.clone().map(|name| switch(hidden(name))))
         .try_get_matches_from(arguments.into_iter().map(|argument| with_dashes(argument.into())))?;
-    let ignored = options.chain(switches).filter(|name| matches.contains_id(name)).collect();
-    Ok(Parsed { flags: F::from_arg_matches(&matches)?, ignored })
+    let ignored = options
+        .chain(switches)
+        .filter(|name| matches.contains_id(name))
+        .collect();
+    Ok(Parsed {
+        flags: F::from_arg_matches(&matches)?,
+        ignored,
+    })
 }
 
 /// Makes a flag a Go boolean: `--flag`, `--flag=true` or `--flag=false`.
@@ -70,13 +84,23 @@ pub(crate) fn one_line(error: &clap::Error) -> Option<String> {
         return None;
     }
     let text = error.to_string();
-    let lines = text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-    Some(lines.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" "))
+    let lines = text
+        .lines()
+        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    Some(
+        lines
+            .flat_map(str::split_whitespace)
+            .collect::<Vec<_>>()
+            .join(" "),
+    )
 }
 
 /// Parses a positive duration such as `15s` or `1m30s`.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let parsed = text.parse::<SignedDuration>().ok().and_then(|signed| Duration::try_from(signed).ok());
+    let parsed = text
+        .parse::<SignedDuration>()
+        .ok()
+        .and_then(|signed| Duration::try_from(signed).ok());
     parsed
         .filter(|duration| !duration.is_zero() && duration.as_secs() <= 86_400)
         .ok_or_else(|| "expected a duration above zero and up to a day, such as 15s or 1m30s".into())
@@ -90,10 +114,18 @@ pub struct Listen(pub Option<SocketAddr>);
 pub fn listen(text: &str) -> Result<Listen, String> {
     let address = match text.strip_prefix(':') {
         _ if text.is_empty() || text == "0" => return Ok(Listen(None)),
-        Some(port) => port.parse::<u16>().ok().map(|port| (Ipv6Addr::UNSPECIFIED, port).into()),
-        None => text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next()),
+        Some(port) => port
+            .parse::<u16>()
+            .ok()
+            .map(|port| (Ipv6Addr::UNSPECIFIED, port).into()),
+        None => text
+            .to_socket_addrs()
+            .ok()
+            .and_then(|mut addresses| addresses.next()),
     };
-    address.map(|address| Listen(Some(address))).ok_or_else(|| "expected host:port, :port or 0".into())
+    address
+        .map(|address| Listen(Some(address)))
+        .ok_or_else(|| "expected host:port, :port or 0".into())
 }
 
 /// To the Go programs, `_` and `-` in a flag's name are the same.
@@ -121,7 +153,13 @@ mod tests {
     }
 
     fn parsed(line: &str) -> Result<Parsed<Flags>, clap::Error> {
-        parse(format!("program {line}").split_whitespace(), &Ignored { options: "old", switches: "gone" })
+        parse(
+            format!("program {line}").split_whitespace(),
+            &Ignored {
+                options: "old",
+                switches: "gone",
+            },
+        )
     }
 
     #[test]
@@ -153,7 +191,11 @@ mod tests {
     fn durations_and_addresses() {
         assert_eq!(duration("1m30s"), Ok(Duration::from_secs(90)));
         assert_eq!(duration("1.5s"), Ok(Duration::from_millis(1500)));
-        assert!(["15", "-1s", "0s", "soon", "9999999h"].iter().all(|bad| duration(bad).is_err()));
+        assert!(
+            ["15", "-1s", "0s", "soon", "9999999h"]
+                .iter()
+                .all(|bad| duration(bad).is_err())
+        );
         assert_eq!(listen(":9440"), Ok(Listen("[::]:9440".parse().ok())));
         assert_eq!(listen("0"), Ok(Listen(None)));
         assert!(listen("9440").is_err() && listen(":99999").is_err());

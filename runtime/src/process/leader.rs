@@ -71,7 +71,12 @@ impl Election {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "capkv".into());
         let identity =
             IDENTITY.get_or_init(|| format!("{host}_{:032x}", u128::from_be_bytes(random.expose())));
-        Ok(Self { client: client.clone(), lease, identity: identity.clone(), timing })
+        Ok(Self {
+            client: client.clone(),
+            lease,
+            identity: identity.clone(),
+            timing,
+        })
     }
 
     pub(crate) async fn lead(
@@ -80,7 +85,11 @@ impl Election {
         work: impl Future<Output = anyhow::Result<()>>,
     ) -> anyhow::Result<()> {
         let (lease, asked_at) = self.acquire(standing_by).await;
-        tracing::info!(lease = self.lease.to_string(), identity = self.identity, "leading");
+        tracing::info!(
+            lease = self.lease.to_string(),
+            identity = self.identity,
+            "leading"
+        );
         let deadline = Cell::new(asked_at + self.timing.renew_deadline);
         tokio::select! {
             outcome = fenced(&deadline, work) => outcome,
@@ -94,7 +103,10 @@ impl Election {
             while let Some(lease) = self.client.get::<Lease>(&self.lease).await?
                 && holder(&lease) == self.identity
             {
-                let free = LeaseSpec { holder_identity: Some(String::new()), ..LeaseSpec::default() };
+                let free = LeaseSpec {
+                    holder_identity: Some(String::new()),
+                    ..LeaseSpec::default()
+                };
                 match self.client.merge(&lease, &Patch::new().spec(free)).await {
                     // A renewal was still on its way.
                     Err(error) if error.is_conflict() => {}
@@ -169,12 +181,19 @@ impl Election {
                     return Ok(Attempt::HeldBy(holder(&lease).to_owned()));
                 }
                 Some(lease) => {
-                    self.client.merge(&lease, &Patch::new().spec(self.claim(Some(&lease)))).await?
+                    self.client
+                        .merge(&lease, &Patch::new().spec(self.claim(Some(&lease))))
+                        .await?
                 }
                 None => {
-                    let metadata =
-                        ObjectMeta { name: Some(self.lease.name.clone()), ..ObjectMeta::default() };
-                    let lease = Lease { metadata, spec: Some(self.claim(None)) };
+                    let metadata = ObjectMeta {
+                        name: Some(self.lease.name.clone()),
+                        ..ObjectMeta::default()
+                    };
+                    let lease = Lease {
+                        metadata,
+                        spec: Some(self.claim(None)),
+                    };
                     self.client.create(&self.lease.namespace, &lease).await?
                 }
             };
@@ -186,7 +205,12 @@ impl Election {
     }
 
     fn claim(&self, current: Option<&Lease>) -> LeaseSpec {
-        lease::claim(current, &self.identity, self.timing.lease_duration, Timestamp::now())
+        lease::claim(
+            current,
+            &self.identity,
+            self.timing.lease_duration,
+            Timestamp::now(),
+        )
     }
 }
 
@@ -194,7 +218,11 @@ impl Election {
 async fn fenced<T>(deadline: &Cell<Instant>, work: impl Future<Output = T>) -> T {
     let mut work = pin!(work);
     let poll = |context: &mut Context<'_>| {
-        if Instant::now() < deadline.get() { work.as_mut().poll(context) } else { Poll::Pending }
+        if Instant::now() < deadline.get() {
+            work.as_mut().poll(context)
+        } else {
+            Poll::Pending
+        }
     };
     std::future::poll_fn(poll).await
 }
@@ -217,7 +245,9 @@ mod tests {
                     renewal.inspect(|renewal| deadline.set(start + *renewal));
                 }
             };
-            timeout(60 * SECOND, fenced::<()>(&deadline, work)).await.unwrap_err();
+            timeout(60 * SECOND, fenced::<()>(&deadline, work))
+                .await
+                .unwrap_err();
             assert_eq!(writes.get(), expected);
         }
     }
@@ -226,7 +256,11 @@ mod tests {
     fn the_leader_must_stop_before_a_standby_may_start() {
         for (seconds, is_valid) in [([15, 10, 2], true), ([10, 10, 2], false), ([15, 2, 2], false)] {
             let [lease_duration, renew_deadline, retry_period] = seconds.map(Duration::from_secs);
-            let flags = LeaseFlags { lease_duration, renew_deadline, retry_period };
+            let flags = LeaseFlags {
+                lease_duration,
+                renew_deadline,
+                retry_period,
+            };
             assert_eq!(flags.validate().is_ok(), is_valid, "{seconds:?}");
         }
     }

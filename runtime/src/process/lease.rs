@@ -9,7 +9,11 @@ use tokio::time::Instant;
 
 /// Empty if the lease is free.
 pub fn holder(lease: &Lease) -> &str {
-    lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
+    lease
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.holder_identity.as_deref())
+        .unwrap_or_default()
 }
 
 /// The spec with which `identity` takes or renews the lease.
@@ -35,7 +39,10 @@ impl Standby {
         let version = &lease.metadata.resource_version;
         self.0.take_if(|(seen, _)| seen != version);
         let (_, since) = self.0.get_or_insert_with(|| (version.clone(), now));
-        let stated = lease.spec.as_ref().and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
+        let stated = lease
+            .spec
+            .as_ref()
+            .and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
         now - *since > stated.map_or(default, Duration::from_secs)
     }
 }
@@ -76,15 +83,20 @@ mod tests {
     #[test]
     fn only_a_new_holder_counts_as_a_transition() {
         let (held, now) = (lease("1", Some(15)), Timestamp::MAX);
-        for (current, identity, transitions, is_acquired) in
-            [(Some(&held), "a", 4, false), (Some(&held), "b", 5, true), (None, "b", 0, true)]
-        {
+        for (current, identity, transitions, is_acquired) in [
+            (Some(&held), "a", 4, false),
+            (Some(&held), "b", 5, true),
+            (None, "b", 0, true),
+        ] {
             let spec = claim(current, identity, Duration::from_millis(2500), now);
             assert_eq!(
                 (spec.holder_identity.as_deref(), spec.lease_transitions),
                 (Some(identity), Some(transitions))
             );
-            assert_eq!((spec.renew_time, spec.lease_duration_seconds), (Some(MicroTime(now)), Some(3)));
+            assert_eq!(
+                (spec.renew_time, spec.lease_duration_seconds),
+                (Some(MicroTime(now)), Some(3))
+            );
             assert_eq!(spec.acquire_time == Some(MicroTime(now)), is_acquired);
         }
     }

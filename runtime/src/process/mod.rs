@@ -25,7 +25,10 @@ use leader::Election;
 const USAGE_ERROR: u8 = 2;
 
 static LEASES: LazyLock<Gauges> = LazyLock::new(|| {
-    Gauges::new("leases", "Leases that this process holds or needs none for, and those that it awaits")
+    Gauges::new(
+        "leases",
+        "Leases that this process holds or needs none for, and those that it awaits",
+    )
 });
 
 #[derive(Default)]
@@ -47,7 +50,9 @@ impl Process {
                 (StatusCode::SERVICE_UNAVAILABLE, "starting")
             })
         };
-        Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness))
+        Router::new()
+            .route("/healthz", get(async || "ok"))
+            .route("/readyz", get(readiness))
     }
 
     pub fn set_ready(&self) {
@@ -66,7 +71,9 @@ impl Process {
             let _held = LEASES.count(&[("state", "held")]);
             work.await
         };
-        let Some(election) = election else { return work.await };
+        let Some(election) = election else {
+            return work.await;
+        };
         {
             let mut elections = self.elections.lock();
             elections.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(&election));
@@ -85,7 +92,9 @@ pub fn run<F: clap::Parser>(
     let parsed = match flags::parse::<F>(std::env::args_os(), ignored) {
         Ok(parsed) => parsed,
         Err(error) => {
-            let Some(line) = flags::one_line(&error) else { error.exit() };
+            let Some(line) = flags::one_line(&error) else {
+                error.exit()
+            };
             eprintln!("{line}");
             return ExitCode::from(USAGE_ERROR);
         }
@@ -137,7 +146,12 @@ async fn until_signalled(
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping");
-    let elections: Vec<_> = process.elections.lock().iter().filter_map(Weak::upgrade).collect();
+    let elections: Vec<_> = process
+        .elections
+        .lock()
+        .iter()
+        .filter_map(Weak::upgrade)
+        .collect();
     drop(program);
     futures::future::join_all(elections.iter().map(|election| election.release())).await;
     Ok(())

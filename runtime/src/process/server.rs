@@ -47,8 +47,10 @@ impl Tls {
     /// For gRPC, with a folder's `tls.crt` and `tls.key`, to callers whose certificates its `ca.crt` signed.
     /// All three may be replaced.
     pub fn mutual(folder: &Path) -> anyhow::Result<Self> {
-        let (files, path) =
-            (Files::load(&folder.join("tls.crt"), &folder.join("tls.key"))?, folder.join("ca.crt"));
+        let (files, path) = (
+            Files::load(&folder.join("tls.crt"), &folder.join("tls.key"))?,
+            folder.join("ca.crt"),
+        );
         let mut trusted = certificates(&path)?;
         let config =
             RustlsConfig::from_config(trusting(&trusted, files.clone()).context("cannot use ca.crt")?);
@@ -72,7 +74,13 @@ impl Tls {
     pub fn self_signed(oldest: TlsVersion) -> anyhow::Result<Self> {
         let made = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
         let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-        Self::new(Arc::new(SingleCertAndKey::from(certified(vec![made.cert.der().clone()], key)?)), oldest)
+        Self::new(
+            Arc::new(SingleCertAndKey::from(certified(
+                vec![made.cert.der().clone()],
+                key,
+            )?)),
+            oldest,
+        )
     }
 
     fn new(certificates: Arc<dyn ResolvesServerCert>, oldest: TlsVersion) -> anyhow::Result<Self> {
@@ -90,7 +98,9 @@ impl Tls {
 
 fn trusting(authorities: &[CertificateDer<'static>], files: Arc<Files>) -> anyhow::Result<Arc<ServerConfig>> {
     let (mut roots, crypto) = (RootCertStore::empty(), Arc::new(crypto::provider()));
-    authorities.iter().try_for_each(|authority| roots.add(authority.clone()))?;
+    authorities
+        .iter()
+        .try_for_each(|authority| roots.add(authority.clone()))?;
     let mut config = ServerConfig::builder_with_provider(crypto.clone())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(WebPkiClientVerifier::builder_with_provider(roots.into(), crypto).build()?)
@@ -147,7 +157,11 @@ struct Files {
 impl Files {
     fn load(certificate: &Path, key: &Path) -> anyhow::Result<Arc<Self>> {
         let last_good = Mutex::new(load(certificate, key)?);
-        Ok(Arc::new(Self { certificate: certificate.into(), key: key.into(), last_good }))
+        Ok(Arc::new(Self {
+            certificate: certificate.into(),
+            key: key.into(),
+            last_good,
+        }))
     }
 }
 

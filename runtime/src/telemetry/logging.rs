@@ -27,8 +27,14 @@ pub struct LogFlags {
 impl LogFlags {
     pub(crate) fn init(&self, traces: Option<&SdkTracerProvider>) {
         // Libraries stay silent at every level: kube logs whole responses, Secrets included.
-        let level = if self.verbosity >= 4 { Level::DEBUG } else { Level::INFO };
-        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let level = if self.verbosity >= 4 {
+            Level::DEBUG
+        } else {
+            Level::INFO
+        };
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_target(false);
         let lines = match self.logging_format {
             Format::Text => lines.boxed(),
             Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
@@ -36,7 +42,9 @@ impl LogFlags {
         // A span that never ends, such as a tenant's, would gather events for ever.
         let is_traced = filter_fn(|span| span.target().starts_with("capkv") && span.name() != "tenant");
         let spans = traces.map(|provider| {
-            tracing_opentelemetry::layer().with_tracer(provider.tracer("capkv")).with_filter(is_traced)
+            tracing_opentelemetry::layer()
+                .with_tracer(provider.tracer("capkv"))
+                .with_filter(is_traced)
         });
         tracing_subscriber::registry()
             .with(lines.with_filter(Targets::new().with_target("capkv", level)))

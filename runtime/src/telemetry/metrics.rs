@@ -60,7 +60,9 @@ impl Durations {
     }
 
     pub fn observe(&self, labels: &[Label], duration: Duration) {
-        self.0.get_or_create(&labels.into()).observe(duration.as_secs_f64());
+        self.0
+            .get_or_create(&labels.into())
+            .observe(duration.as_secs_f64());
     }
 }
 

@@ -17,10 +17,17 @@ const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
 pub fn start(program: &str) -> anyhow::Result<Option<SdkTracerProvider>> {
     let (endpoint, exporter) = (exporter_setting("ENDPOINT"), setting("OTEL_TRACES_EXPORTER"));
     let is_disabled = setting("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    if is_disabled || exporter.as_deref().map_or(endpoint.is_none(), |name| name == "none") {
+    if is_disabled
+        || exporter
+            .as_deref()
+            .map_or(endpoint.is_none(), |name| name == "none")
+    {
         return Ok(None);
     }
-    ensure!(exporter.is_none_or(|name| name == "otlp"), "OTEL_TRACES_EXPORTER must be otlp or none");
+    ensure!(
+        exporter.is_none_or(|name| name == "otlp"),
+        "OTEL_TRACES_EXPORTER must be otlp or none"
+    );
     ensure!(
         exporter_setting("PROTOCOL").is_none_or(|name| name == "grpc"),
         "OTEL_EXPORTER_OTLP_PROTOCOL must be grpc"
@@ -29,7 +36,10 @@ pub fn start(program: &str) -> anyhow::Result<Option<SdkTracerProvider>> {
     if endpoint.is_some_and(|url| !url.starts_with("http://")) {
         builder = builder.with_tls_config(tls()?);
     }
-    let exporter = Complaining { inner: builder.build()?, is_failing: AtomicBool::new(false) };
+    let exporter = Complaining {
+        inner: builder.build()?,
+        is_failing: AtomicBool::new(false),
+    };
     let mut resource =
         Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
     let is_named = setting("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|all| all.contains("service.name="));
@@ -37,7 +47,10 @@ pub fn start(program: &str) -> anyhow::Result<Option<SdkTracerProvider>> {
         resource = resource.with_service_name(program.to_owned());
     }
     Ok(Some(
-        SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build(),
+        SdkTracerProvider::builder()
+            .with_resource(resource.build())
+            .with_batch_exporter(exporter)
+            .build(),
     ))
 }
 
@@ -81,7 +94,10 @@ struct Complaining {
 impl SpanExporter for Complaining {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let outcome = self.inner.export(batch).await;
-        if let (false, Err(error)) = (self.is_failing.swap(outcome.is_err(), Ordering::Relaxed), &outcome) {
+        if let (false, Err(error)) = (
+            self.is_failing.swap(outcome.is_err(), Ordering::Relaxed),
+            &outcome,
+        ) {
             tracing::warn!(error = error.to_string(), "cannot export traces");
         }
         outcome

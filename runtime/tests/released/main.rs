@@ -2,7 +2,12 @@
 //!
 //! Add to it at a release, and never take anything out.
 
-#![allow(dead_code, deprecated, unused_imports, reason = "naming an item is the whole test")]
+#![allow(
+    dead_code,
+    deprecated,
+    unused_imports,
+    reason = "naming an item is the whole test"
+)]
 
 mod api;
 mod runtime;

@@ -56,7 +56,9 @@ enum Edit {
 /// `check` panics on a fault, and returns whether the parser accepted the input. It must accept every sample
 /// and some damaged ones, or the fuzzer would be testing only a first refusal.
 pub fn run(samples: &[&str], check: impl Fn(&[u8]) -> bool) {
-    samples.iter().for_each(|sample| assert!(check(sample.as_bytes()), "refused the sample {sample:?}"));
+    samples
+        .iter()
+        .for_each(|sample| assert!(check(sample.as_bytes()), "refused the sample {sample:?}"));
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().expect("a number"));
     let (cases, seed): (u32, _) = (setting("CAPKV_FUZZ_CASES", 2000), setting("CAPKV_FUZZ_SEED", 1));
     let config = Config {
@@ -72,7 +74,10 @@ pub fn run(samples: &[&str], check: impl Fn(&[u8]) -> bool) {
         (1..60_usize, any::<Index>(), any::<Index>())
             .prop_map(|(length, sample, at)| Edit::Splice(length, sample, at)),
     ];
-    let inputs = (any::<Index>(), prop::collection::vec((any::<Index>(), edit), 1..5));
+    let inputs = (
+        any::<Index>(),
+        prop::collection::vec((any::<Index>(), edit), 1..5),
+    );
     let accepted = Cell::new(0);
     let outcome = TestRunner::new(config).run(
         &inputs.prop_map(|(sample, edits)| damaged(samples, sample, edits)),
@@ -82,7 +87,11 @@ pub fn run(samples: &[&str], check: impl Fn(&[u8]) -> bool) {
         },
     );
     outcome.unwrap_or_else(|failure| panic!("seed {seed}: {failure}"));
-    assert!(accepted.get() > cases / 200, "only {} of {cases} inputs were accepted", accepted.get());
+    assert!(
+        accepted.get() > cases / 200,
+        "only {} of {cases} inputs were accepted",
+        accepted.get()
+    );
 }
 
 struct Input(Vec<u8>);
@@ -102,7 +111,14 @@ fn damaged(samples: &[&str], sample: Index, edits: Vec<(Index, Edit)>) -> Input 
             Edit::Remove(length) => (bytes.len().min(at + length), Vec::new()),
             Edit::Splice(length, sample, from) => {
                 let source = sample.get(samples).bytes();
-                (at, source.clone().skip(from.index(source.len())).take(length).collect())
+                (
+                    at,
+                    source
+                        .clone()
+                        .skip(from.index(source.len()))
+                        .take(length)
+                        .collect(),
+                )
             }
         };
         bytes.splice(at..end, new);

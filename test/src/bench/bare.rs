@@ -21,12 +21,19 @@ pub async fn ccm(stage: &Stage) -> Result<DropGuard> {
 
 /// Like the programs, it has a thread of its own and a ServiceAccount whose requests are logged.
 async fn start(stage: &Stage, work: fn(Api, Api) -> Vec<Task>) -> Result<DropGuard> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (management, tenant) =
-        (unlimited(&stage.management, WORK).await?, unlimited(&stage.tenant, "default").await?);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let (management, tenant) = (
+        unlimited(&stage.management, WORK).await?,
+        unlimited(&stage.tenant, "default").await?,
+    );
     let connect = |path: &str, namespace: &str| {
         let config = kube::Config::try_from(kube::config::Kubeconfig::read_from(path)?)?;
-        anyhow::Ok(Api { client: config.try_into()?, namespace: namespace.into() })
+        anyhow::Ok(Api {
+            client: config.try_into()?,
+            namespace: namespace.into(),
+        })
     };
     let tasks = {
         let _on_its_thread = runtime.enter();
@@ -45,7 +52,13 @@ fn make_machines(api: Api, tenant: Api) -> Vec<Task> {
     let nodes = tenant.within("");
     let (creating, finishing) = (api.clone(), api.clone());
     vec![
-        once_each(&api, KV_MACHINE, |_| true, AT_ONCE, move |machine| create_vm(creating.clone(), machine)),
+        once_each(
+            &api,
+            KV_MACHINE,
+            |_| true,
+            AT_ONCE,
+            move |machine| create_vm(creating.clone(), machine),
+        ),
         once_each(&api, VMI, is_ready, AT_ONCE, move |vmi| {
             finish_machine(finishing.clone(), nodes.clone(), vmi)
         }),
@@ -54,15 +67,23 @@ fn make_machines(api: Api, tenant: Api) -> Vec<Task> {
 
 async fn create_vm(api: Api, machine: Value) -> Result<()> {
     let name = name(&machine);
-    api.patch(KV_MACHINE, name, json!({ "metadata": { "finalizers": ["bench.test/bare"] } })).await?;
+    api.patch(
+        KV_MACHINE,
+        name,
+        json!({ "metadata": { "finalizers": ["bench.test/bare"] } }),
+    )
+    .await?;
     api.create(
         SECRET,
         &format!("{name}-userdata"),
         json!({ "data": { "userdata": encode(super::machines::user_data()) } }),
     )
     .await?;
-    api.create(VM, name, machine["spec"]["virtualMachineTemplate"].clone()).await?;
-    api.patch_status(KV_MACHINE, name, readiness(false)).await.map(drop)
+    api.create(VM, name, machine["spec"]["virtualMachineTemplate"].clone())
+        .await?;
+    api.patch_status(KV_MACHINE, name, readiness(false))
+        .await
+        .map(drop)
 }
 
 async fn finish_machine(api: Api, nodes: Api, vmi: Value) -> Result<()> {
@@ -93,10 +114,20 @@ fn make_mirrors(infra: Api, tenant: Api) -> Vec<Task> {
 
 async fn create_mirror((tenant, infra): (Api, Api), service: Value) -> Result<()> {
     let (name, node_port) = (name(&service), &service["spec"]["ports"][0]["nodePort"]);
-    tenant.patch(SERVICE, name, json!({ "metadata": { "finalizers": ["bench.test/bare"] } })).await?;
+    tenant
+        .patch(
+            SERVICE,
+            name,
+            json!({ "metadata": { "finalizers": ["bench.test/bare"] } }),
+        )
+        .await?;
     let spec = json!({ "type": "LoadBalancer", "ports": [{ "port": 80, "targetPort": node_port }] });
     infra
-        .create(SERVICE, name, json!({ "metadata": { "labels": { SERVICE_NAME: name } }, "spec": spec }))
+        .create(
+            SERVICE,
+            name,
+            json!({ "metadata": { "labels": { SERVICE_NAME: name } }, "spec": spec }),
+        )
         .await?;
     let endpoints = ["192.0.2.1", "192.0.2.2", "192.0.2.3"].map(|ip| json!({ "addresses": [ip] }));
     let slice = json!({ "addressType": "IPv4", "ports": [{ "port": node_port }], "endpoints": endpoints });
@@ -105,7 +136,11 @@ async fn create_mirror((tenant, infra): (Api, Api), service: Value) -> Result<()
 
 async fn publish(tenant: Api, mirror: Value) -> Result<()> {
     tenant
-        .patch_status(SERVICE, text(&mirror["metadata"]["labels"][SERVICE_NAME]), mirror["status"].clone())
+        .patch_status(
+            SERVICE,
+            text(&mirror["metadata"]["labels"][SERVICE_NAME]),
+            mirror["status"].clone(),
+        )
         .await
         .map(drop)
 }

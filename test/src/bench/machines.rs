@@ -32,7 +32,10 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
     };
     stage.cluster("c", json!({})).await?;
     if program.is_some() {
-        stage.api.until(KV_CLUSTER, "c", |cluster| cluster["status"]["ready"] == true).await?;
+        stage
+            .api
+            .until(KV_CLUSTER, "c", |cluster| cluster["status"]["ready"] == true)
+            .await?;
     }
     let mut times = Vec::new();
     for index in 0..contender.samples() {
@@ -43,12 +46,22 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
     }
     column.add_median("VMI ready to machine provisioned", times);
 
-    many(COUNT, async |index| add_owner(&stage.api, &format!("bulk-{index}")).await).await?;
+    many(COUNT, async |index| {
+        add_owner(&stage.api, &format!("bulk-{index}")).await
+    })
+    .await?;
     stage.take_requests()?;
     let start = Instant::now();
-    many(COUNT, async |index| add_machine(&stage.api, &format!("bulk-{index}")).await).await?;
+    many(COUNT, async |index| {
+        add_machine(&stage.api, &format!("bulk-{index}")).await
+    })
+    .await?;
     let end = provisioned.of_all("bulk", COUNT).await?;
-    column.add(&format!("{COUNT} machines at once"), (end - start).as_secs_f64(), "s");
+    column.add(
+        &format!("{COUNT} machines at once"),
+        (end - start).as_secs_f64(),
+        "s",
+    );
     let Some(program) = program else { return Ok(()) };
     let requests = match contender {
         Contender::Capkv => stage.take_requests_until_quiet().await?,
@@ -67,7 +80,11 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
     tokio::time::sleep(IDLE_TIME / 4).await;
     stage.take_requests()?;
     tokio::time::sleep(IDLE_TIME).await;
-    column.add("Idle requests per minute", stage.take_requests()?.len() as f64, "");
+    column.add(
+        "Idle requests per minute",
+        stage.take_requests()?.len() as f64,
+        "",
+    );
     Ok(())
 }
 
@@ -107,7 +124,11 @@ async fn go(stage: &Stage, program: &std::path::Path, tuning: Tuning) -> Result<
         } else {
             "--concurrency=50 --kube-api-qps=5000 --kube-api-burst=5000"
         },
-        if tuning == Tuning::Resyncing { "--sync-period=1s" } else { "" },
+        if tuning == Tuning::Resyncing {
+            "--sync-period=1s"
+        } else {
+            ""
+        },
     );
     Daemon::start("go-provider", &mut command(program, &arguments))
 }
@@ -124,9 +145,13 @@ pub fn user_data() -> String {
 pub async fn add_owner(api: &Api, name: &str) -> Result<()> {
     api.create_secret(name, "value", user_data()).await?;
     let spec = machine_spec("c", name, json!({ "dataSecretName": name }));
-    api.create(MACHINE, name, json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": spec }))
-        .await
-        .map(drop)
+    api.create(
+        MACHINE,
+        name,
+        json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": spec }),
+    )
+    .await
+    .map(drop)
 }
 
 pub async fn add_machine(api: &Api, name: &str) -> Result<()> {
@@ -135,5 +160,7 @@ pub async fn add_machine(api: &Api, name: &str) -> Result<()> {
         "virtualMachineTemplate": { "spec": vm_specs::with([vm_specs::node()]) },
     });
     let metadata = json!({ "labels": { CLUSTER_NAME: "c" }, "ownerReferences": owned_by(&api.get(MACHINE, name).await?) });
-    api.create(KV_MACHINE, name, json!({ "metadata": metadata, "spec": spec })).await.map(drop)
+    api.create(KV_MACHINE, name, json!({ "metadata": metadata, "spec": spec }))
+        .await
+        .map(drop)
 }

@@ -16,7 +16,12 @@ use report::Table;
 
 #[derive(clap::Args)]
 pub struct Options {
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "machines,services,scale")]
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "machines,services,scale"
+    )]
     only: Vec<Part>,
     /// The binary of cluster-api-provider-kubevirt
     #[arg(long)]
@@ -54,9 +59,12 @@ enum Tuning {
 
 impl Contender {
     fn all(go: Option<&PathBuf>, tunings: &[Tuning]) -> Vec<Self> {
-        let go = go
-            .into_iter()
-            .flat_map(|program| tunings.iter().map(|&tuning| Self::Go { program: program.clone(), tuning }));
+        let go = go.into_iter().flat_map(|program| {
+            tunings.iter().map(|&tuning| Self::Go {
+                program: program.clone(),
+                tuning,
+            })
+        });
         [Self::Capkv, Self::Bare].into_iter().chain(go).collect()
     }
 
@@ -64,9 +72,17 @@ impl Contender {
         match self {
             Self::Capkv => "capkv",
             Self::Bare => "Bare client",
-            Self::Go { tuning: Tuning::None, .. } => "Go as shipped",
-            Self::Go { tuning: Tuning::Tuned, .. } => "Go tuned",
-            Self::Go { tuning: Tuning::Resyncing, .. } => "Go resyncing",
+            Self::Go {
+                tuning: Tuning::None, ..
+            } => "Go as shipped",
+            Self::Go {
+                tuning: Tuning::Tuned,
+                ..
+            } => "Go tuned",
+            Self::Go {
+                tuning: Tuning::Resyncing,
+                ..
+            } => "Go resyncing",
         }
     }
 
@@ -78,8 +94,15 @@ impl Contender {
 
 pub async fn run(options: Options) -> Result<()> {
     let schemas = if upstream().is_some() { "real" } else { "minimal" };
-    let build = if cfg!(debug_assertions) { "DEBUG" } else { "release" };
-    println!("{} cores, {schemas} schemas, {build} builds", std::thread::available_parallelism()?);
+    let build = if cfg!(debug_assertions) {
+        "DEBUG"
+    } else {
+        "release"
+    };
+    println!(
+        "{} cores, {schemas} schemas, {build} builds",
+        std::thread::available_parallelism()?
+    );
     for part in options.only {
         let mut table = Table::default();
         match part {

@@ -29,9 +29,17 @@ impl Table {
 impl Column<'_> {
     pub fn add(&mut self, work: &str, figure: f64, unit: &'static str) {
         let Table { titles, rows } = self.0;
-        eprintln!("{}: {work}: {}", titles[titles.len() - 1], with_unit(figure, unit));
+        eprintln!(
+            "{}: {work}: {}",
+            titles[titles.len() - 1],
+            with_unit(figure, unit)
+        );
         let index = rows.iter().position(|row| row.work == work).unwrap_or_else(|| {
-            rows.push(Row { work: work.into(), unit, figures: Vec::new() });
+            rows.push(Row {
+                work: work.into(),
+                unit,
+                figures: Vec::new(),
+            });
             rows.len() - 1
         });
         rows[index].figures.resize(titles.len() - 1, None);
@@ -47,7 +55,12 @@ impl Column<'_> {
 /// Each other column also says what share of its figure the first column's is.
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "| Work | {} |\n|---|{}", self.titles.join(" | "), "---|".repeat(self.titles.len()))?;
+        writeln!(
+            f,
+            "| Work | {} |\n|---|{}",
+            self.titles.join(" | "),
+            "---|".repeat(self.titles.len())
+        )?;
         for Row { work, unit, figures } in &self.rows {
             write!(f, "| {work} |")?;
             for column in 0..self.titles.len() {

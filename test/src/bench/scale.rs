@@ -57,34 +57,62 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
     let (made, _third_watch) = Moments::watch(api, VM, |_| true);
     stage.cluster("c", json!({})).await?;
     machines::add_owner(api, "last").await?;
-    many(PROBES, async |index| machines::add_owner(api, &format!("probe-{index}")).await).await?;
-    many(PROBES, async |index| machines::add_machine(api, &format!("probe-{index}")).await).await?;
-    many(MACHINES, async |index| machines::add_owner(api, &format!("bulk-{index}")).await).await?;
+    many(PROBES, async |index| {
+        machines::add_owner(api, &format!("probe-{index}")).await
+    })
+    .await?;
+    many(PROBES, async |index| {
+        machines::add_machine(api, &format!("probe-{index}")).await
+    })
+    .await?;
+    many(MACHINES, async |index| {
+        machines::add_owner(api, &format!("bulk-{index}")).await
+    })
+    .await?;
     stage.take_requests_until_quiet().await?;
 
     let start = Instant::now();
     let probes = async {
         let mut slowest = Duration::ZERO;
         for index in 0..PROBES {
-            stage.booted.of(&format!("bulk-{}", index * MACHINES / PROBES)).await?;
+            stage
+                .booted
+                .of(&format!("bulk-{}", index * MACHINES / PROBES))
+                .await?;
             let name = format!("probe-{index}");
-            api.patch(VMI, &name, json!({ "status": readiness(false) })).await?;
+            api.patch(VMI, &name, json!({ "status": readiness(false) }))
+                .await?;
             let changed = Instant::now();
             slowest = slowest.max(down.of(&name).await? - changed);
         }
         Ok(slowest)
     };
     let bulk_and_one_more = async {
-        many(MACHINES, async |index| machines::add_machine(api, &format!("bulk-{index}")).await).await?;
+        many(MACHINES, async |index| {
+            machines::add_machine(api, &format!("bulk-{index}")).await
+        })
+        .await?;
         machines::add_machine(api, "last").await?;
         let added = Instant::now();
         anyhow::Ok(made.of("last").await? - added)
     };
     let (slowest, wait) = tokio::try_join!(probes, bulk_and_one_more)?;
     let end = provisioned.of_all("bulk", MACHINES).await?;
-    column.add(&format!("{MACHINES} machines at once"), (end - start).as_secs_f64(), "s");
-    column.add("… the slowest change to another machine meanwhile", slowest.as_secs_f64() * 1000.0, "ms");
-    column.add("… one more machine, added behind them, until it has a VM", wait.as_secs_f64() * 1000.0, "ms");
+    column.add(
+        &format!("{MACHINES} machines at once"),
+        (end - start).as_secs_f64(),
+        "s",
+    );
+    column.add(
+        "… the slowest change to another machine meanwhile",
+        slowest.as_secs_f64() * 1000.0,
+        "ms",
+    );
+    column.add(
+        "… one more machine, added behind them, until it has a VM",
+        wait.as_secs_f64() * 1000.0,
+        "ms",
+    );
     column.add(
         "… API requests per machine",
         machines::per_machine(&stage.take_requests_until_quiet().await?, MACHINES),
@@ -107,11 +135,16 @@ async fn many_machines(column: &mut Column<'_>) -> Result<()> {
 
     relay.reset();
     // A change that the provider answers shows that it is watching again.
-    api.patch(VMI, "last", json!({ "status": readiness(false) })).await?;
+    api.patch(VMI, "last", json!({ "status": readiness(false) }))
+        .await?;
     down.of("last").await?;
     let mut reads = stage.take_requests_until_quiet().await?;
     reads.retain(|request| !request.is_write());
-    column.add("… lists and reads after its connection is reset", reads.len() as f64, "");
+    column.add(
+        "… lists and reads after its connection is reset",
+        reads.len() as f64,
+        "",
+    );
     Ok(())
 }
 
@@ -125,7 +158,11 @@ async fn many_services(column: &mut Column<'_>) -> Result<()> {
     let ccm = services::capkv(&stage).await?;
     services::time_one(&stage, &served, "first").await?;
     let time = services::time_many(&stage, &served, "bulk", SERVICES - 1).await?;
-    column.add(&format!("{SERVICES} Services at once, over {NODES} nodes"), time.as_secs_f64(), "s");
+    column.add(
+        &format!("{SERVICES} Services at once, over {NODES} nodes"),
+        time.as_secs_f64(),
+        "s",
+    );
     stage.take_requests_until_quiet().await?;
     let (memory, time) = ccm.usage()?;
     column.add("… CCM peak memory", memory, "MiB");
@@ -133,26 +170,52 @@ async fn many_services(column: &mut Column<'_>) -> Result<()> {
 
     services::add_worker(&stage, NODES).await?;
     stage.take_requests_until_quiet().await?;
-    column.add("… slices once there is one more node", stage.api.list(SLICE, "").await?.len() as f64, "");
-    stage.tenant.api.patch_status(NODE, "worker-0", readiness(false)).await?;
-    column.add("… writes when one node then fails", writes(&stage.take_requests_until_quiet().await?), "");
+    column.add(
+        "… slices once there is one more node",
+        stage.api.list(SLICE, "").await?.len() as f64,
+        "",
+    );
+    stage
+        .tenant
+        .api
+        .patch_status(NODE, "worker-0", readiness(false))
+        .await?;
+    column.add(
+        "… writes when one node then fails",
+        writes(&stage.take_requests_until_quiet().await?),
+        "",
+    );
 
     let is_edited = |service: &Value| service["spec"]["ports"][0]["port"] == 81;
     let (edited, _other_watch) = Moments::watch(&stage.api, SERVICE, is_edited);
     let tenant = stage.tenant.api.within("default");
     stage.take_requests_until_quiet().await?;
-    stage.tenant.api.patch_status(NODE, "worker-0", readiness(true)).await?;
+    stage
+        .tenant
+        .api
+        .patch_status(NODE, "worker-0", readiness(true))
+        .await?;
     let (mut slowest_new, mut slowest_edit) = (Duration::ZERO, Duration::ZERO);
     for index in 0..PROBES {
         slowest_new = slowest_new.max(services::time_one(&stage, &served, &format!("probe-{index}")).await?);
         let old = format!("bulk-{}", SERVICES / 2 + index);
-        let service = tenant.patch(SERVICE, &old, json!({ "spec": { "ports": [{ "port": 81 }] } })).await?;
+        let service = tenant
+            .patch(SERVICE, &old, json!({ "spec": { "ports": [{ "port": 81 }] } }))
+            .await?;
         let changed = Instant::now();
         slowest_edit =
             slowest_edit.max(edited.of(&mirror(text(&service["metadata"]["uid"]))).await? - changed);
     }
-    column.add("… the slowest new Service while that node returns", slowest_new.as_secs_f64() * 1000.0, "ms");
-    column.add("… the slowest edit of a Service meanwhile", slowest_edit.as_secs_f64() * 1000.0, "ms");
+    column.add(
+        "… the slowest new Service while that node returns",
+        slowest_new.as_secs_f64() * 1000.0,
+        "ms",
+    );
+    column.add(
+        "… the slowest edit of a Service meanwhile",
+        slowest_edit.as_secs_f64() * 1000.0,
+        "ms",
+    );
     stage.take_requests_until_quiet().await?;
 
     drop(ccm);
@@ -171,7 +234,15 @@ async fn many_services(column: &mut Column<'_>) -> Result<()> {
 async fn many_tenants(column: &mut Column<'_>) -> Result<()> {
     let stage = Stage::start().await?;
     many(3, async |index| {
-        stage.tenant.api.create(NODE, &format!("node-{index}"), json!({ "status": readiness(true) })).await
+        stage
+            .tenant
+            .api
+            .create(
+                NODE,
+                &format!("node-{index}"),
+                json!({ "status": readiness(true) }),
+            )
+            .await
     })
     .await?;
     let _provider = machines::capkv(&stage).await?;
@@ -189,13 +260,20 @@ async fn many_tenants(column: &mut Column<'_>) -> Result<()> {
                 json!({ "labels": { "capk.cluster.x-k8s.io/cloud-controller": "fleet" } }),
             )
             .await?;
-        until("one more tenant to be served", || fleet.log().matches(" started ").count() == count).await?;
+        until("one more tenant to be served", || {
+            fleet.log().matches(" started ").count() == count
+        })
+        .await?;
         if count == 1 {
             with_one = fleet.usage()?.0;
         }
     }
     let each = (fleet.usage()?.0 - with_one) / (TENANTS - 1) as f64;
-    column.add(&format!("Memory for each of {TENANTS} idle tenants of a fleet"), each, "MiB");
+    column.add(
+        &format!("Memory for each of {TENANTS} idle tenants of a fleet"),
+        each,
+        "MiB",
+    );
     Ok(())
 }
 
@@ -212,11 +290,18 @@ async fn unrelated_objects(column: &mut Column<'_>) -> Result<()> {
     other.create(SERVICE_ACCOUNT, "default", json!({})).await?;
     let pod = json!({ "spec": { "containers": [{ "name": "a", "image": "a" }] } });
     let vm = json!({ "spec": vm_specs::with([json!({ "runStrategy": "Halted" })]) });
-    for (kind, object) in
-        [(SECRET, json!({ "stringData": { "value": machines::user_data() } })), (POD, pod), (VM, vm)]
-    {
-        many(UNRELATED, async |index| other.create(kind, &format!("o-{index}"), object.clone()).await)
-            .await?;
+    for (kind, object) in [
+        (
+            SECRET,
+            json!({ "stringData": { "value": machines::user_data() } }),
+        ),
+        (POD, pod),
+        (VM, vm),
+    ] {
+        many(UNRELATED, async |index| {
+            other.create(kind, &format!("o-{index}"), object.clone()).await
+        })
+        .await?;
     }
     let restarted = machines::capkv(&stage).await?;
     until_started(&restarted).await?;

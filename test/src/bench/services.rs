@@ -35,7 +35,10 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
                 ("", "")
             };
             let infra = unlimited(&stage.management, WORK).await?;
-            (Some(start(&stage, program, &infra, config, arguments).await?), None)
+            (
+                Some(start(&stage, program, &infra, config, arguments).await?),
+                None,
+            )
         }
     };
     time_one(&stage, &served, "first").await?;
@@ -62,7 +65,11 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
 /// Makes running workers, and watches for Services to get their addresses.
 pub async fn prepare(stage: &Stage, workers: usize) -> Result<(Moments, Task)> {
     many(workers, async |index| add_worker(stage, index).await).await?;
-    Ok(Moments::watch(&stage.tenant.api.within("default"), SERVICE, |service| !ingress(service).is_empty()))
+    Ok(Moments::watch(
+        &stage.tenant.api.within("default"),
+        SERVICE,
+        |service| !ingress(service).is_empty(),
+    ))
 }
 
 pub async fn add_worker(stage: &Stage, index: usize) -> Result<()> {
@@ -76,7 +83,14 @@ pub async fn add_worker(stage: &Stage, index: usize) -> Result<()> {
 }
 
 pub async fn capkv(stage: &Stage) -> Result<Daemon> {
-    start(stage, &sandbox::built("capkv-ccm"), &stage.account(WORK, "ccm").await?, "", "").await
+    start(
+        stage,
+        &sandbox::built("capkv-ccm"),
+        &stage.account(WORK, "ccm").await?,
+        "",
+        "",
+    )
+    .await
 }
 
 async fn start(stage: &Stage, program: &Path, infra: &str, config: &str, arguments: &str) -> Result<Daemon> {
@@ -100,11 +114,20 @@ pub async fn time_one(stage: &Stage, served: &Moments, name: &str) -> Result<Dur
 
 pub async fn time_many(stage: &Stage, served: &Moments, prefix: &str, count: usize) -> Result<Duration> {
     let start = Instant::now();
-    many(count, async |index| expose(stage, &format!("{prefix}-{index}")).await).await?;
+    many(count, async |index| {
+        expose(stage, &format!("{prefix}-{index}")).await
+    })
+    .await?;
     Ok(served.of_all(prefix, count).await? - start)
 }
 
 async fn expose(stage: &Stage, name: &str) -> Result<()> {
     let service = json!({ "spec": { "type": "LoadBalancer", "ports": [{ "port": 80 }] } });
-    stage.tenant.api.within("default").create(SERVICE, name, service).await.map(drop)
+    stage
+        .tenant
+        .api
+        .within("default")
+        .create(SERVICE, name, service)
+        .await
+        .map(drop)
 }

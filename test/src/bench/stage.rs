@@ -57,10 +57,14 @@ impl Request {
 impl Stage {
     pub async fn start() -> Result<Self> {
         let (management, tenant) = tokio::try_join!(audited("management"), audited("tenant"))?;
-        management.install(&[&CLUSTER_API[..], &KUBEVIRT].concat()).await?;
+        management
+            .install(&[&CLUSTER_API[..], &KUBEVIRT].concat())
+            .await?;
         management.namespace(PROVIDER_NAMESPACE).await?;
         for part in ["crd", "provider", "fleet"] {
-            management.apply_kustomization(&format!("config/{part}"), PROVIDER_NAMESPACE).await?;
+            management
+                .apply_kustomization(&format!("config/{part}"), PROVIDER_NAMESPACE)
+                .await?;
         }
         management.api.create(NODE, HOST, json!({})).await?;
         let api = management.namespace(WORK).await?;
@@ -92,7 +96,13 @@ impl Stage {
                 .map(drop)
             }
         });
-        Ok(Self { management, tenant, api, booted, _stand_ins: [kubevirt, allocator] })
+        Ok(Self {
+            management,
+            tenant,
+            api,
+            booted,
+            _stand_ins: [kubevirt, allocator],
+        })
     }
 
     /// Makes a Cluster as Cluster API has it once its control plane runs.
@@ -100,15 +110,27 @@ impl Stage {
         let api = &self.api;
         let spec = json!({ "infrastructureRef": reference(KV_CLUSTER, name), "controlPlaneEndpoint": { "host": "api.test", "port": 6443 } });
         let cluster = api.create(CLUSTER, name, json!({ "spec": spec })).await?;
-        api.create(KV_CLUSTER, name, json!({ "metadata": part_of(&cluster), "spec": {} })).await?;
+        api.create(
+            KV_CLUSTER,
+            name,
+            json!({ "metadata": part_of(&cluster), "spec": {} }),
+        )
+        .await?;
         let kubeconfig = std::fs::read(unlimited(&self.tenant, "default").await?)?;
-        api.create_secret(&format!("{name}-kubeconfig"), "value", kubeconfig).await?;
+        api.create_secret(&format!("{name}-kubeconfig"), "value", kubeconfig)
+            .await?;
         let progress = json!({ "infrastructureProvisioned": true, "controlPlaneInitialized": true });
         let reached = |kind| json!({ "type": kind, "status": "True", "reason": "Ready", "message": "", "lastTransitionTime": jiff::Timestamp::now() });
         let conditions = ["InfrastructureReady", "ControlPlaneInitialized"].map(reached);
-        api.patch_status(CLUSTER, name, json!({ "initialization": progress, "conditions": conditions }))
-            .await?;
-        api.patch(CLUSTER, name, json!({ "metadata": metadata })).await.map(drop)
+        api.patch_status(
+            CLUSTER,
+            name,
+            json!({ "initialization": progress, "conditions": conditions }),
+        )
+        .await?;
+        api.patch(CLUSTER, name, json!({ "metadata": metadata }))
+            .await
+            .map(drop)
     }
 
     /// The path of a kubeconfig for an account of `config/`.
@@ -193,12 +215,25 @@ async fn boot(api: Api, nodes: Api, booted: Moments, vm: Value) -> Result<()> {
     let mut vmi = vm["spec"]["template"].clone();
     vmi["status"] = json!({ "phase": "Scheduling" });
     api.create(VMI, name(&vm), vmi).await?;
-    api.patch_status(VM, name(&vm), json!({ "created": true, "printableStatus": "Starting" })).await?;
+    api.patch_status(
+        VM,
+        name(&vm),
+        json!({ "created": true, "printableStatus": "Starting" }),
+    )
+    .await?;
     tokio::time::sleep(BOOT_TIME).await;
-    nodes.create(NODE, name(&vm), json!({ "status": readiness(true) })).await?;
+    nodes
+        .create(NODE, name(&vm), json!({ "status": readiness(true) }))
+        .await?;
     booted.note(name(&vm));
     api.patch(VMI, name(&vm), json!({ "status": running() })).await?;
-    api.patch_status(VM, name(&vm), json!({ "ready": true, "printableStatus": "Running" })).await.map(drop)
+    api.patch_status(
+        VM,
+        name(&vm),
+        json!({ "ready": true, "printableStatus": "Running" }),
+    )
+    .await
+    .map(drop)
 }
 
 pub fn readiness(is_ready: bool) -> Value {
@@ -215,7 +250,11 @@ pub fn running() -> Value {
 
 /// Does `work` for each number below `count`, a few at a time.
 pub async fn many<T, F: Future<Output = Result<T>>>(count: usize, work: impl Fn(usize) -> F) -> Result<()> {
-    stream::iter(0..count).map(work).buffer_unordered(AT_ONCE).try_for_each(async |_| Ok(())).await
+    stream::iter(0..count)
+        .map(work)
+        .buffer_unordered(AT_ONCE)
+        .try_for_each(async |_| Ok(()))
+        .await
 }
 
 fn changes(api: &Api, kind: Kind) -> impl Stream<Item = Value> + use<> {
@@ -223,14 +262,19 @@ fn changes(api: &Api, kind: Kind) -> impl Stream<Item = Value> + use<> {
     let resource =
         ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind.name), &kind.plural());
     let watched = kube::Api::<DynamicObject>::namespaced_with(api.client.clone(), &api.namespace, &resource);
-    watcher(watched, watcher::Config::default()).default_backoff().applied_objects().filter_map(
-        async |object| {
-            let DynamicObject { mut metadata, mut data, .. } = object.ok()?;
+    watcher(watched, watcher::Config::default())
+        .default_backoff()
+        .applied_objects()
+        .filter_map(async |object| {
+            let DynamicObject {
+                mut metadata,
+                mut data,
+                ..
+            } = object.ok()?;
             metadata.managed_fields = None;
             data["metadata"] = json!(metadata);
             Some(data)
-        },
-    )
+        })
 }
 
 /// Does `work` once for each object, as soon as it `qualifies`.
@@ -280,7 +324,11 @@ impl Moments {
 
     pub async fn of(&self, name: &str) -> Result<Instant> {
         within(PATIENCE, async || {
-            self.0.lock().get(name).copied().ok_or(anyhow::anyhow!("{name} has not got there"))
+            self.0
+                .lock()
+                .get(name)
+                .copied()
+                .ok_or(anyhow::anyhow!("{name} has not got there"))
         })
         .await
     }

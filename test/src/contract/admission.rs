@@ -20,15 +20,25 @@ pub async fn our_fixtures_are_accepted(case: &Case<impl Subject>) -> Result<()> 
         vm_specs::node(),
     ];
     for spec in patches.map(|patch| vm_specs::with([patch])) {
-        let vm =
-            case.api.dry_run(VM, "a", json!({ "spec": spec })).await.with_context(|| spec.to_string())?;
+        let vm = case
+            .api
+            .dry_run(VM, "a", json!({ "spec": spec }))
+            .await
+            .with_context(|| spec.to_string())?;
         let template = &vm["spec"]["template"];
         assert_eq!(text(&template["spec"]["domain"]["firmware"]["uuid"]).len(), 36);
         // Some mistakes show only in a VMI.
-        case.api.dry_run(VMI, "a", template.clone()).await.with_context(|| spec.to_string())?;
+        case.api
+            .dry_run(VMI, "a", template.clone())
+            .await
+            .with_context(|| spec.to_string())?;
     }
     case.api
-        .dry_run(DATA_VOLUME, "a", json!({ "spec": vm_specs::blank_volume("ReadWriteOnce") }))
+        .dry_run(
+            DATA_VOLUME,
+            "a",
+            json!({ "spec": vm_specs::blank_volume("ReadWriteOnce") }),
+        )
         .await
         .map(drop)
 }
@@ -43,8 +53,14 @@ pub async fn mistakes_are_refused(case: &Case<impl Subject>) -> Result<()> {
         (json!({ "runStrategy": null }), "RunStrategy must be specified"),
         (json!({ "runStrategy": "Sometimes" }), "Invalid RunStrategy"),
         (json!({ "running": true }), "mutually exclusive"),
-        (masquerade_with(Value::Null), "interfaces[0].name 'default' not found"),
-        (instance(json!({ "networks": [{ "name": "a", "pod": {} }] })), "networks[0].name 'a' not found"),
+        (
+            masquerade_with(Value::Null),
+            "interfaces[0].name 'default' not found",
+        ),
+        (
+            instance(json!({ "networks": [{ "name": "a", "pod": {} }] })),
+            "networks[0].name 'a' not found",
+        ),
         (
             masquerade_with(json!([{ "name": "default", "multus": { "networkName": "a" } }])),
             "only implemented with pod",
@@ -52,14 +68,28 @@ pub async fn mistakes_are_refused(case: &Case<impl Subject>) -> Result<()> {
         (devices(json!({ "disks": [{ "name": "a" }] })), "'a' not found"),
         (instance(json!({ "hostname": "a.b" })), "DNS_LABEL"),
         (without_storage, "Missing Data volume PVC or Storage"),
-        (merged(vm_specs::data_volume("ReadWriteOnce"), vm_specs::claim("other")), "must be referenced"),
+        (
+            merged(vm_specs::data_volume("ReadWriteOnce"), vm_specs::claim("other")),
+            "must be referenced",
+        ),
     ] {
-        assert_refused(case.api.dry_run(VM, "a", json!({ "spec": vm_specs::with([patch]) })).await, words);
+        assert_refused(
+            case.api
+                .dry_run(VM, "a", json!({ "spec": vm_specs::with([patch]) }))
+                .await,
+            words,
+        );
     }
     let without_memory = json!({ "spec": { "domain": { "devices": {} } } });
-    assert_refused(case.api.dry_run(VMI, "a", without_memory).await, "no memory requested");
+    assert_refused(
+        case.api.dry_run(VMI, "a", without_memory).await,
+        "no memory requested",
+    );
     let of_nothing = json!({ "spec": { "vmiName": "absent" } });
-    assert_refused(case.api.dry_run(MIGRATION, "a", of_nothing).await, "does not exist");
+    assert_refused(
+        case.api.dry_run(MIGRATION, "a", of_nothing).await,
+        "does not exist",
+    );
     Ok(())
 }
 
@@ -69,11 +99,20 @@ pub async fn unlisted_disks_come_last(case: &Case<impl Subject>) -> Result<()> {
         { "name": "root", "containerDisk": { "image": NODE_IMAGE } },
         { "name": "seed", "cloudInitConfigDrive": { "secretRef": { "name": "seed" } } },
     ]);
-    for (listed, order) in [(json!([]), ["root", "seed"]), (json!([{ "name": "seed" }]), ["seed", "root"])] {
+    for (listed, order) in [
+        (json!([]), ["root", "seed"]),
+        (json!([{ "name": "seed" }]), ["seed", "root"]),
+    ] {
         let patch = instance(json!({ "volumes": volumes, "domain": { "devices": { "disks": listed } } }));
-        let vmi = case.api.dry_run(VMI, "a", vm_specs::with([patch])["template"].take()).await?;
+        let vmi = case
+            .api
+            .dry_run(VMI, "a", vm_specs::with([patch])["template"].take())
+            .await?;
         let disks = items(&vmi["spec"]["domain"]["devices"]["disks"]);
-        assert_eq!(Vec::from_iter(disks.iter().map(|disk| text(&disk["name"]))), order);
+        assert_eq!(
+            Vec::from_iter(disks.iter().map(|disk| text(&disk["name"]))),
+            order
+        );
     }
     Ok(())
 }

@@ -32,8 +32,15 @@ impl<S: Subject> Case<S> {
     /// Deletes the namespace however the test ends, so that its VMs do not slow down the next one.
     pub async fn run(test: impl AsyncFnOnce(&Self) -> Result<()>) -> Result<()> {
         let plane = S::plane().await?;
-        let api = plane.namespace(&format!("contract-{:08x}", fastrand::u32(..))).await?;
-        let case = Self { plane, api, versions: Versions::default(), subject: PhantomData };
+        let api = plane
+            .namespace(&format!("contract-{:08x}", fastrand::u32(..)))
+            .await?;
+        let case = Self {
+            plane,
+            api,
+            versions: Versions::default(),
+            subject: PhantomData,
+        };
         let _watches = tokio::try_join!(case.record(VM), case.record(VMI), case.record(MIGRATION))?;
         case.api.until(SERVICE_ACCOUNT, "default", |_| true).await?;
         let outcome = AssertUnwindSafe(test(&case)).catch_unwind().await;
@@ -44,14 +51,20 @@ impl<S: Subject> Case<S> {
 
     /// Returns once no change can be missed.
     async fn record(&self, kind: Kind) -> Result<Task> {
-        let mut events =
-            watcher(watchable(&self.api, kind), watcher::Config::default()).default_backoff().boxed();
-        while !matches!(events.next().await.context("the watch ended")??, watcher::Event::InitDone) {}
+        let mut events = watcher(watchable(&self.api, kind), watcher::Config::default())
+            .default_backoff()
+            .boxed();
+        while !matches!(
+            events.next().await.context("the watch ended")??,
+            watcher::Event::InitDone
+        ) {}
         let versions = self.versions.clone();
-        Ok(Task::new(tokio::spawn(events.touched_objects().for_each(move |object| {
-            versions.lock().extend(object.ok().map(|object| json!(object)));
-            std::future::ready(())
-        }))))
+        Ok(Task::new(tokio::spawn(events.touched_objects().for_each(
+            move |object| {
+                versions.lock().extend(object.ok().map(|object| json!(object)));
+                std::future::ready(())
+            },
+        ))))
     }
 
     /// Waits until the VM's `printableStatus` is this.
@@ -95,7 +108,10 @@ impl<S: Subject> Case<S> {
 
     /// Waits for the guest of another VMI than `previous`.
     pub async fn until_booted(&self, name: &str, previous: &Value) -> Result<Value> {
-        let vmi = self.api.until(VMI, name, |vmi| is_ready(vmi) && uid(vmi) != uid(previous)).await?;
+        let vmi = self
+            .api
+            .until(VMI, name, |vmi| is_ready(vmi) && uid(vmi) != uid(previous))
+            .await?;
         S::until_booted(&self.api, &vmi).await.map(|()| vmi)
     }
 
@@ -109,8 +125,13 @@ impl<S: Subject> Case<S> {
 
     /// Makes the quota `none`, under which no further Pod can be made.
     pub async fn forbid_pods(&self) -> Result<()> {
-        self.api.create(QUOTA, "none", json!({ "spec": { "hard": { "pods": "0" } } })).await?;
-        self.api.until(QUOTA, "none", |quota| quota["status"]["used"]["pods"].is_string()).await.map(drop)
+        self.api
+            .create(QUOTA, "none", json!({ "spec": { "hard": { "pods": "0" } } }))
+            .await?;
+        self.api
+            .until(QUOTA, "none", |quota| quota["status"]["used"]["pods"].is_string())
+            .await
+            .map(drop)
     }
 }
 
@@ -150,11 +171,17 @@ pub fn eviction_strategy(strategy: &str) -> Value {
 #[track_caller]
 pub fn assert_says(object: &Value, kind: &str, words: &str) {
     let condition = condition(object, kind);
-    assert!(text(&condition["message"]).contains(words), "{kind} lacks {words:?}: {condition}");
+    assert!(
+        text(&condition["message"]).contains(words),
+        "{kind} lacks {words:?}: {condition}"
+    );
 }
 
 #[track_caller]
 pub fn assert_refused(outcome: Result<Value>, words: &str) {
     let answer = outcome.map_or_else(|error| format!("{error:#}"), |_| "it was accepted".into());
-    assert!(answer.contains("denied the request") && answer.contains(words), "not {words:?}: {answer}");
+    assert!(
+        answer.contains("denied the request") && answer.contains(words),
+        "not {words:?}: {answer}"
+    );
 }

@@ -11,12 +11,16 @@ use crate::launcher;
 
 pub async fn a_vm_that_must_migrate_and_cannot_holds_up_a_drain(case: &Case<impl Subject>) -> Result<()> {
     let first = case.boot("a", [eviction_strategy("LiveMigrate")]).await?;
-    let refusal = launcher::evict(case.plane, &first).await?.context("the Pod was evicted")?;
+    let refusal = launcher::evict(case.plane, &first)
+        .await?
+        .context("the Pod was evicted")?;
     assert!(refusal.contains("not live-migratable"), "{refusal}");
     assert!(case.api.get(VMI, "a").await?["status"]["evacuationNodeName"].is_null());
 
     // Deleting the Pod asks nobody. The VM's strategy is Always.
-    case.api.delete(POD, name(&launcher::pod(&case.api, &first).await?)).await?;
+    case.api
+        .delete(POD, name(&launcher::pod(&case.api, &first).await?))
+        .await?;
     let second = case.until_booted("a", &first).await?;
     assert_ne!(address(&second), address(&first));
 
@@ -29,7 +33,9 @@ pub async fn a_vm_that_must_migrate_and_cannot_holds_up_a_drain(case: &Case<impl
 
 pub async fn a_vm_that_need_not_migrate_is_evicted(case: &Case<impl Subject>) -> Result<()> {
     let once = json!({ "runStrategy": "Once" });
-    let vmi = case.boot("a", [eviction_strategy("LiveMigrateIfPossible"), once]).await?;
+    let vmi = case
+        .boot("a", [eviction_strategy("LiveMigrateIfPossible"), once])
+        .await?;
     assert_eq!(launcher::evict(case.plane, &vmi).await?, None);
     let ended = case.api.until(VMI, "a", has_ended).await?;
     assert_eq!((phase(&ended), is_deleting(&ended)), ("Succeeded", false));

@@ -28,40 +28,83 @@ pub async fn a_vm_starts_pauses_is_marked_and_stops(case: &Case<impl Subject>) -
 
 async fn it_was_running_before_it_was_ready(case: &Case<impl Subject>, vmi: &Value) -> Result<()> {
     let history = case.history(vmi, is_ready).await?;
-    assert_eq!(course(&history, phase), ["Pending", "Scheduling", "Scheduled", "Running"]);
+    assert_eq!(
+        course(&history, phase),
+        ["Pending", "Scheduling", "Scheduled", "Running"]
+    );
     for version in &history {
         let has_host = version["status"]["nodeName"].is_string();
-        assert_eq!(has_host, ["Scheduled", "Running"].contains(&phase(version)), "{version}");
+        assert_eq!(
+            has_host,
+            ["Scheduled", "Running"].contains(&phase(version)),
+            "{version}"
+        );
     }
-    let first_in = |wanted| history.iter().find(|vmi| phase(vmi) == wanted).unwrap_or(&Value::Null);
+    let first_in = |wanted| {
+        history
+            .iter()
+            .find(|vmi| phase(vmi) == wanted)
+            .unwrap_or(&Value::Null)
+    };
     assert_eq!(address(first_in("Scheduled")), "");
-    assert_eq!(verdict(first_in("Running"), "Ready"), ("False", "GuestNotRunning"));
+    assert_eq!(
+        verdict(first_in("Running"), "Ready"),
+        ("False", "GuestNotRunning")
+    );
 
-    let vm = case.api.until(VM, NAME, |vm| vm["status"]["ready"] == true && is_ready(vm)).await?;
+    let vm = case
+        .api
+        .until(VM, NAME, |vm| vm["status"]["ready"] == true && is_ready(vm))
+        .await?;
     let history = case.history(&vm, is_ready).await?;
-    assert!(course(&history, state).ends_with(&["Starting", "Running"]), "{:?}", course(&history, state));
+    assert!(
+        course(&history, state).ends_with(&["Starting", "Running"]),
+        "{:?}",
+        course(&history, state)
+    );
     Ok(())
 }
 
 async fn it_has_a_pod_finalizers_and_a_bridge(case: &Case<impl Subject>, vmi: &Value) -> Result<()> {
-    let (vm, pod) = (case.api.get(VM, NAME).await?, launcher::pod(&case.api, vmi).await?);
+    let (vm, pod) = (
+        case.api.get(VM, NAME).await?,
+        launcher::pod(&case.api, vmi).await?,
+    );
     assert_eq!(vm["metadata"]["finalizers"], json!([VM_FINALIZER]));
-    assert_eq!(vmi["metadata"]["finalizers"], json!([VM_FINALIZER, VMI_FINALIZER]));
+    assert_eq!(
+        vmi["metadata"]["finalizers"],
+        json!([VM_FINALIZER, VMI_FINALIZER])
+    );
     assert_eq!(vmi["metadata"]["ownerReferences"][0]["uid"], uid(&vm));
     assert_eq!(pod["metadata"]["ownerReferences"][0]["uid"], uid(vmi));
     let labels = &pod["metadata"]["labels"];
-    assert_eq!([&labels["role"], &labels["kubevirt.io"]], ["worker", "virt-launcher"]);
-    assert_eq!(pod["spec"]["hostname"], "prod", "the hostname ends at the name's first dot");
+    assert_eq!(
+        [&labels["role"], &labels["kubevirt.io"]],
+        ["worker", "virt-launcher"]
+    );
+    assert_eq!(
+        pod["spec"]["hostname"], "prod",
+        "the hostname ends at the name's first dot"
+    );
 
     let interface = &vmi["status"]["interfaces"][0];
-    assert_eq!([&interface["name"], &interface["infoSource"]], ["default", "domain"]);
+    assert_eq!(
+        [&interface["name"], &interface["infoSource"]],
+        ["default", "domain"]
+    );
     assert_eq!(interface["ipAddress"], pod["status"]["podIP"]);
     assert!(vmi["spec"]["domain"]["devices"]["interfaces"][0]["bridge"].is_object());
     for object in [vmi, &vm] {
-        assert_eq!(verdict(object, "LiveMigratable"), ("False", "InterfaceNotLiveMigratable"));
+        assert_eq!(
+            verdict(object, "LiveMigratable"),
+            ("False", "InterfaceNotLiveMigratable")
+        );
     }
     let migration = json!({ "spec": { "vmiName": NAME } });
-    assert_refused(case.api.create(MIGRATION, "a", migration).await, "InterfaceNotLiveMigratable");
+    assert_refused(
+        case.api.create(MIGRATION, "a", migration).await,
+        "InterfaceNotLiveMigratable",
+    );
     Ok(())
 }
 
@@ -71,25 +114,40 @@ async fn only_kubevirt_changes_it(case: &Case<impl Subject>) -> Result<()> {
     assert!(
         patched["metadata"]["labels"]["note"] == "a" && patched["status"]["evacuationNodeName"].is_null()
     );
-    assert_refused(case.api.patch(VMI, NAME, json!({ "spec": { "hostname": "a" } })).await, "restricted");
+    assert_refused(
+        case.api
+            .patch(VMI, NAME, json!({ "spec": { "hostname": "a" } }))
+            .await,
+        "restricted",
+    );
     Ok(())
 }
 
 async fn a_pause_leaves_it_running_and_not_ready<S: Subject>(case: &Case<S>) -> Result<()> {
     S::virtctl(&case.api, NAME, Command::Pause).await?;
     let vmi = case.api.until(VMI, NAME, |vmi| !is_ready(vmi)).await?;
-    assert_eq!((phase(&vmi), verdict(&vmi, "Paused")), ("Running", ("True", "PausedByUser")));
+    assert_eq!(
+        (phase(&vmi), verdict(&vmi, "Paused")),
+        ("Running", ("True", "PausedByUser"))
+    );
     assert_eq!(verdict(&vmi, "Ready"), ("False", "ReadinessGatesNotReady"));
-    case.api.until(VM, NAME, |vm| state(vm) == "Paused" && !is_ready(vm)).await?;
+    case.api
+        .until(VM, NAME, |vm| state(vm) == "Paused" && !is_ready(vm))
+        .await?;
     S::virtctl(&case.api, NAME, Command::Unpause).await?;
-    case.api.until(VM, NAME, |vm| state(vm) == "Running" && is_ready(vm)).await.map(drop)
+    case.api
+        .until(VM, NAME, |vm| state(vm) == "Running" && is_ready(vm))
+        .await
+        .map(drop)
 }
 
 async fn an_eviction_only_marks_it<S: Subject>(case: &Case<S>, vmi: &Value) -> Result<()> {
     for _ in 0..2 {
         launcher::drain(case.plane, vmi).await?;
     }
-    case.api.until(VM, NAME, |vm| verdict(vm, "EvictionRequested").0 == "True").await?;
+    case.api
+        .until(VM, NAME, |vm| verdict(vm, "EvictionRequested").0 == "True")
+        .await?;
     case.settle().await?;
     let marked = case.api.get(VMI, NAME).await?;
     assert_eq!(marked["status"]["evacuationNodeName"], vmi["status"]["nodeName"]);
@@ -105,15 +163,33 @@ async fn an_eviction_only_marks_it<S: Subject>(case: &Case<S>, vmi: &Value) -> R
 async fn it_ends_before_it_goes<S: Subject>(case: &Case<S>, vmi: &Value) -> Result<()> {
     S::virtctl(&case.api, name(vmi), Command::Stop).await?;
     case.api.until_gone(VMI, NAME).await?;
-    assert!(launcher::pods(&case.api, vmi).await?.is_empty(), "a Pod outlasts its VMI");
+    assert!(
+        launcher::pods(&case.api, vmi).await?.is_empty(),
+        "a Pod outlasts its VMI"
+    );
     let mut history = case.history(vmi, has_ended).await?;
     history.retain(is_deleting);
     assert_eq!(course(&history, phase), ["Running", "Succeeded"]);
-    assert!(history.iter().all(|vmi| items(&vmi["metadata"]["finalizers"]).len() == 2));
-    case.history(vmi, |vmi| verdict(vmi, "Ready") == ("False", "PodTerminating")).await?;
+    assert!(
+        history
+            .iter()
+            .all(|vmi| items(&vmi["metadata"]["finalizers"]).len() == 2)
+    );
+    case.history(vmi, |vmi| verdict(vmi, "Ready") == ("False", "PodTerminating"))
+        .await?;
 
-    let vm = case.api.until(VM, NAME, |vm| verdict(vm, "Ready") == ("False", "VMINotExists")).await?;
-    assert_eq!((state(&vm), text(&vm["spec"]["runStrategy"])), ("Stopped", "Halted"));
-    assert_eq!(verdict(&vm, "LiveMigratable").0, "False", "the last VMI's conditions stay");
+    let vm = case
+        .api
+        .until(VM, NAME, |vm| verdict(vm, "Ready") == ("False", "VMINotExists"))
+        .await?;
+    assert_eq!(
+        (state(&vm), text(&vm["spec"]["runStrategy"])),
+        ("Stopped", "Halted")
+    );
+    assert_eq!(
+        verdict(&vm, "LiveMigratable").0,
+        "False",
+        "the last VMI's conditions stay"
+    );
     case.history(&vm, |vm| state(vm) == "Stopping").await.map(drop)
 }

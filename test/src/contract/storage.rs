@@ -20,10 +20,16 @@ pub async fn a_disk_is_made_keeps_its_vm_on_its_host_and_goes_with_it(
     let template = json!({ "metadata": { "name": "data" }, "spec": vm_specs::blank_volume("ReadWriteOnce") });
     let disk = json!({ "dataVolumeTemplates": [template], "template": { "spec": { "volumes": volumes } } });
     let vmi = case.boot("a", [vm_specs::masquerade(), disk]).await?;
-    assert_eq!(verdict(&vmi, "LiveMigratable"), ("False", "DisksNotLiveMigratable"));
+    assert_eq!(
+        verdict(&vmi, "LiveMigratable"),
+        ("False", "DisksNotLiveMigratable")
+    );
     assert_says(&vmi, "LiveMigratable", "PVC data is not shared");
 
-    let (vm, volume) = (case.api.get(VM, "a").await?, case.api.get(DATA_VOLUME, "data").await?);
+    let (vm, volume) = (
+        case.api.get(VM, "a").await?,
+        case.api.get(DATA_VOLUME, "data").await?,
+    );
     assert_eq!(phase(&volume), "Succeeded");
     assert_eq!(volume["metadata"]["labels"]["kubevirt.io/created-by"], uid(&vm));
     case.api.delete(VM, "a").await?;

@@ -31,7 +31,9 @@ pub async fn run(manifest: Option<PathBuf>, keep: bool) -> Result<()> {
 
 /// The arguments by which clusterctl chooses the demo's template.
 pub(super) fn template(manifest: Option<PathBuf>) -> String {
-    manifest.map_or("--flavor lb-kccm".into(), |file| format!("--from {}", file.display()))
+    manifest.map_or("--flavor lb-kccm".into(), |file| {
+        format!("--from {}", file.display())
+    })
 }
 
 /// A management cluster that is its own infra cluster.
@@ -64,21 +66,35 @@ pub async fn create(
     workers: usize,
     variables: &[(&str, &str)],
 ) -> Result<Tenant> {
-    step(&format!("clusterctl generate cluster {cluster} {template} | kubectl apply "), async {
-        let arguments = format!("{cluster} {template} --worker-machine-count {workers}");
-        plane.apply(&clusterctl::generate(plane, api, &arguments, variables).await?).await?;
-        Ok(((), String::new()))
-    })
+    step(
+        &format!("clusterctl generate cluster {cluster} {template} | kubectl apply "),
+        async {
+            let arguments = format!("{cluster} {template} --worker-machine-count {workers}");
+            plane
+                .apply(&clusterctl::generate(plane, api, &arguments, variables).await?)
+                .await?;
+            Ok(((), String::new()))
+        },
+    )
     .await?;
     step("Wait for every Machine to run and have a Node ", async {
-        Ok((clusterctl::until_machines(api, cluster, workers + 1, &[]).await?, String::new()))
+        Ok((
+            clusterctl::until_machines(api, cluster, workers + 1, &[]).await?,
+            String::new(),
+        ))
     })
     .await?;
     step(&format!("clusterctl describe cluster {cluster} "), async {
-        let arguments = format!("describe cluster {cluster} --namespace {} --color=false", api.namespace);
+        let arguments = format!(
+            "describe cluster {cluster} --namespace {} --color=false",
+            api.namespace
+        );
         let healthy = eventually(|| async {
             let tree = output(&mut clusterctl(plane, &arguments).await?).await?;
-            ensure!(tree.contains("True") && !tree.contains("False") && !tree.contains("Unknown"), "{tree}");
+            ensure!(
+                tree.contains("True") && !tree.contains("False") && !tree.contains("Unknown"),
+                "{tree}"
+            );
             Ok(tree)
         });
         Ok(((), healthy.await?))

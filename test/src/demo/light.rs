@@ -34,17 +34,29 @@ pub async fn run(manifest: Option<PathBuf>, keep: bool) -> Result<()> {
         manifest.unwrap_or_else(|| sandbox::repository().join("templates/cluster-template-lb-kccm.yaml"));
     let template =
         std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    let fixed =
-        |wanted: &str| VARIABLES.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.to_string());
-    let objects =
-        manifest::at_v1beta2(&manifest::render(&template, |name| fixed(name).or(std::env::var(name).ok()))?)?;
-    let of_kind =
-        |kind: Kind| items(&objects["items"]).iter().filter(move |object| object["kind"] == kind.name);
+    let fixed = |wanted: &str| {
+        VARIABLES
+            .iter()
+            .find(|(name, _)| *name == wanted)
+            .map(|(_, value)| value.to_string())
+    };
+    let objects = manifest::at_v1beta2(&manifest::render(&template, |name| {
+        fixed(name).or(std::env::var(name).ok())
+    })?)?;
+    let of_kind = |kind: Kind| {
+        items(&objects["items"])
+            .iter()
+            .filter(move |object| object["kind"] == kind.name)
+    };
     let cluster = of_kind(CLUSTER).next().context("the manifest has no Cluster")?;
-    let (namespace, cluster) =
-        (cluster["metadata"]["namespace"].as_str().unwrap_or("default"), name(cluster));
+    let (namespace, cluster) = (
+        cluster["metadata"]["namespace"].as_str().unwrap_or("default"),
+        name(cluster),
+    );
     let pools = of_kind(CONTROL_PLANE).chain(of_kind(MACHINE_DEPLOYMENT));
-    let machines: u64 = pools.map(|pool| pool["spec"]["replicas"].as_u64().unwrap_or(1)).sum();
+    let machines: u64 = pools
+        .map(|pool| pool["spec"]["replicas"].as_u64().unwrap_or(1))
+        .sum();
 
     println!("Real: etcd, API servers, controller managers, kube-proxies, kubectl and capkv.");
     println!("Stand-ins: KubeVirt, Cluster API, kubelets, cert-manager and the address allocator.\n");
@@ -55,7 +67,10 @@ pub async fn run(manifest: Option<PathBuf>, keep: bool) -> Result<()> {
         let mut management = Management::start(Some(Arc::new(LightGuests::of(&tenant)))).await?;
         management.route()?;
         let tenant = Arc::new(tenant);
-        let stand_ins = [pods::start(&tenant), cluster_api::start(&management.plane.api, tenant)];
+        let stand_ins = [
+            pods::start(&tenant),
+            cluster_api::start(&management.plane.api, tenant),
+        ];
         Ok(((management, stand_ins), String::new()))
     })
     .await?;
@@ -79,7 +94,10 @@ pub async fn run(manifest: Option<PathBuf>, keep: bool) -> Result<()> {
     .await?;
     let secret = api.get(SECRET, &format!("{cluster}-kubeconfig")).await?;
     let tenant = Tenant::new(cluster, &decode(&secret["data"]["value"])?)?;
-    step("Wait for the tenant's Nodes ", async { Ok(((), tenant.until_nodes(machines).await?)) }).await?;
+    step("Wait for the tenant's Nodes ", async {
+        Ok(((), tenant.until_nodes(machines).await?))
+    })
+    .await?;
     let address = super::expose(&tenant, &api).await?;
     finish(plane, &api, &tenant, &address, start, keep).await
 }

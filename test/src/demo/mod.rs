@@ -33,12 +33,24 @@ pub async fn step<T>(title: &str, work: impl Future<Output = Result<(T, String)>
 /// Runs a web server, exposes it, calls it, and returns its address. `infra` is where mirrors appear.
 pub async fn expose(tenant: &Tenant, infra: &Api) -> Result<String> {
     let default = tenant.api.within("default");
-    let address = step("In the tenant: kubectl expose deployment web --type=LoadBalancer ", async {
-        tenant.kubectl(&format!("create deployment web --image={WEB_IMAGE}")).await?;
-        tenant.kubectl("expose deployment web --type=LoadBalancer --port=80 --target-port=8080").await?;
-        let service = default.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
-        Ok((ingress(&service).to_owned(), tenant.kubectl("get service web").await?))
-    })
+    let address = step(
+        "In the tenant: kubectl expose deployment web --type=LoadBalancer ",
+        async {
+            tenant
+                .kubectl(&format!("create deployment web --image={WEB_IMAGE}"))
+                .await?;
+            tenant
+                .kubectl("expose deployment web --type=LoadBalancer --port=80 --target-port=8080")
+                .await?;
+            let service = default
+                .until(SERVICE, "web", |service| !ingress(service).is_empty())
+                .await?;
+            Ok((
+                ingress(&service).to_owned(),
+                tenant.kubectl("get service web").await?,
+            ))
+        },
+    )
     .await?;
     let url = format!("http://{address}/");
     step(&format!("GET {url} "), async {
@@ -58,10 +70,16 @@ pub async fn expose(tenant: &Tenant, infra: &Api) -> Result<String> {
 async fn route(infra: &Api, address: &str) -> Result<String> {
     let services = infra.list(SERVICE, "").await?;
     let mirror = name(
-        services.iter().find(|service| ingress(service) == address).context("no mirror has the address")?,
+        services
+            .iter()
+            .find(|service| ingress(service) == address)
+            .context("no mirror has the address")?,
     );
     let mut node_ports = Vec::new();
-    for slice in infra.list(SLICE, &format!("kubernetes.io/service-name={mirror}")).await? {
+    for slice in infra
+        .list(SLICE, &format!("kubernetes.io/service-name={mirror}"))
+        .await?
+    {
         let port = &slice["ports"][0]["port"];
         node_ports.extend(
             items(&slice["endpoints"])
@@ -96,14 +114,28 @@ async fn finish(
 /// Deletes the Cluster, and checks that nothing made for it is left in `api`'s namespace.
 pub async fn delete_cluster(plane: &Plane, api: &Api, cluster: &str) -> Result<()> {
     step(&format!("kubectl delete cluster {cluster} "), async {
-        output(&mut plane.kubectl(&format!("delete -n {} cluster {cluster} --timeout=5m", api.namespace)))
-            .await?;
+        output(&mut plane.kubectl(&format!(
+            "delete -n {} cluster {cluster} --timeout=5m",
+            api.namespace
+        )))
+        .await?;
         Ok(((), String::new()))
     })
     .await?;
     step("Check that nothing is left ", async {
-        let ours =
-            [KV_CLUSTER, KV_MACHINE, VM, VMI, SECRET, SERVICE, SLICE, DEPLOYMENT, POD, ROLE, ROLE_BINDING];
+        let ours = [
+            KV_CLUSTER,
+            KV_MACHINE,
+            VM,
+            VMI,
+            SECRET,
+            SERVICE,
+            SLICE,
+            DEPLOYMENT,
+            POD,
+            ROLE,
+            ROLE_BINDING,
+        ];
         api.until_none(&ours, "").await?;
         eventually(|| async {
             let is_a_classes =
@@ -115,8 +147,12 @@ pub async fn delete_cluster(plane: &Plane, api: &Api, cluster: &str) -> Result<(
             Ok(())
         })
         .await?;
-        api.until_none(&[CONFIG_MAP, SERVICE_ACCOUNT], CLUSTER_NAME).await?;
-        Ok(((), "No machine, VM, Secret, Service, mirror, EndpointSlice or CCM object".into()))
+        api.until_none(&[CONFIG_MAP, SERVICE_ACCOUNT], CLUSTER_NAME)
+            .await?;
+        Ok((
+            (),
+            "No machine, VM, Secret, Service, mirror, EndpointSlice or CCM object".into(),
+        ))
     })
     .await
 }
@@ -125,7 +161,10 @@ fn explain_kept_lab(namespace: &str, tenant: &Tenant, address: &str) {
     let door = sandbox::DOOR;
     println!("\nThe lab is still up. {door} runs a command inside it:\n");
     println!("  {door} kubectl get -n {namespace} kubevirtmachines,virtualmachines,services");
-    println!("  {door} kubectl --kubeconfig {} get nodes,services", tenant.kubeconfig);
+    println!(
+        "  {door} kubectl --kubeconfig {} get nodes,services",
+        tenant.kubeconfig
+    );
     println!("  {door} curl http://{address}/");
     println!("  {door} ls {}\n\nEnd it with: rm {door}", sandbox::LOGS);
 }

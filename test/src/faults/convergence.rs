@@ -20,7 +20,12 @@ pub async fn wait(stage: &Stage, patience: Duration) -> Result<()> {
         let kinds: [&[Kind]; 3] = [&[KV_MACHINE], &[VM, VMI, SERVICE, SLICE], &[NODE, SERVICE]];
         for (side, kinds) in Side::ALL.into_iter().zip(kinds) {
             for kind in kinds {
-                let objects = stage.api(side).within("").list(*kind, "").await.unwrap_or_default();
+                let objects = stage
+                    .api(side)
+                    .within("")
+                    .list(*kind, "")
+                    .await
+                    .unwrap_or_default();
                 objects
                     .iter()
                     .for_each(|object| sandbox::log(format!("left in {side:?}: {} {object}", kind.name)));
@@ -43,7 +48,12 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
     let ours = format!("{CLUSTER_NAME}={}", stage::CLUSTER_NAME);
     let machines = management.list(KV_MACHINE, &ours).await?;
     let machines = one_each("KubevirtMachines", &machines, name, &wishes.machines)?;
-    one_each("VMs", &infra.list(VM, &ours).await?, |vm| label(vm, MACHINE_LABEL), &wishes.machines)?;
+    one_each(
+        "VMs",
+        &infra.list(VM, &ours).await?,
+        |vm| label(vm, MACHINE_LABEL),
+        &wishes.machines,
+    )?;
     let secrets = infra.list(SECRET, &ours).await?;
     let secrets = one_each(
         "user data",
@@ -51,9 +61,14 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
         |secret| name(secret).trim_end_matches("-userdata"),
         &wishes.machines,
     )?;
-    let (vmis, nodes) =
-        (infra.list(VMI, "").await?, tenant.within("").list(NODE, &format!("!{CLUSTER_NAME}")).await?);
-    for node in nodes.iter().filter(|node| !wishes.machines.contains_key(name(node))) {
+    let (vmis, nodes) = (
+        infra.list(VMI, "").await?,
+        tenant.within("").list(NODE, &format!("!{CLUSTER_NAME}")).await?,
+    );
+    for node in nodes
+        .iter()
+        .filter(|node| !wishes.machines.contains_key(name(node)))
+    {
         // The CCM leaves to Cluster API a Node that it did not get to tie to a VM.
         let is_tied = node["spec"]["providerID"].is_string()
             && node["metadata"]["annotations"]["capk.cluster.x-k8s.io/vm-addresses"].is_string();
@@ -61,12 +76,19 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
     }
     let mut backends = BTreeSet::new();
     for (machine, wish) in &wishes.machines {
-        let (object, vmi) = (machines[machine.as_str()], vmis.iter().find(|vmi| name(vmi) == machine));
+        let (object, vmi) = (
+            machines[machine.as_str()],
+            vmis.iter().find(|vmi| name(vmi) == machine),
+        );
         ensure!(
             secrets[machine.as_str()]["data"]["userdata"] == wish.user_data(),
             "{machine} has old user data"
         );
-        ensure!(is_ready(object) != wish.is_stopped, "{machine} is {}", condition(object, "Ready"));
+        ensure!(
+            is_ready(object) != wish.is_stopped,
+            "{machine} is {}",
+            condition(object, "Ready")
+        );
         if wish.is_stopped {
             continue;
         }
@@ -77,8 +99,9 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
             .find(|node| name(node) == machine)
             .with_context(|| format!("{machine} has no Node"))?;
         for described in [object, node] {
-            let has_address =
-                items(&described["status"]["addresses"]).iter().any(|entry| entry["address"] == *address);
+            let has_address = items(&described["status"]["addresses"])
+                .iter()
+                .any(|entry| entry["address"] == *address);
             let has_id = described["spec"]["providerID"] == format!("kubevirt://{machine}");
             ensure!(
                 has_address && has_id,
@@ -88,7 +111,11 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
             );
         }
         if !wish.is_sick {
-            ensure!(items(&node["spec"]["taints"]).is_empty(), "Node {machine} is tainted: {}", node["spec"]);
+            ensure!(
+                items(&node["spec"]["taints"]).is_empty(),
+                "Node {machine} is tainted: {}",
+                node["spec"]
+            );
             backends.insert(text(address).to_owned());
         }
     }
@@ -101,8 +128,16 @@ async fn check_machines(stage: &Stage, wishes: &Wishes) -> Result<BTreeSet<Strin
 
 async fn check_services(stage: &Stage, wishes: &Wishes, backends: &BTreeSet<String>) -> Result<()> {
     let infra = stage.api(Side::Infra);
-    let (mirrors, slices) = (infra.list(SERVICE, SERVICE_LABEL).await?, infra.list(SLICE, "").await?);
-    let mirrors = one_each("mirrors", &mirrors, |mirror| label(mirror, SERVICE_LABEL), &wishes.services)?;
+    let (mirrors, slices) = (
+        infra.list(SERVICE, SERVICE_LABEL).await?,
+        infra.list(SLICE, "").await?,
+    );
+    let mirrors = one_each(
+        "mirrors",
+        &mirrors,
+        |mirror| label(mirror, SERVICE_LABEL),
+        &wishes.services,
+    )?;
     for service in &stage.api(Side::Tenant).list(SERVICE, "").await? {
         let service_name = name(service);
         let Some(&edition) = wishes.services.get(service_name) else {
@@ -121,14 +156,24 @@ async fn check_services(stage: &Stage, wishes: &Wishes, backends: &BTreeSet<Stri
             && mirror["metadata"]["annotations"][EDITED] == service["metadata"]["annotations"][EDITED];
         ensure!(is_current, "the mirror of {service_name} lacks its last edit");
         let mut found = BTreeSet::new();
-        for slice in slices.iter().filter(|slice| label(slice, "kubernetes.io/service-name") == name(mirror))
+        for slice in slices
+            .iter()
+            .filter(|slice| label(slice, "kubernetes.io/service-name") == name(mirror))
         {
-            ensure!(slice["ports"][0]["port"] == *node_port, "a slice of {service_name} aims at an old port");
+            ensure!(
+                slice["ports"][0]["port"] == *node_port,
+                "a slice of {service_name} aims at an old port"
+            );
             found.extend(
-                items(&slice["endpoints"]).iter().map(|endpoint| text(&endpoint["addresses"][0]).to_owned()),
+                items(&slice["endpoints"])
+                    .iter()
+                    .map(|endpoint| text(&endpoint["addresses"][0]).to_owned()),
             );
         }
-        ensure!(found == *backends, "the backends of {service_name} are {found:?}, not {backends:?}");
+        ensure!(
+            found == *backends,
+            "the backends of {service_name} are {found:?}, not {backends:?}"
+        );
     }
     Ok(())
 }
@@ -143,7 +188,10 @@ fn one_each<'a, T>(
     let mut owners: Vec<_> = objects.iter().map(owner).collect();
     owners.sort_unstable();
     let wanted: Vec<_> = wishes.keys().collect();
-    ensure!(owners == wanted, "there are {what} for {owners:?}, and should be for {wanted:?}");
+    ensure!(
+        owners == wanted,
+        "there are {what} for {owners:?}, and should be for {wanted:?}"
+    );
     Ok(objects.iter().map(|object| (owner(object), object)).collect())
 }
 

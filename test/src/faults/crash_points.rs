@@ -38,8 +38,13 @@ pub async fn run(stage: &Stage, workload: &Workload<'_>) -> Result<()> {
     eventually(async || {
         let last_writes = stage.proxy.last_writes.lock().clone().unwrap_or_default();
         for (method, path) in STEPS {
-            let was_last = last_writes.iter().any(|write| write.starts_with(method) && write.contains(path));
-            ensure!(was_last, "no process died after {method} {path}, only after {last_writes:#?}");
+            let was_last = last_writes
+                .iter()
+                .any(|write| write.starts_with(method) && write.contains(path));
+            ensure!(
+                was_last,
+                "no process died after {method} {path}, only after {last_writes:#?}"
+            );
         }
         Ok(())
     })

@@ -19,8 +19,12 @@ pub enum Credential {
 }
 
 impl Credential {
-    pub(super) const ALL: [Self; 4] =
-        [Self::ProviderInfra, Self::ProviderTenant, Self::CcmInfra, Self::CcmTenant];
+    pub(super) const ALL: [Self; 4] = [
+        Self::ProviderInfra,
+        Self::ProviderTenant,
+        Self::CcmInfra,
+        Self::CcmTenant,
+    ];
 
     fn account(self) -> (Program, Side, &'static str) {
         match self {
@@ -41,7 +45,9 @@ impl Credential {
 
     /// With the current token, through the proxy.
     pub fn kubeconfig(self, stage: &Stage) -> Result<String> {
-        Ok(stage.proxy.kubeconfig(self.account().1, &self.token(stage)?, NAMESPACE))
+        Ok(stage
+            .proxy
+            .kubeconfig(self.account().1, &self.token(stage)?, NAMESPACE))
     }
 
     /// Puts a new token where the program reads it, and returns it.
@@ -55,7 +61,10 @@ impl Credential {
             (_, Side::Tenant) => (format!("{CLUSTER_NAME}-kubeconfig"), "value"),
             _ => ("infra".into(), "kubeconfig"),
         };
-        let (api, data) = (stage.api(Side::Management), json!({ "data": { key: encode(kubeconfig) } }));
+        let (api, data) = (
+            stage.api(Side::Management),
+            json!({ "data": { key: encode(kubeconfig) } }),
+        );
         eventually(|| async {
             api.ensure(SECRET, &secret, data.clone()).await?;
             api.patch(SECRET, &secret, data.clone()).await

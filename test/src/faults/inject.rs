@@ -72,7 +72,10 @@ impl Fault {
     ];
 
     pub fn draw_light(random: &mut Rng) -> Self {
-        let lots: Vec<_> = Self::LIGHT.into_iter().flat_map(|(fault, weight)| vec![fault; weight]).collect();
+        let lots: Vec<_> = Self::LIGHT
+            .into_iter()
+            .flat_map(|(fault, weight)| vec![fault; weight])
+            .collect();
         lots[random.usize(..lots.len())]
     }
 
@@ -83,21 +86,31 @@ impl Fault {
         workload: &Workload<'_>,
         mut random: Rng,
     ) -> Result<Option<String>> {
-        let program = if random.bool() { Program::Provider } else { Program::Ccm };
+        let program = if random.bool() {
+            Program::Provider
+        } else {
+            Program::Ccm
+        };
         let (writes, anything) = match random.u8(..10) {
             0 => (&[Purpose::Lease][..], &[Purpose::Lease][..]),
             1..4 => (WRITES, &[Purpose::Read][..]),
             _ => (WRITES, WRITES),
         };
         let trap = async |purposes, effect, patience| {
-            stage.proxy.trap(program, (purposes, ""), effect, patience).await.map(|call| call.to_string())
+            stage
+                .proxy
+                .trap(program, (purposes, ""), effect, patience)
+                .await
+                .map(|call| call.to_string())
         };
         let credential = Credential::ALL[random.usize(..Credential::ALL.len())];
         Ok(match self {
             Self::Incident(_) => None,
             Self::Kill => {
                 let leader = stage.checks.leader(program);
-                leader.filter(|life| stage.replicas.signal(*life, Signal::KILL)).map(|life| life.to_string())
+                leader
+                    .filter(|life| stage.replicas.signal(*life, Signal::KILL))
+                    .map(|life| life.to_string())
             }
             Self::KillBetweenWrites => trap(WRITES, Effect::KillAuthor, AMBUSH).await,
             Self::Freeze => freeze(stage, program, (&[Purpose::Change], ""), async |_| Ok(())).await?,
@@ -113,7 +126,12 @@ impl Fault {
             Self::ServerError => trap(anything, Effect::Refuse(500), GLANCE).await,
             Self::GatewayPage => {
                 let code = [403, 404, 404, 502][random.usize(..4)];
-                trap(&[Purpose::Read, Purpose::Create, Purpose::Change], Effect::Page(code), GLANCE).await
+                trap(
+                    &[Purpose::Read, Purpose::Create, Purpose::Change],
+                    Effect::Page(code),
+                    GLANCE,
+                )
+                .await
             }
         })
     }
@@ -139,11 +157,20 @@ async fn freeze(
 ) -> Result<Option<String>> {
     let release = CancellationToken::new();
     let held = release.clone().drop_guard();
-    let call = stage.proxy.trap(program, write, Effect::Hold(release), AMBUSH).await;
-    let Some((leader, call)) = call.and_then(|call| Some((call.wire.author?, call))) else { return Ok(None) };
+    let call = stage
+        .proxy
+        .trap(program, write, Effect::Hold(release), AMBUSH)
+        .await;
+    let Some((leader, call)) = call.and_then(|call| Some((call.wire.author?, call))) else {
+        return Ok(None);
+    };
     // It first sends all that it has begun, so that any write after the thaw is a new one.
-    let wires: Vec<_> =
-        stage.proxy.open_wires().into_iter().filter(|wire| wire.author == Some(leader)).collect();
+    let wires: Vec<_> = stage
+        .proxy
+        .open_wires()
+        .into_iter()
+        .filter(|wire| wire.author == Some(leader))
+        .collect();
     wires.iter().for_each(|wire| wire.change(Flow::Open, Flow::Deaf));
     eventually(|| async { leader.is_idle().then_some(()).context("the leader is still busy") }).await?;
     let is_frozen = stage.replicas.signal(leader, Signal::STOP);
@@ -152,7 +179,10 @@ async fn freeze(
         return Ok(None);
     }
     eventually(|| async {
-        ensure!(stage.checks.leader(program) != Some(leader), "nobody has taken over from {leader}");
+        ensure!(
+            stage.checks.leader(program) != Some(leader),
+            "nobody has taken over from {leader}"
+        );
         Ok(())
     })
     .await?;
@@ -164,7 +194,10 @@ async fn freeze(
     eventually(|| async {
         // The fleet's CCM loses one tenant's lease, and goes on to serve the others.
         let may_run_on = stage.is_fleet && program == Program::Ccm;
-        ensure!(may_run_on || !stage.replicas.is_alive(leader), "{leader} runs on without its lease");
+        ensure!(
+            may_run_on || !stage.replicas.is_alive(leader),
+            "{leader} runs on without its lease"
+        );
         Ok(Some(call.to_string()))
     })
     .await
@@ -176,7 +209,11 @@ async fn freeze_creating(
     workload: &Workload<'_>,
     resource: &'static str,
 ) -> Result<Option<String>> {
-    let program = if resource == "services" { Program::Ccm } else { Program::Provider };
+    let program = if resource == "services" {
+        Program::Ccm
+    } else {
+        Program::Provider
+    };
     let frozen = freeze(stage, program, (&[Purpose::Create], resource), async |call| {
         workload.withdraw(&call.body).await
     });
@@ -185,11 +222,19 @@ async fn freeze_creating(
 
 /// Takes the API servers in turn, from a random first.
 async fn restart(stage: &Stage, random: &mut Rng) -> Result<String> {
-    let turn = stage.restarts.get().map_or(random.usize(..3), |last| (last + 1) % 3);
+    let turn = stage
+        .restarts
+        .get()
+        .map_or(random.usize(..3), |last| (last + 1) % 3);
     stage.restarts.set(Some(turn));
     let (side, plane) = (Side::ALL[turn], &mut stage.planes.lock().await[turn]);
     plane.api_server.signal(Signal::KILL)?;
-    stage.proxy.wires().iter().filter(|wire| wire.side == side).for_each(|wire| wire.closed.cancel());
+    stage
+        .proxy
+        .wires()
+        .iter()
+        .filter(|wire| wire.side == side)
+        .for_each(|wire| wire.closed.cancel());
     plane.restart().await?;
     Ok(format!("{side:?}"))
 }
@@ -213,6 +258,14 @@ async fn revoke(stage: &Stage, credential: Credential) -> Result<Option<String>>
 }
 
 async fn is_presented(stage: &Stage, token: &str) -> bool {
-    let seen = || async { stage.proxy.presented.lock().contains(token).then_some(()).context("not yet") };
+    let seen = || async {
+        stage
+            .proxy
+            .presented
+            .lock()
+            .contains(token)
+            .then_some(())
+            .context("not yet")
+    };
     within(AMBUSH, seen).await.is_ok()
 }

@@ -94,7 +94,9 @@ impl Judge {
                 }
                 Ok(Event::InitDone) => {
                     changes.extend(
-                        known.extract_if(|uid, _| !listed.contains(uid)).map(|(_, object)| (object, true)),
+                        known
+                            .extract_if(|uid, _| !listed.contains(uid))
+                            .map(|(_, object)| (object, true)),
                     );
                 }
                 Ok(Event::Delete(object)) => {
@@ -117,9 +119,14 @@ impl Judge {
         }
         match self.kind {
             VM | SERVICE => {
-                let (what, label) =
-                    if self.kind == VM { ("VM", MACHINE_LABEL) } else { ("mirror", SERVICE_LABEL) };
-                let Some(owner) = object.labels().get(label) else { return Ok(()) };
+                let (what, label) = if self.kind == VM {
+                    ("VM", MACHINE_LABEL)
+                } else {
+                    ("mirror", SERVICE_LABEL)
+                };
+                let Some(owner) = object.labels().get(label) else {
+                    return Ok(());
+                };
                 let first = self.first_uids.entry(owner.clone()).or_insert(object.uid());
                 ensure!(*first == object.uid(), "{owner} got a second {what}");
                 let is_going = is_gone || object.metadata.deletion_timestamp.is_some();
@@ -129,7 +136,9 @@ impl Judge {
                 );
             }
             MACHINE => {
-                let is_condemned = object.annotations().contains_key("cluster.x-k8s.io/remediate-machine");
+                let is_condemned = object
+                    .annotations()
+                    .contains_key("cluster.x-k8s.io/remediate-machine");
                 ensure!(
                     !(is_condemned && self.is_wanted(&name)),
                     "{name} is to be replaced, and its VM lives"

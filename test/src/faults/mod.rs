@@ -96,7 +96,8 @@ impl<'a> Runner<'a> {
                 let goal = self.total() + count.saturating_sub(self.total()).clamp(LEAST_ROUND, ROUND);
                 let has_every_kind =
                     || self.has_hit(Fault::HEAVY) && self.has_hit(Fault::LIGHT.map(|(fault, _)| fault));
-                self.storm(|| self.total() >= goal && (goal < count || has_every_kind())).await?;
+                self.storm(|| self.total() >= goal && (goal < count || has_every_kind()))
+                    .await?;
                 let calm = Instant::now();
                 convergence::wait(self.stage, patience.saturating_sub(calm.elapsed())).await?;
                 // All may look right while a controller sits on a dead connection, so give each new work. That
@@ -105,7 +106,9 @@ impl<'a> Runner<'a> {
                 convergence::wait(self.stage, patience.saturating_sub(calm.elapsed())).await?;
                 self.convergence.borrow_mut().push(calm.elapsed());
                 // A drain replaces its machines one after the other, so it has longer.
-                within(patience, || self.guarded.check_whole()).await.context("no convergence")?;
+                within(patience, || self.guarded.check_whole())
+                    .await
+                    .context("no convergence")?;
                 println!(
                     "{} faults; converged in {:.1?}",
                     self.total(),
@@ -133,9 +136,17 @@ impl<'a> Runner<'a> {
     }
 
     pub fn summary(&self) -> String {
-        let mut lines: Vec<_> =
-            self.hits.borrow().iter().map(|(kind, n)| format!("{n:6} {kind:?}")).collect();
-        lines.push(format!("{:6} in all, during {} changes", self.total(), self.workload.changes()));
+        let mut lines: Vec<_> = self
+            .hits
+            .borrow()
+            .iter()
+            .map(|(kind, n)| format!("{n:6} {kind:?}"))
+            .collect();
+        lines.push(format!(
+            "{:6} in all, during {} changes",
+            self.total(),
+            self.workload.changes()
+        ));
         lines.push(self.stage.checks.summary());
         lines.push(format!("Converged in {:.1?}", self.convergence.borrow()));
         lines.join("\n")
@@ -146,7 +157,11 @@ impl<'a> Runner<'a> {
         let is_calm = Cell::new(false);
         let heavy = async |mut random: Rng| {
             while !is_over() {
-                ensure!(start.elapsed() < ROUND_LIMIT, "the faults hit too little: {:?}", self.hits.borrow());
+                ensure!(
+                    start.elapsed() < ROUND_LIMIT,
+                    "the faults hit too little: {:?}",
+                    self.hits.borrow()
+                );
                 sleep(Duration::from_millis(random.u64(500..1500))).await;
                 self.inject(self.draw_heavy(&mut random), &mut random).await?;
             }
@@ -185,7 +200,9 @@ impl<'a> Runner<'a> {
     fn draw_heavy(&self, random: &mut Rng) -> Fault {
         let mut deck = self.deck.borrow_mut();
         if deck.is_empty() {
-            let missed = Fault::HEAVY.into_iter().filter(|fault| !self.hits.borrow().contains_key(fault));
+            let missed = Fault::HEAVY
+                .into_iter()
+                .filter(|fault| !self.hits.borrow().contains_key(fault));
             deck.extend(missed);
             if deck.is_empty() {
                 deck.extend(Fault::HEAVY);
@@ -220,6 +237,8 @@ impl<'a> Runner<'a> {
     }
 
     fn has_hit(&self, faults: impl IntoIterator<Item = Fault>) -> bool {
-        faults.into_iter().all(|fault| self.hits.borrow().contains_key(&fault))
+        faults
+            .into_iter()
+            .all(|fault| self.hits.borrow().contains_key(&fault))
     }
 }

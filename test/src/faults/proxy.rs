@@ -95,12 +95,16 @@ impl Proxy {
     }
 
     pub async fn listen(self: Arc<Self>, side: Side, plane: &Plane) -> Result<Task> {
-        let crypto = rustls::crypto::CryptoProvider::get_default().context("no cryptography")?.clone();
+        let crypto = rustls::crypto::CryptoProvider::get_default()
+            .context("no cryptography")?
+            .clone();
         let mut tls = rustls::ServerConfig::builder_with_provider(crypto)
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(
-                vec![CertificateDer::from_pem_slice(self.identity.certificate.as_bytes())?],
+                vec![CertificateDer::from_pem_slice(
+                    self.identity.certificate.as_bytes(),
+                )?],
                 PrivateKeyDer::from_pem_slice(self.identity.key.as_bytes())?,
             )?;
         tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
@@ -119,7 +123,10 @@ impl Proxy {
 
     /// The replicas' connections that no fault affects yet.
     pub fn open_wires(&self) -> Vec<Arc<Wire>> {
-        self.wires().into_iter().filter(|wire| wire.flow() == Flow::Open && wire.author.is_some()).collect()
+        self.wires()
+            .into_iter()
+            .filter(|wire| wire.flow() == Flow::Open && wire.author.is_some())
+            .collect()
     }
 
     pub fn wires(&self) -> Vec<Arc<Wire>> {
@@ -146,7 +153,13 @@ impl Proxy {
         patience: Duration,
     ) -> Option<Call> {
         let (sprung, mut hit) = oneshot::channel();
-        self.traps.lock().push(Trap { program, purposes, path_end, effect, sprung });
+        self.traps.lock().push(Trap {
+            program,
+            purposes,
+            path_end,
+            effect,
+            sprung,
+        });
         if let Ok(hit) = tokio::time::timeout(patience, &mut hit).await {
             return hit.ok();
         }
@@ -172,7 +185,9 @@ impl Proxy {
         });
         let http = async {
             let server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
-            server.serve_connection(TokioIo::new(tls.accept(far).await?), service).await
+            server
+                .serve_connection(TokioIo::new(tls.accept(far).await?), service)
+                .await
         };
         let _ = tokio::join!(wire.carry(client, near), http);
     }
@@ -187,10 +202,20 @@ impl Proxy {
         let (mut head, body) = request.into_parts();
         let body = axum::body::to_bytes(Body::new(body), usize::MAX).await?;
         let target = head.uri.path_and_query().context("no path")?.to_string();
-        let call = Call { wire, method: head.method.clone(), target, body, sent_at };
+        let call = Call {
+            wire,
+            method: head.method.clone(),
+            target,
+            body,
+            sent_at,
+        };
         self.checks.arrived(&call);
 
-        let token = head.headers.get(AUTHORIZATION).context("no credentials")?.to_str()?;
+        let token = head
+            .headers
+            .get(AUTHORIZATION)
+            .context("no credentials")?
+            .to_str()?;
         let token = token.trim_start_matches("Bearer ");
         self.presented.lock().insert(token.into());
         if self.revoked.lock().contains(token) {
@@ -227,7 +252,11 @@ impl Proxy {
         head.headers.remove(http::header::HOST);
         let forwarded = Request::from_parts(head, kube::client::Body::from(call.body.to_vec()));
         // The replica must see an API server that is down as a broken connection.
-        let reply = upstream.send(forwarded).await.inspect_err(|_| call.wire.closed.cancel())?.map(Body::new);
+        let reply = upstream
+            .send(forwarded)
+            .await
+            .inspect_err(|_| call.wire.closed.cancel())?
+            .map(Body::new);
         if !reply.status().is_success() {
             return Ok(reply);
         }
@@ -249,7 +278,11 @@ impl Proxy {
             bail!("the reply is lost");
         }
         let is_watch = call.method == Method::GET && call.target.contains("watch=true");
-        Ok(if is_watch { reply.map(|events| self.expirable(&call, events)) } else { reply })
+        Ok(if is_watch {
+            reply.map(|events| self.expirable(&call, events))
+        } else {
+            reply
+        })
     }
 
     fn take_trap(&self, call: &Call) -> Option<Trap> {
@@ -266,7 +299,11 @@ impl Proxy {
 
     fn expirable(&self, call: &Call, events: Body) -> Body {
         let (expire, expired) = oneshot::channel();
-        self.watches.lock().push(OpenWatch { wire: call.wire.clone(), path: call.to_string(), expire });
+        self.watches.lock().push(OpenWatch {
+            wire: call.wire.clone(),
+            path: call.to_string(),
+            expire,
+        });
         let start = Some((events.into_data_stream(), expired, true));
         Body::from_stream(futures::stream::unfold(start, async |state| {
             let (mut events, mut expired, is_between_events) = state?;
@@ -298,7 +335,9 @@ fn status(code: u16) -> Value {
 }
 
 fn refusal(code: u16) -> Result<Response<Body>> {
-    let mut reply = Response::builder().status(code).header(CONTENT_TYPE, "application/json");
+    let mut reply = Response::builder()
+        .status(code)
+        .header(CONTENT_TYPE, "application/json");
     if code == 429 {
         reply = reply.header(RETRY_AFTER, RETRY_AFTER_SECONDS);
     }

@@ -85,7 +85,10 @@ impl Replicas {
         let binary = format!("capkv-{program:?}").to_lowercase();
         let mut command = host.command(sandbox::built(&binary), arguments);
         let mut process = Daemon::start(&format!("{binary}-{}", host.address), &mut command)?;
-        let life = Life { program, pid: process.pid()? };
+        let life = Life {
+            program,
+            pid: process.pid()?,
+        };
         self.0.lock().insert(host.address.into(), life);
         let status = process.ended().await?;
         let log = process.log();

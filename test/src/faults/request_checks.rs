@@ -70,8 +70,17 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let author = self.wire.author.map_or("a stranger".into(), |life| life.to_string());
-        write!(f, "{} {} in {:?} by {author}", self.method, self.path(), self.wire.side)
+        let author = self
+            .wire
+            .author
+            .map_or("a stranger".into(), |life| life.to_string());
+        write!(
+            f,
+            "{} {} in {:?} by {author}",
+            self.method,
+            self.path(),
+            self.wire.side
+        )
     }
 }
 
@@ -88,7 +97,13 @@ pub struct RequestChecks {
 impl RequestChecks {
     pub fn new(breaches: Breaches) -> Arc<Self> {
         let (leaders, throttled, writes, patient_retries) = Default::default();
-        Arc::new(Self { breaches, leaders, throttled, writes, patient_retries })
+        Arc::new(Self {
+            breaches,
+            leaders,
+            throttled,
+            writes,
+            patient_retries,
+        })
     }
 
     pub fn leader(&self, program: Program) -> Option<Life> {
@@ -115,13 +130,18 @@ impl RequestChecks {
             self.breaches.report(format!("a write without the lease: {call}"));
         }
         if purpose == Purpose::Change && !call.has_precondition() {
-            self.breaches.report(format!("a write without a precondition: {call}"));
+            self.breaches
+                .report(format!("a write without a precondition: {call}"));
         }
-        for (_, at) in self.throttled.lock().extract_if(.., |(refused, _)| call.repeats(refused)) {
+        for (_, at) in self
+            .throttled
+            .lock()
+            .extract_if(.., |(refused, _)| call.repeats(refused))
+        {
             match at.elapsed() {
-                wait if wait < Duration::from_secs(RETRY_AFTER_SECONDS) => {
-                    self.breaches.report(format!("repeated {wait:?} after a 429: {call}"))
-                }
+                wait if wait < Duration::from_secs(RETRY_AFTER_SECONDS) => self
+                    .breaches
+                    .report(format!("repeated {wait:?} after a 429: {call}")),
                 _ => _ = self.patient_retries.fetch_add(1, Ordering::Relaxed),
             }
         }
@@ -141,7 +161,9 @@ impl RequestChecks {
             && self.leader(author.program) != Some(author)
         {
             crate::sandbox::log(format!("{author} leads"));
-            self.leaders.lock().insert(author.program, (author, Instant::now()));
+            self.leaders
+                .lock()
+                .insert(author.program, (author, Instant::now()));
         }
     }
 }
@@ -157,13 +179,25 @@ mod tests {
     fn a_deposed_leader_may_finish_a_write_and_start_none() {
         let breaches = Breaches::default();
         let checks = RequestChecks::new(breaches.clone());
-        let [old, new] = [1, 2].map(|pid| Life { program: Program::Ccm, pid: Pid::from_raw(pid).unwrap() });
+        let [old, new] = [1, 2].map(|pid| Life {
+            program: Program::Ccm,
+            pid: Pid::from_raw(pid).unwrap(),
+        });
         let takeover = Instant::now();
         checks.leaders.lock().insert(Program::Ccm, (new, takeover));
-        let (before, after) = (takeover - Duration::from_millis(1), takeover + Duration::from_millis(1));
+        let (before, after) = (
+            takeover - Duration::from_millis(1),
+            takeover + Duration::from_millis(1),
+        );
         for (author, sent_at, is_allowed) in [(new, after, true), (old, before, true), (old, after, false)] {
             let (wire, target) = (Wire::new(Side::Infra, Some(author)), "/api/v1/services".into());
-            checks.arrived(&Call { wire, method: Method::POST, target, body: Bytes::new(), sent_at });
+            checks.arrived(&Call {
+                wire,
+                method: Method::POST,
+                target,
+                body: Bytes::new(),
+                sent_at,
+            });
             assert_eq!(breaches.check().is_ok(), is_allowed);
         }
     }

@@ -108,7 +108,13 @@ impl Stage {
     async fn issue_guarded_credentials(&self) -> Result<()> {
         for (secret, key, side, namespace, account) in [
             (FAR.to_owned(), "kubeconfig", Side::Infra, FAR, "capkv-infra"),
-            (format!("{}-kubeconfig", guarded::NAME), "value", Side::Tenant, NAMESPACE, "admin"),
+            (
+                format!("{}-kubeconfig", guarded::NAME),
+                "value",
+                Side::Tenant,
+                NAMESPACE,
+                "admin",
+            ),
         ] {
             let token = self.api(side).within(namespace).token(account).await?;
             self.api(Side::Management)
@@ -119,9 +125,17 @@ impl Stage {
     }
 
     async fn start_replicas(&mut self) -> Result<()> {
-        let token = self.api(Side::Management).within(PROVIDER_NAMESPACE).token("capk-manager").await?;
+        let token = self
+            .api(Side::Management)
+            .within(PROVIDER_NAMESPACE)
+            .token("capk-manager")
+            .await?;
         let write = |file: &str, text: String| sandbox::write(&format!("{}/{file}", self.name), text);
-        let own = write("provider", self.proxy.kubeconfig(Side::Management, &token, PROVIDER_NAMESPACE))?;
+        let own = write(
+            "provider",
+            self.proxy
+                .kubeconfig(Side::Management, &token, PROVIDER_NAMESPACE),
+        )?;
         let provider = format!("--kubeconfig={own} --diagnostics-address=0 --health-addr=0 --webhook-port=0");
         let [infra, tenant] =
             [Credential::CcmInfra, Credential::CcmTenant].map(|credential| credential.file(self));
@@ -133,12 +147,25 @@ impl Stage {
             "--cluster-name={CLUSTER_NAME} --cloud-config={config} --kubeconfig={STATE}/{tenant} --secure-port=0"
         );
         if self.is_fleet {
-            let token = self.api(Side::Management).within(PROVIDER_NAMESPACE).token("capk-fleet").await?;
-            let own = write("fleet", self.proxy.kubeconfig(Side::Management, &token, PROVIDER_NAMESPACE))?;
+            let token = self
+                .api(Side::Management)
+                .within(PROVIDER_NAMESPACE)
+                .token("capk-fleet")
+                .await?;
+            let own = write(
+                "fleet",
+                self.proxy
+                    .kubeconfig(Side::Management, &token, PROVIDER_NAMESPACE),
+            )?;
             ccm = format!("--fleet --kubeconfig={own} --secure-port=0");
         }
         for (program, arguments) in [(Program::Provider, &provider), (Program::Ccm, &ccm)].repeat(2) {
-            self.tasks.push(self.replicas.clone().start(program, arguments, self.breaches.clone()).await?);
+            self.tasks.push(
+                self.replicas
+                    .clone()
+                    .start(program, arguments, self.breaches.clone())
+                    .await?,
+            );
         }
         Ok(())
     }
@@ -148,11 +175,20 @@ impl Stage {
         let labels = json!({ "capk.cluster.x-k8s.io/cloud-controller": "fleet" });
         let spec = json!({ "infrastructureRef": reference(KV_CLUSTER, CLUSTER_NAME) });
         let cluster = api
-            .create(CLUSTER, CLUSTER_NAME, json!({ "metadata": { "labels": labels }, "spec": spec }))
+            .create(
+                CLUSTER,
+                CLUSTER_NAME,
+                json!({ "metadata": { "labels": labels }, "spec": spec }),
+            )
             .await?;
         let spec =
             json!({ "infraClusterSecretRef": { "name": "infra" }, "failureDomains": failure_domains() });
-        api.create(KV_CLUSTER, CLUSTER_NAME, json!({ "metadata": part_of(&cluster), "spec": spec })).await?;
+        api.create(
+            KV_CLUSTER,
+            CLUSTER_NAME,
+            json!({ "metadata": part_of(&cluster), "spec": spec }),
+        )
+        .await?;
         api.until_reason(KV_CLUSTER, CLUSTER_NAME, "Ready").await?;
         let status = json!({ "initialization": { "infrastructureProvisioned": true } });
         api.patch_status(CLUSTER, CLUSTER_NAME, status).await.map(drop)
@@ -163,15 +199,23 @@ async fn management(stage: &str) -> Result<Plane> {
     let plane = Management::plane(&format!("{stage}-management"), &[&CLUSTER_API]).await?;
     tokio::try_join!(plane.namespace(NAMESPACE), plane.namespace(PROVIDER_NAMESPACE))?;
     plane.apply_kustomization("config/crd", "default").await?;
-    plane.apply_kustomization("config/provider", PROVIDER_NAMESPACE).await?;
-    plane.apply_kustomization("config/fleet", PROVIDER_NAMESPACE).await?;
+    plane
+        .apply_kustomization("config/provider", PROVIDER_NAMESPACE)
+        .await?;
+    plane
+        .apply_kustomization("config/fleet", PROVIDER_NAMESPACE)
+        .await?;
     Ok(plane)
 }
 
 async fn infra(stage: &str) -> Result<Plane> {
     let plane = Management::plane(&format!("{stage}-infra"), &[&KUBEVIRT]).await?;
     for namespace in [NAMESPACE, FAR] {
-        plane.namespace(namespace).await?.create(SERVICE_ACCOUNT, "default", json!({})).await?;
+        plane
+            .namespace(namespace)
+            .await?
+            .create(SERVICE_ACCOUNT, "default", json!({}))
+            .await?;
         let roles =
             format!("apply --namespace={namespace} -f config/infra/rbac.yaml -f config/ccm/rbac.yaml");
         run(plane.kubectl(&roles).current_dir(sandbox::repository())).await?;
@@ -182,7 +226,11 @@ async fn infra(stage: &str) -> Result<Plane> {
 /// Cluster API's kubeconfig for a tenant is an administrator's.
 async fn tenant(stage: &str) -> Result<Plane> {
     let plane = Plane::start(&format!("{stage}-tenant")).await?;
-    plane.namespace(NAMESPACE).await?.create(SERVICE_ACCOUNT, "admin", json!({})).await?;
+    plane
+        .namespace(NAMESPACE)
+        .await?
+        .create(SERVICE_ACCOUNT, "admin", json!({}))
+        .await?;
     let binding = format!(
         "create clusterrolebinding lab --clusterrole=cluster-admin --serviceaccount={NAMESPACE}:admin"
     );

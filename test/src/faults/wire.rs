@@ -38,7 +38,13 @@ pub struct Wire {
 impl Wire {
     pub fn new(side: Side, author: Option<Life>) -> Arc<Self> {
         let (closed, flow) = (CancellationToken::new(), watch::Sender::new(Flow::Open));
-        Arc::new(Self { side, author, closed, flow, stall: Mutex::default() })
+        Arc::new(Self {
+            side,
+            author,
+            closed,
+            flow,
+            stall: Mutex::default(),
+        })
     }
 
     pub fn flow(&self) -> Flow {
@@ -47,7 +53,8 @@ impl Wire {
 
     /// Does nothing if another fault has changed the flow meanwhile.
     pub fn change(&self, from: Flow, to: Flow) {
-        self.flow.send_if_modified(|flow| *flow == from && std::mem::replace(flow, to) != to);
+        self.flow
+            .send_if_modified(|flow| *flow == from && std::mem::replace(flow, to) != to);
     }
 
     pub async fn stall(&self, duration: Duration) {
@@ -87,7 +94,9 @@ impl Wire {
         let (mut buffer, mut flow) = (vec![0; 16 * 1024], self.flow.subscribe());
         loop {
             let length = from.read(&mut buffer).await?;
-            let now = *flow.wait_for(|flow| passes.contains(flow) || *flow == Flow::Dead).await?;
+            let now = *flow
+                .wait_for(|flow| passes.contains(flow) || *flow == Flow::Dead)
+                .await?;
             if length == 0 || now == Flow::Dead {
                 return Ok(());
             }

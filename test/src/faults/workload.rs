@@ -48,7 +48,11 @@ impl MachineWish {
 
 /// The infra namespace of a machine's VM. Three in ten are in the failure domain.
 pub fn namespace_of(machine: &str) -> &'static str {
-    if machine.ends_with(['2', '5', '8']) { FAR } else { NAMESPACE }
+    if machine.ends_with(['2', '5', '8']) {
+        FAR
+    } else {
+        NAMESPACE
+    }
 }
 
 pub fn port(edition: u16) -> u16 {
@@ -89,7 +93,13 @@ impl<'a> Workload<'a> {
     pub async fn churn(&self, mut random: Rng, is_calm: &Cell<bool>) -> Result<()> {
         let lane = async |mut random: Rng, is_for_machines| {
             while !is_calm.get() {
-                let turn = if is_for_machines { &self.machine_turn } else { &self.service_turn }.lock().await;
+                let turn = if is_for_machines {
+                    &self.machine_turn
+                } else {
+                    &self.service_turn
+                }
+                .lock()
+                .await;
                 if is_for_machines {
                     self.change_a_machine(&mut random).await?
                 } else {
@@ -132,20 +142,30 @@ impl<'a> Workload<'a> {
     }
 
     async fn add_machine(&self) -> Result<()> {
-        let (api, name) = (self.stage.api(Side::Management), next_name("m", &self.machines_made));
+        let (api, name) = (
+            self.stage.api(Side::Management),
+            next_name("m", &self.machines_made),
+        );
         let wish = MachineWish::default();
-        self.stage.wishes.lock().machines.insert(name.clone(), wish.clone());
+        self.stage
+            .wishes
+            .lock()
+            .machines
+            .insert(name.clone(), wish.clone());
         let vm = vm_specs::plain();
         let spec = json!({ "virtualMachineBootstrapCheck": { "checkStrategy": "none" }, "virtualMachineTemplate": { "spec": vm } });
         eventually(|| async {
-            api.ensure(SECRET, &name, json!({ "data": { "value": wish.user_data() } })).await?;
+            api.ensure(SECRET, &name, json!({ "data": { "value": wish.user_data() } }))
+                .await?;
             let mut owner = machine_spec(CLUSTER_NAME, &name, json!({ "dataSecretName": name }));
             if namespace_of(&name) == FAR {
                 owner["failureDomain"] = json!(FAR);
             }
             let mut metadata = part_of(&api.ensure(MACHINE, &name, json!({ "spec": owner })).await?);
             metadata["labels"][api::CLUSTER_NAME] = json!(CLUSTER_NAME);
-            api.ensure(KV_MACHINE, &name, json!({ "metadata": metadata, "spec": spec })).await.map(drop)
+            api.ensure(KV_MACHINE, &name, json!({ "metadata": metadata, "spec": spec }))
+                .await
+                .map(drop)
         })
         .await
     }
@@ -182,7 +202,9 @@ impl<'a> Workload<'a> {
     async fn add_service(&self) -> Result<()> {
         let name = next_name("s", &self.services_made);
         self.stage.wishes.lock().services.insert(name.clone(), 0);
-        eventually(|| self.stage.api(Side::Tenant).ensure(SERVICE, &name, service(0))).await.map(drop)
+        eventually(|| self.stage.api(Side::Tenant).ensure(SERVICE, &name, service(0)))
+            .await
+            .map(drop)
     }
 
     async fn change_a_service(&self, random: &mut Rng) -> Result<()> {
@@ -195,13 +217,17 @@ impl<'a> Workload<'a> {
             // Few editions, so that a Service often returns to an earlier one.
             let edition = random.u16(..3);
             self.stage.wishes.lock().services.insert(name.clone(), edition);
-            return eventually(|| api.patch(SERVICE, &name, service(edition))).await.map(drop);
+            return eventually(|| api.patch(SERVICE, &name, service(edition)))
+                .await
+                .map(drop);
         }
         if action > 0 {
             return self.delete_service(&name).await;
         }
         self.stage.wishes.lock().services.remove(&name);
-        eventually(|| api.patch(SERVICE, &name, json!({ "spec": { "type": "ClusterIP" } }))).await.map(drop)
+        eventually(|| api.patch(SERVICE, &name, json!({ "spec": { "type": "ClusterIP" } })))
+            .await
+            .map(drop)
     }
 
     /// Never returns.
@@ -228,19 +254,29 @@ impl<'a> Workload<'a> {
         for vmi in &vmis {
             if !reported.contains_key(name(vmi)) {
                 let taint = json!({ "key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule" });
-                nodes.ensure(NODE, name(vmi), json!({ "spec": { "taints": [taint] } })).await?;
+                nodes
+                    .ensure(NODE, name(vmi), json!({ "spec": { "taints": [taint] } }))
+                    .await?;
                 reported.insert(name(vmi).into(), None);
             }
         }
         for (node, last) in reported {
-            let is_sick = self.stage.wishes.lock().machines.get(node).is_some_and(|wish| wish.is_sick);
+            let is_sick = self
+                .stage
+                .wishes
+                .lock()
+                .machines
+                .get(node)
+                .is_some_and(|wish| wish.is_sick);
             let vmi = vmis.iter().find(|vmi| name(vmi) == node && !is_sick);
             let instance = vmi.map(|vmi| text(&vmi["metadata"]["uid"]).to_owned());
             if instance != *last && nodes.find(NODE, node).await?.is_some() {
                 let status = if instance.is_some() { "True" } else { "Unknown" };
                 let ready =
                     json!({ "type": "Ready", "status": status, "lastHeartbeatTime": jiff::Timestamp::now() });
-                nodes.patch_status(NODE, node, json!({ "conditions": [ready] })).await?;
+                nodes
+                    .patch_status(NODE, node, json!({ "conditions": [ready] }))
+                    .await?;
             }
             *last = instance;
         }
@@ -255,7 +291,9 @@ fn next_name(prefix: &str, made: &Cell<usize>) -> String {
 /// The fewer there are, the likelier it is to pick none.
 fn pick<T: Clone>(wishes: &BTreeMap<String, T>, random: &mut Rng) -> Option<(String, T)> {
     let mut changeable = wishes.iter().filter(|(name, _)| name[2..] != *FIRST);
-    changeable.nth(random.usize(..POPULATION)).map(|(name, wish)| (name.clone(), wish.clone()))
+    changeable
+        .nth(random.usize(..POPULATION))
+        .map(|(name, wish)| (name.clone(), wish.clone()))
 }
 
 fn service(edition: u16) -> Value {

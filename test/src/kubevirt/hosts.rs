@@ -15,7 +15,10 @@ use crate::sandbox;
 pub const HOSTS: [&str; 2] = ["host-a", "host-b"];
 /// The first three bytes of the secondary network, `default/lan`. The lab itself has the first address there.
 pub const LAN: &str = "198.19.96";
-const ATTACHMENT: Kind = Kind { api_version: "k8s.cni.cncf.io/v1", name: "NetworkAttachmentDefinition" };
+const ATTACHMENT: Kind = Kind {
+    api_version: "k8s.cni.cncf.io/v1",
+    name: "NetworkAttachmentDefinition",
+};
 
 pub struct Hosts {
     _running: Vec<(Daemon, Daemon, Host)>,
@@ -31,14 +34,22 @@ impl Hosts {
             format!("link add lan0 address 02:00:00:00:00:02 up type bridge\naddr add {LAN}.1/24 dev lan0\n");
         feed(&mut command("ip", "-batch -"), &lan).await?;
         plane.install(&[ATTACHMENT]).await?;
-        plane.api.within("default").create(ATTACHMENT, "lan", json!({})).await?;
+        plane
+            .api
+            .within("default")
+            .create(ATTACHMENT, "lan", json!({}))
+            .await?;
 
         let mut running = Vec::new();
         for (index, name) in HOSTS.into_iter().enumerate() {
             let pod_range = format!("198.19.{}.0/24", 64 + index);
             let host = connect(name, &pod_range).await?;
             let machine = boot(plane, &image, &host, name, &pod_range).await?;
-            running.push((machine, network::kube_proxy(Some(&host), name, &plane.kubeconfig)?, host));
+            running.push((
+                machine,
+                network::kube_proxy(Some(&host), name, &plane.kubeconfig)?,
+                host,
+            ));
         }
         plane.api.until_all_ready(NODE, HOSTS.len() as u64).await?;
         Ok(Self { _running: running })
@@ -52,7 +63,10 @@ async fn connect(name: &str, pod_range: &str) -> Result<Host> {
         "link add lan up type bridge\nlink add eth1 master lan up type veth peer name {name} netns 1\n"
     );
     feed(&mut host.command("ip", "-batch -"), &inside).await?;
-    let outside = format!("link set {name} master lan0 up\nroute add {pod_range} via {}\n", host.address);
+    let outside = format!(
+        "link set {name} master lan0 up\nroute add {pod_range} via {}\n",
+        host.address
+    );
     feed(&mut command("ip", "-batch -"), &outside).await?;
     Ok(host)
 }
@@ -60,7 +74,10 @@ async fn connect(name: &str, pod_range: &str) -> Result<Host> {
 async fn boot(plane: &Plane, image: &Image, host: &Host, name: &str, pod_range: &str) -> Result<Daemon> {
     // KubeVirt puts its own Pods on control-plane Nodes.
     let labels = json!({ "node-role.kubernetes.io/control-plane": "" });
-    plane.api.create(NODE, name, json!({ "metadata": { "labels": labels } })).await?;
+    plane
+        .api
+        .create(NODE, name, json!({ "metadata": { "labels": labels } }))
+        .await?;
     let (kubeconfig, address) = (std::fs::read(&plane.kubeconfig)?, host.address.to_string());
     let mut files = vec![
         ("etc/hostname", name.as_bytes()),
@@ -70,7 +87,15 @@ async fn boot(plane: &Plane, image: &Image, host: &Host, name: &str, pod_range: 
     if super::uses_kvm() {
         files.push(("etc/use-kvm", b""));
     }
-    image.power_on(host, Machine { name, files: &files, pod_range, disk: Some(&disk(name)?) })
+    image.power_on(
+        host,
+        Machine {
+            name,
+            files: &files,
+            pod_range,
+            disk: Some(&disk(name)?),
+        },
+    )
 }
 
 /// The folder that is a host's root. Its images take gigabytes, so it is not in memory.
@@ -79,7 +104,10 @@ pub fn disk(host: &str) -> Result<PathBuf> {
 }
 
 fn disks() -> Result<PathBuf> {
-    Ok(sandbox::repository().join(format!(".tools/hosts-{}", sandbox::id().context("cannot read /proc")?)))
+    Ok(sandbox::repository().join(format!(
+        ".tools/hosts-{}",
+        sandbox::id().context("cannot read /proc")?
+    )))
 }
 
 fn remove_disks() {

@@ -60,7 +60,11 @@ impl Lab {
                 operators::install_cdi(plane),
                 metallb::install(plane)
             )?;
-            let acceleration = if uses_kvm() { "with KVM" } else { "under software emulation" };
+            let acceleration = if uses_kvm() {
+                "with KVM"
+            } else {
+                "under software emulation"
+            };
             Ok(((), format!("KubeVirt {kubevirt} {acceleration}, CDI {cdi}")))
         })
         .await?;
@@ -71,16 +75,28 @@ impl Lab {
 
     async fn start_cluster() -> Result<Self> {
         let registry = registry::start().await?;
-        let mut plane =
-            Plane::start_with("management", crate::network::SERVICE_RANGE, &api_server_arguments()?).await?;
+        let mut plane = Plane::start_with(
+            "management",
+            crate::network::SERVICE_RANGE,
+            &api_server_arguments()?,
+        )
+        .await?;
         plane.install(&CERT_MANAGER).await?;
         plane.start_these_controllers("*")?;
-        let arguments = format!("--kubeconfig={} --leader-elect=false --secure-port=0", plane.kubeconfig);
+        let arguments = format!(
+            "--kubeconfig={} --leader-elect=false --secure-port=0",
+            plane.kubeconfig
+        );
         let scheduler = Daemon::start("management-scheduler", &mut command("kube-scheduler", &arguments))?;
         let hosts = Hosts::start(&plane).await?;
         let volumes = volumes::start(&plane.api, hosts::disk).await?;
         let tasks = [registry, certificates::start(&plane.api), volumes];
-        Ok(Self { plane, _hosts: hosts, _scheduler: scheduler, _tasks: tasks })
+        Ok(Self {
+            plane,
+            _hosts: hosts,
+            _scheduler: scheduler,
+            _tasks: tasks,
+        })
     }
 }
 

@@ -25,7 +25,10 @@ pub async fn install_kubevirt(plane: &Plane) -> Result<String> {
             "commonInstancetypesDeployment": { "enabled": false },
         },
     });
-    let kind = Kind { api_version: "kubevirt.io/v1", name: "KubeVirt" };
+    let kind = Kind {
+        api_version: "kubevirt.io/v1",
+        name: "KubeVirt",
+    };
     let deployed = install(plane, "kubevirt", kind, spec).await?;
     for host in HOSTS {
         let takes_vms = |node: &Value| node["metadata"]["labels"]["kubevirt.io/schedulable"] == "true";
@@ -37,7 +40,10 @@ pub async fn install_kubevirt(plane: &Plane) -> Result<String> {
 /// Returns its version.
 pub async fn install_cdi(plane: &Plane) -> Result<String> {
     let config = json!({ "featureGates": ["HonorWaitForFirstConsumer"], "insecureRegistries": [REGISTRY] });
-    let kind = Kind { api_version: "cdi.kubevirt.io/v1beta1", name: "CDI" };
+    let kind = Kind {
+        api_version: "cdi.kubevirt.io/v1beta1",
+        name: "CDI",
+    };
     let deployed = install(plane, "cdi", kind, json!({ "config": config })).await?;
     Ok(text(&deployed["status"]["observedVersion"]).to_owned())
 }
@@ -46,14 +52,25 @@ pub async fn install_cdi(plane: &Plane) -> Result<String> {
 async fn install(plane: &Plane, project: &str, kind: Kind, spec: Value) -> Result<Value> {
     let manifest = super::file(&format!("{project}-operator.yaml"));
     run(plane.kubectl("create -f").arg(manifest)).await?;
-    run(&mut plane.kubectl(&format!("scale --namespace={project} --replicas=1 deployments --all"))).await?;
+    run(&mut plane.kubectl(&format!(
+        "scale --namespace={project} --replicas=1 deployments --all"
+    )))
+    .await?;
     // Of the two kinds, only KubeVirt's has a namespace.
-    let api = plane.api.within(if kind.name == "KubeVirt" { project } else { "" });
+    let api = plane
+        .api
+        .within(if kind.name == "KubeVirt" { project } else { "" });
     eventually(|| api.ensure(kind, project, json!({ "spec": spec }))).await?;
     let available = within(LONG_PATIENCE, async || {
         let stored = api.get(kind, project).await?;
-        ensure!(condition(&stored, "Available")["status"] == "True", "{}", stored["status"]["conditions"]);
+        ensure!(
+            condition(&stored, "Available")["status"] == "True",
+            "{}",
+            stored["status"]["conditions"]
+        );
         Ok(stored)
     });
-    available.await.with_context(|| format!("installing {}", kind.name))
+    available
+        .await
+        .with_context(|| format!("installing {}", kind.name))
 }

@@ -30,7 +30,9 @@ type Configs = Arc<Mutex<HashMap<String, String>>>;
 pub async fn start() -> Result<Task> {
     let listener = tokio::net::TcpListener::bind(REGISTRY).await?;
     let routes = axum::Router::new().fallback(serve).with_state(Configs::default());
-    Ok(Task::new(tokio::spawn(async move { _ = axum::serve(listener, routes).await })))
+    Ok(Task::new(tokio::spawn(async move {
+        _ = axum::serve(listener, routes).await
+    })))
 }
 
 /// An image's layers, user and command, by the last part of its name. Its tag is not read.
@@ -42,7 +44,11 @@ fn describe(name: &str) -> (Vec<&str>, &'static str, Vec<String>) {
         _ if name.starts_with("virt-") => (vec!["system", "kubevirt"], "1001", program),
         _ if name.starts_with("cdi-") => (vec!["system", "cdi"], "1001", program),
         "controller" | "speaker" => (vec![name], "0", vec![format!("/{name}")]),
-        "pause" => (vec![name], "65535", ["/busybox", "sleep", "2147483647"].map(String::from).into()),
+        "pause" => (
+            vec![name],
+            "65535",
+            ["/busybox", "sleep", "2147483647"].map(String::from).into(),
+        ),
         "capkv" => (vec![name], "65532:65532", vec!["/bin/capkv-provider".into()]),
         // Cluster API's controllers, whose manifests name the command, and container disks.
         _ => (vec![name], "65532", Vec::new()),
@@ -89,7 +95,9 @@ fn blob(name: &str, wanted: &str, configs: &Configs) -> Result<Response> {
         return Ok(config.clone().into_response());
     }
     let mut layers = describe(name).0.into_iter().flat_map(layer);
-    let (file, _) = layers.find(|(_, digest)| digest == wanted).context("no such blob")?;
+    let (file, _) = layers
+        .find(|(_, digest)| digest == wanted)
+        .context("no such blob")?;
     Ok(([(CONTENT_LENGTH, file.metadata()?.len())], stream(&file)?).into_response())
 }
 
@@ -114,5 +122,8 @@ fn stream(path: &Path) -> Result<Body> {
 
 fn sha256(text: &str) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
-    digest.as_ref().iter().fold("sha256:".into(), |hex, byte| format!("{hex}{byte:02x}"))
+    digest
+        .as_ref()
+        .iter()
+        .fold("sha256:".into(), |hex, byte| format!("{hex}{byte:02x}"))
 }

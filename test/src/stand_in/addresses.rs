@@ -30,7 +30,12 @@ async fn assign(api: Api, name: String) -> Result<()> {
             Some(_) => json!({ "hostname": format!("{}.elb.test", ip.replace('.', "-")) }),
             None => json!({ "ip": ip }),
         };
-        api.patch_status(SERVICE, &name, json!({ "loadBalancer": { "ingress": [ingress] } })).await?;
+        api.patch_status(
+            SERVICE,
+            &name,
+            json!({ "loadBalancer": { "ingress": [ingress] } }),
+        )
+        .await?;
     }
     Ok(())
 }

@@ -44,7 +44,12 @@ async fn provision(api: &Api, cluster: &Value, tenant: &Plane) -> Result<()> {
         return Ok(());
     }
     let endpoint = &infra["spec"]["controlPlaneEndpoint"];
-    api.patch(CLUSTER, name(cluster), json!({ "spec": { "controlPlaneEndpoint": endpoint } })).await?;
+    api.patch(
+        CLUSTER,
+        name(cluster),
+        json!({ "spec": { "controlPlaneEndpoint": endpoint } }),
+    )
+    .await?;
     api.patch_status(
         CLUSTER,
         name(cluster),
@@ -54,7 +59,8 @@ async fn provision(api: &Api, cluster: &Value, tenant: &Plane) -> Result<()> {
     let address = format!("{}:{}", text(&endpoint["host"]), endpoint["port"]);
     let kubeconfig = tenant.kubeconfig_text(ADMIN_TOKEN, "default", Some(&address));
     let secret = json!({ "metadata": part_of(cluster), "data": { "value": encode(kubeconfig) } });
-    api.ensure(SECRET, &format!("{}-kubeconfig", name(cluster)), secret).await?;
+    api.ensure(SECRET, &format!("{}-kubeconfig", name(cluster)), secret)
+        .await?;
 
     let control_plane = adopt(api, cluster, CONTROL_PLANE, &cluster["spec"]["controlPlaneRef"]).await?;
     let template = &control_plane["spec"]["machineTemplate"]["spec"]["infrastructureRef"];
@@ -68,7 +74,12 @@ async fn provision(api: &Api, cluster: &Value, tenant: &Plane) -> Result<()> {
     )
     .await?;
     let belongs = |object: &Value| object["spec"]["clusterName"] == name(cluster);
-    for pool in api.list(MACHINE_DEPLOYMENT, "").await?.into_iter().filter(belongs) {
+    for pool in api
+        .list(MACHINE_DEPLOYMENT, "")
+        .await?
+        .into_iter()
+        .filter(belongs)
+    {
         adopt(api, cluster, MACHINE_DEPLOYMENT, &pool["metadata"]).await?;
         let spec = &pool["spec"]["template"]["spec"];
         let bootstrap = adopt(api, cluster, KUBEADM_TEMPLATE, &spec["bootstrap"]["configRef"]).await?;
@@ -90,9 +101,13 @@ async fn fill_pool(
 ) -> Result<bool> {
     let template = adopt(api, cluster, KV_MACHINE_TEMPLATE, template).await?;
     let is_control_plane = pool["kind"] == CONTROL_PLANE.name;
-    let external = bootstrap["spec"].to_string().contains(r#"{"name":"cloud-provider","value":"external"}"#);
+    let external = bootstrap["spec"]
+        .to_string()
+        .contains(r#"{"name":"cloud-provider","value":"external"}"#);
     let user_data = json!({ "controlPlane": is_control_plane, "externalCloudProvider": external });
-    let infra_cluster = api.get(KV_CLUSTER, text(&cluster["spec"]["infrastructureRef"]["name"])).await?;
+    let infra_cluster = api
+        .get(KV_CLUSTER, text(&cluster["spec"]["infrastructureRef"]["name"]))
+        .await?;
     let domains: Vec<_> = items(&infra_cluster["status"]["failureDomains"])
         .iter()
         .filter(|domain| domain["controlPlane"] == true)
@@ -104,19 +119,35 @@ async fn fill_pool(
         let secret = json!({ "metadata": in_pool, "data": { "value": encode(user_data.to_string()) } });
         api.ensure(SECRET, &machine_name, secret).await?;
         let mut metadata = in_pool.clone();
-        let mut spec = machine_spec(name(cluster), &machine_name, json!({ "dataSecretName": machine_name }));
+        let mut spec = machine_spec(
+            name(cluster),
+            &machine_name,
+            json!({ "dataSecretName": machine_name }),
+        );
         if is_control_plane {
             metadata["labels"]["cluster.x-k8s.io/control-plane"] = json!("");
-            spec["failureDomain"] =
-                json!(domains.iter().cycle().nth(index as usize).map(|domain| &domain["name"]));
+            spec["failureDomain"] = json!(
+                domains
+                    .iter()
+                    .cycle()
+                    .nth(index as usize)
+                    .map(|domain| &domain["name"])
+            );
         } else {
             metadata["labels"]["cluster.x-k8s.io/deployment-name"] = json!(name(pool));
             spec["failureDomain"] = pool["spec"]["template"]["spec"]["failureDomain"].clone();
         }
         // The real schema drops a null, and the minimal one would keep it.
-        spec.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-        let machine =
-            api.ensure(MACHINE, &machine_name, json!({ "metadata": metadata, "spec": spec })).await?;
+        spec.as_object_mut()
+            .into_iter()
+            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        let machine = api
+            .ensure(
+                MACHINE,
+                &machine_name,
+                json!({ "metadata": metadata, "spec": spec }),
+            )
+            .await?;
         metadata["ownerReferences"] = owned_by(&machine);
         let infra = json!({ "metadata": metadata, "spec": template["spec"]["template"]["spec"] });
         any_provisioned |= is_provisioned(&api.ensure(KV_MACHINE, &machine_name, infra).await?);
@@ -134,7 +165,9 @@ pub fn reference(kind: Kind, name: &str) -> Value {
 
 async fn delete(api: &Api, cluster: &Value) -> Result<()> {
     for kind in [KV_MACHINE, KV_CLUSTER] {
-        let remaining = api.list(kind, &format!("{CLUSTER_NAME}={}", name(cluster))).await?;
+        let remaining = api
+            .list(kind, &format!("{CLUSTER_NAME}={}", name(cluster)))
+            .await?;
         for object in &remaining {
             api.delete(kind, name(object)).await?;
         }
@@ -146,7 +179,12 @@ async fn delete(api: &Api, cluster: &Value) -> Result<()> {
 }
 
 async fn adopt(api: &Api, cluster: &Value, kind: Kind, reference: &Value) -> Result<Value> {
-    api.patch(kind, text(&reference["name"]), json!({ "metadata": part_of(cluster) })).await
+    api.patch(
+        kind,
+        text(&reference["name"]),
+        json!({ "metadata": part_of(cluster) }),
+    )
+    .await
 }
 
 pub fn part_of(cluster: &Value) -> Value {

@@ -16,8 +16,14 @@ use crate::node::{Image, Machine};
 use crate::process::{command, run};
 use crate::sandbox::{self, STATE};
 
-const KUBERNETES_PROGRAMS: [&str; 6] =
-    ["kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubeadm", "kubelet"];
+const KUBERNETES_PROGRAMS: [&str; 6] = [
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-proxy",
+    "kube-scheduler",
+    "kubeadm",
+    "kubelet",
+];
 
 pub struct FullGuests {
     image: Image,
@@ -26,7 +32,10 @@ pub struct FullGuests {
 }
 
 pub async fn kubernetes_version() -> Result<String> {
-    Ok(run(&mut command("kubeadm", "version -o short")).await?.trim().to_owned())
+    Ok(run(&mut command("kubeadm", "version -o short"))
+        .await?
+        .trim()
+        .to_owned())
 }
 
 impl FullGuests {
@@ -34,12 +43,20 @@ impl FullGuests {
     pub async fn prepare() -> Result<Self> {
         let mut programs = vec![clusterctl::program("etcd"), sandbox::built("capkv-lab")];
         programs.extend(KUBERNETES_PROGRAMS.map(PathBuf::from));
-        Ok(Self { image: Image::prepare("node", &programs).await?, boots: AtomicU8::new(0) })
+        Ok(Self {
+            image: Image::prepare("node", &programs).await?,
+            boots: AtomicU8::new(0),
+        })
     }
 
     async fn boot(
         self: Arc<Self>,
-        Guest { hostname, user_data, persistent_disk, host }: Guest,
+        Guest {
+            hostname,
+            user_data,
+            persistent_disk,
+            host,
+        }: Guest,
     ) -> Result<()> {
         let boot = self.boots.fetch_add(1, Ordering::Relaxed);
         let drive = "var/lib/cloud/seed/config_drive/openstack/latest";

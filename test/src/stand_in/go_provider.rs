@@ -38,8 +38,13 @@ impl GoProvider<'_> {
             "infraClusterSecretRef": self.secret,
             "sshKeys": { "dataSecretName": "c-ssh-keys" },
         });
-        self.api.create(KV_CLUSTER, "c", json!({ "metadata": metadata, "spec": spec })).await?;
-        self.api.patch_status(KV_CLUSTER, "c", json!({ "ready": true })).await.map(drop)
+        self.api
+            .create(KV_CLUSTER, "c", json!({ "metadata": metadata, "spec": spec }))
+            .await?;
+        self.api
+            .patch_status(KV_CLUSTER, "c", json!({ "ready": true }))
+            .await
+            .map(drop)
     }
 
     /// A provisioned worker, whose VMI is ready.
@@ -47,7 +52,13 @@ impl GoProvider<'_> {
         let claim = json!({ "spec": vm_specs::claim_spec("ReadWriteOnce") });
         self.infra.ensure(VOLUME_CLAIM, "root", claim).await?;
         // The controller that would drop this finalizer does not run in the lab.
-        self.infra.patch(VOLUME_CLAIM, "root", json!({ "metadata": { "finalizers": null } })).await?;
+        self.infra
+            .patch(
+                VOLUME_CLAIM,
+                "root",
+                json!({ "metadata": { "finalizers": null } }),
+            )
+            .await?;
         self.leave(name, "worker", vm_specs::claim("root")).await
     }
 
@@ -72,7 +83,9 @@ impl GoProvider<'_> {
             "type": SECRET_TYPE,
             "data": { "userdata": encode(format!("{BOOTSTRAP_DATA}{INJECTED_USER}")) },
         });
-        self.infra.create(SECRET, &format!("{name}-userdata"), user_data).await?;
+        self.infra
+            .create(SECRET, &format!("{name}-userdata"), user_data)
+            .await?;
         let labels = json!({
             "kubevirt.io/vm": name,
             "name": name,
@@ -102,7 +115,12 @@ impl GoProvider<'_> {
             "infraClusterSecretRef": self.secret,
             "virtualMachineTemplate": { "spec": template },
         });
-        self.api.create(KV_MACHINE, name, json!({ "metadata": metadata, "spec": spec })).await?;
-        self.api.patch_status(KV_MACHINE, name, json!({ "ready": true, "nodeupdated": true })).await.map(drop)
+        self.api
+            .create(KV_MACHINE, name, json!({ "metadata": metadata, "spec": spec }))
+            .await?;
+        self.api
+            .patch_status(KV_MACHINE, name, json!({ "ready": true, "nodeupdated": true }))
+            .await
+            .map(drop)
     }
 }

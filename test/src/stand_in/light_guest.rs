@@ -23,18 +23,32 @@ pub struct LightGuests {
 
 impl LightGuests {
     pub fn of(tenant: &Plane) -> Self {
-        Self { tenant: tenant.api.clone(), kubeconfig: tenant.kubeconfig.clone(), port: tenant.port }
+        Self {
+            tenant: tenant.api.clone(),
+            kubeconfig: tenant.kubeconfig.clone(),
+            port: tenant.port,
+        }
     }
 
-    async fn boot(self: Arc<Self>, Guest { hostname, user_data, host, .. }: Guest) -> Result<()> {
+    async fn boot(
+        self: Arc<Self>,
+        Guest {
+            hostname,
+            user_data,
+            host,
+            ..
+        }: Guest,
+    ) -> Result<()> {
         let settings: Value = serde_json::from_slice(&user_data)?;
         let (mut labels, mut taints, mut _api_server) = (json!({}), Vec::new(), None);
         if settings["controlPlane"] == true {
             let role = "node-role.kubernetes.io/control-plane";
             labels = json!({ role: "", "node.kubernetes.io/exclude-from-external-load-balancers": "" });
             taints.push(json!({ "key": role, "effect": "NoSchedule" }));
-            let mut forward =
-                host.command(sandbox::built("capkv-lab"), &format!("forward 6443 {GATEWAY}:{}", self.port));
+            let mut forward = host.command(
+                sandbox::built("capkv-lab"),
+                &format!("forward 6443 {GATEWAY}:{}", self.port),
+            );
             _api_server = Some(Daemon::start(&format!("forward-{hostname}"), &mut forward)?);
         }
         let mut addresses = vec![json!({ "type": "Hostname", "address": hostname })];
@@ -49,13 +63,19 @@ impl LightGuests {
 
         // kube-proxy opens NodePorts on the Node's address only, which an external provider must first set.
         let has_address = |node: &Value| {
-            items(&node["status"]["addresses"]).iter().any(|entry| entry["address"] == json!(host.address))
+            items(&node["status"]["addresses"])
+                .iter()
+                .any(|entry| entry["address"] == json!(host.address))
         };
         self.tenant.until(NODE, &hostname, has_address).await?;
         let mut proxy = network::kube_proxy(Some(&host), &hostname, &self.kubeconfig)?;
         network::until_proxying(&host).await?;
         self.tenant
-            .patch_status(NODE, &hostname, json!({ "conditions": [{ "type": "Ready", "status": "True" }] }))
+            .patch_status(
+                NODE,
+                &hostname,
+                json!({ "conditions": [{ "type": "Ready", "status": "True" }] }),
+            )
             .await?;
         proxy.ended().await.map(drop)
     }

@@ -45,15 +45,22 @@ fn control<F: Future<Output = Result<()>> + Send>(
 ) -> Task {
     let (api, queue) = (api.clone(), Queue::new(title));
     let watches = futures::future::join_all(
-        sources.iter().map(|&(kind, name_of)| follow(watchable(&api, kind), name_of, queue.trigger())),
+        sources
+            .iter()
+            .map(|&(kind, name_of)| follow(watchable(&api, kind), name_of, queue.trigger())),
     );
     Task::new(tokio::spawn(async move {
         let work = queue.run(8, |key, _| {
             let outcome = reconcile(api.within(&key.namespace), key.name.clone());
             async move {
-                let failure =
-                    outcome.await.inspect_err(|error| sandbox::log(format!("{title} {key}: {error:#}")));
-                Ok(if failure.is_ok() { Next::Forget } else { Next::Retry })
+                let failure = outcome
+                    .await
+                    .inspect_err(|error| sandbox::log(format!("{title} {key}: {error:#}")));
+                Ok(if failure.is_ok() {
+                    Next::Forget
+                } else {
+                    Next::Retry
+                })
             }
         });
         tokio::join!(watches, work);

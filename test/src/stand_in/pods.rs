@@ -44,7 +44,15 @@ pub fn start(plane: &Plane) -> Task {
                 Some(pod) => {
                     running.lock().entry(key).or_insert_with(|| {
                         let stop = CancellationToken::new();
-                        tokio::spawn(Runner { api, pod, cluster, api_port }.run(stop.clone()));
+                        tokio::spawn(
+                            Runner {
+                                api,
+                                pod,
+                                cluster,
+                                api_port,
+                            }
+                            .run(stop.clone()),
+                        );
                         stop.drop_guard()
                     });
                 }
@@ -58,9 +66,13 @@ pub fn start(plane: &Plane) -> Task {
 /// Picks a ready Node without taints. Selectors and tolerations are not read.
 async fn schedule(api: &Api, pod: &Value) -> Result<()> {
     let nodes = api.within("").list(NODE, "").await?;
-    let node = nodes.iter().find(|node| is_ready(node) && items(&node["spec"]["taints"]).is_empty());
+    let node = nodes
+        .iter()
+        .find(|node| is_ready(node) && items(&node["spec"]["taints"]).is_empty());
     let binding = json!({ "metadata": { "name": name(pod) }, "target": { "name": name(node.context("no Node fits")?) } });
-    api.post(POD, &format!("{}/binding", name(pod)), binding).await.map(drop)
+    api.post(POD, &format!("{}/binding", name(pod)), binding)
+        .await
+        .map(drop)
 }
 
 /// The local program that stands for an image, and the command to use if the container gives none.
@@ -71,7 +83,11 @@ fn program(container: &Value) -> Result<(PathBuf, &'static [&'static str])> {
         "/bin/capkv-ccm" | "/bin/kubevirt-cloud-controller-manager" => (sandbox::built("capkv-ccm"), &[]),
         "/manager" => (
             clusterctl::program(
-                image.rsplit('/').next().and_then(|last| last.split(':').next()).unwrap_or(image),
+                image
+                    .rsplit('/')
+                    .next()
+                    .and_then(|last| last.split(':').next())
+                    .unwrap_or(image),
             ),
             &[],
         ),
@@ -96,7 +112,10 @@ impl Runner {
                 stop.run_until_cancelled(tokio::time::sleep(RESTART_DELAY)).await;
             }
         }
-        let _ = self.api.delete(POD, &format!("{}?gracePeriodSeconds=0", name(&self.pod))).await;
+        let _ = self
+            .api
+            .delete(POD, &format!("{}?gracePeriodSeconds=0", name(&self.pod)))
+            .await;
     }
 
     async fn run_once(&self, stop: &CancellationToken) -> Result<()> {
@@ -115,18 +134,28 @@ impl Runner {
             .arg(sandbox::repository().join("test/scripts/pod.sh"))
             .arg(format!("{STATE}/{root}"))
             .arg(program);
+        command.args(default_command).args(
+            ["command", "args"]
+                .iter()
+                .flat_map(|field| items(&container[field]))
+                .map(text),
+        );
         command
-            .args(default_command)
-            .args(["command", "args"].iter().flat_map(|field| items(&container[field])).map(text));
-        command.env_clear().env("PATH", std::env::var("PATH")?).env("HOSTNAME", name(&self.pod));
+            .env_clear()
+            .env("PATH", std::env::var("PATH")?)
+            .env("HOSTNAME", name(&self.pod));
         command
             .env("KUBERNETES_SERVICE_HOST", GATEWAY.to_string())
             .env("KUBERNETES_SERVICE_PORT", self.api_port.to_string());
         for variable in items(&container["env"]) {
-            let field =
-                format!("/{}", text(&variable["valueFrom"]["fieldRef"]["fieldPath"]).replace('.', "/"));
-            command
-                .env(text(&variable["name"]), text(self.pod.pointer(&field).unwrap_or(&variable["value"])));
+            let field = format!(
+                "/{}",
+                text(&variable["valueFrom"]["fieldRef"]["fieldPath"]).replace('.', "/")
+            );
+            command.env(
+                text(&variable["name"]),
+                text(self.pod.pointer(&field).unwrap_or(&variable["value"])),
+            );
         }
         let mut process = Daemon::start(
             &format!("{}-{}-{}", self.cluster, self.api.namespace, name(&self.pod)),
@@ -173,11 +202,16 @@ impl Runner {
         let (ip, conditions) = (host.address, json!([{ "type": "Ready", "status": ready }]));
         let status =
             json!({ "phase": "Running", "podIP": ip, "podIPs": [{ "ip": ip }], "conditions": conditions });
-        self.api.patch_status(POD, name(&self.pod), status).await.map(drop)
+        self.api
+            .patch_status(POD, name(&self.pod), status)
+            .await
+            .map(drop)
     }
 
     async fn files(&self, volume_name: &Value) -> Result<Vec<(String, Vec<u8>)>> {
-        let volume = items(&self.pod["spec"]["volumes"]).iter().find(|volume| volume["name"] == *volume_name);
+        let volume = items(&self.pod["spec"]["volumes"])
+            .iter()
+            .find(|volume| volume["name"] == *volume_name);
         let volume = volume.context("a mount names no volume")?;
         let entries = |object: Value| object["data"].as_object().cloned().into_iter().flatten();
         if let Some(secret) = volume["secret"]["secretName"].as_str() {
@@ -193,7 +227,10 @@ impl Runner {
             .map(|(key, value)| (key, text(&value).into()))
             .collect();
         if !volume["projected"].is_null() {
-            let token = self.api.token(text(&self.pod["spec"]["serviceAccountName"])).await?;
+            let token = self
+                .api
+                .token(text(&self.pod["spec"]["serviceAccountName"]))
+                .await?;
             files.extend([
                 ("token".into(), token.into()),
                 ("namespace".into(), self.api.namespace.clone().into()),
@@ -205,7 +242,9 @@ impl Runner {
 
 fn probe_url(container: &Value, host: &Host) -> Option<String> {
     let probe = container["readinessProbe"].get("httpGet")?;
-    let named = items(&container["ports"]).iter().find(|port| port["name"] == probe["port"]);
+    let named = items(&container["ports"])
+        .iter()
+        .find(|port| port["name"] == probe["port"]);
     let port = named.map_or(&probe["port"], |port| &port["containerPort"]);
     Some(format!(
         "{}://{}:{port}{}",

@@ -25,22 +25,36 @@ impl SshGuest {
     pub async fn boot_with(infra: &Api, vm: &str, change: impl Fn(String) -> String) -> Result<Self> {
         let vmi = infra.until(VMI, vm, is_ready).await?;
         let volume = items(&vmi["spec"]["volumes"]).last().context("no volume")?;
-        let secret = infra.get(SECRET, text(&volume["cloudInitConfigDrive"]["secretRef"]["name"])).await?;
+        let secret = infra
+            .get(SECRET, text(&volume["cloudInitConfigDrive"]["secretRef"]["name"]))
+            .await?;
         let config: Value =
             serde_saphyr::from_str(&change(String::from_utf8(decode(&secret["data"]["userdata"])?)?))?;
-        let account =
-            items(&config["users"]).iter().find(|user| user["name"] == "capk").context("no account")?;
+        let account = items(&config["users"])
+            .iter()
+            .find(|user| user["name"] == "capk")
+            .context("no account")?;
 
         let address = text(&vmi["status"]["interfaces"][0]["ipAddress"]);
         let folder = format!("guests/{address}");
-        let entry =
-            format!("root:x:0:0::/:/bin/sh\ncapk:x:1000:1000:{}:/:/bin/sh\n", text(&account["gecos"]));
+        let entry = format!(
+            "root:x:0:0::/:/bin/sh\ncapk:x:1000:1000:{}:/:/bin/sh\n",
+            text(&account["gecos"])
+        );
         sandbox::write(&format!("{folder}/passwd"), entry)?;
-        sandbox::write(&format!("{folder}/authorized_keys"), text(&account["ssh_authorized_keys"][0]))?;
+        sandbox::write(
+            &format!("{folder}/authorized_keys"),
+            text(&account["ssh_authorized_keys"][0]),
+        )?;
         let host = Host::attach(address.parse()?).await?;
         let mut sshd = host.command("unshare", "--mount");
-        sshd.arg(sandbox::repository().join("test/scripts/sshd.sh")).arg(format!("{STATE}/{folder}"));
-        Ok(Self { sshd: Daemon::start(&format!("sshd-{address}"), &mut sshd)?, _host: host, folder })
+        sshd.arg(sandbox::repository().join("test/scripts/sshd.sh"))
+            .arg(format!("{STATE}/{folder}"));
+        Ok(Self {
+            sshd: Daemon::start(&format!("sshd-{address}"), &mut sshd)?,
+            _host: host,
+            folder,
+        })
     }
 
     /// How many have begun.
@@ -49,6 +63,10 @@ impl SshGuest {
     }
 
     pub fn finish_bootstrap(&self) -> Result<()> {
-        sandbox::write(&format!("{}/run/bootstrap-success.complete", self.folder), "success\n").map(drop)
+        sandbox::write(
+            &format!("{}/run/bootstrap-success.complete", self.folder),
+            "success\n",
+        )
+        .map(drop)
     }
 }

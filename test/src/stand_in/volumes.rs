@@ -9,8 +9,14 @@ use super::{Task, control, itself};
 use crate::api::{Api, is_deleting, text};
 use crate::kinds::{Kind, STORAGE_CLASS};
 
-pub const VOLUME_CLAIM: Kind = Kind { api_version: "v1", name: "PersistentVolumeClaim" };
-pub const VOLUME: Kind = Kind { api_version: "v1", name: "PersistentVolume" };
+pub const VOLUME_CLAIM: Kind = Kind {
+    api_version: "v1",
+    name: "PersistentVolumeClaim",
+};
+pub const VOLUME: Kind = Kind {
+    api_version: "v1",
+    name: "PersistentVolume",
+};
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
 /// Gives the folder that is a host's root.
@@ -24,17 +30,24 @@ pub async fn start(api: &Api, disk_of: DiskOf) -> Result<Task> {
         "volumeBindingMode": "WaitForFirstConsumer",
     });
     api.create(STORAGE_CLASS, "lab", class).await?;
-    Ok(control("volumes", api, &[(VOLUME_CLAIM, itself), (VOLUME, itself)], move |api, name| async move {
-        if api.namespace.is_empty() {
-            reclaim(&api, &name, disk_of).await
-        } else {
-            provision(&api, &name, disk_of).await
-        }
-    }))
+    Ok(control(
+        "volumes",
+        api,
+        &[(VOLUME_CLAIM, itself), (VOLUME, itself)],
+        move |api, name| async move {
+            if api.namespace.is_empty() {
+                reclaim(&api, &name, disk_of).await
+            } else {
+                provision(&api, &name, disk_of).await
+            }
+        },
+    ))
 }
 
 async fn provision(api: &Api, name: &str, disk_of: DiskOf) -> Result<()> {
-    let Some(claim) = api.find(VOLUME_CLAIM, name).await? else { return Ok(()) };
+    let Some(claim) = api.find(VOLUME_CLAIM, name).await? else {
+        return Ok(());
+    };
     let (metadata, spec) = (&claim["metadata"], &claim["spec"]);
     let host = text(&metadata["annotations"]["volume.kubernetes.io/selected-node"]);
     if host.is_empty() || is_deleting(&claim) || !spec["volumeName"].is_null() {
@@ -56,7 +69,9 @@ async fn provision(api: &Api, name: &str, disk_of: DiskOf) -> Result<()> {
 }
 
 async fn reclaim(api: &Api, name: &str, disk_of: DiskOf) -> Result<()> {
-    let Some(volume) = api.find(VOLUME, name).await? else { return Ok(()) };
+    let Some(volume) = api.find(VOLUME, name).await? else {
+        return Ok(());
+    };
     if volume["status"]["phase"] == "Released" && !is_deleting(&volume) {
         api.delete(VOLUME, name).await?;
         let host = text(&volume["metadata"]["labels"][HOSTNAME]);

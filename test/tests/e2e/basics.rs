@@ -21,7 +21,11 @@ capkv_lab::tests![
 
 async fn clusterctl_understands_the_manual() -> Result<()> {
     let program = clusterctl::program("clusterctl");
-    ensure!(manual::check_commands("clusterctl init --wrong", Some(&program)).await.is_err());
+    ensure!(
+        manual::check_commands("clusterctl init --wrong", Some(&program))
+            .await
+            .is_err()
+    );
     manual::check_every_command(Some(&program)).await.map(drop)
 }
 
@@ -34,20 +38,32 @@ async fn a_cluster_serves_and_leaves_nothing() -> Result<()> {
     let tenant = full::create(plane, &api, "main", "--flavor lb-kccm", 1, &[]).await?;
     demo::expose(&tenant, &api).await?;
 
-    for (namespace, program) in
-        [(PROVIDER_NAMESPACE, "provider"), (PROVIDER_NAMESPACE, "fleet"), ("main-job", "ccm")]
-    {
+    for (namespace, program) in [
+        (PROVIDER_NAMESPACE, "provider"),
+        (PROVIDER_NAMESPACE, "fleet"),
+        ("main-job", "ccm"),
+    ] {
         let pod = api
             .within(namespace)
             .list(POD, &format!("app.kubernetes.io/name=capkv-{program}"))
             .await?
             .pop()
             .context("no Pod")?;
-        assert!(!pod["spec"].to_string().contains("runAsUser"), "OpenShift assigns the UID");
-        for field in
-            ["/livenessProbe", "/readinessProbe", "/resources/requests/cpu", "/resources/requests/memory"]
-        {
-            assert!(pod["spec"]["containers"][0].pointer(field).is_some(), "{} lacks {field}", name(&pod));
+        assert!(
+            !pod["spec"].to_string().contains("runAsUser"),
+            "OpenShift assigns the UID"
+        );
+        for field in [
+            "/livenessProbe",
+            "/readinessProbe",
+            "/resources/requests/cpu",
+            "/resources/requests/memory",
+        ] {
+            assert!(
+                pod["spec"]["containers"][0].pointer(field).is_some(),
+                "{} lacks {field}",
+                name(&pod)
+            );
         }
     }
     demo::delete_cluster(plane, &api, "main").await
@@ -64,17 +80,22 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
     plane.api.create(CLUSTER_INSTANCETYPE, "u1.large", size).await?;
 
     let flavors = std::fs::read_to_string(sandbox::repository().join("templates/src/flavors"))?;
-    let flavors =
-        flavors.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split(' ').next());
+    let flavors = flavors
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .filter_map(|line| line.split(' ').next());
     let mut booting = Vec::new();
     for flavor in flavors {
         let api = plane.namespace(&format!("with-{flavor}")).await?;
         plane.apply_kustomization("config/infra", &api.namespace).await?;
         let kubeconfig = plane.kubeconfig_of(&api.namespace, "capkv-infra").await?;
-        api.create_secret("external-infra-kubeconfig", "kubeconfig", kubeconfig).await?;
+        api.create_secret("external-infra-kubeconfig", "kubeconfig", kubeconfig)
+            .await?;
         // YAML would read the second name as a boolean, if a template let it.
         for cluster in ["one", "true"] {
-            create(plane, &api, flavor, cluster).await.with_context(|| format!("{flavor}, {cluster}"))?;
+            create(plane, &api, flavor, cluster)
+                .await
+                .with_context(|| format!("{flavor}, {cluster}"))?;
         }
         booting.push((flavor, api));
     }
@@ -93,15 +114,30 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
 
 /// `kubectl create` fails on a name that the other cluster has taken.
 async fn create(plane: &Plane, api: &Api, flavor: &str, cluster: &str) -> Result<()> {
-    let choice = if flavor == "default" { String::new() } else { format!("--flavor {flavor}") };
-    let without_default = [("SSH_AUTHORIZED_KEY", "ssh-ed25519 AAAA lab"), ("TALOS_VERSION", "v1.11")];
+    let choice = if flavor == "default" {
+        String::new()
+    } else {
+        format!("--flavor {flavor}")
+    };
+    let without_default = [
+        ("SSH_AUTHORIZED_KEY", "ssh-ed25519 AAAA lab"),
+        ("TALOS_VERSION", "v1.11"),
+    ];
     let manifest = clusterctl::generate(plane, api, &format!("{cluster} {choice}"), &without_default).await?;
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifest)?;
     objects.retain(|object| !text(&object["kind"]).starts_with("Talos"));
     let checks_health = |object: &Value| object["kind"] == HEALTH_CHECK.name;
-    ensure!(flavor == "topology" || objects.iter().any(checks_health), "no MachineHealthCheck");
+    ensure!(
+        flavor == "topology" || objects.iter().any(checks_health),
+        "no MachineHealthCheck"
+    );
     let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects });
-    feed(&mut plane.kubectl("create --validate=strict -f -"), &list.to_string()).await.map(drop)
+    feed(
+        &mut plane.kubectl("create --validate=strict -f -"),
+        &list.to_string(),
+    )
+    .await
+    .map(drop)
 }
 
 /// With no Talos controllers no Machine is made, so the VM templates are checked directly.
@@ -110,7 +146,11 @@ async fn submit_vms_of_templates(plane: &Plane, api: &Api) -> Result<()> {
         let spec = &template["spec"]["template"]["spec"]["virtualMachineTemplate"]["spec"];
         let vm = json!({ "apiVersion": VM.api_version, "kind": VM.name, "metadata": { "name": "vm" }, "spec": spec });
         let submit = async || {
-            feed(&mut plane.kubectl("create --validate=strict --dry-run=server -f -"), &vm.to_string()).await
+            feed(
+                &mut plane.kubectl("create --validate=strict --dry-run=server -f -"),
+                &vm.to_string(),
+            )
+            .await
         };
         eventually(submit).await?;
     }

@@ -41,10 +41,27 @@ async fn scaling_and_rolling_lose_no_request() -> Result<()> {
         .await
     };
     let changes = async {
-        change("Scale to 3 workers ", MACHINE_DEPLOYMENT, "c-md-0", json!({ "replicas": 3 }), 4, &[]).await?;
-        change("Scale to 2 workers ", MACHINE_DEPLOYMENT, "c-md-0", json!({ "replicas": 2 }), 3, &[]).await?;
+        change(
+            "Scale to 3 workers ",
+            MACHINE_DEPLOYMENT,
+            "c-md-0",
+            json!({ "replicas": 3 }),
+            4,
+            &[],
+        )
+        .await?;
+        change(
+            "Scale to 2 workers ",
+            MACHINE_DEPLOYMENT,
+            "c-md-0",
+            json!({ "replicas": 2 }),
+            3,
+            &[],
+        )
+        .await?;
         let template = api.get(KV_MACHINE_TEMPLATE, "c-md-0").await?;
-        api.create(KV_MACHINE_TEMPLATE, "next", json!({ "spec": template["spec"] })).await?;
+        api.create(KV_MACHINE_TEMPLATE, "next", json!({ "spec": template["spec"] }))
+            .await?;
         let next = json!({ "template": { "spec": { "infrastructureRef": { "name": "next" } } } });
         let old = api.list(MACHINE, WORKERS).await?;
         change("Roll the workers ", MACHINE_DEPLOYMENT, "c-md-0", next, 3, &old).await?;
@@ -83,8 +100,12 @@ pub async fn make_highly_available(tenant: &Tenant) -> Result<()> {
         json!({ "httpGet": { "port": 8080 }, "periodSeconds": 1, "timeoutSeconds": 5 });
     let spec = json!({ "replicas": 2, "template": { "spec": { "containers": containers } } });
     default.patch(DEPLOYMENT, "web", json!({ "spec": spec })).await?;
-    tenant.kubectl("create poddisruptionbudget web --selector=app=web --min-available=1").await?;
-    tenant.kubectl("rollout status deployment web --timeout=2m").await?;
+    tenant
+        .kubectl("create poddisruptionbudget web --selector=app=web --min-available=1")
+        .await?;
+    tenant
+        .kubectl("rollout status deployment web --timeout=2m")
+        .await?;
     default.until_all_ready(POD, 2).await.map(drop)
 }
 
@@ -92,14 +113,28 @@ async fn a_sick_vm_is_restarted_and_a_dead_one_is_replaced() -> Result<()> {
     let plane = home().await?;
     let api = plane.namespace("remediation").await?;
     let variables = [("NODE_LOST_TIMEOUT_SECONDS", "10")];
-    let tenant = full::create(plane, &api, "c", "--flavor persistent-storage-kccm", 1, &variables).await?;
+    let tenant = full::create(
+        plane,
+        &api,
+        "c",
+        "--flavor persistent-storage-kccm",
+        1,
+        &variables,
+    )
+    .await?;
     let worker = api.list(MACHINE, WORKERS).await?.pop().context("no worker")?;
     let vm = name(&worker);
 
     let spec = json!({ "template": { "spec": { "retryLimit": 1, "timeoutSeconds": 90 } } });
-    api.create(KV_REMEDIATION_TEMPLATE, "restart", json!({ "spec": spec })).await?;
+    api.create(KV_REMEDIATION_TEMPLATE, "restart", json!({ "spec": spec }))
+        .await?;
     let template = json!({ "apiVersion": KV_REMEDIATION.api_version, "kind": KV_REMEDIATION_TEMPLATE.name, "name": "restart" });
-    api.patch(HEALTH_CHECK, "c", json!({ "spec": { "remediation": { "templateRef": template } } })).await?;
+    api.patch(
+        HEALTH_CHECK,
+        "c",
+        json!({ "spec": { "remediation": { "templateRef": template } } }),
+    )
+    .await?;
 
     step("Cut a worker off, and wait for its VM to be restarted ", async {
         let address_of = |vmi: &Value| text(&vmi["status"]["interfaces"][0]["ipAddress"]).to_owned();
@@ -108,17 +143,24 @@ async fn a_sick_vm_is_restarted_and_a_dead_one_is_replaced() -> Result<()> {
         let is_next = |other: &Value| other["metadata"]["uid"] != vmi["metadata"]["uid"] && is_ready(other);
         let address = address_of(&within(LONG_PATIENCE, || api.until(VMI, vm, is_next)).await?);
         let is_back = |node: &Value| is_ready(node) && node["status"]["addresses"][0]["address"] == address;
-        assert_eq!(tenant.api.until(NODE, vm, is_back).await?["metadata"]["uid"], node["metadata"]["uid"]);
+        assert_eq!(
+            tenant.api.until(NODE, vm, is_back).await?["metadata"]["uid"],
+            node["metadata"]["uid"]
+        );
         api.until_gone(KV_REMEDIATION, vm).await?;
         until_machines(&api, "c", 2, &[]).await?;
-        assert_eq!(api.get(MACHINE, vm).await?["metadata"]["uid"], worker["metadata"]["uid"]);
+        assert_eq!(
+            api.get(MACHINE, vm).await?["metadata"]["uid"],
+            worker["metadata"]["uid"]
+        );
         Ok(((), String::new()))
     })
     .await?;
     let url = format!("http://{}/", demo::expose(&tenant, &api).await?);
 
     step("Switch it off, and wait for the MachineHealthCheck ", async {
-        api.patch(VM, vm, json!({ "spec": { "runStrategy": "Halted" } })).await?;
+        api.patch(VM, vm, json!({ "spec": { "runStrategy": "Halted" } }))
+            .await?;
         until_machines(&api, "c", 2, std::slice::from_ref(&worker)).await?;
         api.until_event(vm, "MachineMarkedUnhealthy").await?;
         assert_eq!(api.find(VM, vm).await?, None);
@@ -131,23 +173,41 @@ async fn a_sick_vm_is_restarted_and_a_dead_one_is_replaced() -> Result<()> {
 async fn a_topology_rolls_when_its_memory_changes() -> Result<()> {
     let plane = home().await?;
     let api = plane.namespace("topology").await?;
-    full::create(plane, &api, "c", "--flavor topology", 1, &[("SERVICE_TYPE", "LoadBalancer")]).await?;
+    full::create(
+        plane,
+        &api,
+        "c",
+        "--flavor topology",
+        1,
+        &[("SERVICE_TYPE", "LoadBalancer")],
+    )
+    .await?;
     assert!(!ingress(&api.get(SERVICE, "c-lb").await?).is_empty());
     assert_eq!(api.list(HEALTH_CHECK, "").await?.len(), 2);
 
     step("Change the memory variable ", async {
         let old = api.list(MACHINE, "").await?;
         let mut variables = api.get(CLUSTER, "c").await?["spec"]["topology"]["variables"].take();
-        let memory =
-            variables.as_array_mut().into_iter().flatten().find(|variable| variable["name"] == "memory");
+        let memory = variables
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .find(|variable| variable["name"] == "memory");
         memory.context("no memory variable")?["value"] = json!("6Gi");
-        api.patch(CLUSTER, "c", json!({ "spec": { "topology": { "variables": variables } } })).await?;
+        api.patch(
+            CLUSTER,
+            "c",
+            json!({ "spec": { "topology": { "variables": variables } } }),
+        )
+        .await?;
         Ok((until_machines(&api, "c", 2, &old).await?, String::new()))
     })
     .await?;
     let vms = api.list(VM, "").await?;
-    let memory: Vec<_> =
-        vms.iter().map(|vm| &vm["spec"]["template"]["spec"]["domain"]["memory"]["guest"]).collect();
+    let memory: Vec<_> = vms
+        .iter()
+        .map(|vm| &vm["spec"]["template"]["spec"]["domain"]["memory"]["guest"])
+        .collect();
     assert_eq!(memory, ["6Gi", "6Gi"]);
     demo::delete_cluster(plane, &api, "c").await
 }

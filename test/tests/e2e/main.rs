@@ -16,7 +16,13 @@ use tokio::sync::OnceCell;
 fn main() {
     suite::run(
         Some(1),
-        [basics::tests(), lifecycle::tests(), moving::tests(), safety::tests(), upgrade::tests()],
+        [
+            basics::tests(),
+            lifecycle::tests(),
+            moving::tests(),
+            safety::tests(),
+            upgrade::tests(),
+        ],
     )
 }
 

@@ -15,7 +15,10 @@ use serde_json::json;
 
 use crate::home;
 
-capkv_lab::tests![a_cluster_on_external_infra_moves_with_its_ccm, local_vms_survive_a_move];
+capkv_lab::tests![
+    a_cluster_on_external_infra_moves_with_its_ccm,
+    local_vms_survive_a_move
+];
 
 const INFRA_SECRET: &str = "external-infra-kubeconfig";
 const EXTRA_RESOURCES: &str = "capk.cluster.x-k8s.io/template-kind=extra-resource";
@@ -31,9 +34,14 @@ async fn management(name: &str) -> Result<Management> {
 
 async fn infra_kubeconfig(infra: &Api) -> Result<String> {
     let plane = home().await?;
-    plane.apply_kustomization("config/infra", &infra.namespace).await?;
-    let secret =
-        infra.until(SECRET, "capkv-infra-token", |secret| secret["data"]["token"].is_string()).await?;
+    plane
+        .apply_kustomization("config/infra", &infra.namespace)
+        .await?;
+    let secret = infra
+        .until(SECRET, "capkv-infra-token", |secret| {
+            secret["data"]["token"].is_string()
+        })
+        .await?;
     let token = String::from_utf8(decode(&secret["data"]["token"])?)?;
     Ok(plane.kubeconfig_text(&token, &infra.namespace, None))
 }
@@ -46,7 +54,10 @@ async fn move_namespace(from: &Plane, to: &Plane, namespace: &str) -> Result<Api
         )
         .await?)
         .await?;
-        from.api.within(namespace).until_none(&[CLUSTER, KV_CLUSTER, KV_MACHINE], "").await?;
+        from.api
+            .within(namespace)
+            .until_none(&[CLUSTER, KV_CLUSTER, KV_MACHINE], "")
+            .await?;
         Ok((to.api.within(namespace), String::new()))
     })
     .await
@@ -57,21 +68,36 @@ async fn a_cluster_on_external_infra_moves_with_its_ccm() -> Result<()> {
     let (source, target) = (management("source").await?, management("target").await?);
     let (source, target) = (&source.plane, &target.plane);
     let api = source.namespace("moving").await?;
-    api.create_secret(INFRA_SECRET, "kubeconfig", infra_kubeconfig(&infra).await?).await?;
+    api.create_secret(INFRA_SECRET, "kubeconfig", infra_kubeconfig(&infra).await?)
+        .await?;
     let tenant = full::create(source, &api, "c", "--flavor ext-infra-kccm", 1, &[]).await?;
     let url = format!("http://{}/", demo::expose(&tenant, &infra).await?);
-    let (made, credentials) = (infra.identities(&MADE).await?, api.get(SECRET, "c-kubeconfig").await?);
+    let (made, credentials) = (
+        infra.identities(&MADE).await?,
+        api.get(SECRET, "c-kubeconfig").await?,
+    );
     let endpoint = api.get(KV_CLUSTER, "c").await?["spec"]["controlPlaneEndpoint"].take();
 
     let moved = move_namespace(source, target, &api.namespace).await?;
     until_machines(&moved, "c", 2, &[]).await?;
-    assert_eq!(moved.get(KV_CLUSTER, "c").await?["spec"]["controlPlaneEndpoint"], endpoint);
-    assert_eq!(moved.get(SECRET, "c-kubeconfig").await?["data"], credentials["data"]);
+    assert_eq!(
+        moved.get(KV_CLUSTER, "c").await?["spec"]["controlPlaneEndpoint"],
+        endpoint
+    );
+    assert_eq!(
+        moved.get(SECRET, "c-kubeconfig").await?["data"],
+        credentials["data"]
+    );
 
     let manifest = clusterctl::generate(target, &moved, "c --flavor ext-infra-kccm", &[]).await?;
-    feed(&mut target.kubectl(&format!("apply -l {EXTRA_RESOURCES} -f -")), &manifest).await?;
-    run(&mut source
-        .kubectl(&format!("delete -n moving deployments,configmaps,serviceaccounts -l {EXTRA_RESOURCES}")))
+    feed(
+        &mut target.kubectl(&format!("apply -l {EXTRA_RESOURCES} -f -")),
+        &manifest,
+    )
+    .await?;
+    run(&mut source.kubectl(&format!(
+        "delete -n moving deployments,configmaps,serviceaccounts -l {EXTRA_RESOURCES}"
+    )))
     .await?;
     api.until_none(&[POD], "").await?;
     assert_eq!(infra.identities(&MADE).await?, made);
@@ -88,14 +114,20 @@ async fn expose_again(tenant: &Tenant) -> Result<()> {
     tenant
         .kubectl("expose deployment web --name=again --type=LoadBalancer --port=80 --target-port=8080")
         .await?;
-    let service =
-        tenant.api.within("default").until(SERVICE, "again", |service| !ingress(service).is_empty()).await?;
+    let service = tenant
+        .api
+        .within("default")
+        .until(SERVICE, "again", |service| !ingress(service).is_empty())
+        .await?;
     let url = format!("http://{}/", ingress(&service));
     eventually(|| network::get(&url)).await.map(drop)
 }
 
 async fn local_vms_survive_a_move() -> Result<()> {
-    let (source, target) = (home().await?, clusterctl::infra_cluster("other-infra", None).await?);
+    let (source, target) = (
+        home().await?,
+        clusterctl::infra_cluster("other-infra", None).await?,
+    );
     let target = &target.plane;
     clusterctl::init(target, "kubevirt").await?;
     clusterctl::until_serving(target, "").await?;
@@ -106,15 +138,23 @@ async fn local_vms_survive_a_move() -> Result<()> {
     let moved = move_namespace(source, target, &api.namespace).await?;
     moved.until_reason(KV_CLUSTER, "c", "InfraClusterChanged").await?;
     for vm in api.list(VM, "").await? {
-        moved.until_reason(KV_MACHINE, name(&vm), "InfraClusterChanged").await?;
+        moved
+            .until_reason(KV_MACHINE, name(&vm), "InfraClusterChanged")
+            .await?;
         api.get(SECRET, &format!("{}-userdata", name(&vm))).await?;
     }
     assert_eq!(moved.identities(&[VM, SERVICE]).await?, [""; 0]);
     tenant.until_nodes(2).await?;
 
-    moved.create_secret(INFRA_SECRET, "kubeconfig", infra_kubeconfig(&api).await?).await?;
     moved
-        .patch(KV_CLUSTER, "c", json!({ "spec": { "infraClusterSecretRef": { "name": INFRA_SECRET } } }))
+        .create_secret(INFRA_SECRET, "kubeconfig", infra_kubeconfig(&api).await?)
+        .await?;
+    moved
+        .patch(
+            KV_CLUSTER,
+            "c",
+            json!({ "spec": { "infraClusterSecretRef": { "name": INFRA_SECRET } } }),
+        )
         .await?;
     until_machines(&moved, "c", 2, &[]).await?;
     assert_eq!(api.identities(&[VM, VMI, SERVICE]).await?, made);

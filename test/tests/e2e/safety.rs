@@ -88,19 +88,33 @@ impl Tally {
             work.await?;
             let end = Instant::now();
             eventually(async || {
-                ensure!(self.pending.borrow().iter().all(|sent| *sent > end), "a request has no answer yet");
+                ensure!(
+                    self.pending.borrow().iter().all(|sent| *sent > end),
+                    "a request has no answer yet"
+                );
                 Ok(())
             })
             .await?;
             let failures = self.failures.take();
-            let failed: Vec<_> =
-                failures.iter().map(|(sent, error)| (sent.duration_since(start), error)).collect();
-            ensure!(failed.iter().all(|(after, _)| *after < allowance), "requests failed: {failed:#?}");
+            let failed: Vec<_> = failures
+                .iter()
+                .map(|(sent, error)| (sent.duration_since(start), error))
+                .collect();
+            ensure!(
+                failed.iter().all(|(after, _)| *after < allowance),
+                "requests failed: {failed:#?}"
+            );
             let summary = match failed.iter().map(|(after, _)| after).max() {
                 Some(last) => format!("{} failed, the last of them sent after {last:.1?}", failed.len()),
                 None => "No request failed".into(),
             };
-            Ok(((), format!("{summary}; the slowest success took {:.1?}", self.slowest_success.take())))
+            Ok((
+                (),
+                format!(
+                    "{summary}; the slowest success took {:.1?}",
+                    self.slowest_success.take()
+                ),
+            ))
         })
         .await
     }
@@ -110,9 +124,19 @@ impl Tally {
 async fn write(tenant: &Tenant, name: &str) -> Result<()> {
     let mut config = kube::Config::try_from(kube::config::Kubeconfig::read_from(&tenant.kubeconfig)?)?;
     config.default_retry = false;
-    let api = Api { client: config.try_into()?, namespace: "default".into() };
-    let creation = api.create(CONFIG_MAP, name, json!({ "metadata": { "labels": { WRITTEN: "" } } }));
-    tokio::time::timeout(DEADLINE, creation).await.context("a write got no answer")?.map(drop)
+    let api = Api {
+        client: config.try_into()?,
+        namespace: "default".into(),
+    };
+    let creation = api.create(
+        CONFIG_MAP,
+        name,
+        json!({ "metadata": { "labels": { WRITTEN: "" } } }),
+    );
+    tokio::time::timeout(DEADLINE, creation)
+        .await
+        .context("a write got no answer")?
+        .map(drop)
 }
 
 /// Waits until the cluster is whole again, with none of these Machines.
@@ -127,12 +151,17 @@ async fn drain(plane: &Plane, api: &Api, host: &str) -> Result<()> {
     run(&mut plane.kubectl(&format!("cordon {host}"))).await?;
     let mut leaving = api.list(VMI, "").await?;
     leaving.retain(|vmi| vmi["status"]["nodeName"] == host);
-    ensure!(leaving.len() == MACHINES, "the stand-in should have put every VM on {host}");
+    ensure!(
+        leaving.len() == MACHINES,
+        "the stand-in should have put every VM on {host}"
+    );
     for vmi in &leaving {
         launcher::drain(plane, vmi).await?;
     }
     until_replaced(api, &leaving).await?;
-    run(&mut plane.kubectl(&format!("uncordon {host}"))).await.map(drop)
+    run(&mut plane.kubectl(&format!("uncordon {host}")))
+        .await
+        .map(drop)
 }
 
 async fn no_write_is_lost_to_a_crash_a_drain_or_a_roll() -> Result<()> {
@@ -154,7 +183,10 @@ async fn no_write_is_lost_to_a_crash_a_drain_or_a_roll() -> Result<()> {
 
         let mut members = api.list(MACHINE, MEMBERS).await?;
         members.sort_by_key(|machine| text(&machine["metadata"]["creationTimestamp"]).to_owned());
-        for (member, which) in members.iter().zip(["the founder", "the second member", "the third member"]) {
+        for (member, which) in members
+            .iter()
+            .zip(["the founder", "the second member", "the third member"])
+        {
             tally
                 .during(&format!("Crash {which} "), CRASH_ALLOWANCE, async {
                     steer::end_guest(&api, name(member), Ending::Crash).await?;
@@ -184,11 +216,20 @@ async fn no_write_is_lost_to_a_crash_a_drain_or_a_roll() -> Result<()> {
         () = tally.keep_asking(&tenant, &url) => unreachable!(),
     }
 
-    let stored =
-        tenant.kubectl(&format!("get configmaps -l {WRITTEN} -o custom-columns=:.metadata.name")).await?;
-    let (stored, acknowledged) = (stored.lines().map(String::from).collect(), tally.acknowledged.take());
+    let stored = tenant
+        .kubectl(&format!(
+            "get configmaps -l {WRITTEN} -o custom-columns=:.metadata.name"
+        ))
+        .await?;
+    let (stored, acknowledged) = (
+        stored.lines().map(String::from).collect(),
+        tally.acknowledged.take(),
+    );
     let lost: Vec<_> = acknowledged.difference(&stored).collect();
-    ensure!(lost.is_empty() && !acknowledged.is_empty() && tally.answers.get() > 0, "lost: {lost:?}");
+    ensure!(
+        lost.is_empty() && !acknowledged.is_empty() && tally.answers.get() > 0,
+        "lost: {lost:?}"
+    );
     println!(
         "    {} writes acknowledged and none lost; {} calls answered",
         acknowledged.len(),

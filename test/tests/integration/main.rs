@@ -11,7 +11,13 @@ mod provider;
 mod runtime;
 
 fn main() {
-    let groups =
-        [provider::tests(), ccm::tests(), runtime::tests(), cli::tests(), manual::tests(), lab::tests()];
+    let groups = [
+        provider::tests(),
+        ccm::tests(),
+        runtime::tests(),
+        cli::tests(),
+        manual::tests(),
+        lab::tests(),
+    ];
     capkv_lab::suite::run(None, groups)
 }

@@ -31,7 +31,13 @@ async fn each_obstacle_is_named() -> Result<()> {
                 "VMNotReady",
                 "misspelt",
             ),
-            ("size", "/domain/memory/guest", json!("4Ti"), "Unschedulable", "Insufficient memory"),
+            (
+                "size",
+                "/domain/memory/guest",
+                json!("4Ti"),
+                "Unschedulable",
+                "Insufficient memory",
+            ),
             (
                 "claim",
                 "/volumes/0",
@@ -50,13 +56,23 @@ async fn each_obstacle_is_named() -> Result<()> {
         ];
         for (machine, field, value, ..) in &faults {
             let mut spec = sound.clone();
-            *instance(&mut spec).pointer_mut(field).expect("the flavor has this field") = value.clone();
+            *instance(&mut spec)
+                .pointer_mut(field)
+                .expect("the flavor has this field") = value.clone();
             cluster.add_machine(machine, &spec, "").await?;
         }
         let absent = format!("{REGISTRY}/lab/misspelt:1");
-        let variables = [("NODE_VM_IMAGE_TEMPLATE", absent.as_str()), IDLE[1], ("ROOT_VOLUME_SIZE", "64Mi")];
+        let variables = [
+            ("NODE_VM_IMAGE_TEMPLATE", absent.as_str()),
+            IDLE[1],
+            ("ROOT_VOLUME_SIZE", "64Mi"),
+        ];
         cluster
-            .add_machine("import", &cluster.worker_of("persistent-storage", &variables).await?, "")
+            .add_machine(
+                "import",
+                &cluster.worker_of("persistent-storage", &variables).await?,
+                "",
+            )
             .await?;
 
         for (machine, _, _, reason, words) in faults {
@@ -64,7 +80,10 @@ async fn each_obstacle_is_named() -> Result<()> {
             println!("{machine}: {}", condition(&told, "Ready")["message"]);
             ensure!(!cluster.is_marked_for_replacement(machine).await?);
         }
-        cluster.until_told("import", "DVImagePullFailed", "import-root").await.map(drop)
+        cluster
+            .until_told("import", "DVImagePullFailed", "import-root")
+            .await
+            .map(drop)
     })
     .await
 }
@@ -73,11 +92,22 @@ async fn a_full_quota_is_named_and_the_vm_starts_once_it_is_lifted() -> Result<(
     with_cluster(async |cluster| {
         cluster
             .api
-            .create(QUOTA, "tight", json!({ "spec": { "hard": { "requests.memory": "1Mi" } } }))
+            .create(
+                QUOTA,
+                "tight",
+                json!({ "spec": { "hard": { "requests.memory": "1Mi" } } }),
+            )
             .await?;
-        cluster.api.until(QUOTA, "tight", |quota| !quota["status"]["used"].is_null()).await?;
-        cluster.add_machine("m", &cluster.worker_of("lb", &IDLE).await?, "").await?;
-        cluster.until_told("m", "VMNotReady", "exceeded quota: tight").await?;
+        cluster
+            .api
+            .until(QUOTA, "tight", |quota| !quota["status"]["used"].is_null())
+            .await?;
+        cluster
+            .add_machine("m", &cluster.worker_of("lb", &IDLE).await?, "")
+            .await?;
+        cluster
+            .until_told("m", "VMNotReady", "exceeded quota: tight")
+            .await?;
         cluster.api.delete(QUOTA, "tight").await?;
         cluster.until_ready("m").await.map(drop)
     })
@@ -86,10 +116,18 @@ async fn a_full_quota_is_named_and_the_vm_starts_once_it_is_lifted() -> Result<(
 
 async fn passt_starts_or_its_need_for_files_is_named() -> Result<()> {
     with_cluster(async |cluster| {
-        cluster.add_machine("m", &cluster.worker_of("passt-kccm", &IDLE).await?, "").await?;
+        cluster
+            .add_machine("m", &cluster.worker_of("passt-kccm", &IDLE).await?, "")
+            .await?;
         // The hosts' containers inherit this limit. passt needs a file for each TCP and UDP port.
-        if getrlimit(Resource::Nofile).maximum.is_some_and(|files| files < 2 * 65_536) {
-            cluster.until_told("m", "VMNotReady", "limit of open files").await.map(drop)
+        if getrlimit(Resource::Nofile)
+            .maximum
+            .is_some_and(|files| files < 2 * 65_536)
+        {
+            cluster
+                .until_told("m", "VMNotReady", "limit of open files")
+                .await
+                .map(drop)
         } else {
             cluster.until_ready("m").await.map(drop)
         }
@@ -99,7 +137,9 @@ async fn passt_starts_or_its_need_for_files_is_named() -> Result<()> {
 
 async fn a_lost_host_is_named_while_it_holds_up_a_deletion() -> Result<()> {
     with_cluster(async |cluster| {
-        cluster.add_on_spare_host(&["m"], &cluster.worker_of("lb", &IDLE).await?, "").await?;
+        cluster
+            .add_on_spare_host(&["m"], &cluster.worker_of("lb", &IDLE).await?, "")
+            .await?;
         let hosts = &cluster.plane.api;
         let host = text(&hosts.get(NODE, SPARE_HOST).await?["status"]["addresses"][0]["address"]).parse()?;
         network::disconnect(host).await?;
@@ -113,7 +153,9 @@ async fn a_lost_host_is_named_while_it_holds_up_a_deletion() -> Result<()> {
         .await;
         network::reconnect(host).await?;
         let status = told?;
-        let host_line = status.lines().find(|line| line.contains(&format!("Host {SPARE_HOST}")));
+        let host_line = status
+            .lines()
+            .find(|line| line.contains(&format!("Host {SPARE_HOST}")));
         ensure!(host_line.is_some_and(|line| !line.contains(" Ready")), "{status}");
         hosts.until(NODE, SPARE_HOST, is_ready).await.map(drop)
     })
@@ -139,7 +181,12 @@ async fn the_doctor_notices_that_kubevirt_is_down() -> Result<()> {
         until_verdict("passed").await?;
         // The operator would bring the others back.
         scale("virt-operator", 0).await?;
-        cluster.plane.api.within("kubevirt").until_none(&[POD], "kubevirt.io=virt-operator").await?;
+        cluster
+            .plane
+            .api
+            .within("kubevirt")
+            .until_none(&[POD], "kubevirt.io=virt-operator")
+            .await?;
         scale("virt-api virt-controller", 0).await?;
         let noticed = until_verdict("FAILED").await;
         scale("virt-operator virt-api virt-controller", 1).await?;

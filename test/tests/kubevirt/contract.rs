@@ -41,7 +41,10 @@ impl Subject for Real {
         eventually(|| async {
             let console =
                 run(&mut Self::at_launcher(api, vmi, "logs", "--container=guest-console-log").await?).await?;
-            ensure!(console.contains("idle guest booted"), "the console shows {console:?}");
+            ensure!(
+                console.contains("idle guest booted"),
+                "the console shows {console:?}"
+            );
             Ok(())
         })
         .await
@@ -53,9 +56,13 @@ impl Subject for Real {
             Ending::PowerOff => format!("virsh shutdown {domain}"),
             Ending::Crash => format!("kill -KILL $(cat /run/libvirt/qemu/run/{domain}.pid)"),
         };
-        run(Self::at_launcher(api, vmi, "exec", "--container=compute -- sh -c").await?.arg(script))
-            .await
-            .map(drop)
+        run(
+            Self::at_launcher(api, vmi, "exec", "--container=compute -- sh -c")
+                .await?
+                .arg(script),
+        )
+        .await
+        .map(drop)
     }
 
     async fn virtctl(api: &Api, vm: &str, command: Command) -> Result<()> {
@@ -75,7 +82,9 @@ impl Subject for Real {
         let (namespace, plural) = (&api.namespace, kind.plural());
         let path =
             format!("/apis/subresources.kubevirt.io/v1/namespaces/{namespace}/{plural}/{vm}/{subresource}");
-        let mut request = Self::plane().await?.kubectl(&format!("replace --raw {path} -f -"));
+        let mut request = Self::plane()
+            .await?
+            .kubectl(&format!("replace --raw {path} -f -"));
         feed(&mut request, &options.to_string()).await.map(drop)
     }
 }

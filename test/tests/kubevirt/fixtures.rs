@@ -39,13 +39,16 @@ impl Cluster {
     async fn create() -> Result<Self> {
         static TENANT: OnceCell<Plane> = OnceCell::const_new();
         let plane = &crate::lab().await?.plane;
-        let tenant = TENANT.get_or_try_init(async || Plane::start(&unique("tenant")).await).await?;
+        let tenant = TENANT
+            .get_or_try_init(async || Plane::start(&unique("tenant")).await)
+            .await?;
         let api = plane.namespace(&unique("test")).await?;
         let kubeconfig = json!({
             "metadata": { "labels": { CLUSTER_NAME: NAME } },
             "data": { "value": encode(tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)) },
         });
-        api.create(SECRET, &format!("{NAME}-kubeconfig"), kubeconfig).await?;
+        api.create(SECRET, &format!("{NAME}-kubeconfig"), kubeconfig)
+            .await?;
         api.create(KV_CLUSTER, NAME, json!({ "spec": {} })).await?;
         let spec = json!({ "infrastructureRef": reference(KV_CLUSTER, NAME) });
         api.create(CLUSTER, NAME, json!({ "spec": spec })).await?;
@@ -56,7 +59,10 @@ impl Cluster {
         run(&mut self.plane.kubectl(&format!("uncordon {}", HOSTS.join(" ")))).await?;
         self.api.delete(CLUSTER, NAME).await?;
         self.api
-            .until_none(&[CLUSTER, KV_MACHINE, VM, VMI, MIGRATION, DATA_VOLUME, VOLUME_CLAIM], "")
+            .until_none(
+                &[CLUSTER, KV_MACHINE, VM, VMI, MIGRATION, DATA_VOLUME, VOLUME_CLAIM],
+                "",
+            )
             .await?;
         self.api.until_none(&[POD], "kubevirt.io=virt-launcher").await?;
         self.api.until_none(&[SERVICE], "").await?;
@@ -81,15 +87,22 @@ impl Cluster {
     }
 
     pub async fn add_member(&self, name: &str, spec: &Value) -> Result<()> {
-        self.add(name, spec, "", json!({ "cluster.x-k8s.io/control-plane": "" })).await
+        self.add(name, spec, "", json!({ "cluster.x-k8s.io/control-plane": "" }))
+            .await
     }
 
     async fn add(&self, name: &str, spec: &Value, user_data: &str, labels: Value) -> Result<()> {
-        self.api.create_secret(name, "value", format!("#cloud-config\n{user_data}")).await?;
+        self.api
+            .create_secret(name, "value", format!("#cloud-config\n{user_data}"))
+            .await?;
         self.api.create(KV_MACHINE, name, json!({ "spec": spec })).await?;
         let spec = machine_spec(NAME, name, json!({ "dataSecretName": name }));
         self.api
-            .create(MACHINE, name, json!({ "metadata": { "labels": labels }, "spec": spec }))
+            .create(
+                MACHINE,
+                name,
+                json!({ "metadata": { "labels": labels }, "spec": spec }),
+            )
             .await
             .map(drop)
     }
@@ -134,12 +147,21 @@ impl Cluster {
     /// Registers a ready Node for a machine, as its kubelet would.
     pub async fn register(&self, machine: &str) -> Result<()> {
         let status = json!({ "conditions": [{ "type": "Ready", "status": "True" }] });
-        self.tenant.api.create(NODE, machine, json!({ "status": status })).await?;
-        self.api.until_condition(KV_MACHINE, machine, "NodeProviderIDSet", "ProviderIDSet").await.map(drop)
+        self.tenant
+            .api
+            .create(NODE, machine, json!({ "status": status }))
+            .await?;
+        self.api
+            .until_condition(KV_MACHINE, machine, "NodeProviderIDSet", "ProviderIDSet")
+            .await
+            .map(drop)
     }
 
     pub async fn limit_evacuations(&self, limits: Value) -> Result<()> {
-        self.api.patch(KV_CLUSTER, NAME, json!({ "spec": { "evacuation": limits } })).await.map(drop)
+        self.api
+            .patch(KV_CLUSTER, NAME, json!({ "spec": { "evacuation": limits } }))
+            .await
+            .map(drop)
     }
 
     /// Returns when the spare host is empty.
@@ -153,7 +175,12 @@ impl Cluster {
     pub async fn virtctl(&self, verb: &str, kind: Kind, name: &str) -> Result<()> {
         let (namespace, plural) = (&self.api.namespace, kind.plural());
         let path = format!("/apis/subresources.kubevirt.io/v1/namespaces/{namespace}/{plural}/{name}/{verb}");
-        feed(&mut self.plane.kubectl(&format!("replace --raw {path} -f -")), "{}").await.map(drop)
+        feed(
+            &mut self.plane.kubectl(&format!("replace --raw {path} -f -")),
+            "{}",
+        )
+        .await
+        .map(drop)
     }
 
     /// Runs a shell script beside the VMI's QEMU.
@@ -169,15 +196,23 @@ impl Cluster {
 
     /// kubectl's arguments for the VMI's running Pod.
     async fn launcher(&self, vmi: &Value) -> Result<String> {
-        let pods = self.api.list(POD, &format!("kubevirt.io/created-by={}", uid(vmi))).await?;
-        let pod = pods.iter().find(|pod| pod["status"]["phase"] == "Running").context("no running Pod")?;
+        let pods = self
+            .api
+            .list(POD, &format!("kubevirt.io/created-by={}", uid(vmi)))
+            .await?;
+        let pod = pods
+            .iter()
+            .find(|pod| pod["status"]["phase"] == "Running")
+            .context("no running Pod")?;
         Ok(format!("--namespace={} {}", self.api.namespace, name(pod)))
     }
 
     /// What the `capkv` command prints, whether or not it finds a problem.
     pub async fn capkv(&self, arguments: &str) -> Result<String> {
-        let arguments =
-            format!("{arguments} --namespace {} --kubeconfig {}", self.api.namespace, self.plane.kubeconfig);
+        let arguments = format!(
+            "{arguments} --namespace {} --kubeconfig {}",
+            self.api.namespace, self.plane.kubeconfig
+        );
         let output = command(sandbox::built("capkv"), &arguments).output().await?;
         Ok(String::from_utf8([output.stdout, output.stderr].concat())?)
     }

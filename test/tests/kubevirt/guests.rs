@@ -40,7 +40,10 @@ async fn until_report(address: &str) -> Result<String> {
 
 fn ensure_contains(report: &str, words: &[&str]) -> Result<()> {
     for words in words {
-        ensure!(report.contains(words), "the guest's report lacks {words:?}: {report}");
+        ensure!(
+            report.contains(words),
+            "the guest's report lacks {words:?}: {report}"
+        );
     }
     Ok(())
 }
@@ -62,7 +65,9 @@ async fn grant(api: &Api, machine: &str, address: &str) -> Result<()> {
     let pool = api.until_exists(IP_CLAIM, &name).await?["spec"]["poolRef"].take();
     let spec = json!({ "address": address, "prefix": 24, "claimRef": { "name": name }, "poolRef": pool });
     api.create(IP_ADDRESS, &name, json!({ "spec": spec })).await?;
-    api.patch_status(IP_CLAIM, &name, json!({ "addressRef": { "name": name } })).await.map(drop)
+    api.patch_status(IP_CLAIM, &name, json!({ "addressRef": { "name": name } }))
+        .await
+        .map(drop)
 }
 
 async fn a_bridged_guest_reads_its_config_drive_and_passes_the_ssh_check() -> Result<()> {
@@ -77,24 +82,45 @@ async fn a_bridged_guest_reads_its_config_drive_and_passes_the_ssh_check() -> Re
         cluster.add_machine(machine, &spec, USER_DATA).await?;
         grant(&cluster.api, machine, &lan_address).await?;
 
-        let booting = cluster.until_told(machine, "Bootstrapping", "still booting").await?;
-        ensure!(booting["status"]["initialization"].is_null(), "provisioned before the guest has booted");
+        let booting = cluster
+            .until_told(machine, "Bootstrapping", "still booting")
+            .await?;
+        ensure!(
+            booting["status"]["initialization"].is_null(),
+            "provisioned before the guest has booted"
+        );
         let report = until_report(&lan_address).await?;
         let vmi = cluster.until_ready(machine).await?;
         cluster
             .api
-            .until_condition(KV_MACHINE, machine, "BootstrapExecSucceeded", "BootstrapExecSucceeded")
+            .until_condition(
+                KV_MACHINE,
+                machine,
+                "BootstrapExecSucceeded",
+                "BootstrapExecSucceeded",
+            )
             .await?;
         let hostname = text(&vmi["spec"]["hostname"]);
-        ensure!(hostname.contains("aaaaa"), "the hostname {hostname:?} is not this machine's own");
+        ensure!(
+            hostname.contains("aaaaa"),
+            "the hostname {hostname:?} is not this machine's own"
+        );
         let pod_address = format!("inet {}/", address(&vmi));
-        ensure_contains(&report, &["configdrive", &format!("hostname={hostname}."), &pod_address])?;
+        ensure_contains(
+            &report,
+            &["configdrive", &format!("hostname={hostname}."), &pod_address],
+        )?;
 
         // A kubelet would name its Node after the guest.
         cluster.tenant.api.create(NODE, hostname, json!({})).await?;
-        cluster.api.until_condition(KV_MACHINE, machine, "NodeProviderIDSet", "ProviderIDSet").await?;
+        cluster
+            .api
+            .until_condition(KV_MACHINE, machine, "NodeProviderIDSet", "ProviderIDSet")
+            .await?;
         let shows_lan = |machine: &Value| {
-            items(&machine["status"]["addresses"]).iter().any(|entry| entry["address"] == lan_address)
+            items(&machine["status"]["addresses"])
+                .iter()
+                .any(|entry| entry["address"] == lan_address)
         };
         cluster.api.until(KV_MACHINE, machine, shows_lan).await.map(drop)
     })
@@ -115,10 +141,16 @@ async fn a_masqueraded_guest_reads_nocloud_and_migrates_under_traffic() -> Resul
         )?;
         let report = until_report(address(&added[0])).await?;
         ensure_contains(&report, &["nocloud", "hostname=masqueraded.", "inet 10.0.2.2/"])?;
-        ensure!(until_report(&lan_address).await? == report, "another guest has the static address");
+        ensure!(
+            until_report(&lan_address).await? == report,
+            "another guest has the static address"
+        );
 
         migrate_under_traffic(cluster, &added[0], &report).await?;
-        ensure!(until_report(&lan_address).await? == report, "the static address did not follow the guest");
+        ensure!(
+            until_report(&lan_address).await? == report,
+            "the static address did not follow the guest"
+        );
         Ok(())
     })
     .await
@@ -129,7 +161,10 @@ async fn a_guest_behind_passt_has_its_pods_address_and_migrates() -> Result<()> 
         let mut spec = cluster.worker_of("passt-kccm", &LINUX).await?;
         // As the manual advises for hosts that allow few open files.
         instance(&mut spec)["domain"]["devices"]["interfaces"][0]["ports"] = json!([{ "port": NODE_PORT }]);
-        let vmi = cluster.add_on_spare_host(&["passt"], &spec, USER_DATA).await?.remove(0);
+        let vmi = cluster
+            .add_on_spare_host(&["passt"], &spec, USER_DATA)
+            .await?
+            .remove(0);
         let report = until_report(address(&vmi)).await?;
         ensure_contains(&report, &[&format!("inet {}/", address(&vmi))])?;
         migrate_under_traffic(cluster, &vmi, &report).await
@@ -142,15 +177,31 @@ async fn a_guest_behind_passt_has_its_pods_address_and_migrates() -> Result<()> 
 async fn migrate_under_traffic(cluster: &Cluster, vmi: &Value, report: &str) -> Result<()> {
     let (api, machine) = (&cluster.api, name(vmi));
     cluster.register(machine).await?;
-    cluster.plane.apply_kustomization("config/ccm", &api.namespace).await?;
+    cluster
+        .plane
+        .apply_kustomization("config/ccm", &api.namespace)
+        .await?;
     let services = cluster.tenant.api.within("default");
     let ports = json!([{ "port": 80, "nodePort": NODE_PORT }]);
-    services.create(SERVICE, "web", json!({ "spec": { "type": "LoadBalancer", "ports": ports } })).await?;
+    services
+        .create(
+            SERVICE,
+            "web",
+            json!({ "spec": { "type": "LoadBalancer", "ports": ports } }),
+        )
+        .await?;
     let url = format!(
         "http://{}/",
-        ingress(&services.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?)
+        ingress(
+            &services
+                .until(SERVICE, "web", |service| !ingress(service).is_empty())
+                .await?
+        )
     );
-    ensure!(eventually(|| network::get(&url)).await? == report, "the mirror leads elsewhere");
+    ensure!(
+        eventually(|| network::get(&url)).await? == report,
+        "the mirror leads elsewhere"
+    );
     let ready_before = condition(&api.get(KV_MACHINE, machine).await?, "Ready").clone();
 
     let answers = RefCell::new(vec![Instant::now()]);
@@ -166,21 +217,39 @@ async fn migrate_under_traffic(cluster: &Cluster, vmi: &Value, report: &str) -> 
     };
     let migration = async {
         cluster.drain().await?;
-        let moved =
-            api.until(VMI, machine, |latest| address(latest) != address(vmi) && is_ready(latest)).await?;
-        ensure!(uid(&moved) == uid(vmi) && moved["status"]["nodeName"] == HOSTS[0], "it did not migrate");
+        let moved = api
+            .until(VMI, machine, |latest| {
+                address(latest) != address(vmi) && is_ready(latest)
+            })
+            .await?;
+        ensure!(
+            uid(&moved) == uid(vmi) && moved["status"]["nodeName"] == HOSTS[0],
+            "it did not migrate"
+        );
         let so_far = answers.borrow().len();
-        capkv_lab::wait::until("answers after the migration", || answers.borrow().len() > so_far + 5).await
+        capkv_lab::wait::until("answers after the migration", || {
+            answers.borrow().len() > so_far + 5
+        })
+        .await
     };
     tokio::select! {
         migrated = migration => migrated?,
         () = requests => {}
     }
     ensure!(!is_other_guest.get(), "the guest was restarted");
-    let gap = answers.borrow().windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default();
+    let gap = answers
+        .borrow()
+        .windows(2)
+        .map(|pair| pair[1] - pair[0])
+        .max()
+        .unwrap_or_default();
     println!("The longest time without an answer was {gap:.1?}.");
 
-    let settled = api.until(KV_MACHINE, machine, |machine| condition(machine, EVACUATED).is_null()).await?;
+    let settled = api
+        .until(KV_MACHINE, machine, |machine| {
+            condition(machine, EVACUATED).is_null()
+        })
+        .await?;
     let ready = condition(&settled, "Ready");
     ensure!(*ready == ready_before, "the machine did not stay Ready: {ready}");
     services.delete(SERVICE, "web").await?;

@@ -15,12 +15,22 @@ use tokio::sync::OnceCell;
 fn main() {
     suite::run(
         Some(1),
-        [contract::tests(), lifecycle::tests(), members::tests(), guests::tests(), causes::tests()],
+        [
+            contract::tests(),
+            lifecycle::tests(),
+            members::tests(),
+            guests::tests(),
+            causes::tests(),
+        ],
     )
 }
 
 /// All tests share one lab. If it does not start, each fails with the cause.
 async fn lab() -> Result<&'static Lab> {
     static SHARED: OnceCell<Result<Lab>> = OnceCell::const_new();
-    SHARED.get_or_init(Lab::start).await.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))
+    SHARED
+        .get_or_init(Lab::start)
+        .await
+        .as_ref()
+        .map_err(|error| anyhow::anyhow!("{error:#}"))
 }

@@ -27,12 +27,21 @@ struct NoSelector {
 
 pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Action<'_>) -> Result<Outcome> {
     let context = state.context;
-    let slices = || state.slices.as_ref().ok_or_else(|| Error::other("EndpointSlices are not ours to write"));
+    let slices = || {
+        state
+            .slices
+            .as_ref()
+            .ok_or_else(|| Error::other("EndpointSlices are not ours to write"))
+    };
     match action {
         Action::AddFinalizer => {
             state
                 .services
-                .merge(pass, service, &Patch::new().add_finalizer(service, finalizer_for(service)))
+                .merge(
+                    pass,
+                    service,
+                    &Patch::new().add_finalizer(service, finalizer_for(service)),
+                )
                 .await?;
             return Ok(Outcome::Changed);
         }
@@ -54,14 +63,21 @@ pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Act
         }
         Action::UpdateSlice(old, new) => {
             slices()?.merge(pass, old, new).await?;
-            tracing::info!(slice = new.name(), backends = new.endpoints.len(), "updated an EndpointSlice");
+            tracing::info!(
+                slice = new.name(),
+                backends = new.endpoints.len(),
+                "updated an EndpointSlice"
+            );
         }
         Action::DeleteSlice(slice) => {
             context.infra.delete(*slice, DeleteParams::background()).await?;
             tracing::info!(slice = slice.name(), "deleted an EndpointSlice");
         }
         Action::DropSelector(mirror) => {
-            state.mirrors.merge(pass, mirror, &Patch::new().spec(NoSelector { selector: () })).await?;
+            state
+                .mirrors
+                .merge(pass, mirror, &Patch::new().spec(NoSelector { selector: () }))
+                .await?;
             tracing::info!("the mirror now has our EndpointSlices in place of its selector");
         }
         Action::DeleteEndpoints(mirror) => {
@@ -84,7 +100,11 @@ pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Act
         Action::RemoveFinalizer => {
             state
                 .services
-                .merge(pass, service, &Patch::new().remove_finalizer(service, finalizer_for(service)))
+                .merge(
+                    pass,
+                    service,
+                    &Patch::new().remove_finalizer(service, finalizer_for(service)),
+                )
                 .await?;
             context.tell(service, Reason::DeletedLoadBalancer, "The load balancer is gone");
         }
@@ -101,8 +121,13 @@ async fn create_mirror(state: &State<'_>, pass: &Pass, service: &Service, mirror
     let creation = state.mirrors.create(pass, state.context.namespace, mirror);
     let created = state.pending_creates.track(service, creation).await?;
     state.orphan_check.add(Key::of(&created));
-    let message = format!("Created infra Service {}; waiting for its address", created.name());
-    state.context.tell(service, Reason::EnsuringLoadBalancer, &message);
+    let message = format!(
+        "Created infra Service {}; waiting for its address",
+        created.name()
+    );
+    state
+        .context
+        .tell(service, Reason::EnsuringLoadBalancer, &message);
     Ok(Outcome::Changed)
 }
 
@@ -116,7 +141,10 @@ async fn update_mirror(
     // A patch that seems to fail may have been applied, and then the last one is no longer the last.
     state.last_patches.lock().remove(&Key::of(service));
     state.mirrors.merge(pass, mirror, &update.patch).await?;
-    state.last_patches.lock().insert(Key::of(service), (update.digest(), Instant::now()));
+    state
+        .last_patches
+        .lock()
+        .insert(Key::of(service), (update.digest(), Instant::now()));
     state.context.tell(
         service,
         Reason::UpdatedLoadBalancer,
@@ -127,7 +155,9 @@ async fn update_mirror(
             "The load balancer was taken over as it is. These differ from it, and apply once they are next edited: {}",
             update.held_back.join(", ")
         );
-        state.context.warn(pass, service, Reason::SettingsHeldBack, &message);
+        state
+            .context
+            .warn(pass, service, Reason::SettingsHeldBack, &message);
     }
     Ok(Outcome::Changed)
 }
@@ -138,13 +168,29 @@ async fn set_address(
     service: &Service,
     ingress: &[LoadBalancerIngress],
 ) -> Result<()> {
-    let load_balancer = LoadBalancerStatus { ingress: Some(ingress.to_vec()) };
+    let load_balancer = LoadBalancerStatus {
+        ingress: Some(ingress.to_vec()),
+    };
     state
         .services
-        .merge_status(pass, service, &ServiceStatus { load_balancer: Some(load_balancer), conditions: None })
+        .merge_status(
+            pass,
+            service,
+            &ServiceStatus {
+                load_balancer: Some(load_balancer),
+                conditions: None,
+            },
+        )
         .await?;
-    if let Some(address) = ingress.first().and_then(|first| first.ip.as_ref().or(first.hostname.as_ref())) {
-        state.context.tell(service, Reason::EnsuredLoadBalancer, &format!("The address is {address}"));
+    if let Some(address) = ingress
+        .first()
+        .and_then(|first| first.ip.as_ref().or(first.hostname.as_ref()))
+    {
+        state.context.tell(
+            service,
+            Reason::EnsuredLoadBalancer,
+            &format!("The address is {address}"),
+        );
     }
     Ok(())
 }

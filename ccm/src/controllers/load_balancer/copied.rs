@@ -37,7 +37,9 @@ pub struct Changes {
 /// With no mirror, these are the settings of a new one.
 pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> Changes {
     let stored = mirror.and_then(|mirror| mirror.annotation(annotation::COPIED));
-    let old: Record = stored.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let old: Record = stored
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default();
     let is_adoption = mirror.is_some() && stored.is_none();
     let forced = &policy.config.infra_annotations;
 
@@ -47,7 +49,13 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
         tenant_spec["externalTrafficPolicy"] = json!("Cluster");
     }
     let fields = FOLLOWED.into_iter().chain(["externalIPs"]).map(|field| {
-        (field, Setting { value: tenant_spec[field].clone(), is_allowed: FOLLOWED.contains(&field) })
+        (
+            field,
+            Setting {
+                value: tenant_spec[field].clone(),
+                is_allowed: FOLLOWED.contains(&field),
+            },
+        )
     });
     let current = json!(mirror.and_then(|mirror| mirror.spec.as_ref()));
     let (spec, spec_keys) = compare(fields, &current, &old.spec, |_| is_adoption);
@@ -61,21 +69,40 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
     let wanted = asked
         .chain(forced.iter().map(|(key, value)| (key, value, true)))
         .filter(|(key, ..)| *key != annotation::COPIED)
-        .map(|(key, value, is_allowed)| (key.as_str(), Setting { value: json!(value), is_allowed }));
+        .map(|(key, value, is_allowed)| {
+            (
+                key.as_str(),
+                Setting {
+                    value: json!(value),
+                    is_allowed,
+                },
+            )
+        });
     let current = json!(mirror.and_then(|mirror| mirror.metadata.annotations.as_ref()));
     let mut enforced = old.annotations;
     enforced.extend(forced.keys().map(|key| (key.clone(), String::new())));
-    let (mut annotations, annotation_keys) =
-        compare(wanted, &current, &enforced, |key| is_adoption && !forced.contains_key(key));
+    let (mut annotations, annotation_keys) = compare(wanted, &current, &enforced, |key| {
+        is_adoption && !forced.contains_key(key)
+    });
 
-    let held =
-        spec_keys.iter().chain(&annotation_keys).filter(|(_, digest)| is_adoption && !digest.is_empty());
+    let held = spec_keys
+        .iter()
+        .chain(&annotation_keys)
+        .filter(|(_, digest)| is_adoption && !digest.is_empty());
     let held_back = held.map(|(key, _)| key.clone()).collect();
-    let record = json!(Record { spec: spec_keys, annotations: annotation_keys }).to_string();
+    let record = json!(Record {
+        spec: spec_keys,
+        annotations: annotation_keys
+    })
+    .to_string();
     if stored != Some(&record) {
         annotations.insert(annotation::COPIED.into(), json!(record));
     }
-    Changes { spec, annotations, held_back }
+    Changes {
+        spec,
+        annotations,
+        held_back,
+    }
 }
 
 struct Setting {
@@ -97,10 +124,16 @@ fn compare<'a>(
         .filter(|(key, setting)| !setting.value.is_null() && (setting.is_allowed || was_copied(key, setting)))
         .collect();
     let (mut patch, mut keys) = (Map::new(), Keys::new());
-    for key in settings.keys().copied().chain(recorded.keys().map(String::as_str)).collect::<BTreeSet<_>>() {
+    for key in settings
+        .keys()
+        .copied()
+        .chain(recorded.keys().map(String::as_str))
+        .collect::<BTreeSet<_>>()
+    {
         let setting = settings.get(key);
-        let wanted =
-            setting.filter(|setting| setting.is_allowed).map_or(&Value::Null, |setting| &setting.value);
+        let wanted = setting
+            .filter(|setting| setting.is_allowed)
+            .map_or(&Value::Null, |setting| &setting.value);
         let mut held = None;
         if *wanted != current[key] {
             let digest = setting.map(|setting| digest::hex(&[setting.value.to_string().as_bytes()], 12));
@@ -125,12 +158,20 @@ mod tests {
 
     /// Applies the changes, checks that no more follow, and returns the mirror's settings.
     fn follow(mirror: &mut Service, service: &Service, policy: &Policy) -> Value {
-        let Changes { spec, annotations, .. } = changes(Some(mirror), service, policy);
+        let Changes {
+            spec, annotations, ..
+        } = changes(Some(mirror), service, policy);
         let mut object = json!(mirror);
-        json_patch::merge(&mut object, &json!({ "metadata": { "annotations": annotations }, "spec": spec }));
+        json_patch::merge(
+            &mut object,
+            &json!({ "metadata": { "annotations": annotations }, "spec": spec }),
+        );
         *mirror = serde_json::from_value(object.clone()).unwrap();
         assert_eq!(changes(Some(mirror), service, policy), Changes::default());
-        object["metadata"]["annotations"].as_object_mut().unwrap().remove(annotation::COPIED);
+        object["metadata"]["annotations"]
+            .as_object_mut()
+            .unwrap()
+            .remove(annotation::COPIED);
         json!([object["spec"], object["metadata"]["annotations"]])
     }
 
@@ -138,14 +179,20 @@ mod tests {
     fn removals_follow_and_spare_what_others_added() {
         let policy = policy(json!({}));
         let theirs = json!([{ "loadBalancerIP": "192.0.2.9" }, { "theirs": "x" }]);
-        let mut mirror = service(theirs[0].clone(), json!({ "theirs": "x", annotation::COPIED: "{}" }));
+        let mut mirror = service(
+            theirs[0].clone(),
+            json!({ "theirs": "x", annotation::COPIED: "{}" }),
+        );
         let spec = json!({ "loadBalancerSourceRanges": ["192.0.2.0/24"], "externalIPs": ["192.0.2.1"], "healthCheckNodePort": 1 });
         let annotations = json!({ "pool": "a", annotation::COPIED: r#"{"annotations":{"theirs":""}}"# });
         assert_eq!(
             follow(&mut mirror, &service(spec, annotations), &policy),
             json!([{ "loadBalancerIP": "192.0.2.9", "loadBalancerSourceRanges": ["192.0.2.0/24"] }, { "theirs": "x", "pool": "a" }])
         );
-        assert_eq!(follow(&mut mirror, &service(json!({}), json!({})), &policy), theirs);
+        assert_eq!(
+            follow(&mut mirror, &service(json!({}), json!({})), &policy),
+            theirs
+        );
     }
 
     #[test]
@@ -154,20 +201,34 @@ mod tests {
         let settings = |ip| (json!({ "externalIPs": [ip] }), json!({ "kluctl.io/x": ip }));
         let with = |ip| service(settings(ip).0, settings(ip).1);
         let mut mirror = with("192.0.2.1");
-        assert_eq!(changes(Some(&mirror), &mirror, &policy).held_back, ["externalIPs", "kluctl.io/x"]);
-        assert_eq!(follow(&mut mirror, &with("192.0.2.1"), &policy), json!(settings("192.0.2.1")));
+        assert_eq!(
+            changes(Some(&mirror), &mirror, &policy).held_back,
+            ["externalIPs", "kluctl.io/x"]
+        );
+        assert_eq!(
+            follow(&mut mirror, &with("192.0.2.1"), &policy),
+            json!(settings("192.0.2.1"))
+        );
         assert_eq!(follow(&mut mirror, &with("192.0.2.2"), &policy), json!([{}, {}]));
     }
 
     #[test]
     fn an_adoption_applies_only_later_edits_and_the_operators_word() {
         let policy = policy(json!({ "infraAnnotations": { "forced": "operator" } }));
-        let mut mirror =
-            service(json!({ "loadBalancerIP": "192.0.2.1" }), json!({ "pool": "old", "forced": "tenant" }));
+        let mut mirror = service(
+            json!({ "loadBalancerIP": "192.0.2.1" }),
+            json!({ "pool": "old", "forced": "tenant" }),
+        );
         let tenant = |pool| {
-            service(json!({ "loadBalancerIP": "192.0.2.2" }), json!({ "pool": pool, "forced": "tenant" }))
+            service(
+                json!({ "loadBalancerIP": "192.0.2.2" }),
+                json!({ "pool": pool, "forced": "tenant" }),
+            )
         };
-        assert_eq!(changes(Some(&mirror), &tenant("stale"), &policy).held_back, ["loadBalancerIP", "pool"]);
+        assert_eq!(
+            changes(Some(&mirror), &tenant("stale"), &policy).held_back,
+            ["loadBalancerIP", "pool"]
+        );
         for (asked, given) in [("stale", "old"), ("new", "new"), ("stale", "stale")] {
             let expected =
                 json!([{ "loadBalancerIP": "192.0.2.1" }, { "pool": given, "forced": "operator" }]);

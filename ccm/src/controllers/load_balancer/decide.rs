@@ -64,11 +64,16 @@ pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
     match &stage {
         Stage::Idle | Stage::Serving(_, None) => {}
         Stage::Refused(cause, _) => {
-            plan.warnings.push((Reason::SyncLoadBalancerFailed, cause.clone()));
+            plan.warnings
+                .push((Reason::SyncLoadBalancerFailed, cause.clone()));
             plan.outcome = Outcome::Waiting;
         }
         Stage::NeedsFinalizer(ports) => {
-            plan.actions.add_in_order([Action::AddFinalizer].into_iter().chain(ports.as_deref().map(create)));
+            plan.actions.add_in_order(
+                [Action::AddFinalizer]
+                    .into_iter()
+                    .chain(ports.as_deref().map(create)),
+            );
         }
         Stage::Creating(ports) => plan.actions.add_each([create(ports)]),
         Stage::Serving(mirror, Some(ports)) => update(facts, mirror, ports, policy, &mut plan),
@@ -90,8 +95,13 @@ fn update<'a>(
     policy: &Policy,
     plan: &mut Plan<'a>,
 ) {
-    let Some(update) = mirror::update(mirror, &facts.service, ports, policy) else { return };
-    let repeated = facts.last_patch.as_ref().filter(|(digest, _)| *digest == update.digest());
+    let Some(update) = mirror::update(mirror, &facts.service, ports, policy) else {
+        return;
+    };
+    let repeated = facts
+        .last_patch
+        .as_ref()
+        .filter(|(digest, _)| *digest == update.digest());
     plan.wake_after = repeated.and_then(|(_, age)| REPEAT_INTERVAL.checked_sub(*age));
     if plan.wake_after.is_none() {
         plan.actions.add_each([Action::UpdateMirror(mirror, update)]);
@@ -104,16 +114,24 @@ fn serve<'a>(facts: &'a Facts, mirror: &'a Service, policy: &Policy, plan: &mut 
         let message = "The CCM gives mirrors a selector, which reaches no VM in another infra cluster";
         plan.warnings.push((Reason::DomainsNotServed, message.into()));
     }
-    match facts.routing.as_ref().map(|routing| routing::decide(mirror, routing, policy)) {
+    match facts
+        .routing
+        .as_ref()
+        .map(|routing| routing::decide(mirror, routing, policy))
+    {
         None => {}
         Some(Err(error)) => plan.failure = Some(error),
         Some(Ok(routed)) => {
             plan.actions.add_in_order(routed.actions);
-            plan.warnings
-                .extend(routed.unavailable.map(|cause| (Reason::UnAvailableLoadBalancer, cause.into())));
+            plan.warnings.extend(
+                routed
+                    .unavailable
+                    .map(|cause| (Reason::UnAvailableLoadBalancer, cause.into())),
+            );
         }
     }
-    plan.warnings.extend(latest_warning(facts, mirror).map(|message| (Reason::InfraWarning, message)));
+    plan.warnings
+        .extend(latest_warning(facts, mirror).map(|message| (Reason::InfraWarning, message)));
     if ingress(&facts.service) != ingress(mirror) {
         plan.actions.add_each([Action::PublishAddress(ingress(mirror))]);
     }
@@ -126,7 +144,11 @@ fn latest_warning(facts: &Facts, mirror: &Service) -> Option<String> {
         last_seen(event).is_some_and(|time| time.as_second() < facts.started.as_second())
             && !ingress(mirror).is_empty()
     };
-    let current = facts.infra_warnings.iter().map(Arc::as_ref).filter(|event| !is_past(event));
+    let current = facts
+        .infra_warnings
+        .iter()
+        .map(Arc::as_ref)
+        .filter(|event| !is_past(event));
     let latest = current.max_by_key(|event| (last_seen(event), event.name()))?;
     Some(format!(
         "{}: {}",
@@ -136,7 +158,10 @@ fn latest_warning(facts: &Facts, mirror: &Service) -> Option<String> {
 }
 
 fn last_seen(event: &Event) -> Option<Timestamp> {
-    let repeated = event.series.as_ref().and_then(|series| series.last_observed_time.as_ref());
+    let repeated = event
+        .series
+        .as_ref()
+        .and_then(|series| series.last_observed_time.as_ref());
     let precise = repeated.or(event.event_time.as_ref()).map(|time| time.0);
     event.last_timestamp.as_ref().map(|time| time.0).or(precise)
 }

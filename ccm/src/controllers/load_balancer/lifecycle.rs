@@ -54,7 +54,11 @@ pub fn stage<'a>(
     let ours = found.filter(|mirror| policy.owns(mirror));
     let has_finalizer = service.has_finalizer(finalizer_for(service));
     if !wants_mirror(service, policy) {
-        return if has_finalizer { when_unwanted(service, ours) } else { Stage::Idle };
+        return if has_finalizer {
+            when_unwanted(service, ours)
+        } else {
+            Stage::Idle
+        };
     }
     if found.is_none() && is_at_limit {
         return Stage::Refused(at_limit(policy), None);
@@ -67,9 +71,10 @@ pub fn stage<'a>(
     };
     let has_address = !ingress(service).is_empty();
     match (ours, found) {
-        (None, Some(other)) => {
-            Stage::Refused(format!("Infra Service {} exists and is not this cluster's", other.name()), None)
-        }
+        (None, Some(other)) => Stage::Refused(
+            format!("Infra Service {} exists and is not this cluster's", other.name()),
+            None,
+        ),
         _ if !has_finalizer => Stage::NeedsFinalizer((found.is_none() && !has_address).then_some(ports)),
         (Some(mirror), _) if mirror.is_deleting() => Stage::Idle,
         (Some(mirror), _) => Stage::Serving(mirror, Some(ports)),
@@ -116,8 +121,13 @@ pub fn finalizer_for(service: &Service) -> &'static str {
 
 /// With the default that API servers apply, so that those of different versions compare equal.
 pub fn ingress(service: &Service) -> Vec<LoadBalancerIngress> {
-    let status = service.status.as_ref().and_then(|status| status.load_balancer.as_ref());
-    let mut ingress = status.and_then(|status| status.ingress.clone()).unwrap_or_default();
+    let status = service
+        .status
+        .as_ref()
+        .and_then(|status| status.load_balancer.as_ref());
+    let mut ingress = status
+        .and_then(|status| status.ingress.clone())
+        .unwrap_or_default();
     for entry in ingress.iter_mut().filter(|entry| entry.ip.is_some()) {
         entry.ip_mode.get_or_insert_with(|| "VIP".into());
     }

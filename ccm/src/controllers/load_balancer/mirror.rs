@@ -27,18 +27,28 @@ impl Update {
 pub fn ports(service: &Service) -> Option<Vec<ServicePort>> {
     let aimed = |port: &ServicePort| {
         let node_port = port.node_port.filter(|number| *number != 0)?;
-        Some(ServicePort { target_port: Some(IntOrString::Int(node_port)), node_port: None, ..port.clone() })
+        Some(ServicePort {
+            target_port: Some(IntOrString::Int(node_port)),
+            node_port: None,
+            ..port.clone()
+        })
     };
     service.spec.as_ref()?.ports.as_ref()?.iter().map(aimed).collect()
 }
 
 pub fn build(name: &str, service: &Service, ports: &[ServicePort], policy: &Policy) -> Value {
-    let Changes { spec, annotations, .. } = copied::changes(None, service, policy);
+    let Changes {
+        spec, annotations, ..
+    } = copied::changes(None, service, policy);
     let mut spec = Value::Object(spec);
     (spec["type"], spec["ports"]) = (json!("LoadBalancer"), json!(ports));
     spec["loadBalancerClass"] = json!(policy.infra_class(service).filter(|class| !class.is_empty()));
     // The policy brings the second family, if the infra cluster has one.
-    if let Some(primary) = service.spec.as_ref().and_then(|spec| spec.ip_families.as_ref()?.first()) {
+    if let Some(primary) = service
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.ip_families.as_ref()?.first())
+    {
         spec["ipFamilies"] = json!([primary]);
     }
     if policy.routing == Routing::Selector {
@@ -49,7 +59,11 @@ pub fn build(name: &str, service: &Service, ports: &[ServicePort], policy: &Poli
 
 /// What brings `mirror` up to date, if it is not. It keeps the mirror's address and node ports.
 pub fn update(mirror: &Service, service: &Service, ports: &[ServicePort], policy: &Policy) -> Option<Update> {
-    let Changes { mut spec, annotations, held_back } = copied::changes(Some(mirror), service, policy);
+    let Changes {
+        mut spec,
+        annotations,
+        held_back,
+    } = copied::changes(Some(mirror), service, policy);
     let current = mirror.spec.clone().unwrap_or_default();
     if current.type_.as_deref() != Some("LoadBalancer") {
         spec.insert("type".into(), json!("LoadBalancer"));
@@ -61,8 +75,10 @@ pub fn update(mirror: &Service, service: &Service, ports: &[ServicePort], policy
     if policy.routing == Routing::Selector && !has_selector(mirror) {
         spec.insert("selector".into(), policy.selector());
     }
-    let changed_labels =
-        policy.labels(service).into_iter().filter(|(key, value)| mirror.label(key) != Some(value));
+    let changed_labels = policy
+        .labels(service)
+        .into_iter()
+        .filter(|(key, value)| mirror.label(key) != Some(value));
     let labels: BTreeMap<String, String> = changed_labels.collect();
     (!spec.is_empty() || !labels.is_empty() || !annotations.is_empty()).then(|| Update {
         patch: json!({ "metadata": { "labels": labels, "annotations": annotations }, "spec": spec }),
@@ -71,15 +87,27 @@ pub fn update(mirror: &Service, service: &Service, ports: &[ServicePort], policy
 }
 
 pub fn has_selector(mirror: &Service) -> bool {
-    mirror.spec.as_ref().and_then(|spec| spec.selector.as_ref()).is_some_and(|selector| !selector.is_empty())
+    mirror
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.selector.as_ref())
+        .is_some_and(|selector| !selector.is_empty())
 }
 
 fn with_allocated_node_ports(ports: &[ServicePort], mirror: &Service) -> Vec<ServicePort> {
     let allocated = |wanted: &ServicePort| {
         let mut current = mirror.spec.as_ref()?.ports.iter().flatten();
-        current.find(|port| (port.port, &port.protocol) == (wanted.port, &wanted.protocol))?.node_port
+        current
+            .find(|port| (port.port, &port.protocol) == (wanted.port, &wanted.protocol))?
+            .node_port
     };
-    ports.iter().map(|port| ServicePort { node_port: allocated(port), ..port.clone() }).collect()
+    ports
+        .iter()
+        .map(|port| ServicePort {
+            node_port: allocated(port),
+            ..port.clone()
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -93,8 +121,19 @@ mod tests {
         let service = serde_json::from_value(json!({ "spec": { "ports": [port] } })).unwrap();
         let (ports, policy) = (ports(&service).unwrap(), policy(json!({})));
         let mut mirror = build("m", &service, &ports, &policy);
-        assert_eq!(mirror["spec"]["ports"], json!([{ "port": 80, "protocol": "TCP", "targetPort": 30080 }]));
+        assert_eq!(
+            mirror["spec"]["ports"],
+            json!([{ "port": 80, "protocol": "TCP", "targetPort": 30080 }])
+        );
         mirror["spec"]["ports"][0]["nodePort"] = json!(31000);
-        assert_eq!(update(&serde_json::from_value(mirror).unwrap(), &service, &ports, &policy), None);
+        assert_eq!(
+            update(
+                &serde_json::from_value(mirror).unwrap(),
+                &service,
+                &ports,
+                &policy
+            ),
+            None
+        );
     }
 }

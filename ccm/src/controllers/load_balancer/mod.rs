@@ -53,7 +53,9 @@ async fn reconcile(state: &State<'_>, key: Key, pass: Pass) -> Result<Next> {
         Err(error) => return report_failure(state, &pass, &service, &error)?.next(),
     };
     let plan = decide(&facts, &state.policy);
-    let performed =
-        plan.actions.perform(async |action| act(state, &pass, &facts.service, action).await).await;
+    let performed = plan
+        .actions
+        .perform(async |action| act(state, &pass, &facts.service, action).await)
+        .await;
     report(state, &pass, &facts.service, &plan, &performed)?.next()
 }

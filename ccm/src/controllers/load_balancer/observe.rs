@@ -24,8 +24,14 @@ const TENANT_SLICES_BUDGET: usize = 32 * 1024 * 1024;
 pub async fn observe(state: &State<'_>, pass: &Pass, service: Arc<Service>) -> Result<Option<Facts>> {
     let policy = &state.policy;
     let key = Key::of(service.as_ref());
-    let [for_new, other] = policy.names(&service).map(|name| Key::new(state.context.namespace, &name));
-    let mirror_key = if state.mirrors.get(pass, &other).is_some() { other } else { for_new };
+    let [for_new, other] = policy
+        .names(&service)
+        .map(|name| Key::new(state.context.namespace, &name));
+    let mirror_key = if state.mirrors.get(pass, &other).is_some() {
+        other
+    } else {
+        for_new
+    };
     let mirror = state.mirrors.get(pass, &mirror_key);
     let mut facts = Facts {
         is_at_limit: mirror.is_none() && wants_mirror(&service, policy) && state.is_at_limit(),
@@ -42,20 +48,32 @@ pub async fn observe(state: &State<'_>, pass: &Pass, service: Arc<Service>) -> R
     };
     if facts.stage(policy).needs_live_facts() {
         // Asked first, so that whatever lands until then is found by the reads below.
-        facts.is_creation_pending = state.pending_creates.delays_deletion(pass, facts.service.as_ref());
-        let (service, mirror) =
-            tokio::try_join!(state.services.get_live(pass, &key), state.mirrors.get_live(pass, &mirror_key))?;
+        facts.is_creation_pending = state
+            .pending_creates
+            .delays_deletion(pass, facts.service.as_ref());
+        let (service, mirror) = tokio::try_join!(
+            state.services.get_live(pass, &key),
+            state.mirrors.get_live(pass, &mirror_key)
+        )?;
         let Some(service) = service.filter(|live| live.metadata.uid == facts.service.metadata.uid) else {
             return Ok(None);
         };
         facts.service = service;
         facts.mirror = mirror;
     }
-    let Some(mirror) = facts.stage(policy).served_mirror() else { return Ok(Some(facts)) };
+    let Some(mirror) = facts.stage(policy).served_mirror() else {
+        return Ok(Some(facts));
+    };
     let routing = observe_routing(state, pass, &facts.service, mirror);
-    let warnings =
-        state.warnings.as_ref().map(|events| events.group(pass, &Key::new("", mirror.unique_id())));
-    Ok(Some(Facts { routing, infra_warnings: warnings.unwrap_or_default(), ..facts }))
+    let warnings = state
+        .warnings
+        .as_ref()
+        .map(|events| events.group(pass, &Key::new("", mirror.unique_id())));
+    Ok(Some(Facts {
+        routing,
+        infra_warnings: warnings.unwrap_or_default(),
+        ..facts
+    }))
 }
 
 fn observe_routing(
@@ -78,12 +96,20 @@ fn observe_routing(
 }
 
 fn find_pods(state: &State<'_>, pass: &Pass, service: &Service) -> Pods {
-    if service.spec.as_ref().and_then(|spec| spec.external_traffic_policy.as_deref()) != Some("Local") {
+    if service
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.external_traffic_policy.as_deref())
+        != Some("Local")
+    {
         return Pods::Anywhere;
     }
     let cache = state.tenant_slices.get_or_start(pass, (), || {
         let budget = state.context.cache_budget.or(Some(TENANT_SLICES_BUDGET));
-        let watch = Watch::all().trim(keep_placement).group_by(slices::by_service).within_budget(budget);
+        let watch = Watch::all()
+            .trim(keep_placement)
+            .group_by(slices::by_service)
+            .within_budget(budget);
         Cache::namespaced(state.context.tenant, None, watch)
     });
     if cache.health(pass) != Health::Synced {
@@ -94,7 +120,11 @@ fn find_pods(state: &State<'_>, pass: &Pass, service: &Service) -> Pods {
     }
     let slices = cache.group(pass, &Key::of(service));
     // Something else than Pods answers for a Service with neither a selector nor a slice, as for a Gateway.
-    if slices.is_empty() && !mirror::has_selector(service) { Pods::Anywhere } else { Pods::Listed(slices) }
+    if slices.is_empty() && !mirror::has_selector(service) {
+        Pods::Anywhere
+    } else {
+        Pods::Listed(slices)
+    }
 }
 
 /// Of a tenant's slices, only where its Pods run matters.

@@ -29,10 +29,18 @@ enum Action<'a> {
 }
 
 pub async fn reconcile(state: &State<'_>, key: Key, pass: Pass) -> Result<Next> {
-    let Some(mirror) = state.mirrors.get(&pass, &key) else { return Ok(Next::Forget) };
-    let Some(facts) = observe(state, &pass, mirror).await? else { return Ok(Next::OnChange) };
+    let Some(mirror) = state.mirrors.get(&pass, &key) else {
+        return Ok(Next::Forget);
+    };
+    let Some(facts) = observe(state, &pass, mirror).await? else {
+        return Ok(Next::OnChange);
+    };
     if let Some(Action::DeleteMirror(mirror)) = decide(&facts, &state.policy) {
-        state.context.infra.delete(mirror, DeleteParams::background()).await?;
+        state
+            .context
+            .infra
+            .delete(mirror, DeleteParams::background())
+            .await?;
         tracing::info!(
             service = service_of(mirror).map(|key| key.to_string()),
             "deleted a mirror that has no Service"
@@ -43,16 +51,25 @@ pub async fn reconcile(state: &State<'_>, key: Key, pass: Pass) -> Result<Next> 
 
 /// `None` if the cache already shows that the mirror is no orphan.
 async fn observe(state: &State<'_>, pass: &Pass, mirror: Arc<Service>) -> Result<Option<Facts>> {
-    let Some(key) = service_of(&mirror) else { return Ok(None) };
+    let Some(key) = service_of(&mirror) else {
+        return Ok(None);
+    };
     if !is_orphan(&mirror, state.services.get(pass, &key).as_deref(), &state.policy) {
         return Ok(None);
     }
     let service = state.services.get_live(pass, &key).await?;
-    Ok(Some(Facts { mirror, service, tenant_uid: state.context.tenant.cluster_uid().await? }))
+    Ok(Some(Facts {
+        mirror,
+        service,
+        tenant_uid: state.context.tenant.cluster_uid().await?,
+    }))
 }
 
 fn service_of(mirror: &Service) -> Option<Key> {
-    Some(Key::new(mirror.label(label::TENANT_SERVICE_NAMESPACE)?, mirror.label(label::TENANT_SERVICE_NAME)?))
+    Some(Key::new(
+        mirror.label(label::TENANT_SERVICE_NAMESPACE)?,
+        mirror.label(label::TENANT_SERVICE_NAME)?,
+    ))
 }
 
 fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Option<Action<'a>> {
@@ -86,7 +103,9 @@ mod tests {
         let service = |uid, has_finalizer: bool| {
             let metadata =
                 json!({ "uid": uid, "finalizers": has_finalizer.then_some([finalizer::LOAD_BALANCER]) });
-            Some(Arc::new(serde_json::from_value(json!({ "metadata": metadata })).unwrap()))
+            Some(Arc::new(
+                serde_json::from_value(json!({ "metadata": metadata })).unwrap(),
+            ))
         };
         for (stamp, service, tenant_uid, is_deleted) in [
             (Some("t"), None, "t", true),
@@ -100,7 +119,11 @@ mod tests {
             let metadata =
                 json!({ "name": "a1", "labels": stamp.map(|stamp| json!({ label::TENANT_UID: stamp })) });
             let mirror = Arc::new(serde_json::from_value(json!({ "metadata": metadata })).unwrap());
-            let facts = Facts { mirror, service, tenant_uid: tenant_uid.into() };
+            let facts = Facts {
+                mirror,
+                service,
+                tenant_uid: tenant_uid.into(),
+            };
             assert_eq!(
                 decide(&facts, &policy(json!({}))).is_some(),
                 is_deleted,

@@ -33,10 +33,18 @@ impl Policy<'_> {
     /// For a Service with a name that derives from a tenant Service's UID. The Go CCM left no stamp.
     pub fn owns(&self, mirror: &Service) -> bool {
         // There, `infraLabels` overrode the cluster's name.
-        let overridden = self.config.infra_labels.get(label::CLUSTER_NAME).map(String::as_str);
-        mirror.label(label::CLUSTER_NAME).is_some_and(|name| name == self.cluster || Some(name) == overridden)
+        let overridden = self
+            .config
+            .infra_labels
+            .get(label::CLUSTER_NAME)
+            .map(String::as_str);
+        mirror
+            .label(label::CLUSTER_NAME)
+            .is_some_and(|name| name == self.cluster || Some(name) == overridden)
             && mirror.label(label::TENANT_SERVICE_NAME).is_some()
-            && mirror.label(label::TENANT_UID).is_none_or(|stamp| stamp == self.tenant_uid)
+            && mirror
+                .label(label::TENANT_UID)
+                .is_none_or(|stamp| stamp == self.tenant_uid)
     }
 
     /// The names that a Service's mirror may have, first the one for a new mirror.
@@ -44,14 +52,22 @@ impl Policy<'_> {
         let readable = format!("{}-{}-{}", self.cluster, service.ns(), service.name())
             .to_lowercase()
             .replace(['.', '_'], "-");
-        let prefix = if readable.starts_with(char::is_alphabetic) { "" } else { "lb-" };
+        let prefix = if readable.starts_with(char::is_alphabetic) {
+            ""
+        } else {
+            "lb-"
+        };
         let readable = format!(
             "{:.52}-{}",
             format!("{prefix}{readable}"),
             digest::hex(&[service.unique_id().as_bytes()], 10)
         );
         let opaque = names::mirror(service.unique_id());
-        if self.config.load_balancer.readable_names { [readable, opaque] } else { [opaque, readable] }
+        if self.config.load_balancer.readable_names {
+            [readable, opaque]
+        } else {
+            [opaque, readable]
+        }
     }
 
     /// The class of a Service's mirror, empty for none. `None` if the Service is another implementation's.
@@ -66,7 +82,10 @@ impl Policy<'_> {
         let config = &self.config.load_balancer;
         !mirror::is_always_denied(annotation)
             && !config.denied_annotations.iter().any(matches)
-            && config.allowed_annotations.as_ref().is_none_or(|allowed| allowed.iter().any(matches))
+            && config
+                .allowed_annotations
+                .as_ref()
+                .is_none_or(|allowed| allowed.iter().any(matches))
     }
 
     pub fn labels(&self, service: &Service) -> BTreeMap<String, String> {
@@ -119,22 +138,35 @@ pub mod tests {
             ("kubectl.kubernetes.io/last-applied-configuration", false, false),
             ("service.beta.openshift.io/serving-cert-secret-name", false, false),
         ] {
-            assert_eq!((open.lets_through(key), strict.lets_through(key)), (by_default, by_lists), "{key}");
+            assert_eq!(
+                (open.lets_through(key), strict.lets_through(key)),
+                (by_default, by_lists),
+                "{key}"
+            );
         }
     }
 
     #[test]
     fn readable_names_are_valid_and_distinct() {
         let name = |cluster, service: &str, uid| {
-            let policy = Policy { cluster, ..policy(json!({ "loadBalancer": { "readableNames": true } })) };
+            let policy = Policy {
+                cluster,
+                ..policy(json!({ "loadBalancer": { "readableNames": true } }))
+            };
             let service = json!({ "metadata": { "namespace": "ns", "name": service, "uid": uid } });
             policy.names(&serde_json::from_value(service).unwrap())[0].clone()
         };
         assert!(name("c", "web", "1").starts_with("c-ns-web-"));
         let long = "a".repeat(63);
-        let names = [name("1.A_b", "web", "1"), name("c", &long, "1"), name("c", &long, "2")];
+        let names = [
+            name("1.A_b", "web", "1"),
+            name("c", &long, "1"),
+            name("c", &long, "2"),
+        ];
         assert!(
-            names.iter().all(|name| is_dns_label(name) && name.starts_with(char::is_alphabetic))
+            names
+                .iter()
+                .all(|name| is_dns_label(name) && name.starts_with(char::is_alphabetic))
                 && names[1] != names[2]
         );
     }

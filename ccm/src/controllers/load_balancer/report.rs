@@ -24,7 +24,11 @@ pub fn report(
     for (reason, message) in &plan.warnings {
         state.context.warn(pass, service, *reason, message);
     }
-    let failures = performed.failures.iter().map(|(_, error)| error).chain(&plan.failure);
+    let failures = performed
+        .failures
+        .iter()
+        .map(|(_, error)| error)
+        .chain(&plan.failure);
     // A conflict must not hide a failure that will last.
     if let Some(error) = failures.min_by_key(|error| error.is_conflict())
         && performed.outcome != Outcome::Changed
@@ -41,7 +45,11 @@ pub fn report_failure(state: &State<'_>, pass: &Pass, service: &Service, error: 
         return Err(error.clone());
     }
     let is_wanted = wants_mirror(service, &state.policy);
-    let reason = if is_wanted { Reason::SyncLoadBalancerFailed } else { Reason::DeleteLoadBalancerFailed };
+    let reason = if is_wanted {
+        Reason::SyncLoadBalancerFailed
+    } else {
+        Reason::DeleteLoadBalancerFailed
+    };
     state.context.warn(pass, service, reason, &error.to_string());
     Ok(Outcome::Failed)
 }
@@ -50,10 +58,16 @@ pub fn report_failure(state: &State<'_>, pass: &Pass, service: &Service, error: 
 fn count(state: &State<'_>, pass: &Pass, key: &Key) {
     let mut gauges = state.gauges.lock();
     gauges.remove(key);
-    if let Some(service) =
-        state.services.get(pass, key).filter(|service| wants_mirror(service, &state.policy))
+    if let Some(service) = state
+        .services
+        .get(pass, key)
+        .filter(|service| wants_mirror(service, &state.policy))
     {
-        let label = if ingress(&service).is_empty() { "pending" } else { "ready" };
+        let label = if ingress(&service).is_empty() {
+            "pending"
+        } else {
+            "ready"
+        };
         gauges.insert(key.clone(), MIRRORS.count(&[("state", label)]));
     }
 }

@@ -32,7 +32,13 @@ struct Rights {
 
 /// Returns once the caches are full.
 pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
-    let Context { cluster, config, infra, namespace, .. } = *context;
+    let Context {
+        cluster,
+        config,
+        infra,
+        namespace,
+        ..
+    } = *context;
     let (tenant_uid, rights) = loop {
         match tokio::try_join!(context.tenant.cluster_uid(), rights(context)) {
             Ok(answers) => break answers,
@@ -42,15 +48,20 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
     };
     MIRRORS.declare(&[("state", "pending")]);
     let routing = choose_routing(context, &rights);
-    let queues = Queues { services: Queue::new("Service"), mirrors: Queue::new("mirror") };
+    let queues = Queues {
+        services: Queue::new("Service"),
+        mirrors: Queue::new("mirror"),
+    };
     let services = Watch::<Service>::all()
         .keep(|service| is_load_balancer(service) || service.has_finalizer(finalizer_for(service)))
         .within_budget(context.tenant_budget)
         .trigger(queues.services.trigger());
-    let mirrors =
-        Watch::labelled(selector([(label::CLUSTER_NAME, Some(cluster)), (label::TENANT_SERVICE_NAME, None)]))
-            .within_budget(context.cache_budget.map(|bytes| 2 * bytes))
-            .trigger(queues.mirrors.trigger());
+    let mirrors = Watch::labelled(selector([
+        (label::CLUSTER_NAME, Some(cluster)),
+        (label::TENANT_SERVICE_NAME, None),
+    ]))
+    .within_budget(context.cache_budget.map(|bytes| 2 * bytes))
+    .trigger(queues.mirrors.trigger());
     let slices = Watch::labelled(slices::selector(cluster))
         .group_by(slices::by_service)
         .within_budget(context.cache_budget.map(|bytes| 4 * bytes));
@@ -60,12 +71,20 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
         .within_budget(context.cache_budget);
     let state = State {
         context,
-        policy: Policy { cluster, tenant_uid, config, routing, spans_clusters: context.spans_clusters },
+        policy: Policy {
+            cluster,
+            tenant_uid,
+            config,
+            routing,
+            spans_clusters: context.spans_clusters,
+        },
         services: Cache::namespaced(context.tenant, None, services),
         mirrors: Cache::namespaced(infra, Some(namespace), mirrors),
         slices: (rights.slices && routing != Routing::ThirdParty)
             .then(|| Cache::namespaced(infra, Some(namespace), slices)),
-        warnings: rights.events.then(|| Cache::namespaced(infra, Some(namespace), warnings)),
+        warnings: rights
+            .events
+            .then(|| Cache::namespaced(infra, Some(namespace), warnings)),
         may_drop_selectors: rights.endpoints,
         tenant_slices: Default::default(),
         candidates: Default::default(),
@@ -102,7 +121,11 @@ async fn rights(Context { infra, namespace, .. }: &Context<'_>) -> Result<Rights
         infra.may(&["get", "delete"], "endpoints", namespace),
         infra.may(&["list", "watch"], "events", namespace),
     )?;
-    Ok(Rights { slices, endpoints, events })
+    Ok(Rights {
+        slices,
+        endpoints,
+        events,
+    })
 }
 
 fn choose_routing(context: &Context<'_>, rights: &Rights) -> Routing {

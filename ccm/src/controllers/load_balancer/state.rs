@@ -20,7 +20,10 @@ use super::policy::Policy;
 use crate::context::Context;
 
 pub static MIRRORS: LazyLock<Gauges> = LazyLock::new(|| {
-    Gauges::new("mirrors", "Tenant Services that are to have a mirror, by whether they have an address")
+    Gauges::new(
+        "mirrors",
+        "Tenant Services that are to have a mirror, by whether they have an address",
+    )
 });
 
 pub struct State<'a> {
@@ -59,9 +62,19 @@ impl State<'_> {
 
     pub fn is_at_limit(&self) -> bool {
         let under_way = Arc::strong_count(&self.creations) - 1;
-        let room = self.policy.config.load_balancer.max_mirrors().saturating_sub(under_way);
-        let owned =
-            || self.mirrors.all(&Pass::unwatched()).iter().filter(|mirror| self.policy.owns(mirror)).count();
+        let room = self
+            .policy
+            .config
+            .load_balancer
+            .max_mirrors()
+            .saturating_sub(under_way);
+        let owned = || {
+            self.mirrors
+                .all(&Pass::unwatched())
+                .iter()
+                .filter(|mirror| self.policy.owns(mirror))
+                .count()
+        };
         self.mirrors.count() >= room && owned() >= room
     }
 }

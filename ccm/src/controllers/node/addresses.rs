@@ -32,14 +32,23 @@ pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
     }
     let current = node.addresses();
     let ips = addresses::node_addresses(vmi, Some(node));
-    let record = ips.iter().map(|(_, ip)| ip.to_string()).collect::<Vec<_>>().join(",");
+    let record = ips
+        .iter()
+        .map(|(_, ip)| ip.to_string())
+        .collect::<Vec<_>>()
+        .join(",");
     let recorded = ips.is_empty() || node.annotation(annotation::VM_ADDRESSES) == Some(&record);
     let has_ip = current.iter().any(|address| address.type_.ends_with("IP"));
     let is_settled = ips.is_empty() || (recorded && has_ip);
     if !is_settled {
-        let typed =
-            ips.iter().map(|(kind, ip)| NodeAddress { type_: kind.as_str().into(), address: ip.to_string() });
-        let hostnames = current.iter().filter(|address| address.type_ == "Hostname").cloned();
+        let typed = ips.iter().map(|(kind, ip)| NodeAddress {
+            type_: kind.as_str().into(),
+            address: ip.to_string(),
+        });
+        let hostnames = current
+            .iter()
+            .filter(|address| address.type_ == "Hostname")
+            .cloned();
         let wanted: Vec<NodeAddress> = typed.chain(hostnames).collect();
         if wanted != current {
             return Step::SetAddresses(wanted);
@@ -64,12 +73,20 @@ mod tests {
         let node =
             json!({ "metadata": { "annotations": annotations }, "status": { "addresses": addresses } });
         let vmi = json!({ "status": { "interfaces": [{ "name": "default", "ipAddresses": vm_ips }] } });
-        decide(&serde_json::from_value(node).unwrap(), &serde_json::from_value(vmi).unwrap())
+        decide(
+            &serde_json::from_value(node).unwrap(),
+            &serde_json::from_value(vmi).unwrap(),
+        )
     }
 
     fn set(ips: &[&str]) -> Step {
         Step::SetAddresses(
-            ips.iter().map(|ip| NodeAddress { type_: "InternalIP".into(), address: (*ip).into() }).collect(),
+            ips.iter()
+                .map(|ip| NodeAddress {
+                    type_: "InternalIP".into(),
+                    address: (*ip).into(),
+                })
+                .collect(),
         )
     }
 
@@ -77,7 +94,10 @@ mod tests {
     fn addresses_follow_the_vm_without_fighting_the_kubelet() {
         let recorded = || json!({ annotation::VM_ADDRESSES: "10.0.0.1" });
         assert_eq!(step(json!({}), "10.0.2.2", &["10.0.0.1"]), set(&["10.0.0.1"]));
-        assert_eq!(step(json!({}), "10.0.0.1", &["10.0.0.1"]), Step::RecordAddresses("10.0.0.1".into()));
+        assert_eq!(
+            step(json!({}), "10.0.0.1", &["10.0.0.1"]),
+            Step::RecordAddresses("10.0.0.1".into())
+        );
         assert_eq!(step(recorded(), "10.0.2.2", &["10.0.0.1"]), Step::Nothing);
         assert_eq!(step(recorded(), "10.0.0.1", &["10.0.0.9"]), set(&["10.0.0.9"]));
         assert_eq!(step(recorded(), "10.0.0.1", &[]), Step::Nothing);
@@ -88,14 +108,20 @@ mod tests {
         let node = json!({ "spec": { "taints": [{ "key": UNINITIALIZED, "effect": "NoSchedule" }] } });
         for (phase, expected) in [("Scheduling", Step::Nothing), ("Running", Step::Initialize)] {
             let vmi = serde_json::from_value(json!({ "status": { "phase": phase } })).unwrap();
-            assert_eq!(decide(&serde_json::from_value(node.clone()).unwrap(), &vmi), expected);
+            assert_eq!(
+                decide(&serde_json::from_value(node.clone()).unwrap(), &vmi),
+                expected
+            );
         }
     }
 
     #[test]
     fn the_kubelets_choice_is_the_address_or_is_waited_for() {
         let provided = || json!({ addresses::PROVIDED_NODE_IP: "10.1.0.1" });
-        assert_eq!(step(provided(), "10.0.0.1", &["10.0.0.1", "10.1.0.1"]), set(&["10.1.0.1"]));
+        assert_eq!(
+            step(provided(), "10.0.0.1", &["10.0.0.1", "10.1.0.1"]),
+            set(&["10.1.0.1"])
+        );
         assert_eq!(
             step(provided(), "10.0.0.1", &["10.0.0.1"]),
             Step::WaitForAddress("10.1.0.1".parse().unwrap())

@@ -81,7 +81,9 @@ pub fn decide(facts: &Facts) -> Plan {
     match &facts.instance {
         None => {}
         Some(Err(NoMatch::Missing)) if !node.has_taint(UNINITIALIZED) => {}
-        Some(Err(cause)) => plan.warnings.push((Reason::InstanceNotFound, explain(cause, facts.cluster))),
+        Some(Err(cause)) => plan
+            .warnings
+            .push((Reason::InstanceNotFound, explain(cause, facts.cluster))),
         Some(Ok(instance)) => plan.action = describe(node, instance, &mut plan.warnings),
     }
     if plan.action.is_none()
@@ -130,7 +132,9 @@ fn describe(node: &Node, instance: &Instance, warnings: &mut Vec<(Reason, String
                 taints: Some(taints_without(node, UNINITIALIZED)),
                 unschedulable: None,
             };
-            return Some(Action::Initialize(labels::from_vm(vmi, &instance.host).spec(spec)));
+            return Some(Action::Initialize(
+                labels::from_vm(vmi, &instance.host).spec(spec),
+            ));
         }
         Step::WaitForAddress(ip) if vmi.is_running() => {
             let message = format!("The kubelet was given the address {ip}, which its VM does not report");
@@ -147,16 +151,26 @@ fn describe(node: &Node, instance: &Instance, warnings: &mut Vec<(Reason, String
 /// Taints the Node of a stopped VM, and deletes that of a VM which is gone.
 fn follow(node: &Node, vm: &Vm) -> Result<Option<Action>, Error> {
     if node.is_ready() {
-        return Ok(node.has_taint(SHUTDOWN).then(|| Action::SetTaints(taints_without(node, SHUTDOWN))));
+        return Ok(node
+            .has_taint(SHUTDOWN)
+            .then(|| Action::SetTaints(taints_without(node, SHUTDOWN))));
     }
     Ok(match *vm {
         Vm::Stopped if !node.has_taint(SHUTDOWN) => {
             let mut taints = taints_without(node, SHUTDOWN);
-            taints.push(Taint { key: SHUTDOWN.into(), effect: "NoSchedule".into(), ..Taint::default() });
+            taints.push(Taint {
+                key: SHUTDOWN.into(),
+                effect: "NoSchedule".into(),
+                ..Taint::default()
+            });
             Some(Action::SetTaints(taints))
         }
         Vm::Running | Vm::Stopped => None,
-        Vm::Absent { was_seen, has_neighbours, has_unusable_domain } => {
+        Vm::Absent {
+            was_seen,
+            has_neighbours,
+            has_unusable_domain,
+        } => {
             // A VM in a cluster that we were not told of seems gone too, and with the wrong namespace all do.
             let was_here = has_neighbours && node.annotation(annotation::VM_ADDRESSES).is_some();
             ((was_seen || was_here) && !has_unusable_domain).then_some(Action::DeleteNode)
@@ -166,7 +180,13 @@ fn follow(node: &Node, vm: &Vm) -> Result<Option<Action>, Error> {
 }
 
 fn taints_without(node: &Node, key: &str) -> Vec<Taint> {
-    node.spec.taints.iter().flatten().filter(|taint| taint.key != key).cloned().collect()
+    node.spec
+        .taints
+        .iter()
+        .flatten()
+        .filter(|taint| taint.key != key)
+        .cloned()
+        .collect()
 }
 
 fn explain(cause: &NoMatch, cluster: &str) -> String {
@@ -192,23 +212,49 @@ mod tests {
     use super::*;
 
     fn vms() -> impl Strategy<Value = Vm> {
-        let absent = any::<[bool; 3]>().prop_map(|[was_seen, has_neighbours, has_unusable_domain]| {
-            Vm::Absent { was_seen, has_neighbours, has_unusable_domain }
-        });
-        prop_oneof![Just(Vm::Running), Just(Vm::Stopped), Just(Vm::Unknown(Error::other(""))), absent]
+        let absent =
+            any::<[bool; 3]>().prop_map(|[was_seen, has_neighbours, has_unusable_domain]| Vm::Absent {
+                was_seen,
+                has_neighbours,
+                has_unusable_domain,
+            });
+        prop_oneof![
+            Just(Vm::Running),
+            Just(Vm::Stopped),
+            Just(Vm::Unknown(Error::other(""))),
+            absent
+        ]
     }
 
     #[test]
     fn no_state_deletes_the_node_of_a_vm_that_may_exist_or_drops_a_foreign_taint() {
-        let config =
-            ProptestConfig { cases: 5_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+        let config = ProptestConfig {
+            cases: 5_000,
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        };
         let kinds = RefCell::new(BTreeSet::<&str>::new());
         let check = |(flags, vm): ([bool; 8], Option<Vm>)| {
-            let [is_ready, is_new, is_shut_down, has_address, is_recorded, has_old_label, has_instance, runs] =
-                flags;
-            let taints = [Some("theirs"), is_new.then_some(UNINITIALIZED), is_shut_down.then_some(SHUTDOWN)];
-            let taints: Vec<_> =
-                taints.iter().flatten().map(|key| json!({ "key": key, "effect": "NoSchedule" })).collect();
+            let [
+                is_ready,
+                is_new,
+                is_shut_down,
+                has_address,
+                is_recorded,
+                has_old_label,
+                has_instance,
+                runs,
+            ] = flags;
+            let taints = [
+                Some("theirs"),
+                is_new.then_some(UNINITIALIZED),
+                is_shut_down.then_some(SHUTDOWN),
+            ];
+            let taints: Vec<_> = taints
+                .iter()
+                .flatten()
+                .map(|key| json!({ "key": key, "effect": "NoSchedule" }))
+                .collect();
             let node = json!({
                 "metadata": {
                     "annotations": is_recorded.then(|| json!({ annotation::VM_ADDRESSES: "10.0.0.1" })),
@@ -223,11 +269,23 @@ mod tests {
             let interfaces = json!([{ "name": "default", "ipAddress": "10.0.0.1" }]);
             let vmi = json!({ "status": { "phase": if runs { "Running" } else { "Scheduled" }, "interfaces": interfaces } });
             let vmi = Arc::new(serde_json::from_value(vmi).unwrap());
-            let instance = Instance { vmi, domain: None, syncs_labels: true, host: Host::NotWanted };
+            let instance = Instance {
+                vmi,
+                domain: None,
+                syncs_labels: true,
+                host: Host::NotWanted,
+            };
             let node = Arc::new(serde_json::from_value(node).unwrap());
             let reads_host = has_instance && needs_host(&node, &instance);
             let instance = Some(has_instance.then_some(instance).ok_or(NoMatch::Missing));
-            let Some(action) = decide(&Facts { cluster: "c", node, instance, vm: vm.clone() }).action else {
+            let Some(action) = decide(&Facts {
+                cluster: "c",
+                node,
+                instance,
+                vm: vm.clone(),
+            })
+            .action
+            else {
                 return Ok(());
             };
 
@@ -247,20 +305,28 @@ mod tests {
                 Action::SetLabels(_) => has_instance && has_old_label && reads_host == runs,
                 Action::SetTaints(new) => {
                     let is_added = new.iter().any(|taint| taint.key == SHUTDOWN);
-                    let is_due = if is_added { !is_ready && vm == Some(Vm::Stopped) } else { is_ready };
+                    let is_due = if is_added {
+                        !is_ready && vm == Some(Vm::Stopped)
+                    } else {
+                        is_ready
+                    };
                     is_due && is_added != is_shut_down && new.len().abs_diff(taints.len()) == 1
                 }
                 Action::DeleteNode => match vm {
-                    Some(Vm::Absent { was_seen, has_neighbours, has_unusable_domain: false }) => {
-                        !is_ready && (was_seen || (has_neighbours && is_recorded))
-                    }
+                    Some(Vm::Absent {
+                        was_seen,
+                        has_neighbours,
+                        has_unusable_domain: false,
+                    }) => !is_ready && (was_seen || (has_neighbours && is_recorded)),
                     _ => false,
                 },
             };
             prop_assert!(is_right, "{action:?}");
             Ok(())
         };
-        TestRunner::new(config).run(&(any::<[bool; 8]>(), proptest::option::of(vms())), check).unwrap();
+        TestRunner::new(config)
+            .run(&(any::<[bool; 8]>(), proptest::option::of(vms())), check)
+            .unwrap();
         assert_eq!(kinds.take(), Action::VARIANTS.iter().copied().collect());
     }
 }

@@ -9,9 +9,18 @@ use capkv_runtime::digest;
 
 /// Each is a stable key and its old twin.
 type Pair = (&'static str, &'static str);
-const INSTANCE_TYPE: Pair = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type");
-const ZONE: Pair = ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone");
-const REGION: Pair = ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region");
+const INSTANCE_TYPE: Pair = (
+    "node.kubernetes.io/instance-type",
+    "beta.kubernetes.io/instance-type",
+);
+const ZONE: Pair = (
+    "topology.kubernetes.io/zone",
+    "failure-domain.beta.kubernetes.io/zone",
+);
+const REGION: Pair = (
+    "topology.kubernetes.io/region",
+    "failure-domain.beta.kubernetes.io/region",
+);
 
 #[derive(Debug, PartialEq)]
 pub enum Host {
@@ -25,7 +34,9 @@ pub enum Host {
 pub fn are_stale(node: &Node, vmi: &VirtualMachineInstance) -> bool {
     match node.annotation(annotation::VM_LABELS) {
         Some(recorded) => recorded != sources(vmi),
-        None => [INSTANCE_TYPE, ZONE, REGION].iter().any(|(_, old)| node.label(old).is_some()),
+        None => [INSTANCE_TYPE, ZONE, REGION]
+            .iter()
+            .any(|(_, old)| node.label(old).is_some()),
     }
 }
 
@@ -36,9 +47,11 @@ pub fn from_vm(vmi: &VirtualMachineInstance, host: &Host) -> Patch {
         Host::Read(host) => host.label(stable),
     };
     let mut patch = Patch::new().annotation(annotation::VM_LABELS, sources(vmi).as_str());
-    for ((stable, old), value) in
-        [(INSTANCE_TYPE, instance_type(vmi)), (ZONE, of_host(ZONE)), (REGION, of_host(REGION))]
-    {
+    for ((stable, old), value) in [
+        (INSTANCE_TYPE, instance_type(vmi)),
+        (ZONE, of_host(ZONE)),
+        (REGION, of_host(REGION)),
+    ] {
         // Where the hosts have no zones, one that the kubelet was given stays.
         let Some(value) = value else { continue };
         let valid = (!value.is_empty() && is_label_value(value)).then_some(value);
@@ -61,7 +74,10 @@ pub fn from_twins(node: &Node) -> Option<Patch> {
 /// A digest, since the host's name is not the tenant's to know.
 fn sources(vmi: &VirtualMachineInstance) -> String {
     digest::hex(
-        &[vmi.host().unwrap_or_default().as_bytes(), instance_type(vmi).unwrap_or_default().as_bytes()],
+        &[
+            vmi.host().unwrap_or_default().as_bytes(),
+            instance_type(vmi).unwrap_or_default().as_bytes(),
+        ],
         12,
     )
 }

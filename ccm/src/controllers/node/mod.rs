@@ -39,27 +39,40 @@ async fn act(context: &Context<'_>, pass: &Pass, node: &Node, action: &Action) -
     let nodes = &context.nodes;
     match action {
         Action::SetAddresses(addresses) => {
-            let status = NodeStatus { addresses: Some(addresses.clone()), ..NodeStatus::default() };
+            let status = NodeStatus {
+                addresses: Some(addresses.clone()),
+                ..NodeStatus::default()
+            };
             nodes.merge_status(pass, node, &status).await?;
             tracing::info!("set the Node's addresses");
         }
         Action::RecordAddresses(patch) => _ = nodes.merge(pass, node, patch).await?,
         Action::Initialize(patch) => {
             let initialized = nodes.merge(pass, node, patch).await?;
-            context.tell(node, Reason::Synced, &format!("Initialised from VM {}", vm_of(&initialized)));
+            context.tell(
+                node,
+                Reason::Synced,
+                &format!("Initialised from VM {}", vm_of(&initialized)),
+            );
         }
         Action::SetLabels(patch) => {
             nodes.merge(pass, node, patch).await?;
             tracing::info!("updated the Node's labels");
         }
         Action::SetTaints(taints) => {
-            let spec = NodeSpecPatch { taints: Some(taints.clone()), ..NodeSpecPatch::default() };
+            let spec = NodeSpecPatch {
+                taints: Some(taints.clone()),
+                ..NodeSpecPatch::default()
+            };
             nodes.merge(pass, node, &Patch::new().spec(spec)).await?;
             tracing::info!("changed the Node's shutdown taint");
             return Ok(Outcome::Settled);
         }
         Action::DeleteNode => {
-            context.tenant.delete_unchanged(node, DeleteParams::default()).await?;
+            context
+                .tenant
+                .delete_unchanged(node, DeleteParams::default())
+                .await?;
             context.tell(
                 node,
                 Reason::DeletingNode,
@@ -72,7 +85,9 @@ async fn act(context: &Context<'_>, pass: &Pass, node: &Node, action: &Action) -
 }
 
 fn vm_of(node: &Node) -> &str {
-    node.provider_id().and_then(names::vm_of_provider_id).unwrap_or_default()
+    node.provider_id()
+        .and_then(names::vm_of_provider_id)
+        .unwrap_or_default()
 }
 
 fn report(

@@ -29,7 +29,11 @@ pub struct State {
 
 impl State {
     pub fn new(initializes: bool, follows_vms: bool) -> Self {
-        Self { initializes, follows_vms, seen: Mutex::default() }
+        Self {
+            initializes,
+            follows_vms,
+            seen: Mutex::default(),
+        }
     }
 
     pub fn forget(&self, node: &str) {
@@ -43,7 +47,12 @@ pub async fn observe<'a>(
     pass: &Pass,
     node: Arc<Node>,
 ) -> Result<Facts<'a>> {
-    let mut facts = Facts { cluster: context.cluster, node: node.clone(), instance: None, vm: None };
+    let mut facts = Facts {
+        cluster: context.cluster,
+        node: node.clone(),
+        instance: None,
+        vm: None,
+    };
     if state.initializes {
         facts.instance = Some(find_instance(context, pass, &node).await?);
     }
@@ -70,7 +79,11 @@ async fn find_instance(
         Ok(vmi) => vmi,
         Err(cause) => return Ok(Err(cause)),
     };
-    let Some((_, target)) = vmis.iter().zip(targets).find(|(listed, _)| listed.name() == vmi.name()) else {
+    let Some((_, target)) = vmis
+        .iter()
+        .zip(targets)
+        .find(|(listed, _)| listed.name() == vmi.name())
+    else {
         return Ok(Err(NoMatch::Missing));
     };
     let config = &context.config.instances_v2;
@@ -115,7 +128,10 @@ async fn find_vm(context: &Context<'_>, state: &State, pass: &Pass, node: &Node,
                 let domain = vms.target.domain.as_ref().map(|domain| domain.name.as_str());
                 has_neighbours |= has_other_vms && domain == node.annotation(annotation::FAILURE_DOMAIN);
             }
-            Ok(VmLookup::Vm { is_running, is_watched }) => {
+            Ok(VmLookup::Vm {
+                is_running,
+                is_watched,
+            }) => {
                 state.seen.lock().insert(node.name().into());
                 if !is_watched {
                     pass.wake_after(POLL_INTERVAL);

@@ -35,7 +35,11 @@ pub async fn find(
         return Err(Obstacle::NotYet);
     }
     let tenant_key = Key::new(object.ns(), &names::kubeconfig_secret(cluster));
-    let tenant_secret = fleet.secrets.read(pass, &tenant_key).await.map_err(Obstacle::Unreadable)?;
+    let tenant_secret = fleet
+        .secrets
+        .read(pass, &tenant_key)
+        .await
+        .map_err(Obstacle::Unreadable)?;
     let tenant =
         infra::connect(&tenant_secret.ok_or(Obstacle::NotYet)?, Role::Tenant).map_err(Obstacle::Invalid)?;
     if !is_label_value(cluster) {
@@ -49,13 +53,25 @@ pub async fn find(
     let is_believed = fleet.flags.allow_cross_namespace
         || infra::may_choose_backends(object.ns(), location.secret.as_ref());
     let cluster_key = Key::new(object.ns(), cluster);
-    let domains =
-        domains::find(fleet, pass, &cluster_key, (infra_identity, &home.namespace), is_believed).await?;
+    let domains = domains::find(
+        fleet,
+        pass,
+        &cluster_key,
+        (infra_identity, &home.namespace),
+        is_believed,
+    )
+    .await?;
     for fault in &domains.faults {
-        fleet.events.warn_once(pass, object, Reason::CloudControllerRefused.as_str(), fault);
+        fleet
+            .events
+            .warn_once(pass, object, Reason::CloudControllerRefused.as_str(), fault);
     }
     let spans_clusters = !domains.fingerprint.is_empty()
-        || object.spec.failure_domains().iter().any(|domain| domain.infra_cluster_secret_ref.is_some());
+        || object
+            .spec
+            .failure_domains()
+            .iter()
+            .any(|domain| domain.infra_cluster_secret_ref.is_some());
     Ok(Assignment {
         fingerprint: digest::bytes(&[
             &tenant.digest,

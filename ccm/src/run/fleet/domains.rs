@@ -56,20 +56,25 @@ pub async fn find(
     let recorded = recorded(&fleet.machines.group(pass, cluster), home, is_believed);
     let mut domains = Domains::default();
     if recorded.len() > MAX_PLACES {
-        domains
-            .faults
-            .push(format!("Its VMs are in more than {MAX_PLACES} other infra clusters and namespaces"));
+        domains.faults.push(format!(
+            "Its VMs are in more than {MAX_PLACES} other infra clusters and namespaces"
+        ));
         domains.fingerprint = vec![0];
     }
     for (location, domain) in recorded.into_iter().take(MAX_PLACES) {
         let description = format!("{domain:?} {:?}", location.namespace);
         let credentials = match fleet.infra(pass, &cluster.namespace, &location).await {
             Ok((target, digest)) => {
-                domains.targets.push(InfraTarget { domain: Some(domain), ..target });
+                domains.targets.push(InfraTarget {
+                    domain: Some(domain),
+                    ..target
+                });
                 digest
             }
             Err(Obstacle::Invalid(cause)) => {
-                domains.faults.push(format!("Failure domain {:?}: {cause}", domain.name));
+                domains
+                    .faults
+                    .push(format!("Failure domain {:?}: {cause}", domain.name));
                 Vec::new()
             }
             Err(other) => return Err(other),
@@ -100,10 +105,18 @@ fn recorded(
     }
     let mut places = Vec::new();
     for ((identity, namespace, secret), (name, is_space)) in names {
-        let location = Location { secret: Some(secret), namespace: Some(namespace.into()) };
+        let location = Location {
+            secret: Some(secret),
+            namespace: Some(namespace.into()),
+        };
         places.push((
             location,
-            Domain { name: name.into(), is_space, is_believed, identity: identity.map(Into::into) },
+            Domain {
+                name: name.into(),
+                is_space,
+                is_believed,
+                identity: identity.map(Into::into),
+            },
         ));
     }
     places
@@ -131,7 +144,10 @@ mod tests {
             });
         for _ in 0..2 {
             let found = recorded(&machines, (Some("home"), "vms"), false);
-            assert_eq!(Vec::from_iter(found.into_iter().map(|(_, domain)| domain.name)), ["b", "d"]);
+            assert_eq!(
+                Vec::from_iter(found.into_iter().map(|(_, domain)| domain.name)),
+                ["b", "d"]
+            );
             machines.reverse();
         }
     }

@@ -33,7 +33,10 @@ use state::{Fleet, Obstacle};
 const WORKERS: usize = 4;
 
 pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
-    ensure!(flags.leader_elect, "--fleet always takes each tenant's lease; remove --leader-elect=false");
+    ensure!(
+        flags.leader_elect,
+        "--fleet always takes each tenant's lease; remove --leader-elect=false"
+    );
     let mut files = Files::default();
     let loaded = load(flags, &mut files)?;
     probes::serve(flags, process)?;
@@ -47,7 +50,13 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
 }
 
 fn load(flags: &Flags, files: &mut Files) -> anyhow::Result<(CloudConfig, Client)> {
-    files.note(flags.cloud_config.iter().chain(&flags.kubeconfig).map(PathBuf::as_path));
+    files.note(
+        flags
+            .cloud_config
+            .iter()
+            .chain(&flags.kubeconfig)
+            .map(PathBuf::as_path),
+    );
     let config = match &flags.cloud_config {
         Some(path) if path.exists() => {
             CloudConfig::load(path).with_context(|| format!("cloud-config {}", path.display()))?
@@ -66,7 +75,10 @@ fn load(flags: &Flags, files: &mut Files) -> anyhow::Result<(CloudConfig, Client
         !config.names_an_infra_cluster(),
         "with --fleet each Cluster gives its own kubeconfig and namespace; remove them from the cloud-config"
     );
-    Ok((config, kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?))
+    Ok((
+        config,
+        kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?,
+    ))
 }
 
 async fn serve(
@@ -102,7 +114,11 @@ async fn serve(
         let span = tracing::error_span!("tenant", cluster = key.to_string());
         Box::pin(session::run(&fleet, assignments).instrument(span))
     });
-    tokio::join!(queue.run(WORKERS, |key, pass| reconcile(&fleet, &sessions, key, pass)), tenants, delivery);
+    tokio::join!(
+        queue.run(WORKERS, |key, pass| reconcile(&fleet, &sessions, key, pass)),
+        tenants,
+        delivery
+    );
     Ok(())
 }
 
@@ -113,7 +129,10 @@ async fn reconcile(fleet: &Fleet<'_>, sessions: &Sessions, key: Key, pass: Pass)
         return Ok(Next::Forget);
     };
     let reference = &cluster.spec.infrastructure_ref;
-    let assignment = match fleet.kubevirt_clusters.get(&pass, &Key::new(&key.namespace, &reference.name)) {
+    let assignment = match fleet
+        .kubevirt_clusters
+        .get(&pass, &Key::new(&key.namespace, &reference.name))
+    {
         Some(object) if is_served(&cluster, &object) => {
             assignment::find(fleet, &pass, &key.name, &object).await
         }
@@ -123,7 +142,12 @@ async fn reconcile(fleet: &Fleet<'_>, sessions: &Sessions, key: Key, pass: Pass)
         Ok(assignment) => Some(assignment),
         Err(Obstacle::NotYet) => None,
         Err(Obstacle::Invalid(cause)) => {
-            fleet.events.warn_once(&pass, cluster.as_ref(), Reason::CloudControllerRefused.as_str(), &cause);
+            fleet.events.warn_once(
+                &pass,
+                cluster.as_ref(),
+                Reason::CloudControllerRefused.as_str(),
+                &cause,
+            );
             None
         }
         // The tenant is served as before meanwhile.
@@ -155,11 +179,20 @@ mod tests {
             ("OtherCluster", json!({}), json!({}), false),
             ("KubevirtCluster", paused(), json!({}), false),
             ("KubevirtCluster", json!({}), paused(), false),
-            ("KubevirtCluster", json!({}), json!({ "deletionTimestamp": "2026-01-01T00:00:00Z" }), false),
+            (
+                "KubevirtCluster",
+                json!({}),
+                json!({ "deletionTimestamp": "2026-01-01T00:00:00Z" }),
+                false,
+            ),
         ] {
             let cluster = json!({ "metadata": cluster, "spec": { "infrastructureRef": { "kind": kind } } });
             let object = serde_json::from_value(json!({ "metadata": object })).unwrap();
-            assert_eq!(is_served(&serde_json::from_value(cluster).unwrap(), &object), expected, "{object:?}");
+            assert_eq!(
+                is_served(&serde_json::from_value(cluster).unwrap(), &object),
+                expected,
+                "{object:?}"
+            );
         }
     }
 }

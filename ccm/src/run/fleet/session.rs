@@ -31,7 +31,13 @@ impl Sessions {
     /// Also returns the sessions that are to be [run], as they come.
     pub fn new() -> (Self, UnboundedReceiver<(Key, Assignments)>) {
         let (new, to_run) = mpsc::unbounded();
-        (Self { running: Mutex::default(), new }, to_run)
+        (
+            Self {
+                running: Mutex::default(),
+                new,
+            },
+            to_run,
+        )
     }
 
     /// The session starts over only if its assignment differs.
@@ -79,7 +85,9 @@ pub async fn run(fleet: &Fleet<'_>, mut assignments: Assignments) {
 async fn keep_serving(fleet: &Fleet<'_>, assignment: &Assignment, election: &mut Option<Arc<Election>>) {
     let mut last_error = String::new();
     loop {
-        if let Err(error) = serve(fleet, assignment, election).await.map_err(|error| format!("{error:#}"))
+        if let Err(error) = serve(fleet, assignment, election)
+            .await
+            .map_err(|error| format!("{error:#}"))
             && error != last_error
         {
             tracing::warn!(error, "cannot serve this tenant; retrying");
@@ -105,7 +113,10 @@ async fn serve(
     *election = Some(tenant::election(tenant, fleet.flags)?);
     fleet
         .process
-        .lead(election.clone(), tenant::control(tenant, fleet.flags, fleet.config, fleet.process))
+        .lead(
+            election.clone(),
+            tenant::control(tenant, fleet.flags, fleet.config, fleet.process),
+        )
         .await
 }
 

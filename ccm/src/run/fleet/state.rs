@@ -57,11 +57,20 @@ impl Fleet<'_> {
         };
         let Some(target) = location.resolve(requester, grant.as_ref(), self.flags.allow_cross_namespace)
         else {
-            return Err(Obstacle::Invalid("The infra namespace is not a valid name".into()));
+            return Err(Obstacle::Invalid(
+                "The infra namespace is not a valid name".into(),
+            ));
         };
         match target.refusal {
             Some(refusal) => Err(Obstacle::Invalid(refusal)),
-            None => Ok((InfraTarget { client, namespace: target.namespace, domain: None }, digest)),
+            None => Ok((
+                InfraTarget {
+                    client,
+                    namespace: target.namespace,
+                    domain: None,
+                },
+                digest,
+            )),
         }
     }
 }

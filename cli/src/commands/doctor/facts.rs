@@ -89,7 +89,11 @@ pub struct Namespace {
 impl Facts {
     pub async fn gather(session: &Session, options: &Doctor) -> Result<Self> {
         let management = &session.reader;
-        let scope = if options.all_namespaces { "" } else { &session.namespace };
+        let scope = if options.all_namespaces {
+            ""
+        } else {
+            &session.namespace
+        };
         let (has_cluster_api, runs_vms, inventory) = tokio::try_join!(
             management.serves::<Cluster>(),
             management.serves::<VirtualMachine>(),
@@ -97,16 +101,36 @@ impl Facts {
         )
         .with_context(|| format!("cannot read {}", management.client.server()))?;
 
-        let planned = management.list_if_served(scope).await.map(|templates| plan(&inventory, &templates));
-        let intended = known(&planned).iter().map(|(_, machine)| inventory.machine_location(machine));
-        let unused = options.infra_secret.iter().map(|name| Some(Key::new(&session.namespace, name)));
-        let here = runs_vms.then(|| Location { secret: None, namespace: Some(scope.into()) });
-        let extra =
-            unused.map(|secret| Location { secret, namespace: None }).chain(here).chain(intended).collect();
+        let planned = management
+            .list_if_served(scope)
+            .await
+            .map(|templates| plan(&inventory, &templates));
+        let intended = known(&planned)
+            .iter()
+            .map(|(_, machine)| inventory.machine_location(machine));
+        let unused = options
+            .infra_secret
+            .iter()
+            .map(|name| Some(Key::new(&session.namespace, name)));
+        let here = runs_vms.then(|| Location {
+            secret: None,
+            namespace: Some(scope.into()),
+        });
+        let extra = unused
+            .map(|secret| Location {
+                secret,
+                namespace: None,
+            })
+            .chain(here)
+            .chain(intended)
+            .collect();
         let (survey, readers) = Survey::take(management, inventory, extra).await;
         let own = own_readers(&options.infra_kubeconfig, management, readers.values())?;
         let widest = |reader: &Reader| {
-            own.iter().find(|own| own.client.server() == reader.client.server()).unwrap_or(reader).clone()
+            own.iter()
+                .find(|own| own.client.server() == reader.client.server())
+                .unwrap_or(reader)
+                .clone()
         };
 
         let infras = stream::iter(&readers)
@@ -116,8 +140,10 @@ impl Facts {
         let places = survey.sites.iter().filter(|(_, site)| site.is_ok());
         let places = places.filter_map(|(place, _)| Some((place, readers.get(&place.secret)?)));
         let namespaces = stream::iter(places).then(async |(place, reader)| {
-            let (inspector, wanted) =
-                (widest(reader), wanted.iter().filter(|right| needs(&survey, place, right)));
+            let (inspector, wanted) = (
+                widest(reader),
+                wanted.iter().filter(|right| needs(&survey, place, right)),
+            );
             let (lacking, secrets) = tokio::join!(
                 reader.lacking(wanted.cloned().collect(), &place.namespace, None),
                 guest_secrets(&inspector, &place.namespace),
@@ -149,9 +175,17 @@ impl Facts {
     /// The places that answered. Each other one leaves the check incomplete.
     pub fn sites(&self, findings: &mut Findings) -> Vec<(&InfraTarget, &InfraSnapshot, &Infra)> {
         if self.survey.sites.is_empty() {
-            findings.not_checked("", "No infra cluster is known", "Name its Secret with --infra-secret");
+            findings.not_checked(
+                "",
+                "No infra cluster is known",
+                "Name its Secret with --infra-secret",
+            );
         }
-        self.survey.sites.keys().filter_map(|place| self.site(place, findings)).collect()
+        self.survey
+            .sites
+            .keys()
+            .filter_map(|place| self.site(place, findings))
+            .collect()
     }
 
     pub fn site<'a>(
@@ -161,7 +195,11 @@ impl Facts {
     ) -> Option<(&'a InfraTarget, &'a InfraSnapshot, &'a Infra)> {
         let found = self.survey.site(place).ok().zip(self.infras.get(&place.secret));
         if found.is_none() {
-            findings.not_checked(place.cluster(), "It could not be read", "See the check `credentials`");
+            findings.not_checked(
+                place.cluster(),
+                "It could not be read",
+                "See the check `credentials`",
+            );
         }
         found.map(|(site, infra)| (place, site, infra))
     }
@@ -188,11 +226,17 @@ fn plan(inventory: &Inventory, templates: &[KubevirtMachineTemplate]) -> Vec<(Ke
         let template = find(templates, pool.ns(), &reference.name)?;
         let mut machine = KubevirtMachine {
             spec: template.spec.template.spec.clone(),
-            status: Some(Status { failure_domain: spec.failure_domain.clone(), ..Status::default() }),
+            status: Some(Status {
+                failure_domain: spec.failure_domain.clone(),
+                ..Status::default()
+            }),
             ..KubevirtMachine::default()
         };
         machine.metadata.namespace = Some(pool.ns().into());
-        machine.metadata.labels = Some(string_map([(label::CLUSTER_NAME, pool.spec.cluster_name.as_str())]));
+        machine.metadata.labels = Some(string_map([(
+            label::CLUSTER_NAME,
+            pool.spec.cluster_name.as_str(),
+        )]));
         Some((Key::of(template), machine))
     };
     inventory.pools.iter().filter_map(next).collect()
@@ -214,13 +258,19 @@ fn own_readers<'a>(
 ) -> Result<Vec<Reader>> {
     let open = |file: &PathBuf| {
         let client = kubeconfig::connect(Some(file), None)?;
-        if known.clone().all(|other| other.client.server() != client.server()) {
+        if known
+            .clone()
+            .all(|other| other.client.server() != client.server())
+        {
             let (file, server) = (file.display(), client.server());
             output::note(&format!(
                 "warning: {file} is not used, since no working infra Secret leads to {server}"
             ));
         }
-        Ok(Reader { client, ..*management })
+        Ok(Reader {
+            client,
+            ..*management
+        })
     };
     files.iter().map(open).collect()
 }
@@ -235,7 +285,9 @@ impl Provider {
             .iter()
             .flatten()
             .find_map(|deployment| deployment.spec.as_ref()?.template.spec.as_ref());
-        let account = pod.and_then(|pod| pod.service_account_name.as_deref()).unwrap_or(PROVIDER_ACCOUNT);
+        let account = pod
+            .and_then(|pod| pod.service_account_name.as_deref())
+            .unwrap_or(PROVIDER_ACCOUNT);
         let account = Key::new(namespace, account);
         let watched = deployment
             .iter()
@@ -254,7 +306,11 @@ impl Provider {
             Ok(Some(lacking))
         };
         let lacking = review.await;
-        Ok(Self { key, deployment, lacking })
+        Ok(Self {
+            key,
+            deployment,
+            lacking,
+        })
     }
 }
 
@@ -269,8 +325,10 @@ impl Infra {
             reader.list_if_served(""),
             reader.list("", ""),
         );
-        let (has_virt_api, components) =
-            tokio::join!(reader.serves::<VirtApi>(), components(reader, known(&installations)));
+        let (has_virt_api, components) = tokio::join!(
+            reader.serves::<VirtApi>(),
+            components(reader, known(&installations))
+        );
         Self {
             has_vms,
             has_instances,
@@ -287,7 +345,9 @@ impl Infra {
 
 /// The KubeVirt object's own conditions are not enough: they stay as they are when its operator is down too.
 async fn components(reader: &Reader, installations: &[KubeVirt]) -> Seen<Vec<Component>> {
-    let Some(installation) = active(installations) else { return Ok(Vec::new()) };
+    let Some(installation) = active(installations) else {
+        return Ok(Vec::new());
+    };
     let [api, controller, handler] =
         ["virt-api", "virt-controller", "virt-handler"].map(|name| Key::new(installation.ns(), name));
     let replicas = async |key| {
@@ -296,17 +356,28 @@ async fn components(reader: &Reader, installations: &[KubeVirt]) -> Seen<Vec<Com
             .await
             .map(|found| found.and_then(|deployment| deployment.status?.available_replicas))
     };
-    let (apis, controllers, handlers) =
-        tokio::try_join!(replicas(&api), replicas(&controller), reader.get::<DaemonSet>(&handler))?;
+    let (apis, controllers, handlers) = tokio::try_join!(
+        replicas(&api),
+        replicas(&controller),
+        reader.get::<DaemonSet>(&handler)
+    )?;
     let handlers = handlers.and_then(|daemons| daemons.status?.number_available);
     let counts = [(&api, apis), (&controller, controllers), (&handler, handlers)];
-    Ok(counts.map(|(key, count)| Component { key: key.clone(), is_available: count > Some(0) }).into())
+    Ok(counts
+        .map(|(key, count)| Component {
+            key: key.clone(),
+            is_available: count > Some(0),
+        })
+        .into())
 }
 
 /// KubeVirt's operator acts on one object only, and gives no other a version.
 pub fn active(installations: &[KubeVirt]) -> Option<&KubeVirt> {
     let has_version = |installation: &&KubeVirt| {
-        installation.status.iter().any(|status| !status.observed_kube_virt_version.is_empty())
+        installation
+            .status
+            .iter()
+            .any(|status| !status.observed_kube_virt_version.is_empty())
     };
     installations.iter().find(has_version).or(installations.first())
 }
@@ -319,7 +390,10 @@ async fn guest_secrets(reader: &Reader, namespace: &str) -> Seen<Vec<Secret>> {
     found
         .retain(|secret| secret.name().ends_with("-userdata") && secret::value(secret, "userdata").is_some());
     found.extend(network_data);
-    Ok(found.into_iter().map(|secret| Secret { data: None, ..secret }).collect())
+    Ok(found
+        .into_iter()
+        .map(|secret| Secret { data: None, ..secret })
+        .collect())
 }
 
 async fn ssh_keys(management: &Reader, inventory: &Inventory) -> BTreeMap<Key, Seen<bool>> {
@@ -329,9 +403,17 @@ async fn ssh_keys(management: &Reader, inventory: &Inventory) -> BTreeMap<Key, S
         .iter()
         .filter(|machine| machine.spec.check_strategy() == CheckStrategy::Ssh)
     {
-        let Some(cluster) = inventory.parent(machine) else { continue };
-        let stated = cluster.spec.ssh_keys.as_ref().and_then(|keys| keys.data_secret_name.as_deref());
-        let Some(key) = stated.filter(|name| !name.is_empty()).map(|name| Key::new(cluster.ns(), name))
+        let Some(cluster) = inventory.parent(machine) else {
+            continue;
+        };
+        let stated = cluster
+            .spec
+            .ssh_keys
+            .as_ref()
+            .and_then(|keys| keys.data_secret_name.as_deref());
+        let Some(key) = stated
+            .filter(|name| !name.is_empty())
+            .map(|name| Key::new(cluster.ns(), name))
         else {
             continue;
         };

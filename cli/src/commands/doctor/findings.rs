@@ -39,7 +39,10 @@ pub struct Findings {
 
 impl Findings {
     pub fn of(check: &'static str) -> Self {
-        Self { check, found: BTreeSet::new() }
+        Self {
+            check,
+            found: BTreeSet::new(),
+        }
     }
 
     pub fn fail(&mut self, subject: impl Display, message: impl Display, remedy: impl Display) {
@@ -58,7 +61,11 @@ impl Findings {
     pub fn need<'a, T>(&mut self, seen: &'a Seen<T>, what: &str, subject: impl Display) -> Option<&'a T> {
         let report = |error: &&capkv_runtime::client::Error| {
             if error.is_forbidden() {
-                self.not_checked(subject, format!("These credentials may not read {what}"), USE_OWN_RIGHTS)
+                self.not_checked(
+                    subject,
+                    format!("These credentials may not read {what}"),
+                    USE_OWN_RIGHTS,
+                )
             } else {
                 self.not_checked(
                     subject,
@@ -79,7 +86,13 @@ impl Findings {
 
     fn add(&mut self, outcome: Outcome, texts: [&dyn Display; 3]) {
         let [subject, message, remedy] = texts.map(ToString::to_string);
-        self.found.insert(Finding { check: self.check, outcome, subject, message, remedy });
+        self.found.insert(Finding {
+            check: self.check,
+            outcome,
+            subject,
+            message,
+            remedy,
+        });
     }
 }
 
@@ -95,20 +108,33 @@ pub struct Report {
 
 impl Report {
     pub fn count(&self, outcome: Outcome) -> usize {
-        self.findings.iter().filter(|finding| finding.outcome == outcome).count()
+        self.findings
+            .iter()
+            .filter(|finding| finding.outcome == outcome)
+            .count()
     }
 
     pub fn draw(&self) -> String {
         let mut text = String::new();
-        for Finding { check, outcome, subject, message, remedy } in &self.findings {
+        for Finding {
+            check,
+            outcome,
+            subject,
+            message,
+            remedy,
+        } in &self.findings
+        {
             let (style, word) = match outcome {
                 Outcome::Failed => (output::BAD, "FAILED"),
                 Outcome::Warning => (output::DOUBTFUL, "warning"),
                 Outcome::NotChecked => (output::UNKNOWN, "not checked"),
                 Outcome::Passed => (output::GOOD, "passed"),
             };
-            let about =
-                if subject.is_empty() { String::new() } else { styled(output::STRONG, subject) + ": " };
+            let about = if subject.is_empty() {
+                String::new()
+            } else {
+                styled(output::STRONG, subject) + ": "
+            };
             text += &format!(
                 "{} {check:14} {about}{}\n",
                 styled(style, &format!("{word:12}")),
@@ -118,9 +144,13 @@ impl Report {
                 text += &format!("{:27} Remedy: {}\n", "", harmless(remedy));
             }
         }
-        let [failed, warnings, not_checked, passed] =
-            [Outcome::Failed, Outcome::Warning, Outcome::NotChecked, Outcome::Passed]
-                .map(|outcome| self.count(outcome));
+        let [failed, warnings, not_checked, passed] = [
+            Outcome::Failed,
+            Outcome::Warning,
+            Outcome::NotChecked,
+            Outcome::Passed,
+        ]
+        .map(|outcome| self.count(outcome));
         text + &format!(
             "\nFailed: {failed}, warnings: {warnings}, not checked: {not_checked}, passed: {passed}\n"
         )

@@ -19,8 +19,10 @@ pub fn credentials(facts: &Facts, findings: &mut Findings) {
         findings.not_checked("", "No infra cluster is known", "See the check `kubevirt`");
     }
     for (place, site) in &survey.sites {
-        let subject =
-            place.secret.as_ref().map_or_else(|| place.cluster(), |secret| format!("Secret {secret}"));
+        let subject = place
+            .secret
+            .as_ref()
+            .map_or_else(|| place.cluster(), |secret| format!("Secret {secret}"));
         match (site, facts.namespaces.get(place)) {
             (Err(obstacle @ Obstacle::Unreadable(_)), _) => {
                 findings.not_checked(subject, obstacle.cause(), obstacle.remedy());
@@ -43,7 +45,10 @@ pub fn credentials(facts: &Facts, findings: &mut Findings) {
 
 fn missing_rights(subject: &str, place: &InfraTarget, lacking: &[Right], findings: &mut Findings) {
     let namespace = &place.namespace;
-    let message = format!("In namespace {namespace} it may not {}", rights::describe(lacking));
+    let message = format!(
+        "In namespace {namespace} it may not {}",
+        rights::describe(lacking)
+    );
     let remedy = format!(
         "Give its account the rules of config/infra. For capk-service-account, run `capkv apply credentials \
          -n {namespace}` in the infra cluster, once no Go program uses it"
@@ -62,16 +67,26 @@ fn missing_rights(subject: &str, place: &InfraTarget, lacking: &[Right], finding
 fn is_essential(right: &Right) -> bool {
     matches!(
         (right.resource.as_str(), right.verb.as_str()),
-        ("virtualmachines" | "secrets" | "services", "get" | "create" | "delete")
-            | ("virtualmachineinstances", "get")
+        (
+            "virtualmachines" | "secrets" | "services",
+            "get" | "create" | "delete"
+        ) | ("virtualmachineinstances", "get")
     )
 }
 
 fn misdirected(facts: &Facts, object: &impl Kind, place: &InfraTarget, findings: &mut Findings) {
-    if let Some(other) = facts.survey.site(place).ok().and_then(|site| site.other_cluster(object)) {
+    if let Some(other) = facts
+        .survey
+        .site(place)
+        .ok()
+        .and_then(|site| site.other_cluster(object))
+    {
         findings.fail(
             named(object),
-            format!("It was made in infra cluster {other}, which is not {}", place.cluster()),
+            format!(
+                "It was made in infra cluster {other}, which is not {}",
+                place.cluster()
+            ),
             format!(
                 "Point infraClusterSecretRef at the former or, if they are one, remove the annotation {}",
                 annotation::INFRA_CLUSTER
@@ -97,10 +112,16 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
         }
         let (subject, runs_vms) = (place.cluster(), !survey.only_delivers(place));
         let kinds = [Some(&infra.has_vms), runs_vms.then_some(&infra.has_instances)];
-        if kinds.into_iter().flatten().any(|kind| findings.need(kind, "its kinds", &subject) == Some(&false))
+        if kinds
+            .into_iter()
+            .flatten()
+            .any(|kind| findings.need(kind, "its kinds", &subject) == Some(&false))
         {
-            let remedy =
-                if runs_vms { "Install KubeVirt there" } else { "Install the VirtualMachine CRD there" };
+            let remedy = if runs_vms {
+                "Install KubeVirt there"
+            } else {
+                "Install the VirtualMachine CRD there"
+            };
             findings.fail(subject, "kubevirt.io/v1 is not served", remedy);
             continue;
         }
@@ -113,8 +134,10 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
             machines.find(|machine| survey.machine_place(machine) == *place && has_data_volumes(machine))
             && findings.need(&infra.has_cdi, "its kinds", &subject) == Some(&false)
         {
-            let message =
-                format!("CDI is not installed, and KubevirtMachine {} has DataVolumes", machine.name());
+            let message = format!(
+                "CDI is not installed, and KubevirtMachine {} has DataVolumes",
+                machine.name()
+            );
             findings.fail(&subject, message, "Install CDI there");
         }
         let Some(installations) = findings.need(&infra.installations, "KubeVirt's version", &subject) else {
@@ -124,10 +147,22 @@ pub fn kubevirt(facts: &Facts, findings: &mut Findings) {
             .and_then(|installation| installation.status.as_ref())
             .map(|status| &status.observed_kube_virt_version);
         match version.and_then(|version| {
-            Some((version, version.trim_start_matches('v').split('.').next()?.parse::<u32>().ok()?))
+            Some((
+                version,
+                version
+                    .trim_start_matches('v')
+                    .split('.')
+                    .next()?
+                    .parse::<u32>()
+                    .ok()?,
+            ))
         }) {
             Some((version, major)) if major < OLDEST_KUBEVIRT_MAJOR => {
-                findings.fail(subject, format!("KubeVirt is {version}"), "Upgrade it to 1.0 or later");
+                findings.fail(
+                    subject,
+                    format!("KubeVirt is {version}"),
+                    "Upgrade it to 1.0 or later",
+                );
             }
             Some(_) => {}
             None => findings.not_checked(
@@ -144,22 +179,33 @@ fn kubevirt_runs(infra: &Infra, subject: &str, findings: &mut Findings) {
         "Find out why KubeVirt's Pods are not ready, starting with `kubectl get pods -A -l kubevirt.io`";
     match &infra.has_virt_api {
         Err(error) if error.is_unavailable() => {
-            findings.fail(subject, "virt-api does not answer, so no VM can be made or deleted", REMEDY);
+            findings.fail(
+                subject,
+                "virt-api does not answer, so no VM can be made or deleted",
+                REMEDY,
+            );
         }
         answer => _ = findings.need(answer, "virt-api's kinds", subject),
     }
     let components = findings.need(&infra.components, "KubeVirt's Deployments and DaemonSet", subject);
-    for dead in components.into_iter().flatten().filter(|component| !component.is_available) {
+    for dead in components
+        .into_iter()
+        .flatten()
+        .filter(|component| !component.is_available)
+    {
         findings.fail(subject, format!("{} has no available Pod", dead.key), REMEDY);
     }
-    let conditions =
-        active(known(&infra.installations)).into_iter().flat_map(|installation| &installation.status);
+    let conditions = active(known(&infra.installations))
+        .into_iter()
+        .flat_map(|installation| &installation.status);
     if let Some(cause) = conditions
         .flat_map(|status| &status.conditions)
         .find(|condition| condition.kind == "Available" && !condition.is_true())
     {
-        let message =
-            format!("KubeVirt reports that it is not available: {}: {}", cause.reason, cause.message);
+        let message = format!(
+            "KubeVirt reports that it is not available: {}: {}",
+            cause.reason, cause.message
+        );
         // It also says so when it merely lacks one Pod of several.
         if components.is_some_and(|all| all.iter().all(|component| component.is_available)) {
             findings.warn(subject, message, REMEDY)
@@ -174,14 +220,18 @@ fn is_only_a_home(facts: &Facts, place: &InfraTarget) -> bool {
     let (survey, inventory) = (&facts.survey, &facts.survey.inventory);
     let planned = known(&facts.planned).iter().map(|(_, machine)| machine);
     let machines = inventory.kubevirt_machines.iter().chain(planned);
-    let mut uses: Vec<_> =
-        machines.map(|machine| (inventory.parent(machine), survey.machine_place(machine))).collect();
+    let mut uses: Vec<_> = machines
+        .map(|machine| (inventory.parent(machine), survey.machine_place(machine)))
+        .collect();
     for cluster in &inventory.kubevirt_clusters {
         let domains = cluster.spec.failure_domains().iter();
         uses.extend(domains.map(|domain| (Some(cluster), survey.place(&domain_location(cluster, domain)))));
     }
-    let mut residents =
-        inventory.kubevirt_clusters.iter().filter(|cluster| survey.home(cluster) == *place).peekable();
+    let mut residents = inventory
+        .kubevirt_clusters
+        .iter()
+        .filter(|cluster| survey.home(cluster) == *place)
+        .peekable();
     residents.peek().is_some()
         && uses.iter().all(|(_, used)| used != place)
         && residents.all(|cluster| uses.iter().any(|(user, _)| *user == Some(cluster)))

@@ -13,10 +13,17 @@ pub fn scope(facts: &Facts, findings: &mut Findings) {
     let Some(everyone) = findings.need(&facts.everyone, "the clusters of other namespaces", "") else {
         return;
     };
-    let others: Vec<_> =
-        everyone.namespaces().into_iter().filter(|namespace| *namespace != facts.scope).collect();
+    let others: Vec<_> = everyone
+        .namespaces()
+        .into_iter()
+        .filter(|namespace| *namespace != facts.scope)
+        .collect();
     if !facts.scope.is_empty() && !others.is_empty() {
-        findings.not_checked("", format!("There are also clusters in {}", others.join(", ")), "Add -A");
+        findings.not_checked(
+            "",
+            format!("There are also clusters in {}", others.join(", ")),
+            "Add -A",
+        );
     }
 }
 
@@ -38,7 +45,11 @@ pub fn provider(facts: &Facts, findings: &mut Findings) {
             "Mend what fails here, then replace it with `clusterctl upgrade apply`",
         ),
         Some(Some(deployment))
-            if deployment.status.as_ref().and_then(|status| status.available_replicas) > Some(0) => {}
+            if deployment
+                .status
+                .as_ref()
+                .and_then(|status| status.available_replicas)
+                > Some(0) => {}
         Some(Some(deployment)) => {
             let remedy = format!("Run `kubectl logs -n {} deployment/{}`", key.namespace, key.name);
             findings.fail(named(deployment), "It has no available Pod", remedy);
@@ -47,7 +58,12 @@ pub fn provider(facts: &Facts, findings: &mut Findings) {
 }
 
 pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
-    let is_foreign = facts.provider.deployment.iter().flatten().any(|deployment| !is_capkv(deployment));
+    let is_foreign = facts
+        .provider
+        .deployment
+        .iter()
+        .flatten()
+        .any(|deployment| !is_capkv(deployment));
     if is_foreign || facts.provider.lacking == Ok(None) {
         return findings.not_checked(
             "",
@@ -56,7 +72,10 @@ pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
         );
     }
     let lacking = findings.need(&facts.provider.lacking, "the provider's rights", "");
-    if let Some(lacking) = lacking.and_then(Option::as_ref).filter(|rights| !rights.is_empty()) {
+    if let Some(lacking) = lacking
+        .and_then(Option::as_ref)
+        .filter(|rights| !rights.is_empty())
+    {
         let message = format!("The provider may not {}", rights::describe(lacking));
         let remedy = "Apply the roles in this release's infrastructure-components.yaml";
         if lacking.iter().all(is_optional) {
@@ -76,9 +95,16 @@ fn is_optional(right: &rights::Right) -> bool {
 
 /// Its image also has the Go provider's command, so either may tell.
 fn is_capkv(deployment: &Deployment) -> bool {
-    let mut containers =
-        deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
+    let mut containers = deployment
+        .spec
+        .iter()
+        .flat_map(|spec| &spec.template.spec)
+        .flat_map(|pod| &pod.containers);
     containers.any(|container| {
-        container.image.iter().chain(container.command.iter().flatten()).any(|word| word.contains("capkv"))
+        container
+            .image
+            .iter()
+            .chain(container.command.iter().flatten())
+            .any(|word| word.contains("capkv"))
     })
 }

@@ -22,13 +22,21 @@ const STILL_RUNNING: &str = ", yet the VM is running (was its cluster moved?)";
 pub fn check(facts: &Facts, findings: &mut Findings) {
     let owners = facts.everyone.as_ref().unwrap_or(&facts.survey.inventory);
     for (place, site, infra) in facts.sites(findings) {
-        let mut search = Search { facts, owners, place, findings };
+        let mut search = Search {
+            facts,
+            owners,
+            place,
+            findings,
+        };
         if infra.has_vms != Ok(false) {
             search.vms_and_secrets(site);
         }
         if facts.survey.holds_services(place) {
             let services = search.findings.need(&site.services, "Services", place);
-            services.into_iter().flatten().for_each(|service| search.service(service));
+            services
+                .into_iter()
+                .flatten()
+                .for_each(|service| search.service(service));
         }
     }
 }
@@ -42,20 +50,29 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn vms_and_secrets(&mut self, site: &InfraSnapshot) {
-        let Some(vms) = self.findings.need(&site.vms, "VMs", self.place) else { return };
+        let Some(vms) = self.findings.need(&site.vms, "VMs", self.place) else {
+            return;
+        };
         if !site.has_every_vm {
             let remedy = "Let its credentials list virtualmachines";
-            return self.findings.not_checked(self.place, "VMs may not be listed there", remedy);
+            return self
+                .findings
+                .not_checked(self.place, "VMs may not be listed there", remedy);
         }
         for vm in vms {
-            let is_running =
-                vm.status.as_ref().is_some_and(|status| status.ready || status.printable_status == "Running");
+            let is_running = vm
+                .status
+                .as_ref()
+                .is_some_and(|status| status.ready || status.printable_status == "Running");
             self.of_machine(vm, if is_running { STILL_RUNNING } else { "" });
         }
         let Some(namespace) = self.facts.namespaces.get(self.place) else {
-            return self.findings.not_checked(self.place, "Secrets were not read", USE_OWN_RIGHTS);
+            return self
+                .findings
+                .not_checked(self.place, "Secrets were not read", USE_OWN_RIGHTS);
         };
-        self.findings.need(&namespace.secrets, "the list of Secrets", self.place);
+        self.findings
+            .need(&namespace.secrets, "the list of Secrets", self.place);
         for secret in known(&namespace.secrets) {
             match secret.label(label::MACHINE_NAME) {
                 Some(_) => self.of_machine(secret, ""),
@@ -70,9 +87,14 @@ impl<'a> Search<'a> {
     }
 
     fn of_machine(&mut self, object: &impl Kind, remark: &str) {
-        if let (Some(namespace), Some(name)) =
-            (object.label(label::MACHINE_NAMESPACE), object.label(label::MACHINE_NAME))
-            && !self.owners.kubevirt_machines.iter().any(|machine| owns(machine, object))
+        if let (Some(namespace), Some(name)) = (
+            object.label(label::MACHINE_NAMESPACE),
+            object.label(label::MACHINE_NAME),
+        ) && !self
+            .owners
+            .kubevirt_machines
+            .iter()
+            .any(|machine| owns(machine, object))
         {
             let evidence = format!("There is no KubevirtMachine {namespace}/{name} in sight{remark}");
             self.report(object, Some(namespace), &evidence);
@@ -82,23 +104,44 @@ impl<'a> Search<'a> {
     /// User data is written before its VM.
     fn is_needed(&self, secret: &Secret, vms: &[VirtualMachine]) -> bool {
         let name = Some(secret.name());
-        let may_own =
-            |namespace: &str| secret.label(label::CLUSTER_NAMESPACE).is_none_or(|label| label == namespace);
-        let mut machines = self.owners.machines.iter().filter(|machine| may_own(machine.ns()));
-        vms.iter().any(|vm| vm.ns() == secret.ns() && vm.user_data_secret() == name)
+        let may_own = |namespace: &str| {
+            secret
+                .label(label::CLUSTER_NAMESPACE)
+                .is_none_or(|label| label == namespace)
+        };
+        let mut machines = self
+            .owners
+            .machines
+            .iter()
+            .filter(|machine| may_own(machine.ns()));
+        vms.iter()
+            .any(|vm| vm.ns() == secret.ns() && vm.user_data_secret() == name)
             || machines.any(|machine| {
-                machine.spec.bootstrap.data_secret_name.as_deref().map(names::user_data_secret).as_deref()
+                machine
+                    .spec
+                    .bootstrap
+                    .data_secret_name
+                    .as_deref()
+                    .map(names::user_data_secret)
+                    .as_deref()
                     == name
             })
     }
 
     fn service(&mut self, service: &Service) {
-        let Some(name) = service.label(label::CLUSTER_NAME) else { return };
+        let Some(name) = service.label(label::CLUSTER_NAME) else {
+            return;
+        };
         let is_owner = |cluster: &KubevirtCluster| {
             cluster_name(cluster) == name
-                && cluster_location(cluster).namespace.is_none_or(|namespace| namespace == service.ns())
+                && cluster_location(cluster)
+                    .namespace
+                    .is_none_or(|namespace| namespace == service.ns())
         };
-        let selector = service.spec.as_ref().and_then(|spec| spec.selector.as_ref()?.get(label::ROLE));
+        let selector = service
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.selector.as_ref()?.get(label::ROLE));
         if is_mirror(service) {
             self.mirror(service);
         } else if selector.is_some_and(|selected| selected == role::CONTROL_PLANE)
@@ -112,13 +155,18 @@ impl<'a> Search<'a> {
     fn mirror(&mut self, mirror: &Service) {
         let tenants = &self.facts.survey.tenants;
         let serves = |tenant: &TenantSnapshot| {
-            known(&tenant.services).iter().any(|service| tenant.is_mirror_of(mirror, service))
+            known(&tenant.services)
+                .iter()
+                .any(|service| tenant.is_mirror_of(mirror, service))
         };
         if tenants.values().flatten().any(serves) {
             return;
         }
         let tenant_of = |cluster: &KubevirtCluster| {
-            tenants.get(&Key::new(cluster.ns(), cluster_name(cluster)))?.as_ref().ok()
+            tenants
+                .get(&Key::new(cluster.ns(), cluster_name(cluster)))?
+                .as_ref()
+                .ok()
         };
         let stamp = mirror.label(label::TENANT_UID);
         let is_named = |cluster: &&KubevirtCluster| {
@@ -152,7 +200,11 @@ impl<'a> Search<'a> {
             None => {
                 // Without a stamp, it could be a namesake's.
                 let home = stamp.and(candidates.first()).map(|cluster| cluster.ns());
-                self.report(mirror, home, "The tenant no longer has the Service that this mirrors");
+                self.report(
+                    mirror,
+                    home,
+                    "The tenant no longer has the Service that this mirrors",
+                );
             }
         }
     }
@@ -163,12 +215,18 @@ impl<'a> Search<'a> {
         let may_be_there = |address: Location| {
             ["", namespace].contains(&self.facts.survey.place(&address).namespace.as_str())
         };
-        let at_home =
-            owners.kubevirt_clusters.iter().filter(|cluster| may_be_there(cluster_location(cluster)));
-        let placed =
-            owners.kubevirt_machines.iter().filter(|machine| machine.has_finalizer(finalizer::MACHINE));
+        let at_home = owners
+            .kubevirt_clusters
+            .iter()
+            .filter(|cluster| may_be_there(cluster_location(cluster)));
+        let placed = owners
+            .kubevirt_machines
+            .iter()
+            .filter(|machine| machine.has_finalizer(finalizer::MACHINE));
         let there = placed.filter(|machine| may_be_there(owners.machine_location(machine)));
-        at_home.chain(there.filter_map(|machine| owners.parent(machine))).collect()
+        at_home
+            .chain(there.filter_map(|machine| owners.parent(machine)))
+            .collect()
     }
 
     /// `home` is the namespace that its owner would be in, if that is known.
@@ -187,5 +245,7 @@ impl<'a> Search<'a> {
 }
 
 fn cluster_name(cluster: &KubevirtCluster) -> &str {
-    capi::owner(cluster, "Cluster").or(cluster.label(label::CLUSTER_NAME)).unwrap_or(cluster.name())
+    capi::owner(cluster, "Cluster")
+        .or(cluster.label(label::CLUSTER_NAME))
+        .unwrap_or(cluster.name())
 }

@@ -7,12 +7,18 @@ use super::findings::{Findings, named};
 
 pub fn check(facts: &Facts, findings: &mut Findings) {
     for machine in &facts.survey.inventory.kubevirt_machines {
-        let warning =
-            machine.status.as_ref().and_then(|status| condition::find(&status.conditions, "MemberSafe"));
+        let warning = machine
+            .status
+            .as_ref()
+            .and_then(|status| condition::find(&status.conditions, "MemberSafe"));
         if let Some(warning) = warning {
             let reason = warning.reason.as_deref().unwrap_or_default();
             let remedy = format!("See {reason} in docs/troubleshooting.md");
-            findings.warn(named(machine), warning.message.clone().unwrap_or_default(), remedy);
+            findings.warn(
+                named(machine),
+                warning.message.clone().unwrap_or_default(),
+                remedy,
+            );
         }
     }
 }

@@ -24,21 +24,35 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
             continue;
         }
         let place = facts.survey.machine_place(machine);
-        let Some((_, site, _)) = facts.site(&place, findings) else { continue };
+        let Some((_, site, _)) = facts.site(&place, findings) else {
+            continue;
+        };
         // A delivered VM has its instance's conditions. Any other's may be those of a former instance.
         let verdict = if facts.survey.only_delivers(&place) {
-            let Some(vms) = findings.need(&site.vms, "VMs", &place) else { continue };
+            let Some(vms) = findings.need(&site.vms, "VMs", &place) else {
+                continue;
+            };
             find(vms, &place.namespace, machine.name()).and_then(|vm| vm.condition("LiveMigratable"))
         } else {
-            let Some(vmis) = findings.need(&site.vmis, "VM instances", &place) else { continue };
+            let Some(vmis) = findings.need(&site.vmis, "VM instances", &place) else {
+                continue;
+            };
             let vmi = find(vmis, &place.namespace, machine.name()).filter(|vmi| owns(machine, *vmi));
             vmi.and_then(|vmi| vmi.condition("LiveMigratable"))
         };
         match verdict {
             Some(verdict) if verdict.is_true() => {}
             Some(verdict) => {
-                let cause = if verdict.message.is_empty() { &verdict.reason } else { &verdict.message };
-                findings.warn(named(machine), format!("{TIED}: {cause}"), remedy(&verdict.reason));
+                let cause = if verdict.message.is_empty() {
+                    &verdict.reason
+                } else {
+                    &verdict.message
+                };
+                findings.warn(
+                    named(machine),
+                    format!("{TIED}: {cause}"),
+                    remedy(&verdict.reason),
+                );
             }
             None => findings.not_checked(
                 named(machine),
@@ -62,11 +76,15 @@ fn remedy(reason: &str) -> &'static str {
 
 pub fn disk_templates(machine: &KubevirtMachine) -> Vec<Value> {
     let templates = machine.spec.vm_spec().remove("dataVolumeTemplates");
-    templates.and_then(|templates| serde_json::from_value(templates).ok()).unwrap_or_default()
+    templates
+        .and_then(|templates| serde_json::from_value(templates).ok())
+        .unwrap_or_default()
 }
 
 /// With no modes stated, the storage class decides.
 fn is_unshared(disk: &Value) -> bool {
-    let modes = ["storage", "pvc"].iter().find_map(|section| disk["spec"][section]["accessModes"].as_array());
+    let modes = ["storage", "pvc"]
+        .iter()
+        .find_map(|section| disk["spec"][section]["accessModes"].as_array());
     modes.is_some_and(|modes| !modes.is_empty() && modes.iter().all(|mode| mode != SHARED))
 }

@@ -19,23 +19,36 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
     cluster_names(facts, findings);
     facts.sees_cluster_api(findings);
     for cluster in &survey.inventory.clusters {
-        let Some(home) =
-            survey.inventory.infrastructure(cluster).map(|infrastructure| survey.home(infrastructure))
+        let Some(home) = survey
+            .inventory
+            .infrastructure(cluster)
+            .map(|infrastructure| survey.home(infrastructure))
         else {
             continue;
         };
-        let Some((_, site, _)) = facts.site(&home, findings) else { continue };
-        let services = findings.need(&site.services, "Services", &home).into_iter().flatten();
+        let Some((_, site, _)) = facts.site(&home, findings) else {
+            continue;
+        };
+        let services = findings
+            .need(&site.services, "Services", &home)
+            .into_iter()
+            .flatten();
         let unadopted =
             services.filter(|service| is_mirror(service) && service.annotation(annotation::COPIED).is_none());
         let mirrors: Vec<_> = unadopted.filter(|mirror| is_of(cluster, *mirror)).collect();
         if mirrors.is_empty() {
             continue;
         }
-        mirrors.iter().for_each(|mirror| forbidden_settings(mirror, findings));
+        mirrors
+            .iter()
+            .for_each(|mirror| forbidden_settings(mirror, findings));
         held_back(facts, cluster, &mirrors, findings);
-        let vmis = findings.need(&site.vmis, "VM instances", &home).into_iter().flatten();
-        vmis.filter(|vmi| is_of(cluster, *vmi)).for_each(|vmi| unvouched_address(vmi, findings));
+        let vmis = findings
+            .need(&site.vmis, "VM instances", &home)
+            .into_iter()
+            .flatten();
+        vmis.filter(|vmi| is_of(cluster, *vmi))
+            .for_each(|vmi| unvouched_address(vmi, findings));
     }
 }
 
@@ -44,8 +57,14 @@ fn is_of(cluster: &Cluster, object: &impl Meta) -> bool {
 }
 
 fn cluster_names(facts: &Facts, findings: &mut Findings) {
-    for ccm in findings.need(&facts.ccms, "the CCMs' Deployments", "").into_iter().flatten() {
-        let stated = flag(ccm, "--cluster-name").unwrap_or("kubernetes").trim_matches(['"', '\'']);
+    for ccm in findings
+        .need(&facts.ccms, "the CCMs' Deployments", "")
+        .into_iter()
+        .flatten()
+    {
+        let stated = flag(ccm, "--cluster-name")
+            .unwrap_or("kubernetes")
+            .trim_matches(['"', '\'']);
         if let Some(cluster) = ccm.label(label::CLUSTER_NAME).filter(|label| *label != stated)
             && flag(ccm, "--cloud-config").is_some()
             // Kubernetes fills in such a variable.
@@ -58,12 +77,25 @@ fn cluster_names(facts: &Facts, findings: &mut Findings) {
 }
 
 fn forbidden_settings(mirror: &Service, findings: &mut Findings) {
-    let has_external_ips =
-        mirror.spec.iter().flat_map(|spec| &spec.external_ips).any(|addresses| !addresses.is_empty());
+    let has_external_ips = mirror
+        .spec
+        .iter()
+        .flat_map(|spec| &spec.external_ips)
+        .any(|addresses| !addresses.is_empty());
     // MetalLB puts that one there itself.
     let is_copied = |key: &&str| is_always_denied(key) && !key.ends_with("/ip-allocated-from-pool");
-    let keys = mirror.metadata.annotations.iter().flatten().map(|(key, _)| key.as_str()).filter(is_copied);
-    let settings: Vec<_> = has_external_ips.then_some("externalIPs").into_iter().chain(keys).collect();
+    let keys = mirror
+        .metadata
+        .annotations
+        .iter()
+        .flatten()
+        .map(|(key, _)| key.as_str())
+        .filter(is_copied);
+    let settings: Vec<_> = has_external_ips
+        .then_some("externalIPs")
+        .into_iter()
+        .chain(keys)
+        .collect();
     if !settings.is_empty() {
         findings.warn(
             named(mirror),
@@ -78,15 +110,18 @@ fn held_back(facts: &Facts, cluster: &Cluster, mirrors: &[&Service], findings: &
         Ok(tenant) => tenant,
         Err(obstacle) => return findings.not_checked(named(cluster), obstacle.cause(), obstacle.remedy()),
     };
-    for service in
-        findings.need(&tenant.services, "the tenant's Services", named(cluster)).into_iter().flatten()
+    for service in findings
+        .need(&tenant.services, "the tenant's Services", named(cluster))
+        .into_iter()
+        .flatten()
     {
         let Some(mirror) = mirrors.iter().find(|mirror| tenant.is_mirror_of(mirror, service)) else {
             continue;
         };
         let (wanted, present) = (json!(service.spec), json!(mirror.spec));
-        let fields =
-            FOLLOWED.into_iter().filter(|field| !wanted[field].is_null() && wanted[field] != present[field]);
+        let fields = FOLLOWED
+            .into_iter()
+            .filter(|field| !wanted[field].is_null() && wanted[field] != present[field]);
         let annotations = service.metadata.annotations.iter().flatten();
         let annotations = annotations
             .filter(|(key, value)| !is_always_denied(key) && mirror.annotation(key) != Some(value));
@@ -107,7 +142,9 @@ fn held_back(facts: &Facts, cluster: &Cluster, mirrors: &[&Service], findings: &
 
 fn unvouched_address(vmi: &VirtualMachineInstance, findings: &mut Findings) {
     let address = |is_vouched| {
-        [false, true].into_iter().find_map(|ipv6| backend_ip(vmi, None, ipv6, true, |_| is_vouched))
+        [false, true]
+            .into_iter()
+            .find_map(|ipv6| backend_ip(vmi, None, ipv6, true, |_| is_vouched))
     };
     if let (None, Some(address)) = (address(false), address(true)) {
         findings.warn(

@@ -26,29 +26,81 @@ type Check = fn(&Facts, &mut Findings);
 
 /// Each has a name, and a sentence for when it finds nothing.
 const CHECKS: [(&str, Check, &str); 13] = [
-    ("scope", installation::scope, "No cluster is in a namespace that was not checked"),
-    ("cluster-api", installation::cluster_api, "Cluster API is 1.11 or later"),
+    (
+        "scope",
+        installation::scope,
+        "No cluster is in a namespace that was not checked",
+    ),
+    (
+        "cluster-api",
+        installation::cluster_api,
+        "Cluster API is 1.11 or later",
+    ),
     ("provider", installation::provider, "The provider is running"),
-    ("rights", installation::provider_rights, "The provider has the rights that it needs"),
+    (
+        "rights",
+        installation::provider_rights,
+        "The provider has the rights that it needs",
+    ),
     (
         "credentials",
         infra::credentials,
         "Each infra cluster answers, and each infra Secret has the rights needed",
     ),
-    ("kubevirt", infra::kubevirt, "KubeVirt runs and is 1.0 or later, with CDI where disks need it"),
-    ("load-balancer", network::load_balancer, "LoadBalancer Services get addresses"),
-    ("ranges", network::ranges, "No tenant's ranges overlap its infra cluster's"),
-    ("migration", migration::check, "No VM is tied to its host by a disk or a device"),
-    ("control-plane", members::check, "The provider has no warning about a control-plane VM"),
-    ("leftovers", leftovers::check, "No VM, Secret or Service has outlived its owner"),
-    ("rules", rules::check, "No object breaks a rule that the Go provider lacks"),
-    ("mirrors", mirrors::check, "No mirror of the Go CCM's would be treated differently"),
+    (
+        "kubevirt",
+        infra::kubevirt,
+        "KubeVirt runs and is 1.0 or later, with CDI where disks need it",
+    ),
+    (
+        "load-balancer",
+        network::load_balancer,
+        "LoadBalancer Services get addresses",
+    ),
+    (
+        "ranges",
+        network::ranges,
+        "No tenant's ranges overlap its infra cluster's",
+    ),
+    (
+        "migration",
+        migration::check,
+        "No VM is tied to its host by a disk or a device",
+    ),
+    (
+        "control-plane",
+        members::check,
+        "The provider has no warning about a control-plane VM",
+    ),
+    (
+        "leftovers",
+        leftovers::check,
+        "No VM, Secret or Service has outlived its owner",
+    ),
+    (
+        "rules",
+        rules::check,
+        "No object breaks a rule that the Go provider lacks",
+    ),
+    (
+        "mirrors",
+        mirrors::check,
+        "No mirror of the Go CCM's would be treated differently",
+    ),
 ];
 
 pub async fn run(session: &Session, options: &Doctor) -> Result<ExitCode> {
     let report = judge(&Facts::gather(session, options).await?);
-    output::print(&options.output.map_or_else(|| Ok(report.draw()), |format| format.render(&report))?)?;
-    Ok(if report.count(Outcome::Failed) == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    output::print(
+        &options
+            .output
+            .map_or_else(|| Ok(report.draw()), |format| format.render(&report))?,
+    )?;
+    Ok(if report.count(Outcome::Failed) == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 fn judge(facts: &Facts) -> Report {
@@ -57,7 +109,9 @@ fn judge(facts: &Facts) -> Report {
         check(facts, &mut findings);
         findings.or_passed(all_clear)
     };
-    Report { findings: CHECKS.into_iter().flat_map(run).collect() }
+    Report {
+        findings: CHECKS.into_iter().flat_map(run).collect(),
+    }
 }
 
 #[cfg(test)]

@@ -21,16 +21,29 @@ pub fn load_balancer(facts: &Facts, findings: &mut Findings) {
         if !facts.survey.holds_services(place) {
             continue;
         }
-        let Some(own) = findings.need(&site.services, "Services", place) else { continue };
-        let visible = || own.iter().chain(known(&infra.services)).filter(|service| is_load_balancer(service));
+        let Some(own) = findings.need(&site.services, "Services", place) else {
+            continue;
+        };
+        let visible = || {
+            own.iter()
+                .chain(known(&infra.services))
+                .filter(|service| is_load_balancer(service))
+        };
         let works = visible().any(|service| !ingress(service).is_empty());
         let ours = own
             .iter()
             .filter(|service| is_load_balancer(service) && service.label(label::CLUSTER_NAME).is_some());
         if works {
             for service in ours.filter(|service| ingress(service).is_empty()) {
-                let remedy = format!("See its Events in {}; an address pool may be empty", place.cluster());
-                findings.warn(named(service), "It has no address, though other Services have", remedy);
+                let remedy = format!(
+                    "See its Events in {}; an address pool may be empty",
+                    place.cluster()
+                );
+                findings.warn(
+                    named(service),
+                    "It has no address, though other Services have",
+                    remedy,
+                );
             }
         } else if let Some(waiting) = visible().next() {
             findings.fail(
@@ -55,12 +68,19 @@ pub fn ranges(facts: &Facts, findings: &mut Findings) {
     let (survey, inventory) = (&facts.survey, &facts.survey.inventory);
     facts.sees_cluster_api(findings);
     for cluster in &inventory.clusters {
-        let Some(object) = inventory.infrastructure(cluster) else { continue };
+        let Some(object) = inventory.infrastructure(cluster) else {
+            continue;
+        };
         let tenant_ranges = tenant_ranges(cluster, findings);
-        let domains =
-            object.spec.failure_domains().iter().map(|domain| survey.place(&domain_location(object, domain)));
-        let machines =
-            inventory.kubevirt_machines.iter().filter(|machine| inventory.parent(machine) == Some(object));
+        let domains = object
+            .spec
+            .failure_domains()
+            .iter()
+            .map(|domain| survey.place(&domain_location(object, domain)));
+        let machines = inventory
+            .kubevirt_machines
+            .iter()
+            .filter(|machine| inventory.parent(machine) == Some(object));
         let places: BTreeSet<_> = domains
             .chain(machines.map(|machine| survey.machine_place(machine)))
             .chain([survey.home(object)])
@@ -71,11 +91,14 @@ pub fn ranges(facts: &Facts, findings: &mut Findings) {
                 findings.not_checked(named(cluster), message, "Compare its ranges with theirs yourself");
                 continue;
             }
-            let Some((_, site, infra)) = facts.site(place, findings) else { continue };
+            let Some((_, site, infra)) = facts.site(place, findings) else {
+                continue;
+            };
             let taken = infra_ranges(place, site, infra, findings);
             for (field, range) in &tenant_ranges {
-                if let Some((what, other)) =
-                    taken.iter().find(|(_, used)| used.contains(range) || range.contains(used))
+                if let Some((what, other)) = taken
+                    .iter()
+                    .find(|(_, used)| used.contains(range) || range.contains(used))
                 {
                     findings.fail(
                         named(cluster),
@@ -91,8 +114,10 @@ pub fn ranges(facts: &Facts, findings: &mut Findings) {
 fn tenant_ranges(cluster: &Cluster, findings: &mut Findings) -> Vec<(&'static str, IpNet)> {
     let network = &cluster.spec.cluster_network;
     let mut ranges = Vec::new();
-    for (field, stated) in [("pods", &network.pods.cidr_blocks), ("services", &network.services.cidr_blocks)]
-    {
+    for (field, stated) in [
+        ("pods", &network.pods.cidr_blocks),
+        ("services", &network.services.cidr_blocks),
+    ] {
         let parsed: Vec<IpNet> = stated.iter().filter_map(|range| range.parse().ok()).collect();
         if stated.is_empty() || parsed.len() < stated.len() {
             let message = format!("spec.clusterNetwork.{field} is missing, or not a list of CIDRs");
@@ -117,11 +142,19 @@ fn infra_ranges(
     let subject = place.cluster();
     let service_ranges = findings.need(&infra.service_ranges, "ServiceCIDRs", &subject);
     let service_ranges: Option<Vec<_>> = service_ranges.map(|all| {
-        all.iter().flat_map(|object| &object.spec).flat_map(|spec| &spec.cidrs).flatten().collect()
+        all.iter()
+            .flat_map(|object| &object.spec)
+            .flat_map(|spec| &spec.cidrs)
+            .flatten()
+            .collect()
     });
     let nodes = findings.need(&infra.nodes, "Nodes", &subject);
     let pod_ranges: Option<Vec<_>> = nodes.map(|all| {
-        all.iter().flat_map(|node| &node.spec).flat_map(|spec| &spec.pod_cidrs).flatten().collect()
+        all.iter()
+            .flat_map(|node| &node.spec)
+            .flat_map(|spec| &spec.pod_cidrs)
+            .flatten()
+            .collect()
     });
 
     let mut taken = Vec::new();
@@ -130,7 +163,12 @@ fn infra_ranges(
             let message = format!("It does not publish {what}, so only addresses in use were compared");
             findings.not_checked(&subject, message, "Compare the tenants' ranges with it yourself");
         }
-        taken.extend(ranges.into_iter().flatten().filter_map(|range| Some((what, range.parse().ok()?))));
+        taken.extend(
+            ranges
+                .into_iter()
+                .flatten()
+                .filter_map(|range| Some((what, range.parse().ok()?))),
+        );
     }
     let hosts = known(&infra.nodes)
         .iter()
@@ -148,6 +186,11 @@ fn infra_ranges(
         .iter()
         .flat_map(|vmi| [false, true].map(|ipv6| backend_ip(vmi, None, ipv6, true, |_| false)));
     let vms = vms.flatten().map(|ip| ("a VM's address", ip));
-    taken.extend(hosts.chain(services).chain(vms).map(|(what, ip)| (what, ip.into())));
+    taken.extend(
+        hosts
+            .chain(services)
+            .chain(vms)
+            .map(|(what, ip)| (what, ip.into())),
+    );
     taken
 }

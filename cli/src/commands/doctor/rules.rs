@@ -28,8 +28,17 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
     for machine in &inventory.kubevirt_machines {
         placement(facts, &named(machine), machine, findings);
     }
-    for (template, machine) in findings.need(&facts.planned, "machine templates", "").into_iter().flatten() {
-        placement(facts, &format!("KubevirtMachineTemplate {template}"), machine, findings);
+    for (template, machine) in findings
+        .need(&facts.planned, "machine templates", "")
+        .into_iter()
+        .flatten()
+    {
+        placement(
+            facts,
+            &format!("KubevirtMachineTemplate {template}"),
+            machine,
+            findings,
+        );
     }
     for (key, verdict) in &facts.ssh_keys {
         if findings.need(verdict, "the ssh check's key", format!("Secret {key}")) == Some(&false) {
@@ -82,7 +91,10 @@ fn placement(facts: &Facts, subject: &str, machine: &KubevirtMachine, findings: 
 
 fn crossing(facts: &Facts, subject: &str, requester: &str, place: &InfraTarget, findings: &mut Findings) {
     let grant = facts.survey.grant(place.secret.as_ref());
-    let is_foreign = place.secret.as_ref().is_some_and(|secret| secret.namespace != requester);
+    let is_foreign = place
+        .secret
+        .as_ref()
+        .is_some_and(|secret| secret.namespace != requester);
     if facts
         .provider
         .deployment
@@ -99,10 +111,18 @@ fn crossing(facts: &Facts, subject: &str, requester: &str, place: &InfraTarget, 
         }
     } else if let Some(remedy) = refusal(requester, &place.namespace, grant)
         && findings
-            .need(&facts.provider.deployment, "the provider's --allow-cross-namespace", subject)
+            .need(
+                &facts.provider.deployment,
+                "the provider's --allow-cross-namespace",
+                subject,
+            )
             .is_some()
     {
-        findings.fail(subject, format!("What it has is served, but nothing new is made in {place}"), remedy);
+        findings.fail(
+            subject,
+            format!("What it has is served, but nothing new is made in {place}"),
+            remedy,
+        );
     }
 }
 
@@ -113,20 +133,28 @@ fn apart_from_services(
     place: &InfraTarget,
     findings: &mut Findings,
 ) {
-    let parent = facts.survey.inventory.parent(machine).filter(|parent| parent.spec.wants_service());
+    let parent = facts
+        .survey
+        .inventory
+        .parent(machine)
+        .filter(|parent| parent.spec.wants_service());
     // The provider goes by the cluster's record, and writes none on a cluster that another manages.
     let parent = parent.filter(|parent| {
         parent.annotation(annotation::MANAGED_BY).is_none() || recorded_namespace(*parent).is_some()
     });
-    if let Some(home) =
-        parent.map(|parent| facts.survey.home(parent)).filter(|home| home.secret == place.secret)
+    if let Some(home) = parent
+        .map(|parent| facts.survey.home(parent))
+        .filter(|home| home.secret == place.secret)
         && let Some(stated) = template_namespace(machine)
         && !home.namespace.is_empty()
         && stated != home.namespace
     {
         findings.fail(
             subject,
-            format!("No new VM is made in {stated}, apart from the cluster's Services in {}", home.namespace),
+            format!(
+                "No new VM is made in {stated}, apart from the cluster's Services in {}",
+                home.namespace
+            ),
             format!(
                 "Use a template whose virtualMachineTemplate.metadata.namespace is {}, or empty",
                 home.namespace
@@ -136,10 +164,18 @@ fn apart_from_services(
 }
 
 fn namesake(facts: &Facts, machine: &KubevirtMachine, place: &InfraTarget, findings: &mut Findings) {
-    let Some(name) = facts.survey.inventory.cluster_name(machine) else { return };
-    let Some((_, site, _)) = facts.site(place, findings) else { return };
-    let Some(vms) = findings.need(&site.vms, "VMs", place) else { return };
-    let owners = vms.iter().filter(|vm| vm.label(label::CLUSTER_NAME) == Some(name));
+    let Some(name) = facts.survey.inventory.cluster_name(machine) else {
+        return;
+    };
+    let Some((_, site, _)) = facts.site(place, findings) else {
+        return;
+    };
+    let Some(vms) = findings.need(&site.vms, "VMs", place) else {
+        return;
+    };
+    let owners = vms
+        .iter()
+        .filter(|vm| vm.label(label::CLUSTER_NAME) == Some(name));
     if let Some(other) = owners
         .filter_map(|vm| vm.label(label::MACHINE_NAMESPACE))
         .find(|namespace| *namespace != machine.ns())
@@ -177,7 +213,10 @@ fn unknown_domain(
         }
         findings.fail(
             named(object),
-            format!("No new VM is made in failure domain {name}, which {} does not list", named(parent)),
+            format!(
+                "No new VM is made in failure domain {name}, which {} does not list",
+                named(parent)
+            ),
             "Remove failureDomain or, once capkv is installed, add that name to spec.failureDomains",
         );
     }

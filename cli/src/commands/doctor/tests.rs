@@ -25,7 +25,10 @@ fn deployment(image: &str, arguments: &[&str]) -> Deployment {
     let pod = json!({ "containers": [{ "name": "c", "image": image, "args": arguments }] });
     let spec = json!({ "selector": {}, "template": { "spec": pod } });
     let metadata = json!({ "labels": { label::CLUSTER_NAME: "c" } });
-    object("n/d", json!({ "metadata": metadata, "spec": spec, "status": { "availableReplicas": 1 } }))
+    object(
+        "n/d",
+        json!({ "metadata": metadata, "spec": spec, "status": { "availableReplicas": 1 } }),
+    )
 }
 
 fn sound() -> Facts {
@@ -39,12 +42,27 @@ fn sound() -> Facts {
         has_vms: Ok(true),
         has_instances: Ok(true),
         has_cdi: Ok(false),
-        installations: Ok(vec![object("k/k", json!({ "status": { "observedKubeVirtVersion": "v1.6.0" } }))]),
+        installations: Ok(vec![object(
+            "k/k",
+            json!({ "status": { "observedKubeVirtVersion": "v1.6.0" } }),
+        )]),
         has_virt_api: Ok(true),
-        components: Ok(vec![Component { key: Key::new("k", "virt-controller"), is_available: true }]),
-        nodes: Ok(vec![object("h", json!({ "spec": { "podCIDRs": ["10.3.0.0/24"] } }))]),
-        service_ranges: Ok(vec![object("kubernetes", json!({ "spec": { "cidrs": ["10.4.0.0/16"] } }))]),
-        services: Ok(vec![object("x/x", json!({ "spec": { "type": "LoadBalancer" }, "status": addressed }))]),
+        components: Ok(vec![Component {
+            key: Key::new("k", "virt-controller"),
+            is_available: true,
+        }]),
+        nodes: Ok(vec![object(
+            "h",
+            json!({ "spec": { "podCIDRs": ["10.3.0.0/24"] } }),
+        )]),
+        service_ranges: Ok(vec![object(
+            "kubernetes",
+            json!({ "spec": { "cidrs": ["10.4.0.0/16"] } }),
+        )]),
+        services: Ok(vec![object(
+            "x/x",
+            json!({ "spec": { "type": "LoadBalancer" }, "status": addressed }),
+        )]),
     };
     let deployment = Ok(Some(deployment("capkv:1", &[])));
     Facts {
@@ -52,9 +70,20 @@ fn sound() -> Facts {
         everyone: Ok(survey.inventory.clone()),
         survey,
         has_cluster_api: true,
-        provider: Provider { key: Key::new("n", "d"), deployment, lacking: Ok(Some(vec![])) },
+        provider: Provider {
+            key: Key::new("n", "d"),
+            deployment,
+            lacking: Ok(Some(vec![])),
+        },
         infras: [(None, infra)].into(),
-        namespaces: [(here(), Namespace { lacking: Ok(vec![]), secrets: Ok(vec![]) })].into(),
+        namespaces: [(
+            here(),
+            Namespace {
+                lacking: Ok(vec![]),
+                secrets: Ok(vec![]),
+            },
+        )]
+        .into(),
         ssh_keys: [].into(),
         ccms: Ok(vec![]),
         planned: Ok(vec![]),
@@ -67,28 +96,39 @@ fn infra(facts: &mut Facts) -> &mut Infra {
 
 fn lack(facts: &mut Facts, resource: &str) {
     let all = rights::spell_out(&rights::infra_rules().unwrap());
-    facts.namespaces.get_mut(&here()).unwrap().lacking =
-        Ok(all.into_iter().filter(|right| right.resource == resource).collect());
+    facts.namespaces.get_mut(&here()).unwrap().lacking = Ok(all
+        .into_iter()
+        .filter(|right| right.resource == resource)
+        .collect());
 }
 
 fn add_vm(facts: &mut Facts, namespace: &str) {
-    let vm = object("n/old", json!({ "metadata": { "labels": vm_labels(namespace, "old") } }));
+    let vm = object(
+        "n/old",
+        json!({ "metadata": { "labels": vm_labels(namespace, "old") } }),
+    );
     facts.survey.only_site().vms.as_mut().unwrap().push(vm);
 }
 
 fn add_mirror(facts: &mut Facts, spec: Value) {
     let labels = json!({ label::CLUSTER_NAME: "c", label::TENANT_SERVICE_NAMESPACE: "d", label::TENANT_SERVICE_NAME: "web" });
-    facts.survey.only_site().services =
-        Ok(vec![object("n/a1", json!({ "metadata": { "labels": labels }, "spec": spec }))]);
+    facts.survey.only_site().services = Ok(vec![object(
+        "n/a1",
+        json!({ "metadata": { "labels": labels }, "spec": spec }),
+    )]);
 }
 
 fn label_mirror(facts: &mut Facts, key: &str, value: &str) {
-    let labels = &mut facts.survey.only_site().services.as_mut().unwrap()[0].metadata.labels;
+    let labels = &mut facts.survey.only_site().services.as_mut().unwrap()[0]
+        .metadata
+        .labels;
     labels.get_or_insert_default().insert(key.into(), value.into());
 }
 
 fn set_template(facts: &mut Facts, template: Value) {
-    facts.survey.inventory.kubevirt_machines[0].spec.virtual_machine_template = parsed(template);
+    facts.survey.inventory.kubevirt_machines[0]
+        .spec
+        .virtual_machine_template = parsed(template);
 }
 
 fn unshared_disk(facts: &mut Facts) {
@@ -105,7 +145,9 @@ fn cross_namespaces(facts: &mut Facts) {
 
 fn annotate_cluster(facts: &mut Facts, key: &str, value: &str) {
     let annotations = &mut facts.survey.inventory.kubevirt_clusters[0].metadata.annotations;
-    annotations.get_or_insert_default().insert(key.into(), value.into());
+    annotations
+        .get_or_insert_default()
+        .insert(key.into(), value.into());
 }
 
 fn outcomes(facts: &Facts, check: &str) -> Vec<Outcome> {
@@ -122,17 +164,25 @@ fn assert_cases(cases: &[Case]) {
         let mut facts = sound();
         change(&mut facts);
         let report = judge(&facts);
-        let found: Vec<_> = report.findings.iter().filter(|finding| finding.check == *check).collect();
+        let found: Vec<_> = report
+            .findings
+            .iter()
+            .filter(|finding| finding.check == *check)
+            .collect();
         let fits = |finding: &&findings::Finding| {
             finding.outcome == *outcome && format!("{finding:?}").contains(words)
         };
         assert!(found.iter().any(fits), "{check} {outcome:?} {words}: {found:#?}");
         assert!(
-            found.iter().all(|finding| (finding.outcome == Passed) == (*outcome == Passed)),
+            found
+                .iter()
+                .all(|finding| (finding.outcome == Passed) == (*outcome == Passed)),
             "{found:#?}"
         );
         assert!(
-            found.iter().all(|finding| finding.outcome == Passed || !finding.remedy.is_empty()),
+            found
+                .iter()
+                .all(|finding| finding.outcome == Passed || !finding.remedy.is_empty()),
             "{found:#?}"
         );
     }
@@ -141,13 +191,20 @@ fn assert_cases(cases: &[Case]) {
 #[test]
 fn a_sound_setup_passes_every_check() {
     let report = judge(&sound());
-    assert_eq!((report.count(Passed), report.findings.len()), (CHECKS.len(), CHECKS.len()), "{report:#?}");
+    assert_eq!(
+        (report.count(Passed), report.findings.len()),
+        (CHECKS.len(), CHECKS.len()),
+        "{report:#?}"
+    );
 }
 
 #[test]
 fn a_kubevirt_that_does_not_run_is_found() {
     fn report_unavailable(facts: &mut Facts) {
-        let status = infra(facts).installations.as_mut().unwrap()[0].status.as_mut().unwrap();
+        let status = infra(facts).installations.as_mut().unwrap()[0]
+            .status
+            .as_mut()
+            .unwrap();
         status.conditions =
             parsed(conditions("Available", "False", "DeploymentInProgress")["conditions"].take());
     }
@@ -164,8 +221,18 @@ fn a_kubevirt_that_does_not_run_is_found() {
             Failed,
             "virt-api does not answer",
         ),
-        (|facts| infra(facts).has_virt_api = unread(), "kubevirt", NotChecked, "virt-api"),
-        (|facts| infra(facts).components = unread(), "kubevirt", NotChecked, "Deployments"),
+        (
+            |facts| infra(facts).has_virt_api = unread(),
+            "kubevirt",
+            NotChecked,
+            "virt-api",
+        ),
+        (
+            |facts| infra(facts).components = unread(),
+            "kubevirt",
+            NotChecked,
+            "Deployments",
+        ),
         (report_unavailable, "kubevirt", Warning, "DeploymentInProgress"),
         (
             |facts| {
@@ -187,26 +254,75 @@ fn the_right_to_read_events_is_optional() {
         facts.provider.lacking = Ok(Some(all));
     }
     assert_cases(&[
-        (|facts| lack_for_events(facts, "list"), "rights", Warning, "list events"),
-        (|facts| lack_for_events(facts, "create"), "rights", Failed, "create events"),
+        (
+            |facts| lack_for_events(facts, "list"),
+            "rights",
+            Warning,
+            "list events",
+        ),
+        (
+            |facts| lack_for_events(facts, "create"),
+            "rights",
+            Failed,
+            "create events",
+        ),
     ]);
 }
 
 #[test]
 fn each_fault_is_found_and_has_a_remedy() {
     assert_cases(&[
-        (|facts| facts.has_cluster_api = false, "cluster-api", Failed, "1.11"),
-        (|facts| facts.provider.deployment = Ok(None), "provider", Warning, "does not exist"),
         (
-            |facts| facts.provider.deployment.as_mut().unwrap().as_mut().unwrap().status = None,
+            |facts| facts.has_cluster_api = false,
+            "cluster-api",
+            Failed,
+            "1.11",
+        ),
+        (
+            |facts| facts.provider.deployment = Ok(None),
+            "provider",
+            Warning,
+            "does not exist",
+        ),
+        (
+            |facts| {
+                facts
+                    .provider
+                    .deployment
+                    .as_mut()
+                    .unwrap()
+                    .as_mut()
+                    .unwrap()
+                    .status = None
+            },
             "provider",
             Failed,
             "Pod",
         ),
-        (|facts| lack(facts, "secrets"), "credentials", Failed, "delete secrets"),
-        (|facts| lack(facts, "endpointslices"), "credentials", Warning, "endpointslices"),
-        (|facts| infra(facts).has_vms = Ok(false), "kubevirt", Failed, "Install KubeVirt"),
-        (|facts| facts.survey.sites.clear(), "kubevirt", Failed, "--infra-secret"),
+        (
+            |facts| lack(facts, "secrets"),
+            "credentials",
+            Failed,
+            "delete secrets",
+        ),
+        (
+            |facts| lack(facts, "endpointslices"),
+            "credentials",
+            Warning,
+            "endpointslices",
+        ),
+        (
+            |facts| infra(facts).has_vms = Ok(false),
+            "kubevirt",
+            Failed,
+            "Install KubeVirt",
+        ),
+        (
+            |facts| facts.survey.sites.clear(),
+            "kubevirt",
+            Failed,
+            "--infra-secret",
+        ),
         (
             |facts| {
                 infra(facts).installations.as_mut().unwrap()[0].status =
@@ -226,16 +342,34 @@ fn each_fault_is_found_and_has_a_remedy() {
         ),
         (
             |facts| {
-                facts.survey.inventory.clusters[0].spec.cluster_network.pods.cidr_blocks =
-                    vec!["10.3.0.0/16".into()]
+                facts.survey.inventory.clusters[0]
+                    .spec
+                    .cluster_network
+                    .pods
+                    .cidr_blocks = vec!["10.3.0.0/16".into()]
             },
             "ranges",
             Failed,
             "10.3.0.0/24",
         ),
-        (|facts| add_vm(facts, "n"), "leftovers", Warning, "another management cluster"),
-        (|facts| facts.everyone.as_mut().unwrap().kubevirt_machines.clear(), "leftovers", Warning, "running"),
-        (|facts| add_mirror(facts, json!({})), "leftovers", Warning, "another management cluster"),
+        (
+            |facts| add_vm(facts, "n"),
+            "leftovers",
+            Warning,
+            "another management cluster",
+        ),
+        (
+            |facts| facts.everyone.as_mut().unwrap().kubevirt_machines.clear(),
+            "leftovers",
+            Warning,
+            "running",
+        ),
+        (
+            |facts| add_mirror(facts, json!({})),
+            "leftovers",
+            Warning,
+            "another management cluster",
+        ),
     ]);
 }
 
@@ -260,7 +394,12 @@ fn what_a_takeover_would_refuse_is_listed_with_its_setting() {
             "apart from",
         ),
         (|facts| add_vm(facts, "neighbour"), "rules", Failed, "same name"),
-        (|facts| _ = facts.ssh_keys.insert(Key::new("n", "k"), Ok(false)), "rules", Failed, "checkStrategy"),
+        (
+            |facts| _ = facts.ssh_keys.insert(Key::new("n", "k"), Ok(false)),
+            "rules",
+            Failed,
+            "checkStrategy",
+        ),
         (
             |facts| facts.survey.inventory.machines[0].spec.failure_domain = "a".into(),
             "rules",
@@ -290,7 +429,12 @@ fn what_a_takeover_would_refuse_is_listed_with_its_setting() {
             "--cluster-name=c",
         ),
         (
-            |facts| facts.ccms = Ok(vec![deployment("go", &["--cloud-config=f", "--cluster-name", "\"c\""])]),
+            |facts| {
+                facts.ccms = Ok(vec![deployment(
+                    "go",
+                    &["--cloud-config=f", "--cluster-name", "\"c\""],
+                )])
+            },
             "mirrors",
             Passed,
             "",
@@ -318,31 +462,81 @@ fn a_kubestellar_space_needs_no_kubevirt() {
         facts.survey.inventory.kubevirt_clusters[0].spec = parsed(json!({ "failureDomains": domains }));
         (infra(facts).has_instances, infra(facts).installations) = (Ok(false), Ok(vec![]));
     };
-    assert_cases(&[(deliver, "kubevirt", Passed, ""), (deliver, "ranges", NotChecked, "KubeStellar")]);
+    assert_cases(&[
+        (deliver, "kubevirt", Passed, ""),
+        (deliver, "ranges", NotChecked, "KubeStellar"),
+    ]);
 }
 
 #[test]
 fn what_could_not_be_seen_does_not_pass() {
-    let lose_infra: fn(&mut Facts) =
-        |facts| _ = facts.survey.sites.insert(here(), Err(Obstacle::Unreachable("down".into())));
-    let blinded = ["kubevirt", "load-balancer", "ranges", "migration", "leftovers", "rules", "mirrors"];
+    let lose_infra: fn(&mut Facts) = |facts| {
+        _ = facts
+            .survey
+            .sites
+            .insert(here(), Err(Obstacle::Unreachable("down".into())))
+    };
+    let blinded = [
+        "kubevirt",
+        "load-balancer",
+        "ranges",
+        "migration",
+        "leftovers",
+        "rules",
+        "mirrors",
+    ];
     assert_cases(&blinded.map(|check| (lose_infra, check, NotChecked, "`credentials`")));
     assert_cases(&[
         (lose_infra, "credentials", Failed, "down"),
         (|facts| facts.scope = "other".into(), "scope", NotChecked, "-A"),
-        (|facts| facts.has_cluster_api = false, "rules", NotChecked, "`cluster-api`"),
+        (
+            |facts| facts.has_cluster_api = false,
+            "rules",
+            NotChecked,
+            "`cluster-api`",
+        ),
         (
             |facts| facts.provider.deployment = Ok(Some(deployment("capk-manager:1", &[]))),
             "rights",
             NotChecked,
             "not installed",
         ),
-        (|facts| facts.provider.lacking = unread(), "rights", NotChecked, "no answer"),
-        (|facts| infra(facts).installations = Ok(vec![]), "kubevirt", NotChecked, "version"),
-        (|facts| infra(facts).services = unread(), "load-balancer", NotChecked, "judge by"),
-        (|facts| infra(facts).nodes = unread(), "ranges", NotChecked, "Nodes"),
-        (|facts| facts.survey.only_site().vmis = Ok(vec![]), "migration", NotChecked, "once the VM runs"),
-        (|facts| facts.survey.only_site().has_every_vm = false, "leftovers", NotChecked, "list"),
+        (
+            |facts| facts.provider.lacking = unread(),
+            "rights",
+            NotChecked,
+            "no answer",
+        ),
+        (
+            |facts| infra(facts).installations = Ok(vec![]),
+            "kubevirt",
+            NotChecked,
+            "version",
+        ),
+        (
+            |facts| infra(facts).services = unread(),
+            "load-balancer",
+            NotChecked,
+            "judge by",
+        ),
+        (
+            |facts| infra(facts).nodes = unread(),
+            "ranges",
+            NotChecked,
+            "Nodes",
+        ),
+        (
+            |facts| facts.survey.only_site().vmis = Ok(vec![]),
+            "migration",
+            NotChecked,
+            "once the VM runs",
+        ),
+        (
+            |facts| facts.survey.only_site().has_every_vm = false,
+            "leftovers",
+            NotChecked,
+            "list",
+        ),
         (
             |facts| {
                 add_mirror(facts, json!({}));
@@ -373,7 +567,11 @@ fn crossing_namespaces_is_judged_by_the_flag_as_the_provider_reads_it() {
     facts.provider.deployment = unread();
     assert_eq!(outcomes(&facts, "rules"), [Passed]);
     cross_namespaces(&mut facts);
-    assert!(outcomes(&facts, "rules").iter().all(|outcome| *outcome == NotChecked));
+    assert!(
+        outcomes(&facts, "rules")
+            .iter()
+            .all(|outcome| *outcome == NotChecked)
+    );
 }
 
 #[test]
@@ -429,7 +627,12 @@ fn a_mirror_is_no_leftover_while_a_tenant_that_may_own_it_is_unread() {
 fn an_unread_namesake_elsewhere_hides_no_leftover_mirror() {
     let mut facts = sound();
     add_mirror(&mut facts, json!({}));
-    facts.everyone.as_mut().unwrap().kubevirt_clusters.push(object("other/c", json!({})));
+    facts
+        .everyone
+        .as_mut()
+        .unwrap()
+        .kubevirt_clusters
+        .push(object("other/c", json!({})));
     assert_eq!(outcomes(&facts, "leftovers"), [Warning]);
 }
 
@@ -443,7 +646,10 @@ fn nothing_is_a_leftover_whose_owner_may_be_in_an_unread_namespace() {
     let cases: [Case; 7] = [
         (|facts| add_vm(facts, "n"), Warning),
         (|facts| add_vm(facts, "other"), NotChecked),
-        (|facts| add_user_data(facts, json!({ label::CLUSTER_NAMESPACE: "n" })), Warning),
+        (
+            |facts| add_user_data(facts, json!({ label::CLUSTER_NAMESPACE: "n" })),
+            Warning,
+        ),
         (|facts| add_user_data(facts, json!({})), NotChecked),
         (|facts| add_mirror(facts, json!({})), NotChecked),
         (

@@ -68,14 +68,22 @@ pub fn report(survey: &Survey, host: &str) -> Report {
     let mut unread = Vec::new();
     for (place, site) in &survey.sites {
         let line = Line::new("VMs in", place);
-        match site.as_ref().map(|site| site.vms.as_ref().err().or(site.vmis.as_ref().err())) {
+        match site
+            .as_ref()
+            .map(|site| site.vms.as_ref().err().or(site.vmis.as_ref().err()))
+        {
             Err(obstacle) => unread.push(line.behind(obstacle)),
             Ok(Some(error)) if !survey.only_delivers(place) => unread.push(line.unreadable(error)),
             Ok(_) => {}
         }
     }
     let drainable = unread.is_empty() && vms.iter().all(|forecast| forecast.outcome != Outcome::Blocks);
-    Report { host: host.into(), drainable, vms, unread }
+    Report {
+        host: host.into(),
+        drainable,
+        vms,
+        unread,
+    }
 }
 
 fn running<'a>(
@@ -85,7 +93,10 @@ fn running<'a>(
     let place = survey.machine_place(machine);
     let site = survey.site(&place).ok()?;
     let vm = find(known(&site.vms), &place.namespace, machine.name()).filter(|vm| owns(machine, *vm))?;
-    Some((vm, find(known(&site.vmis), &place.namespace, machine.name()).filter(|vmi| !vmi.has_ended())?))
+    Some((
+        vm,
+        find(known(&site.vmis), &place.namespace, machine.name()).filter(|vmi| !vmi.has_ended())?,
+    ))
 }
 
 fn foretell(
@@ -101,22 +112,30 @@ fn foretell(
         return left_to_kubevirt(vmi, guest, is_member);
     }
     let owner = survey.inventory.owner(machine);
-    let delete =
-        format!("kubectl delete machine -n {} {}", machine.ns(), owner.map_or(machine.name(), Meta::name));
+    let delete = format!(
+        "kubectl delete machine -n {} {}",
+        machine.ns(),
+        owner.map_or(machine.name(), Meta::name)
+    );
     let has_health_check = owner
         .and_then(|owner| condition::find(&owner.status.as_ref()?.conditions, "HealthCheckSucceeded"))
         .is_some();
     if cluster.is_some_and(|cluster| cluster.spec.paused) || capi::is_paused(machine, None) {
-        return (Outcome::Blocks, "The provider leaves it alone while it or its Cluster is paused".into());
+        return (
+            Outcome::Blocks,
+            "The provider leaves it alone while it or its Cluster is paused".into(),
+        );
     }
     match guest.way_out(is_member.then(|| quorum(survey, cluster, machine))) {
         Way::Migrate => (Outcome::Migrated, "Its guest goes on running".into()),
-        Way::Replace if has_health_check => {
-            (Outcome::Replaced, "In its turn, Cluster API makes a new Machine for it".into())
-        }
-        Way::Replace if is_member && !guest.may_lose_data => {
-            (Outcome::Blocks, format!("It must be replaced, and has no MachineHealthCheck. Run `{delete}`"))
-        }
+        Way::Replace if has_health_check => (
+            Outcome::Replaced,
+            "In its turn, Cluster API makes a new Machine for it".into(),
+        ),
+        Way::Replace if is_member && !guest.may_lose_data => (
+            Outcome::Blocks,
+            format!("It must be replaced, and has no MachineHealthCheck. Run `{delete}`"),
+        ),
         Way::Replace | Way::Restart if !vm.starts_by_itself() => (
             Outcome::Blocks,
             "Its Node is drained. With its runStrategy it then needs `virtctl restart`".into(),
@@ -127,11 +146,14 @@ fn foretell(
             );
             (Outcome::Restarted, message)
         }
-        Way::Restart => {
-            (Outcome::Restarted, "In its turn, its Node is drained and it starts on another host".into())
-        }
+        Way::Restart => (
+            Outcome::Restarted,
+            "In its turn, its Node is drained and it starts on another host".into(),
+        ),
         Way::Wait(Obstacle::OnlyMember) => {
-            let provider = cluster.map(|cluster| cluster.spec.control_plane_ref.clone()).unwrap_or_default();
+            let provider = cluster
+                .map(|cluster| cluster.spec.control_plane_ref.clone())
+                .unwrap_or_default();
             let rollout = rollout_command(machine.ns(), &provider.kind, &provider.name);
             (
                 Outcome::Blocks,
@@ -140,20 +162,25 @@ fn foretell(
                 ),
             )
         }
-        Way::Wait(Obstacle::OthersUnsteady) => {
-            (Outcome::Blocks, "Another etcd member is down, joining or leaving. It waits for that one".into())
-        }
+        Way::Wait(Obstacle::OthersUnsteady) => (
+            Outcome::Blocks,
+            "Another etcd member is down, joining or leaving. It waits for that one".into(),
+        ),
     }
 }
 
 /// The provider has no say under any other eviction strategy.
 fn left_to_kubevirt(vmi: &VirtualMachineInstance, guest: Guest, is_member: bool) -> (Outcome, String) {
-    let strategy =
-        Some(vmi.spec.eviction_strategy.as_str()).filter(|strategy| !strategy.is_empty()).unwrap_or("None");
+    let strategy = Some(vmi.spec.eviction_strategy.as_str())
+        .filter(|strategy| !strategy.is_empty())
+        .unwrap_or("None");
     let can_migrate = vmi.condition("LiveMigratable").is_some_and(Condition::is_true);
     let (outcome, harm) = match (strategy, can_migrate) {
         ("LiveMigrate" | "LiveMigrateIfPossible", true) if is_member && !guest.keeps_address_on_migration => {
-            (Outcome::Migrated, ". That changes the address that etcd is bound to")
+            (
+                Outcome::Migrated,
+                ". That changes the address that etcd is bound to",
+            )
         }
         ("LiveMigrate" | "LiveMigrateIfPossible", true) => (Outcome::Migrated, ""),
         ("LiveMigrate", false) => (Outcome::Blocks, ", and it cannot migrate"),
@@ -161,7 +188,10 @@ fn left_to_kubevirt(vmi: &VirtualMachineInstance, guest: Guest, is_member: bool)
         _ if is_member => (Outcome::SwitchedOff, ", whatever that does to etcd's quorum"),
         _ => (Outcome::SwitchedOff, ""),
     };
-    (outcome, format!("With evictionStrategy {strategy} it is left to KubeVirt{harm}"))
+    (
+        outcome,
+        format!("With evictionStrategy {strategy} it is left to KubeVirt{harm}"),
+    )
 }
 
 /// Where this computer cannot reach the tenant, Cluster API's word on the Nodes stands in.
@@ -177,13 +207,19 @@ fn quorum(survey: &Survey, cluster: Option<&Cluster>, machine: &KubevirtMachine)
     for owner in inventory.machines.iter().filter(is_fellow) {
         let name = &owner.spec.infrastructure_ref.name;
         let member = find(&inventory.kubevirt_machines, owner.ns(), name);
-        let vmi = member.and_then(|member| running(survey, member)).map(|(_, vmi)| vmi);
+        let vmi = member
+            .and_then(|member| running(survey, member))
+            .map(|(_, vmi)| vmi);
         let id = names::provider_id(name);
         let has_ready_node = match tenant.and_then(|tenant| tenant.nodes.as_ref().ok()) {
-            Some(nodes) => nodes.iter().filter(|node| provider_id(node) == Some(&id)).any(|node| {
-                let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
-                conditions.any(|condition| condition.type_ == condition::READY && condition.status == "True")
-            }),
+            Some(nodes) => nodes
+                .iter()
+                .filter(|node| provider_id(node) == Some(&id))
+                .any(|node| {
+                    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+                    conditions
+                        .any(|condition| condition.type_ == condition::READY && condition.status == "True")
+                }),
             None => owner
                 .status
                 .iter()
@@ -196,13 +232,21 @@ fn quorum(survey: &Survey, cluster: Option<&Cluster>, machine: &KubevirtMachine)
         let is_leaving = owner.is_deleting()
             || owner.annotation(annotation::REMEDIATE_MACHINE).is_some()
             || member.is_some_and(|member| member.label(label::EVACUATING).is_some());
-        all_signs.push(Signs { is_listed, has_ready_node });
+        all_signs.push(Signs {
+            is_listed,
+            has_ready_node,
+        });
         members.push((name.as_str(), is_up, is_leaving));
     }
     let desired = cluster
         .and_then(|cluster| cluster.status.as_ref())
         .map_or(0, |status| status.control_plane.desired_replicas);
-    let mut quorum = Quorum { members: members.len(), desired, steady: 0, answers: false };
+    let mut quorum = Quorum {
+        members: members.len(),
+        desired,
+        steady: 0,
+        answers: false,
+    };
     for ((name, is_up, is_leaving), signs) in members.into_iter().zip(&all_signs) {
         let answers = is_up && signs.answers(&all_signs);
         if name == machine.name() {
@@ -216,8 +260,10 @@ fn quorum(survey: &Survey, cluster: Option<&Cluster>, machine: &KubevirtMachine)
 
 impl Report {
     pub fn draw(&self) -> String {
-        let (style, verdict) = match (self.drainable, self.vms.iter().any(|vm| vm.outcome == Outcome::Blocks))
-        {
+        let (style, verdict) = match (
+            self.drainable,
+            self.vms.iter().any(|vm| vm.outcome == Outcome::Blocks),
+        ) {
             (_, true) => (output::DOUBTFUL, "A drain would wait"),
             (false, false) => (output::UNKNOWN, "Not all of its VMs could be read"),
             (true, false) if self.vms.is_empty() => {
@@ -225,8 +271,19 @@ impl Report {
             }
             (true, false) => (output::GOOD, "Nothing blocks a drain"),
         };
-        let mut text = format!("Host {}  {}\n", styled(output::STRONG, &self.host), styled(style, verdict));
-        for Forecast { vm, cluster, role, outcome, message } in &self.vms {
+        let mut text = format!(
+            "Host {}  {}\n",
+            styled(output::STRONG, &self.host),
+            styled(style, verdict)
+        );
+        for Forecast {
+            vm,
+            cluster,
+            role,
+            outcome,
+            message,
+        } in &self.vms
+        {
             let (style, word) = match outcome {
                 Outcome::Migrated => (output::GOOD, "Migrated"),
                 Outcome::Restarted => (output::GOOD, "Restarted"),
@@ -234,8 +291,15 @@ impl Report {
                 Outcome::SwitchedOff => (output::BAD, "Switched off"),
                 Outcome::Blocks => (output::DOUBTFUL, "Blocks"),
             };
-            let (vm, details) = (styled(output::STRONG, vm), harmless(&format!("{role} of {cluster}")));
-            text += &format!("  VM {vm}  {}  {details}\n      {}\n", styled(style, word), harmless(message));
+            let (vm, details) = (
+                styled(output::STRONG, vm),
+                harmless(&format!("{role} of {cluster}")),
+            );
+            text += &format!(
+                "  VM {vm}  {}  {details}\n      {}\n",
+                styled(style, word),
+                harmless(message)
+            );
         }
         self.unread.iter().fold(text, |text, line| text + &line.draw())
     }

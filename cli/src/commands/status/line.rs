@@ -35,15 +35,27 @@ pub struct Line {
 
 impl Line {
     pub fn new(kind: &'static str, name: impl ToString) -> Self {
-        Self { kind, name: name.to_string(), ..Self::default() }
+        Self {
+            kind,
+            name: name.to_string(),
+            ..Self::default()
+        }
     }
 
     pub fn not_ready(self, reason: &str, message: impl ToString) -> Self {
-        Self { state: State::NotReady, reason: reason.into(), ..self }.saying(message)
+        Self {
+            state: State::NotReady,
+            reason: reason.into(),
+            ..self
+        }
+        .saying(message)
     }
 
     pub fn unknown(self, reason: &str, message: impl ToString) -> Self {
-        Self { state: State::Unknown, ..self.not_ready(reason, message) }
+        Self {
+            state: State::Unknown,
+            ..self.not_ready(reason, message)
+        }
     }
 
     pub fn behind(self, obstacle: &Obstacle) -> Self {
@@ -57,7 +69,8 @@ impl Line {
     }
 
     pub fn unreadable(self, error: impl ToString) -> Self {
-        self.unknown("Unreadable", error.to_string()).next("Run `capkv doctor`, which checks the credentials")
+        self.unknown("Unreadable", error.to_string())
+            .next("Run `capkv doctor`, which checks the credentials")
     }
 
     /// Takes its state from a condition, whose message says what to do.
@@ -72,17 +85,25 @@ impl Line {
     }
 
     pub fn saying(mut self, message: impl ToString) -> Self {
-        self.messages.extend(Some(message.to_string()).filter(|text| !text.is_empty()));
+        self.messages
+            .extend(Some(message.to_string()).filter(|text| !text.is_empty()));
         self
     }
 
     pub fn next(self, step: impl ToString) -> Self {
-        Self { next: step.to_string(), ..self }
+        Self {
+            next: step.to_string(),
+            ..self
+        }
     }
 
     pub fn showing(mut self, details: impl IntoIterator<Item = impl ToString>) -> Self {
-        self.details
-            .extend(details.into_iter().map(|detail| detail.to_string()).filter(|detail| !detail.is_empty()));
+        self.details.extend(
+            details
+                .into_iter()
+                .map(|detail| detail.to_string())
+                .filter(|detail| !detail.is_empty()),
+        );
         self
     }
 
@@ -103,7 +124,11 @@ impl Line {
             State::NotReady => (output::DOUBTFUL, "Not ready"),
             State::Unknown => (output::UNKNOWN, "Unknown"),
         };
-        let state = if self.reason.is_empty() { word.into() } else { format!("{word}: {}", self.reason) };
+        let state = if self.reason.is_empty() {
+            word.into()
+        } else {
+            format!("{word}: {}", self.reason)
+        };
         let name = format!("{} {}", self.kind, styled(output::STRONG, &self.name));
         let columns = [name, styled(style, &state), harmless(&self.details.join(", "))];
         *text += &format!("{branch}{}\n", columns.join("  ").trim_end());
@@ -114,8 +139,11 @@ impl Line {
             *text += &format!("{indent}{margin}   {}\n", harmless(sentence));
         }
         for (index, child) in self.children.iter().enumerate() {
-            let (fork, trunk) =
-                if index + 1 == self.children.len() { ("└─", "  ") } else { ("├─", "│ ") };
+            let (fork, trunk) = if index + 1 == self.children.len() {
+                ("└─", "  ")
+            } else {
+                ("├─", "│ ")
+            };
             child.draw_into(text, &format!("{indent}{fork} "), &format!("{indent}{trunk} "));
         }
     }
@@ -127,8 +155,10 @@ mod tests {
 
     #[test]
     fn causes_are_drawn_under_their_object() {
-        let stuck =
-            Line::new("B", "b").not_ready("Stuck", "One\nline").next("Push").above([Line::new("C", "c")]);
+        let stuck = Line::new("B", "b")
+            .not_ready("Stuck", "One\nline")
+            .next("Push")
+            .above([Line::new("C", "c")]);
         let tree = Line::new("A", "a").above([stuck, Line::new("D", "d").showing(["x", "", "y"])]);
         let expected = [
             "A a  Ready",
@@ -138,6 +168,9 @@ mod tests {
             "│  └─ C c  Ready",
             "└─ D d  Ready  x, y",
         ];
-        assert_eq!(anstream::adapter::strip_str(&tree.draw()).to_string(), expected.join("\n") + "\n");
+        assert_eq!(
+            anstream::adapter::strip_str(&tree.draw()).to_string(),
+            expected.join("\n") + "\n"
+        );
     }
 }

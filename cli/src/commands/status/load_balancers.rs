@@ -19,12 +19,14 @@ pub fn tenant(survey: &Survey, cluster: &Cluster, object: &KubevirtCluster) -> L
     let line = match survey.tenant(cluster) {
         Ok(tenant) => match (&tenant.nodes, &tenant.services) {
             (Ok(_), Ok(services)) => {
-                let services = services.iter().filter_map(|exposed| service(exposed, tenant, &home));
+                let services = services
+                    .iter()
+                    .filter_map(|exposed| service(exposed, tenant, &home));
                 return line.showing([&tenant.server]).above(services);
             }
-            (Err(error), _) | (_, Err(error)) => {
-                line.unknown("Unreadable", error).next("Check the rights of the tenant's kubeconfig")
-            }
+            (Err(error), _) | (_, Err(error)) => line
+                .unknown("Unreadable", error)
+                .next("Check the rights of the tenant's kubeconfig"),
         },
         Err(missing @ Obstacle::Missing(_)) => line
             .not_ready("NoKubeconfig", missing.cause())
@@ -65,7 +67,10 @@ fn service(
     };
     let addresses = ingress(service);
     let line = Line::new("Service", Key::of(service)).showing(&addresses);
-    let warning = tenant.warnings.iter().rfind(|event| event.involved_object.uid == service.metadata.uid);
+    let warning = tenant
+        .warnings
+        .iter()
+        .rfind(|event| event.involved_object.uid == service.metadata.uid);
     let warning = warning
         .filter(|_| addresses.is_empty())
         .and_then(|event| event.message.as_deref())
@@ -86,8 +91,9 @@ fn service(
 fn mirror(mirror: &Service, site: &InfraSnapshot) -> Line {
     let addresses = ingress(mirror);
     let line = Line::new("Mirror", Key::of(mirror)).showing(&addresses);
-    let slices =
-        known(&site.slices).iter().filter(|slice| slice.label(label::SLICE_SERVICE) == Some(mirror.name()));
+    let slices = known(&site.slices)
+        .iter()
+        .filter(|slice| slice.label(label::SLICE_SERVICE) == Some(mirror.name()));
     let backends = backends(slices, site);
     let line = match &site.slices {
         _ if addresses.is_empty() => line
@@ -108,7 +114,9 @@ fn mirror(mirror: &Service, site: &InfraSnapshot) -> Line {
 fn backends<'a>(slices: impl Iterator<Item = &'a EndpointSlice>, site: &InfraSnapshot) -> Vec<Line> {
     let mut by_address = BTreeMap::new();
     for endpoint in slices.flat_map(|slice| slice.endpoints.iter()) {
-        let Some(address) = endpoint.addresses.first() else { continue };
+        let Some(address) = endpoint.addresses.first() else {
+            continue;
+        };
         let vmi = known(&site.vmis).iter().find(|vmi| {
             let mut interfaces = vmi
                 .status
@@ -119,7 +127,11 @@ fn backends<'a>(slices: impl Iterator<Item = &'a EndpointSlice>, site: &InfraSna
                 .any(|interface| interface.ip_address == *address || interface.ip_addresses.contains(address))
         });
         let line = Line::new("Backend", address).showing(vmi.map(|vmi| format!("VM {}", vmi.name())));
-        let is_ready = endpoint.conditions.as_ref().and_then(|conditions| conditions.ready) != Some(false);
+        let is_ready = endpoint
+            .conditions
+            .as_ref()
+            .and_then(|conditions| conditions.ready)
+            != Some(false);
         by_address.insert(address, if is_ready { line } else { line.not_ready("", "") });
     }
     by_address.into_values().collect()

@@ -25,7 +25,11 @@ pub fn lines(survey: &Survey, cluster: &Cluster) -> Vec<Line> {
     let mut owners: Vec<_> = inventory.machines.iter().collect();
     owners.sort_by_key(|owner| (!is_control_plane(owner), owner.name()));
     let owned = owners.into_iter().map(|owner| {
-        let role = if is_control_plane(owner) { "control plane" } else { "worker" };
+        let role = if is_control_plane(owner) {
+            "control plane"
+        } else {
+            "worker"
+        };
         let line = Line::new("Machine", owner.name()).showing([role]);
         let reference = &owner.spec.infrastructure_ref;
         let line = match find(&inventory.kubevirt_machines, owner.ns(), &reference.name) {
@@ -34,24 +38,39 @@ pub fn lines(survey: &Survey, cluster: &Cluster) -> Vec<Line> {
                 .above([reported_node(Some(owner), owner.name(), "")]),
             Some(machine) => branch(survey, cluster, machine, line),
             None => line
-                .not_ready("NotFound", format!("KubevirtMachine {} does not exist", reference.name))
+                .not_ready(
+                    "NotFound",
+                    format!("KubevirtMachine {} does not exist", reference.name),
+                )
                 .next("If that lasts, delete the Machine to replace it"),
         };
-        match owner.status.iter().find_map(|status| condition::find(&status.conditions, "Deleting")) {
+        match owner
+            .status
+            .iter()
+            .find_map(|status| condition::find(&status.conditions, "Deleting"))
+        {
             _ if !owner.is_deleting() => line,
             progress => line.not_ready(
                 "Deleting",
-                progress.and_then(|condition| condition.message.as_deref()).unwrap_or_default(),
+                progress
+                    .and_then(|condition| condition.message.as_deref())
+                    .unwrap_or_default(),
             ),
         }
     });
-    let unowned = inventory.kubevirt_machines.iter().filter(|machine| inventory.owner(machine).is_none());
+    let unowned = inventory
+        .kubevirt_machines
+        .iter()
+        .filter(|machine| inventory.owner(machine).is_none());
     owned
-        .chain(
-            unowned.map(|machine| {
-                branch(survey, cluster, machine, Line::new("KubevirtMachine", machine.name()))
-            }),
-        )
+        .chain(unowned.map(|machine| {
+            branch(
+                survey,
+                cluster,
+                machine,
+                Line::new("KubevirtMachine", machine.name()),
+            )
+        }))
         .collect()
 }
 
@@ -60,15 +79,23 @@ pub fn is_control_plane(owner: &Machine) -> bool {
 }
 
 fn branch(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, line: Line) -> Line {
-    let domain = survey.inventory.domain(machine).map(|domain| format!("failure domain {}", domain.name));
+    let domain = survey
+        .inventory
+        .domain(machine)
+        .map(|domain| format!("failure domain {}", domain.name));
     let line = as_reported(line, machine.status.as_ref()).showing(domain);
     let place = survey.machine_place(machine);
     let site = survey.site(&place);
-    let vmi = site.iter().find_map(|infra| find(known(&infra.vmis), &place.namespace, machine.name()));
+    let vmi = site
+        .iter()
+        .find_map(|infra| find(known(&infra.vmis), &place.namespace, machine.name()));
     let vmi = vmi.filter(|vmi| owns(machine, *vmi));
-    let stored = site.iter().find_map(|infra| find(known(&infra.vms), &place.namespace, machine.name()));
-    let hostname =
-        vmi.map(|vmi| vmi.hostname()).or(stored.filter(|vm| owns(machine, *vm)).map(|vm| vm.hostname()));
+    let stored = site
+        .iter()
+        .find_map(|infra| find(known(&infra.vms), &place.namespace, machine.name()));
+    let hostname = vmi
+        .map(|vmi| vmi.hostname())
+        .or(stored.filter(|vm| owns(machine, *vm)).map(|vm| vm.hostname()));
 
     let vm = Line::new(VM, Key::new(&place.namespace, machine.name()));
     let vm = match &site {
@@ -81,7 +108,10 @@ fn branch(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, line: L
         return line;
     }
     let host = site.iter().find_map(|site| host_line(site, vmi?));
-    let server = site.ok().filter(|_| place.secret.is_some()).map(|site| format!("in {}", site.server));
+    let server = site
+        .ok()
+        .filter(|_| place.secret.is_some())
+        .map(|site| format!("in {}", site.server));
     let node =
         (has_come_up || vm.state == State::Ready).then(|| node_line(survey, cluster, machine, hostname));
     line.above([vm.showing(server).above(host).above(node)])
@@ -125,10 +155,15 @@ fn vm_line(
         Ok(vms) => vms,
         Err(error) => return line.unreadable(error),
     };
-    match (find(vms, namespace, machine.name()).filter(|vm| owns(machine, *vm)), site.other_cluster(machine))
-    {
+    match (
+        find(vms, namespace, machine.name()).filter(|vm| owns(machine, *vm)),
+        site.other_cluster(machine),
+    ) {
         (Some(vm), _) => {
-            let addresses = vmi.into_iter().flat_map(|vmi| node_addresses(vmi, None)).map(|(_, ip)| ip);
+            let addresses = vmi
+                .into_iter()
+                .flat_map(|vmi| node_addresses(vmi, None))
+                .map(|(_, ip)| ip);
             let line = vm_state(line, vm).showing(addresses);
             match (vm.label(label::DESTINATION), &site.vmis) {
                 (Some(destination), _) => line.showing([format!("delivered to {destination}")]),
@@ -154,14 +189,22 @@ fn vm_state(line: Line, vm: &VirtualMachine) -> Line {
     }
     let line = line.not_ready(state, "");
     if vm.waits_to_be_started() {
-        return line.next(format!("Run `virtctl start -n {} {}` in its cluster", vm.ns(), vm.name()));
+        return line.next(format!(
+            "Run `virtctl start -n {} {}` in its cluster",
+            vm.ns(),
+            vm.name()
+        ));
     }
     line
 }
 
 fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, hostname: Option<&str>) -> Line {
     let expected = hostname.unwrap_or(machine.name());
-    let Some(nodes) = survey.tenant(cluster).ok().and_then(|tenant| tenant.nodes.as_ref().ok()) else {
+    let Some(nodes) = survey
+        .tenant(cluster)
+        .ok()
+        .and_then(|tenant| tenant.nodes.as_ref().ok())
+    else {
         return reported_node(
             survey.inventory.owner(machine),
             expected,
@@ -171,12 +214,18 @@ fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, host
     let id = names::provider_id(machine.name());
     let by_id = nodes.iter().find(|node| provider_id(node) == Some(&id));
     let by_name = |name| find(nodes, "", name);
-    let Some(node) = by_id.or_else(|| by_name(machine.name())).or_else(|| by_name(expected)) else {
+    let Some(node) = by_id
+        .or_else(|| by_name(machine.name()))
+        .or_else(|| by_name(expected))
+    else {
         return Line::new("Node", expected).not_ready("NotRegistered", "Its kubelet has not joined").next(
             "If that lasts, read the guest's cloud-init and kubelet logs, and check its route to the endpoint",
         );
     };
-    let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.clone().unwrap_or_default());
+    let (spec, status) = (
+        node.spec.clone().unwrap_or_default(),
+        node.status.clone().unwrap_or_default(),
+    );
     let line = Line::new("Node", node.name())
         .showing(status.node_info.map(|info| info.kubelet_version))
         .showing((spec.unschedulable == Some(true)).then_some("cordoned"));
@@ -201,8 +250,14 @@ fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, host
         } else {
             "Check the kubelet in the guest"
         };
-        line.not_ready(&ready.reason.unwrap_or_default(), message).next(step)
-    } else if spec.taints.iter().flatten().any(|taint| taint.key == UNINITIALIZED) {
+        line.not_ready(&ready.reason.unwrap_or_default(), message)
+            .next(step)
+    } else if spec
+        .taints
+        .iter()
+        .flatten()
+        .any(|taint| taint.key == UNINITIALIZED)
+    {
         line.not_ready("Uninitialized", "It waits for a cloud controller manager")
             .next("Check that this cluster's CCM runs")
     } else {
@@ -212,7 +267,11 @@ fn node_line(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine, host
 
 /// Another provider's machine, of which only Cluster API's verdict can be read.
 fn reported_machine(owner: &Machine, line: Line) -> Line {
-    match owner.status.iter().find_map(|status| condition::find(&status.conditions, READY)) {
+    match owner
+        .status
+        .iter()
+        .find_map(|status| condition::find(&status.conditions, READY))
+    {
         Some(ready) => line.judged_by(ready),
         None => line.unknown("NotReported", "Cluster API has not said whether it is ready"),
     }
@@ -228,5 +287,8 @@ fn reported_node(owner: Option<&Machine>, name: &str, why_unseen: &str) -> Line 
 }
 
 pub fn provider_id(node: &Node) -> Option<&str> {
-    node.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).filter(|id| !id.is_empty())
+    node.spec
+        .as_ref()
+        .and_then(|spec| spec.provider_id.as_deref())
+        .filter(|id| !id.is_empty())
 }

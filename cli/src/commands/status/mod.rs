@@ -28,12 +28,17 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
 
 pub async fn run(session: &Session, options: &Status) -> Result<()> {
-    let (reader, key) =
-        (&session.reader, Key::new(&session.namespace, options.cluster.as_deref().unwrap_or_default()));
+    let (reader, key) = (
+        &session.reader,
+        Key::new(&session.namespace, options.cluster.as_deref().unwrap_or_default()),
+    );
     let shown = async {
         let seen = observe(reader, &key).await;
         let Some(report) = seen.with_context(|| format!("cannot read {}", reader.client.server()))? else {
-            bail!("Cluster {key} does not exist; {}", alternatives(reader, &key).await?);
+            bail!(
+                "Cluster {key} does not exist; {}",
+                alternatives(reader, &key).await?
+            );
         };
         if options.watch {
             watch(reader, &key, report, options.output).await
@@ -42,9 +47,9 @@ pub async fn run(session: &Session, options: &Status) -> Result<()> {
         }
     };
     match options.timeout {
-        Some(limit) => {
-            timeout(limit, shown).await.map_err(|_| anyhow!("Cluster {key} is not ready after {limit:?}"))?
-        }
+        Some(limit) => timeout(limit, shown)
+            .await
+            .map_err(|_| anyhow!("Cluster {key} is not ready after {limit:?}"))?,
         None => shown.await,
     }
 }
@@ -59,13 +64,18 @@ pub async fn run_for_host(
     let inventory = Inventory::read(reader, namespace.unwrap_or_default()).await;
     let inventory = inventory.with_context(|| format!("cannot read {}", reader.client.server()))?;
     let report = host::report(&Survey::take(reader, inventory, Vec::new()).await.0, host);
-    Ok(output::print(&format.map_or_else(|| Ok(report.draw()), |format| format.render(&report))?)?)
+    Ok(output::print(&format.map_or_else(
+        || Ok(report.draw()),
+        |format| format.render(&report),
+    )?)?)
 }
 
 /// `None` if there is no such Cluster.
 async fn observe(reader: &Reader, key: &Key) -> Seen<Option<Report>> {
     let all = Inventory::read(reader, &key.namespace).await?;
-    let Some(cluster) = find(&all.clusters, &key.namespace, &key.name) else { return Ok(None) };
+    let Some(cluster) = find(&all.clusters, &key.namespace, &key.name) else {
+        return Ok(None);
+    };
     let (survey, _) = Survey::take(reader, all.of_cluster(cluster), Vec::new()).await;
     Ok(Some(tree::report(&survey, cluster)))
 }
@@ -75,10 +85,12 @@ async fn alternatives(reader: &Reader, key: &Key) -> Seen<String> {
         return Ok("this is not a management cluster with Cluster API 1.11 or later".into());
     }
     let clusters = reader.list::<Cluster>(&key.namespace, "").await?;
-    Ok(match clusters.iter().map(Meta::name).collect::<Vec<_>>().join(", ") {
-        names if names.is_empty() => "the namespace has none, so name another with -n".into(),
-        names => format!("the namespace has {names}"),
-    })
+    Ok(
+        match clusters.iter().map(Meta::name).collect::<Vec<_>>().join(", ") {
+            names if names.is_empty() => "the namespace has none, so name another with -n".into(),
+            names => format!("the namespace has {names}"),
+        },
+    )
 }
 
 /// It polls, because which clusters there are to watch, and with what rights, changes as it goes.
@@ -108,9 +120,9 @@ async fn watch(reader: &Reader, key: &Key, mut report: Report, format: Option<Fo
         match seen {
             Ok(next) => report = next.with_context(|| format!("Cluster {key} was deleted"))?,
             Err(_) if previous_error == last_error => {}
-            Err(error) => {
-                output::note(&format!("warning: cannot read the management cluster; trying again: {error}"))
-            }
+            Err(error) => output::note(&format!(
+                "warning: cannot read the management cluster; trying again: {error}"
+            )),
         }
     }
 }

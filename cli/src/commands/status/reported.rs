@@ -6,7 +6,12 @@ use super::line::Line;
 use crate::read::kinds::Status;
 
 /// The provider's other conditions that are worth a sentence while they are false.
-const ASIDES: [&str; 4] = ["ServiceUpToDate", "DomainsServed", "HostEvacuated", "UserDataUpToDate"];
+const ASIDES: [&str; 4] = [
+    "ServiceUpToDate",
+    "DomainsServed",
+    "HostEvacuated",
+    "UserDataUpToDate",
+];
 
 /// What a provider, ours or the Go one, says of its object.
 pub fn as_reported(line: Line, status: Option<&Status>) -> Line {
@@ -23,10 +28,15 @@ pub fn as_reported(line: Line, status: Option<&Status>) -> Line {
             .not_ready("NotReported", "No provider has said why")
             .next("If that lasts, run `capkv doctor`, which checks that the provider runs"),
     };
-    let asides = status.conditions.iter().filter(|condition| match condition.status {
-        Truth::True => condition.kind == PAUSED,
-        Truth::False | Truth::Unknown => ASIDES.contains(&condition.kind.as_str()),
-    });
-    let messages = asides.filter_map(|condition| condition.message.as_ref()).chain([&status.failure_message]);
+    let asides = status
+        .conditions
+        .iter()
+        .filter(|condition| match condition.status {
+            Truth::True => condition.kind == PAUSED,
+            Truth::False | Truth::Unknown => ASIDES.contains(&condition.kind.as_str()),
+        });
+    let messages = asides
+        .filter_map(|condition| condition.message.as_ref())
+        .chain([&status.failure_message]);
     messages.fold(line, Line::saying)
 }

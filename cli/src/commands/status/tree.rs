@@ -20,12 +20,18 @@ pub struct Report {
 
 pub fn report(survey: &Survey, cluster: &Cluster) -> Report {
     let status = cluster.status.clone().unwrap_or_default();
-    let parts: Vec<_> =
-        [infrastructure(survey, cluster)].into_iter().chain(machines::lines(survey, cluster)).collect();
+    let parts: Vec<_> = [infrastructure(survey, cluster)]
+        .into_iter()
+        .chain(machines::lines(survey, cluster))
+        .collect();
     let awaited = parts.iter().filter(|part| holds_up(part)).count();
     let existing = survey.inventory.machines.len();
-    let workers: usize =
-        survey.inventory.pools.iter().flat_map(|pool| usize::try_from(pool.spec.replicas)).sum();
+    let workers: usize = survey
+        .inventory
+        .pools
+        .iter()
+        .flat_map(|pool| usize::try_from(pool.spec.replicas))
+        .sum();
     let wanted = match control_plane_size(survey) {
         // The replicas of a hosted control plane are Pods.
         0 => workers,
@@ -36,11 +42,15 @@ pub fn report(survey: &Survey, cluster: &Cluster) -> Report {
     let mut line = match condition::find(&status.conditions, "Available") {
         _ if cluster.is_deleting() => line.not_ready("Deleting", ""),
         Some(available) if available.status != Truth::True => line.judged_by(available),
-        None if !status.initialization.control_plane_initialized => {
-            line.not_ready("WaitingForControlPlane", "Cluster API has not seen the control plane start")
-        }
+        None if !status.initialization.control_plane_initialized => line.not_ready(
+            "WaitingForControlPlane",
+            "Cluster API has not seen the control plane start",
+        ),
         _ if existing < wanted => line
-            .not_ready("WaitingForMachines", format!("Cluster API has made {existing} of {wanted} Machines"))
+            .not_ready(
+                "WaitingForMachines",
+                format!("Cluster API has made {existing} of {wanted} Machines"),
+            )
             .next(format!(
                 "If that lasts, run `clusterctl describe cluster -n {} {}`",
                 cluster.ns(),
@@ -57,11 +67,19 @@ pub fn report(survey: &Survey, cluster: &Cluster) -> Report {
         .inventory
         .infrastructure(cluster)
         .map(|infrastructure| load_balancers::tenant(survey, cluster, infrastructure));
-    Report { ready: line.state == State::Ready, cluster: line.above(parts).above(tenant) }
+    Report {
+        ready: line.state == State::Ready,
+        cluster: line.above(parts).above(tenant),
+    }
 }
 
 fn control_plane_size(survey: &Survey) -> usize {
-    survey.inventory.machines.iter().filter(|machine| machine.label(label::CONTROL_PLANE).is_some()).count()
+    survey
+        .inventory
+        .machines
+        .iter()
+        .filter(|machine| machine.label(label::CONTROL_PLANE).is_some())
+        .count()
 }
 
 /// A VM that cannot be seen from this computer does not, since the provider vouches for it. Nor does a
@@ -77,17 +95,23 @@ fn infrastructure(survey: &Survey, cluster: &Cluster) -> Line {
     let line = Line::new("KubevirtCluster", &reference.name);
     let Some(object) = survey.inventory.infrastructure(cluster) else {
         return line
-            .not_ready("NotFound", "The Cluster's infrastructureRef names no KubevirtCluster that exists")
+            .not_ready(
+                "NotFound",
+                "The Cluster's infrastructureRef names no KubevirtCluster that exists",
+            )
             .next("Make one, or mend the reference");
     };
     let spec = &object.spec;
-    let endpoint = spec.endpoint_host().zip(spec.endpoint_port()).map(|(host, port)| {
-        if host.contains(':') {
-            format!("endpoint [{host}]:{port}")
-        } else {
-            format!("endpoint {host}:{port}")
-        }
-    });
+    let endpoint = spec
+        .endpoint_host()
+        .zip(spec.endpoint_port())
+        .map(|(host, port)| {
+            if host.contains(':') {
+                format!("endpoint [{host}]:{port}")
+            } else {
+                format!("endpoint {host}:{port}")
+            }
+        });
     as_reported(line, object.status.as_ref()).showing(endpoint)
 }
 
@@ -115,12 +139,19 @@ mod tests {
             label::CLUSTER_NAME: "c", label::TENANT_UID: tenant_uid,
             label::TENANT_SERVICE_NAMESPACE: "default", label::TENANT_SERVICE_NAME: "web",
         });
-        survey.only_site().services =
-            Ok(vec![object("n/a1", json!({ "metadata": { "labels": labels }, "status": status }))]);
+        survey.only_site().services = Ok(vec![object(
+            "n/a1",
+            json!({ "metadata": { "labels": labels }, "status": status }),
+        )]);
     }
 
     fn want_three_replicas(survey: &mut Survey) {
-        survey.inventory.clusters[0].status.as_mut().unwrap().control_plane.desired_replicas = 3;
+        survey.inventory.clusters[0]
+            .status
+            .as_mut()
+            .unwrap()
+            .control_plane
+            .desired_replicas = 3;
     }
 
     fn addressed() -> Value {
@@ -128,7 +159,10 @@ mod tests {
     }
 
     fn set_host(survey: &mut Survey, host: Seen<Option<Value>>) {
-        survey.only_site().hosts.insert("h".into(), host.map(|found| found.map(|host| object("h", host))));
+        survey
+            .only_site()
+            .hosts
+            .insert("h".into(), host.map(|found| found.map(|host| object("h", host))));
     }
 
     fn stop_vm(survey: &mut Survey, run_strategy: &str) {
@@ -154,26 +188,50 @@ mod tests {
             (|_| {}, true, "Host h  Ready"),
             (
                 |survey| {
-                    set_host(survey, Ok(Some(json!({ "status": conditions("Ready", "Unknown", "Silent") }))))
+                    set_host(
+                        survey,
+                        Ok(Some(
+                            json!({ "status": conditions("Ready", "Unknown", "Silent") }),
+                        )),
+                    )
                 },
                 true,
                 "Host h  Not ready: Silent",
             ),
-            (|survey| set_host(survey, Ok(Some(json!({})))), true, "out-of-service"),
-            (|survey| set_host(survey, Ok(None)), true, "Host h  Not ready: NotFound"),
-            (|survey| survey.only_site().hosts.clear(), true, "Host h  Unknown: NotRead"),
+            (
+                |survey| set_host(survey, Ok(Some(json!({})))),
+                true,
+                "out-of-service",
+            ),
+            (
+                |survey| set_host(survey, Ok(None)),
+                true,
+                "Host h  Not ready: NotFound",
+            ),
+            (
+                |survey| survey.only_site().hosts.clear(),
+                true,
+                "Host h  Unknown: NotRead",
+            ),
             (
                 |survey| survey.inventory.machines[0].spec.infrastructure_ref.kind = "Other".into(),
                 false,
                 "Machine m  Unknown: NotReported",
             ),
             (|survey| stop_vm(survey, "Halted"), false, "virtctl start -n n m"),
-            (|survey| stop_vm(survey, "Always"), false, "Not ready: Stopped\n│     ├─ Host"),
+            (
+                |survey| stop_vm(survey, "Always"),
+                false,
+                "Not ready: Stopped\n│     ├─ Host",
+            ),
             (
                 |survey| {
                     survey.only_site().vmis = Ok(vec![]);
-                    survey.only_site().vms.as_mut().unwrap()[0].spec.template.spec.hostname =
-                        Some("own".into());
+                    survey.only_site().vms.as_mut().unwrap()[0]
+                        .spec
+                        .template
+                        .spec
+                        .hostname = Some("own".into());
                     survey.only_tenant().nodes.as_mut().unwrap()[0].metadata.name = Some("own".into());
                 },
                 true,
@@ -198,13 +256,26 @@ mod tests {
                 "Do this",
             ),
             (
-                |survey| survey.inventory.pools.push(object("n/p", json!({ "spec": { "replicas": 3 } }))),
+                |survey| {
+                    survey
+                        .inventory
+                        .pools
+                        .push(object("n/p", json!({ "spec": { "replicas": 3 } })))
+                },
                 false,
                 "made 1 of 3 Machines",
             ),
-            (|survey| survey.only_site().vms = Ok(vec![]), false, "VirtualMachine n/m  Not ready: NotFound"),
             (
-                |survey| _ = survey.sites.insert(here(), Err(Obstacle::Unreachable("no route".into()))),
+                |survey| survey.only_site().vms = Ok(vec![]),
+                false,
+                "VirtualMachine n/m  Not ready: NotFound",
+            ),
+            (
+                |survey| {
+                    _ = survey
+                        .sites
+                        .insert(here(), Err(Obstacle::Unreachable("no route".into())))
+                },
                 true,
                 "VirtualMachine n/m  Unknown: Unreachable",
             ),
@@ -227,7 +298,11 @@ mod tests {
                 true,
                 "VirtualMachine n/m  Ready  delivered to edge",
             ),
-            (|survey| survey.only_tenant().nodes = Ok(vec![]), false, "Node m  Not ready: NotRegistered"),
+            (
+                |survey| survey.only_tenant().nodes = Ok(vec![]),
+                false,
+                "Node m  Not ready: NotRegistered",
+            ),
             (Survey::lose_tenant, false, "Node m  Unknown"),
             (
                 |survey| {
@@ -267,7 +342,10 @@ mod tests {
             change(&mut survey);
             let report = report(&survey, &survey.inventory.clusters[0]);
             let text = anstream::adapter::strip_str(&report.cluster.draw()).to_string();
-            assert!(text.contains(words) && report.ready == ready, "{words}, {ready}:\n{text}");
+            assert!(
+                text.contains(words) && report.ready == ready,
+                "{words}, {ready}:\n{text}"
+            );
         }
     }
 }

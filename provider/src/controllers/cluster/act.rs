@@ -28,7 +28,11 @@ struct SelectorChanges {
 pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
     let Scope { context, pass, .. } = *scope;
     let object = scope.object();
-    let slices = |namespace: &str| scope.infra().map(|infra| infra.connection.slices(pass, namespace));
+    let slices = |namespace: &str| {
+        scope
+            .infra()
+            .map(|infra| infra.connection.slices(pass, namespace))
+    };
     let backends_failed = |error| Failure::unless_conflict(error, backends::failed);
     match action {
         Action::AddFinalizer(patch) | Action::RecordPlacement(patch) => {
@@ -45,7 +49,11 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
         Action::SetSelector(service, only) => {
             let selector = Changes::from([(label::MACHINE_NAME.into(), only.map(Into::into))]);
             let patch = Patch::new().spec(SelectorChanges { selector });
-            scope.services()?.merge(pass, service, &patch).await.map_err(backends_failed)?;
+            scope
+                .services()?
+                .merge(pass, service, &patch)
+                .await
+                .map_err(backends_failed)?;
             tracing::info!(only, "set the API Service's selector");
             return Ok(Outcome::Changed);
         }
@@ -54,23 +62,36 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
             return patch_cluster(scope, object, &patch).await;
         }
         Action::CreateSlice(service, slice) => {
-            slices(service.ns())?.create(pass, service.ns(), slice).await.map_err(backends_failed)?;
+            slices(service.ns())?
+                .create(pass, service.ns(), slice)
+                .await
+                .map_err(backends_failed)?;
         }
         Action::UpdateSlice(old, new) => {
-            _ = slices(old.ns())?.merge(pass, old, new).await.map_err(backends_failed)?
+            _ = slices(old.ns())?
+                .merge(pass, old, new)
+                .await
+                .map_err(backends_failed)?
         }
-        Action::DeleteSlice(slice) => {
-            delete(scope.services()?.client(), *slice).await.map_err(backends_failed)?
-        }
+        Action::DeleteSlice(slice) => delete(scope.services()?.client(), *slice)
+            .await
+            .map_err(backends_failed)?,
         Action::RecordTenantUid(latest, patch) => return patch_cluster(scope, latest, patch).await,
         Action::StampMirror(mirror, uid) => {
-            scope.services()?.merge(pass, mirror, &Patch::new().label(label::TENANT_UID, *uid)).await?;
+            scope
+                .services()?
+                .merge(pass, mirror, &Patch::new().label(label::TENANT_UID, *uid))
+                .await?;
             return Ok(Outcome::Changed);
         }
         Action::DeleteService(service) => {
             let deleted = delete(scope.services()?.client(), *service).await;
             deleted.map_err(|error| problem(Reason::DeletionFailed, "delete the Service", &error))?;
-            context.tell(object, Reason::ServiceDeleted, &format!("Deleted Service {}", Key::of(*service)));
+            context.tell(
+                object,
+                Reason::ServiceDeleted,
+                &format!("Deleted Service {}", Key::of(*service)),
+            );
         }
         Action::DeleteDeployment(deployment) => {
             delete_extra(context.client, *deployment, DeleteParams::foreground()).await?
@@ -87,7 +108,9 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
             }
         }
         Action::DeleteMirror(mirror) => {
-            delete(scope.services()?.client(), *mirror).await.map_err(|error| cleanup_failed(&error))?;
+            delete(scope.services()?.client(), *mirror)
+                .await
+                .map_err(|error| cleanup_failed(&error))?;
             return Ok(Outcome::Changed);
         }
         Action::DeleteVolumes(volumes) => delete_volumes(scope, volumes).await?,
@@ -103,16 +126,32 @@ async fn patch_cluster(
     object: &KubevirtCluster,
     patch: &impl Serialize,
 ) -> Result<Outcome> {
-    scope.context.kubevirt_clusters.merge(scope.pass, object, patch).await?;
+    scope
+        .context
+        .kubevirt_clusters
+        .merge(scope.pass, object, patch)
+        .await?;
     Ok(Outcome::Changed)
 }
 
 async fn create_service(scope: &Scope<'_>, service: &Service) -> Result<Outcome> {
-    let namespace = scope.seen.infra.as_ref().map_err(Clone::clone)?.placement.namespace.as_str();
+    let namespace = scope
+        .seen
+        .infra
+        .as_ref()
+        .map_err(Clone::clone)?
+        .placement
+        .namespace
+        .as_str();
     let creation = scope.services()?.create(scope.pass, namespace, service);
     let created = scope.state.pending_creates.track(scope.object(), creation).await;
-    let created = created
-        .map_err(|error| problem(Reason::LoadBalancerProvisioningFailed, "create the Service", &error))?;
+    let created = created.map_err(|error| {
+        problem(
+            Reason::LoadBalancerProvisioningFailed,
+            "create the Service",
+            &error,
+        )
+    })?;
     scope.context.tell(
         scope.object(),
         Reason::ServiceCreated,
@@ -122,17 +161,28 @@ async fn create_service(scope: &Scope<'_>, service: &Service) -> Result<Outcome>
 }
 
 async fn delete_extra<K: Kind>(client: &Client, extra: &K, how: DeleteParams) -> Result<()> {
-    client.delete(extra, how).await.map_err(|error| cleanup_failed(&error))?;
-    tracing::info!(kind = &*K::kind(&()), name = extra.name(), "deleted an extra resource");
+    client
+        .delete(extra, how)
+        .await
+        .map_err(|error| cleanup_failed(&error))?;
+    tracing::info!(
+        kind = &*K::kind(&()),
+        name = extra.name(),
+        "deleted an extra resource"
+    );
     Ok(())
 }
 
 async fn delete_volumes(scope: &Scope<'_>, volumes: &[&DataVolume]) -> Result<()> {
     for volume in volumes {
-        delete(scope.services()?.client(), *volume).await.map_err(|error| cleanup_failed(&error))?;
+        delete(scope.services()?.client(), *volume)
+            .await
+            .map_err(|error| cleanup_failed(&error))?;
     }
     let message = format!("Deleted these DataVolumes: {}", volumes::names(volumes));
-    scope.context.tell(scope.object(), Reason::VolumesDeleted, &message);
+    scope
+        .context
+        .tell(scope.object(), Reason::VolumesDeleted, &message);
     Ok(())
 }
 

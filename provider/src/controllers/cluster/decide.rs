@@ -62,8 +62,11 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
         Stage::NeedsFinalizer => plan.actions.add_each([add_finalizer(object)]),
         Stage::Unrecorded(placement) => plan.actions.add_each([record_placement(object, placement)]),
         Stage::Creating(cluster) => {
-            let service =
-                template::build(object, cluster.name(), cluster.spec.cluster_network.api_server_port);
+            let service = template::build(
+                object,
+                cluster.name(),
+                cluster.spec.cluster_network.api_server_port,
+            );
             plan.actions.add_each([Action::CreateService(Box::new(service))]);
         }
         Stage::Serving(placement, service) => serve(object, placement, service, facts, &mut plan),
@@ -73,9 +76,13 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
         Stage::DeletingService(_, service) => {
             clean_up(seen, &stage, facts, Action::DeleteService(service), &mut plan)
         }
-        Stage::Releasing(_) => {
-            clean_up(seen, &stage, facts, Action::RemoveFinalizer(finalizer_of(object)), &mut plan)
-        }
+        Stage::Releasing(_) => clean_up(
+            seen,
+            &stage,
+            facts,
+            Action::RemoveFinalizer(finalizer_of(object)),
+            &mut plan,
+        ),
     }
     plan
 }
@@ -90,7 +97,11 @@ fn record_placement<'a>(object: &KubevirtCluster, placement: &Placement) -> Acti
     let mut patch = placement.record(object, finalizer_of(object));
     // A move or a restore gives the object a new creation time, and the first tells which volumes may be its own.
     if !is_managed(object) && object.annotation(annotation::CREATED).is_none() {
-        let created = object.metadata.creation_timestamp.as_ref().map(|time| time.0.to_string());
+        let created = object
+            .metadata
+            .creation_timestamp
+            .as_ref()
+            .map(|time| time.0.to_string());
         patch = patch.annotation(annotation::CREATED, created.as_deref());
     }
     Action::RecordPlacement(patch)
@@ -104,9 +115,9 @@ fn serve<'a>(
     plan: &mut Plan<'a>,
 ) {
     match template::edit(object, service) {
-        Ok(patch) => {
-            plan.actions.add_each(patch.map(|patch| Action::UpdateService(service, Box::new(patch))))
-        }
+        Ok(patch) => plan
+            .actions
+            .add_each(patch.map(|patch| Action::UpdateService(service, Box::new(patch)))),
         Err(verdict) => plan.findings.template = Some(verdict),
     }
     match endpoint::decide(object, service) {
@@ -131,7 +142,9 @@ fn clean_up<'a>(
     last: Action<'a>,
     plan: &mut Plan<'a>,
 ) {
-    let Some(extent) = cleanup::extent(&seen.object, stage) else { return plan.actions.add_each([last]) };
+    let Some(extent) = cleanup::extent(&seen.object, stage) else {
+        return plan.actions.add_each([last]);
+    };
     let mut cleanup = match &facts.leftovers {
         None => return,
         Some(Err(error)) => return plan.block(&Blocked::UntilRetry(cleanup::failed(error))),

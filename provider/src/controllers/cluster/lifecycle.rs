@@ -57,14 +57,20 @@ pub fn is_managed(object: &KubevirtCluster) -> bool {
 }
 
 pub fn finalizer_of(object: &KubevirtCluster) -> &'static str {
-    if is_managed(object) { finalizer::MIRRORS } else { finalizer::CLUSTER }
+    if is_managed(object) {
+        finalizer::MIRRORS
+    } else {
+        finalizer::CLUSTER
+    }
 }
 
 /// The owning Cluster's name. The label still gives it once the owner reference has been removed.
 pub fn cluster_name(object: &KubevirtCluster) -> Option<&str> {
     let believes_label = is_managed(object) || object.has_finalizer(finalizer::CLUSTER);
     let from_label = object.label(label::CLUSTER_NAME).filter(|_| believes_label);
-    capi::owner(object, "Cluster").or(from_label).filter(|name| is_object_name(name) && is_label_value(name))
+    capi::owner(object, "Cluster")
+        .or(from_label)
+        .filter(|name| is_object_name(name) && is_label_value(name))
 }
 
 /// Whether what would follow cannot be undone, or rests on an absence, which a cache cannot prove.
@@ -100,8 +106,10 @@ pub fn stage(seen: &ClusterFacts) -> Stage<'_> {
             None => when_reachable(seen, infra, cluster),
         },
     };
-    let rests =
-        matches!(stage, Stage::Steady(_) | Stage::Blocked(Blocked::UntilChange(_) | Blocked::UntilRetry(_)));
+    let rests = matches!(
+        stage,
+        Stage::Steady(_) | Stage::Blocked(Blocked::UntilChange(_) | Blocked::UntilRetry(_))
+    );
     if rests && !has_finalizer && !is_managed(object) && seen.cluster.is_some() {
         return Stage::NeedsFinalizer;
     }
@@ -140,11 +148,14 @@ fn when_reachable<'a>(seen: &'a ClusterFacts, infra: &'a Infra, cluster: &str) -
     let object = seen.object.as_ref();
     let placement = &infra.placement;
     let ours =
-        infra.service.as_deref().filter(|service| match template::ownership(service, object, cluster) {
-            Ownership::Ours => true,
-            Ownership::Unstamped => infra.selects_our_vms.unwrap_or(placement.refusal.is_none()),
-            Ownership::Foreign => false,
-        });
+        infra
+            .service
+            .as_deref()
+            .filter(|service| match template::ownership(service, object, cluster) {
+                Ownership::Ours => true,
+                Ownership::Unstamped => infra.selects_our_vms.unwrap_or(placement.refusal.is_none()),
+                Ownership::Foreign => false,
+            });
     if ours.is_none()
         && let Some(elsewhere) = placement.elsewhere(object)
     {
@@ -156,8 +167,15 @@ fn when_reachable<'a>(seen: &'a ClusterFacts, infra: &'a Infra, cluster: &str) -
         _ if is_restored_copy => Stage::Unrecorded(placement),
         Some(_) if !is_recorded => Stage::Unrecorded(placement),
         Some(service) if service.is_deleting() => {
-            let reason = if object.is_deleting() { Reason::Deleting } else { Reason::ServiceTerminating };
-            Stage::Steady(Verdict::waiting(reason, format!("Waiting for Service {} to go", Key::of(service))))
+            let reason = if object.is_deleting() {
+                Reason::Deleting
+            } else {
+                Reason::ServiceTerminating
+            };
+            Stage::Steady(Verdict::waiting(
+                reason,
+                format!("Waiting for Service {} to go", Key::of(service)),
+            ))
         }
         Some(service) if object.is_deleting() => Stage::DeletingService(placement, service),
         Some(service) => Stage::Serving(placement, service),
@@ -178,13 +196,19 @@ fn without_service<'a>(seen: &'a ClusterFacts, infra: &'a Infra, is_recorded: bo
         let key = Key::of(other);
         let message =
             format!("Service {key} exists and is not this cluster's. Remove it, or rename the Cluster");
-        return Stage::Blocked(Blocked::UntilRetry(Verdict::problem(Reason::ServiceNameConflict, message)));
+        return Stage::Blocked(Blocked::UntilRetry(Verdict::problem(
+            Reason::ServiceNameConflict,
+            message,
+        )));
     }
     match seen.cluster.as_deref() {
         None => Stage::Steady(waiting_for_owner(object)),
         Some(_) if !is_recorded => Stage::Unrecorded(&infra.placement),
         Some(cluster) if object.spec.wants_service() => Stage::Creating(cluster),
-        Some(_) => Stage::Steady(Verdict::good(Reason::ServiceNotWanted, "The Service's type is None")),
+        Some(_) => Stage::Steady(Verdict::good(
+            Reason::ServiceNotWanted,
+            "The Service's type is None",
+        )),
     }
 }
 

@@ -33,7 +33,10 @@ pub async fn reconcile(context: &Context<'_>, state: &State, key: Key, pass: Pas
     };
     let (scope, facts) = observe(context, state, &pass, &object).await?;
     let plan = decide(&scope.seen, &facts);
-    let performed = plan.actions.perform(async |action| act(&scope, action).await).await;
+    let performed = plan
+        .actions
+        .perform(async |action| act(&scope, action).await)
+        .await;
     let mut outcome = report(&scope, &plan, &performed).await?;
     if plan.is_working() && outcome != Outcome::Changed {
         outcome = outcome.max(recognise_mirrors(&scope).await?);
@@ -49,5 +52,8 @@ async fn recognise_mirrors(scope: &Scope<'_>) -> Result<Outcome> {
         Err(blocked) => return Ok(blocked.outcome()),
     };
     let actions = mirrors::recognise(&facts);
-    conclude(Outcome::Settled, &actions.perform(async |action| act(scope, action).await).await)
+    conclude(
+        Outcome::Settled,
+        &actions.perform(async |action| act(scope, action).await).await,
+    )
 }

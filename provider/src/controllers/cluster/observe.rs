@@ -37,8 +37,17 @@ pub async fn observe<'a>(
     if lifecycle::needs_live_facts(&seen) {
         (seen, infra) = look_up(context, pass, object, Source::Live).await?;
     }
-    let scope = Scope { context, state, pass, seen, infra };
-    let mut facts = Facts { is_creation_pending, ..Facts::default() };
+    let scope = Scope {
+        context,
+        state,
+        pass,
+        seen,
+        infra,
+    };
+    let mut facts = Facts {
+        is_creation_pending,
+        ..Facts::default()
+    };
     let stage = lifecycle::stage(&scope.seen);
     if let Stage::Serving(_, service) = stage {
         facts.backends = observe_backends(&scope, service).await?;
@@ -59,14 +68,24 @@ async fn look_up(
     let mut cluster = None;
     let mut found = Err(Blocked::UntilChange(lifecycle::waiting_for_owner(object)));
     if let Some(name) = lifecycle::cluster_name(object) {
-        cluster = context.clusters.read(pass, &Key::new(object.ns(), name), source.is_live()).await?;
+        cluster = context
+            .clusters
+            .read(pass, &Key::new(object.ns(), name), source.is_live())
+            .await?;
         found = look_up_infra(context, pass, object, name, source).await;
     }
     let (infra, clients) = match found {
         Ok((infra, clients)) => (Ok(infra), Some(clients)),
         Err(blocked) => (Err(blocked), None),
     };
-    Ok((ClusterFacts { object: object.clone(), cluster, infra }, clients))
+    Ok((
+        ClusterFacts {
+            object: object.clone(),
+            cluster,
+            infra,
+        },
+        clients,
+    ))
 }
 
 async fn look_up_infra(
@@ -76,7 +95,9 @@ async fn look_up_infra(
     cluster: &str,
     source: Source,
 ) -> Result<(Infra, InfraClients), Blocked> {
-    let target = context.infra(pass, object, locate_cluster(object, &object.spec)).await?;
+    let target = context
+        .infra(pass, object, locate_cluster(object, &object.spec))
+        .await?;
     let services = target.connection.services(pass, target.scope());
     require_synced(&services, pass)?;
     let place = Key::new(&target.namespace, cluster);
@@ -88,24 +109,42 @@ async fn look_up_infra(
     };
     if is_managed(object) {
         infra.has_mirrors = !services.group(pass, &place).is_empty();
-        return Ok((infra, InfraClients { connection: target.connection, services }));
+        return Ok((
+            infra,
+            InfraClients {
+                connection: target.connection,
+                services,
+            },
+        ));
     }
     if services.is_polled(pass) {
         context.warn_of_polling(pass, object, "Services");
     }
-    infra.service = find_service(pass, &services, &place, source).await.map_err(infra_unreachable)?;
+    infra.service = find_service(pass, &services, &place, source)
+        .await
+        .map_err(infra_unreachable)?;
     if let Some(service) = &infra.service
         && template::ownership(service, object, cluster) == Ownership::Unstamped
     {
         let labels = selector([(label::CLUSTER_NAME, Some(cluster))]);
-        let vms = match services.client().list::<VirtualMachine>(&place.namespace, &labels).await {
+        let vms = match services
+            .client()
+            .list::<VirtualMachine>(&place.namespace, &labels)
+            .await
+        {
             Err(error) if error.is_forbidden() => Vec::new(),
             listed => listed.map_err(infra_unreachable)?,
         };
         let is_ours = |vm: &VirtualMachine| vm.label(label::MACHINE_NAMESPACE) == Some(object.ns());
         infra.selects_our_vms = (!vms.is_empty()).then(|| vms.iter().any(is_ours));
     }
-    Ok((infra, InfraClients { connection: target.connection, services }))
+    Ok((
+        infra,
+        InfraClients {
+            connection: target.connection,
+            services,
+        },
+    ))
 }
 
 /// `place` is the infra namespace and the cluster's name.
@@ -115,8 +154,11 @@ async fn find_service(
     place: &Key,
     source: Source,
 ) -> client::Result<Option<Arc<Service>>> {
-    let read =
-        async |name: &str| services.read(pass, &Key::new(&place.namespace, name), source.is_live()).await;
+    let read = async |name: &str| {
+        services
+            .read(pass, &Key::new(&place.namespace, name), source.is_live())
+            .await
+    };
     let name = template::name(&place.name);
     let service = read(&name).await?;
     // Some clusters accept a leading digit, and there the Go provider's Service has one.
@@ -128,7 +170,9 @@ async fn find_service(
 
 async fn observe_backends(scope: &Scope<'_>, service: &Service) -> client::Result<Option<backends::Facts>> {
     let Scope { context, pass, .. } = *scope;
-    let Some(cluster) = scope.seen.cluster.as_deref() else { return Ok(None) };
+    let Some(cluster) = scope.seen.cluster.as_deref() else {
+        return Ok(None);
+    };
     let mut slices = None;
     if scope.object().annotation(annotation::REMOTE_BACKENDS).is_some() {
         let cache = scope.infra()?.connection.slices(pass, service.ns());

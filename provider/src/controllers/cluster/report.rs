@@ -64,15 +64,25 @@ fn notify(scope: &Scope<'_>, notice: &Verdict) {
     if notice.is_good() {
         notice.tell(events, scope.object());
     } else {
-        events.warn_once(scope.pass, scope.object(), notice.reason.as_str(), &notice.message);
+        events.warn_once(
+            scope.pass,
+            scope.object(),
+            notice.reason.as_str(),
+            &notice.message,
+        );
     }
 }
 
 async fn tell(scope: &Scope<'_>, findings: &Findings) -> Result<()> {
     let object = scope.object();
-    let Some(status) = status::status(object, findings, Timestamp::now()) else { return Ok(()) };
+    let Some(status) = status::status(object, findings, Timestamp::now()) else {
+        return Ok(());
+    };
     write_status(scope, &status).await?;
-    let before = object.status.as_ref().map_or(&[][..], |status| &status.conditions);
+    let before = object
+        .status
+        .as_ref()
+        .map_or(&[][..], |status| &status.conditions);
     let ready = Verdict::summary(&findings.service);
     for (kind, verdict) in std::iter::once((READY, &ready)).chain(findings.transient()) {
         verdict.announce(kind, &scope.context.events, object, before);
@@ -82,7 +92,11 @@ async fn tell(scope: &Scope<'_>, findings: &Findings) -> Result<()> {
 
 async fn write_status(scope: &Scope<'_>, status: &KubevirtClusterStatus) -> Result<()> {
     if scope.object().status.as_ref() != Some(status) {
-        scope.context.kubevirt_clusters.merge_status(scope.pass, scope.object(), status).await?;
+        scope
+            .context
+            .kubevirt_clusters
+            .merge_status(scope.pass, scope.object(), status)
+            .await?;
     }
     Ok(())
 }

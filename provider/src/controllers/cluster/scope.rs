@@ -57,7 +57,9 @@ impl Scope<'_> {
     }
 
     pub fn infra(&self) -> Result<&InfraClients> {
-        self.infra.as_ref().ok_or_else(|| Error::other("the infra cluster was not observed"))
+        self.infra
+            .as_ref()
+            .ok_or_else(|| Error::other("the infra cluster was not observed"))
     }
 
     pub fn services(&self) -> Result<&Cache<Service>> {

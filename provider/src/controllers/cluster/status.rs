@@ -43,25 +43,42 @@ pub fn status(
     });
     status.failure_domains = Some(domains.collect()).filter(|domains: &Vec<_>| !domains.is_empty());
     if status.ready || service.is_good() {
-        status.initialization = Some(Initialization { provisioned: Some(true) });
+        status.initialization = Some(Initialization {
+            provisioned: Some(true),
+        });
     }
     status.ready = service.is_good();
     status.observed_generation = object.metadata.generation;
 
-    let mut fresh =
-        vec![Verdict::summary([service]).condition(READY), service.condition("LoadBalancerAvailable")];
-    fresh.extend(findings.transient().map(|(kind, verdict)| verdict.condition(kind)));
+    let mut fresh = vec![
+        Verdict::summary([service]).condition(READY),
+        service.condition("LoadBalancerAvailable"),
+    ];
+    fresh.extend(
+        findings
+            .transient()
+            .map(|(kind, verdict)| verdict.condition(kind)),
+    );
     fresh.push(pause::condition(false));
     let transient = [UP_TO_DATE, DOMAINS_SERVED];
-    status.conditions =
-        condition::merge_transient(&status.conditions, fresh, &transient, object.metadata.generation, now);
+    status.conditions = condition::merge_transient(
+        &status.conditions,
+        fresh,
+        &transient,
+        object.metadata.generation,
+        now,
+    );
     Some(status)
 }
 
 /// Nothing else in the status changes.
 pub fn paused(object: &KubevirtCluster, now: Timestamp) -> KubevirtClusterStatus {
     let mut status = object.status.clone().unwrap_or_default();
-    status.conditions =
-        condition::merge(&status.conditions, [pause::condition(true)], object.metadata.generation, now);
+    status.conditions = condition::merge(
+        &status.conditions,
+        [pause::condition(true)],
+        object.metadata.generation,
+        now,
+    );
     status
 }

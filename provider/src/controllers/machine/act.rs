@@ -40,7 +40,10 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
         Action::CreateVm(vm) => return create_vm(scope, vm).await,
         Action::SetProviderId(patch) => {
             let outcome = scope.patch_machine(patch).await?;
-            metrics::provisioned(machine, scope.seen.owner.as_deref().is_some_and(Machine::is_control_plane));
+            metrics::provisioned(
+                machine,
+                scope.seen.owner.as_deref().is_some_and(Machine::is_control_plane),
+            );
             return Ok(outcome);
         }
         Action::SetNodeProviderId(node) => return set_node_provider_id(scope, node).await,
@@ -58,7 +61,11 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
                 "The Machine no longer needs replacing",
             );
         }
-        Action::Evacuate { action, subjects, verdict } => {
+        Action::Evacuate {
+            action,
+            subjects,
+            verdict,
+        } => {
             return evacuation::act::act(scope, action, subjects, verdict.as_ref()).await;
         }
         Action::OwnClaim(claim) => network::act::own_claim(scope, claim).await?,
@@ -68,20 +75,34 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
         Action::DeleteVm(vm) => stop(scope, *vm).await?,
         Action::DeleteVmi(vmi) => stop(scope, *vmi).await?,
         Action::DeleteOrphanVm(vm) => {
-            scope.infra_client()?.delete(*vm, DeleteParams::background()).await?;
-            tracing::warn!(vm = Key::of(*vm).to_string(), "deleted a VM whose machine has gone");
+            scope
+                .infra_client()?
+                .delete(*vm, DeleteParams::background())
+                .await?;
+            tracing::warn!(
+                vm = Key::of(*vm).to_string(),
+                "deleted a VM whose machine has gone"
+            );
         }
         Action::DeleteSecret(secret) => {
-            let deleted = scope.infra_client()?.delete(*secret, DeleteParams::default()).await;
+            let deleted = scope
+                .infra_client()?
+                .delete(*secret, DeleteParams::default())
+                .await;
             deleted.map_err(|error| deletion_failed("the VM's Secrets", &error))?;
         }
         Action::ReleaseClaim(claim) => network::act::release_claim(scope, claim).await?,
         Action::RemoveFinalizer(placement) => {
-            scope.state.recent.note_release(machine, (*placement).clone(), scope.infra()?.clone());
+            scope
+                .state
+                .recent
+                .note_release(machine, (*placement).clone(), scope.infra()?.clone());
             remove_finalizer(scope).await?;
         }
         Action::Abandon => {
-            scope.context.warn(machine, Reason::Abandoned, "Left the VM, which could not be seen");
+            scope
+                .context
+                .warn(machine, Reason::Abandoned, "Left the VM, which could not be seen");
             remove_finalizer(scope).await?;
         }
     }
@@ -94,7 +115,11 @@ async fn create_vm(scope: &Scope<'_>, vm: &NewObject<Map<String, Value>>) -> Res
     let key = Key::new(scope.namespace()?, machine.name());
     match scope.track(vms.create(scope.pass, &key.namespace, vm)).await {
         Ok(_) => {
-            scope.context.tell(machine, Reason::VMCreated, &format!("Created VirtualMachine {key}"));
+            scope.context.tell(
+                machine,
+                Reason::VMCreated,
+                &format!("Created VirtualMachine {key}"),
+            );
             Ok(Outcome::Changed)
         }
         Err(error) if error.is_conflict() => {
@@ -114,13 +139,19 @@ async fn create_vm(scope: &Scope<'_>, vm: &NewObject<Map<String, Value>>) -> Res
 /// No failure here holds up the status, since a tenant may answer whatever it likes.
 async fn set_node_provider_id(scope: &Scope<'_>, node: &Node) -> Result<Outcome> {
     let machine = scope.machine();
-    let spec =
-        NodeSpecPatch { provider_id: Some(names::provider_id(machine.name())), ..NodeSpecPatch::default() };
+    let spec = NodeSpecPatch {
+        provider_id: Some(names::provider_id(machine.name())),
+        ..NodeSpecPatch::default()
+    };
     let patch = Patch::new().spec(spec);
     let name = node.name();
     match with_tenant_timeout(scope.tenant()?.nodes.merge(scope.pass, node, &patch)).await {
         Ok(_) => {
-            scope.context.tell(machine, Reason::NodeUpdated, &format!("Set the provider ID of Node {name}"));
+            scope.context.tell(
+                machine,
+                Reason::NodeUpdated,
+                &format!("Set the provider ID of Node {name}"),
+            );
             Ok(Outcome::Changed)
         }
         Err(error) if error.is_conflict() => Err(Failure::Deferred(node::verdict(machine, Some(node)))),
@@ -156,14 +187,23 @@ async fn mark_for_replacement(scope: &Scope<'_>, owner: &Machine, value: Option<
 
 /// Deletes a VM or its instance.
 async fn stop(scope: &Scope<'_>, object: &impl Kind) -> Result<()> {
-    let deleted = scope.infra_client()?.delete(object, DeleteParams::background()).await;
+    let deleted = scope
+        .infra_client()?
+        .delete(object, DeleteParams::background())
+        .await;
     deleted.map_err(|error| deletion_failed("the VM", &error))?;
-    scope.context.tell(scope.machine(), Reason::VMDeleted, "Asked KubeVirt to delete the VM");
+    scope.context.tell(
+        scope.machine(),
+        Reason::VMDeleted,
+        "Asked KubeVirt to delete the VM",
+    );
     Ok(())
 }
 
 async fn remove_finalizer(scope: &Scope<'_>) -> Result<()> {
-    scope.patch_machine(&Patch::new().remove_finalizer(scope.machine(), finalizer::MACHINE)).await?;
+    scope
+        .patch_machine(&Patch::new().remove_finalizer(scope.machine(), finalizer::MACHINE))
+        .await?;
     tracing::info!("removed the finalizer");
     Ok(())
 }

@@ -33,24 +33,42 @@ pub fn decide<'a>(
 ) -> Result<(), Blocked> {
     let machine = seen.machine.as_ref();
     let user_data = UserData::new(machine.ns(), new.bootstrap_secret, &new.placement.namespace);
-    let vm = spec::build(machine, new.owner, seen.domain(), &user_data.target.name, facts.has_hostname_rival)
-        .map_err(|cause| {
-            Blocked::UntilChange(Verdict::problem(
-                Reason::InvalidVMTemplate,
-                format!("Cannot make a VM: {cause}"),
-            ))
-        })?;
+    let vm = spec::build(
+        machine,
+        new.owner,
+        seen.domain(),
+        &user_data.target.name,
+        facts.has_hostname_rival,
+    )
+    .map_err(|cause| {
+        Blocked::UntilChange(Verdict::problem(
+            Reason::InvalidVMTemplate,
+            format!("Cannot make a VM: {cause}"),
+        ))
+    })?;
     if yields_to_namesake(machine.ns(), &facts.neighbours) {
         let message = format!(
             "Namespace {} has VMs of another cluster named {}. Use another name or infra namespace",
             new.placement.namespace, new.owner.spec.cluster_name
         );
-        return Err(Blocked::UntilRetry(Verdict::problem(Reason::ClusterNameConflict, message)));
+        return Err(Blocked::UntilRetry(Verdict::problem(
+            Reason::ClusterNameConflict,
+            message,
+        )));
     }
     if let Some(network) = &facts.network {
-        network::decide(machine, new, &vm, network.as_ref().map_err(Clone::clone)?, actions)?;
+        network::decide(
+            machine,
+            new,
+            &vm,
+            network.as_ref().map_err(Clone::clone)?,
+            actions,
+        )?;
     }
-    actions.push(Action::WriteUserData { user_data, is_unused: facts.is_user_data_unused });
+    actions.push(Action::WriteUserData {
+        user_data,
+        is_unused: facts.is_user_data_unused,
+    });
     actions.push(Action::CreateVm(Box::new(vm.object)));
     Ok(())
 }
@@ -68,9 +86,14 @@ mod tests {
 
     #[test]
     fn of_two_namesakes_only_one_adds_vms() {
-        for (neighbours, yields) in
-            [("", false), ("b", false), ("a", true), ("c", true), ("a b", true), ("b c", false)]
-        {
+        for (neighbours, yields) in [
+            ("", false),
+            ("b", false),
+            ("a", true),
+            ("c", true),
+            ("a b", true),
+            ("b c", false),
+        ] {
             let neighbours = neighbours.split_whitespace().map(String::from).collect();
             assert_eq!(yields_to_namesake("b", &neighbours), yields, "{neighbours:?}");
         }

@@ -37,7 +37,10 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts) -> Plan<'a> {
         Stage::Blocked(blocked) => plan.block(&blocked),
         Stage::Steady(verdict) => plan.findings.vm = Some(verdict),
         Stage::Unrecorded(patch) => {
-            let left_by_go = facts.found_user_data.as_ref().filter(|secret| user_data::is_unstamped(secret));
+            let left_by_go = facts
+                .found_user_data
+                .as_ref()
+                .filter(|secret| user_data::is_unstamped(secret));
             steps.extend(left_by_go.map(Action::AdoptUserData));
             steps.push(Action::RecordPlacement(patch));
         }
@@ -53,9 +56,13 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts) -> Plan<'a> {
             plan.findings.vm = Some(Verdict::postponed());
         }
         Stage::Stopping => steps.extend(deletion::stop(seen)),
-        Stage::Releasing(placement) => {
-            release(seen, facts, Action::RemoveFinalizer(placement), &mut steps, &mut plan)
-        }
+        Stage::Releasing(placement) => release(
+            seen,
+            facts,
+            Action::RemoveFinalizer(placement),
+            &mut steps,
+            &mut plan,
+        ),
         Stage::Abandoning => release(seen, facts, Action::Abandon, &mut steps, &mut plan),
     }
     plan.actions.add_in_order(steps);
@@ -86,7 +93,9 @@ fn set_provider_id<'a>(seen: &MachineFacts, startup: &Startup) -> Action<'a> {
     if let Some(check) = &startup.check {
         patch = patch.annotation(annotation::BOOTSTRAP_CHECK, check.reason.as_str());
     }
-    Action::SetProviderId(patch.spec(ProviderId { provider_id: names::provider_id(seen.machine.name()) }))
+    Action::SetProviderId(patch.spec(ProviderId {
+        provider_id: names::provider_id(seen.machine.name()),
+    }))
 }
 
 /// The finalizer goes `last`, and only once the leftovers have been seen.
@@ -101,7 +110,10 @@ fn release<'a>(
         None => {}
         Some(Err(error)) => {
             let message = format!("Cannot delete the VM's Secrets or release its addresses: {error}");
-            plan.block(&Blocked::UntilRetry(Verdict::problem(Reason::DeletionFailed, message)));
+            plan.block(&Blocked::UntilRetry(Verdict::problem(
+                Reason::DeletionFailed,
+                message,
+            )));
         }
         Some(Ok(leftovers)) => {
             steps.extend(deletion::clean_up(seen, leftovers));

@@ -23,7 +23,9 @@ pub struct Leftovers {
 
 /// Deletes the VM or, if that has gone without it, its instance.
 pub fn stop(seen: &MachineFacts) -> Option<Action<'_>> {
-    seen.our_vm().map(Action::DeleteVm).or_else(|| seen.our_vmi().map(Action::DeleteVmi))
+    seen.our_vm()
+        .map(Action::DeleteVm)
+        .or_else(|| seen.our_vmi().map(Action::DeleteVmi))
 }
 
 pub fn clean_up<'a>(seen: &MachineFacts, leftovers: &'a Leftovers) -> Vec<Action<'a>> {
@@ -45,14 +47,19 @@ pub fn clean_up<'a>(seen: &MachineFacts, leftovers: &'a Leftovers) -> Vec<Action
             actions.push(Action::AdoptUserData(secret));
         }
     }
-    let claims = leftovers.claims.iter().filter(|claim| is_held_for(claim, machine));
+    let claims = leftovers
+        .claims
+        .iter()
+        .filter(|claim| is_held_for(claim, machine));
     actions.extend(claims.map(Action::ReleaseClaim));
     actions
 }
 
 /// A VM that has lost its ownership labels is left alone, and still needs its Secrets.
 fn is_needed_by_disowned_vm(seen: &MachineFacts, leftovers: &Leftovers) -> bool {
-    let Some(vm) = seen.infra.as_ref().ok().and_then(|infra| infra.vm.as_deref()) else { return false };
+    let Some(vm) = seen.infra.as_ref().ok().and_then(|infra| infra.vm.as_deref()) else {
+        return false;
+    };
     let recorded = user_data::recorded_name(&seen.machine);
     vm.user_data_secret() == recorded.or(leftovers.user_data.as_ref().map(Meta::name))
 }

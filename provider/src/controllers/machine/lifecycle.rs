@@ -148,8 +148,9 @@ fn without_vm<'a>(seen: &'a MachineFacts, infra: &'a Infra) -> Stage<'a> {
         Err(verdict) => return Stage::Steady(verdict),
     };
     let user_data = names::user_data_secret(new.bootstrap_secret);
-    let has_domain =
-        failure_domain::record(seen.domain()).iter().all(|(key, value)| machine.annotation(key) == *value);
+    let has_domain = failure_domain::record(seen.domain())
+        .iter()
+        .all(|(key, value)| machine.annotation(key) == *value);
     let has_secrets = machine.annotation(annotation::USER_DATA_SECRET) == Some(&user_data)
         && (machine.annotation(annotation::NETWORK_DATA_SECRET).is_some()
             || !machine.spec.has_network_data());
@@ -163,9 +164,16 @@ fn without_vm<'a>(seen: &'a MachineFacts, infra: &'a Infra) -> Stage<'a> {
 /// The error says what is still missing, or what forbids the VM.
 fn new_machine<'a>(seen: &'a MachineFacts, placement: &'a Placement) -> Result<NewMachine<'a>, Verdict> {
     let Some(owner) = seen.owner.as_deref() else {
-        return Err(Verdict::waiting(Reason::WaitingForMachine, "Waiting for a Machine to own this one"));
+        return Err(Verdict::waiting(
+            Reason::WaitingForMachine,
+            "Waiting for a Machine to own this one",
+        ));
     };
-    let progress = seen.cluster.as_deref().map(Cluster::initialization).unwrap_or_default();
+    let progress = seen
+        .cluster
+        .as_deref()
+        .map(Cluster::initialization)
+        .unwrap_or_default();
     let lacks_domains = seen.parent.is_none()
         && !owner.spec.failure_domain.is_empty()
         && seen
@@ -179,20 +187,38 @@ fn new_machine<'a>(seen: &'a MachineFacts, placement: &'a Placement) -> Result<N
     {
         return Err(obstacle);
     }
-    let bootstrap_secret = owner.spec.bootstrap.data_secret_name.as_deref().unwrap_or_default();
+    let bootstrap_secret = owner
+        .spec
+        .bootstrap
+        .data_secret_name
+        .as_deref()
+        .unwrap_or_default();
     if bootstrap_secret.is_empty() {
-        return Err(if progress.control_plane_initialized || owner.is_control_plane() {
-            Verdict::waiting(Reason::WaitingForBootstrapData, "Waiting for the Machine's bootstrap data")
-        } else {
-            Verdict::waiting(
-                Reason::WaitingForControlPlaneAvailable,
-                "Waiting for the control plane to start",
-            )
-        });
+        return Err(
+            if progress.control_plane_initialized || owner.is_control_plane() {
+                Verdict::waiting(
+                    Reason::WaitingForBootstrapData,
+                    "Waiting for the Machine's bootstrap data",
+                )
+            } else {
+                Verdict::waiting(
+                    Reason::WaitingForControlPlaneAvailable,
+                    "Waiting for the control plane to start",
+                )
+            },
+        );
     }
-    match placement.refusal.clone().or_else(|| namespace_conflict(seen, placement)) {
+    match placement
+        .refusal
+        .clone()
+        .or_else(|| namespace_conflict(seen, placement))
+    {
         Some(refusal) => Err(refusal),
-        None => Ok(NewMachine { placement, owner, bootstrap_secret }),
+        None => Ok(NewMachine {
+            placement,
+            owner,
+            bootstrap_secret,
+        }),
     }
 }
 
@@ -223,7 +249,12 @@ fn with_vm<'a>(seen: &MachineFacts, startup: &Startup, infra: &Infra, vm: &Virtu
         };
     }
     let Some(vmi) = seen.our_vmi().filter(|vmi| vmi.is_ready() && !vm.is_deleting()) else {
-        return Stage::Steady(readiness::why_not_ready(vm, seen.our_vmi(), &infra.data_volumes, last_error));
+        return Stage::Steady(readiness::why_not_ready(
+            vm,
+            seen.our_vmi(),
+            &infra.data_volumes,
+            last_error,
+        ));
     };
     if !seen.machine.is_provisioned() {
         if addresses::node_addresses(vmi, None).is_empty() {
@@ -245,8 +276,9 @@ fn is_recorded(seen: &MachineFacts, placement: &Placement) -> bool {
 
 fn record(seen: &MachineFacts, placement: &Placement, user_data: Option<&str>) -> Patch {
     let machine = seen.machine.as_ref();
-    let mut patch =
-        placement.record(machine, finalizer::MACHINE).annotation(annotation::USER_DATA_SECRET, user_data);
+    let mut patch = placement
+        .record(machine, finalizer::MACHINE)
+        .annotation(annotation::USER_DATA_SECRET, user_data);
     // A VM that exists was not made for the domain that the Machine names now.
     if seen.our_vm().is_none() {
         for (key, value) in failure_domain::record(seen.domain()) {

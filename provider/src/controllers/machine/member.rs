@@ -39,12 +39,20 @@ fn first_instance<'a>(seen: &'a MachineFacts, control_plane: &ControlPlane) -> O
     if has_lost_disk(seen) {
         return Some(GONE);
     }
-    let vmi = seen.our_vmi().filter(|vmi| vmi.is_running() && control_plane.tenant != Visibility::Loading)?;
-    let silent = control_plane.member(seen.machine.name()).filter(|member| !control_plane.answers(member));
+    let vmi = seen
+        .our_vmi()
+        .filter(|vmi| vmi.is_running() && control_plane.tenant != Visibility::Loading)?;
+    let silent = control_plane
+        .member(seen.machine.name())
+        .filter(|member| !control_plane.answers(member));
     let joined_at = silent.and_then(|member| member.node.as_ref()?.metadata.creation_timestamp.as_ref());
     let is_younger_than_node =
         joined_at.is_some_and(|time| Some(time) < vmi.metadata.creation_timestamp.as_ref());
-    Some(if is_younger_than_node { GONE } else { vmi.unique_id() })
+    Some(if is_younger_than_node {
+        GONE
+    } else {
+        vmi.unique_id()
+    })
 }
 
 /// The guest's first address on the pod network, or a later one at which it is known to work.
@@ -54,7 +62,10 @@ fn working_address(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<
         |address: &IpAddr| recorded_address(seen).is_none_or(|old| old.is_ipv6() == address.is_ipv6());
     let answers_unlisted =
         control_plane.lists_no_member() && control_plane.quorum(seen.machine.name()).answers;
-    let listed = addresses.iter().copied().find(|address| control_plane.api_servers.contains(address));
+    let listed = addresses
+        .iter()
+        .copied()
+        .find(|address| control_plane.api_servers.contains(address));
     let first = addresses.into_iter().find(is_same_family);
     listed.or(first.filter(|_| recorded_address(seen).is_none() || answers_unlisted))
 }
@@ -76,7 +87,9 @@ pub struct VmGuard {
 /// The patch that keeps KubeVirt from starting the VM blank, or that allows it again. It holds while the
 /// provider is down, and changes nothing for the instance that runs.
 pub fn guard(seen: &MachineFacts) -> Option<Patch<VmGuard>> {
-    let vm = seen.our_vm().filter(|vm| !vm.is_deleting() && !seen.is_delivered())?;
+    let vm = seen
+        .our_vm()
+        .filter(|vm| !vm.is_deleting() && !seen.is_delivered())?;
     let stated = vm.annotation(annotation::STATED_RUN_STRATEGY);
     let has_run = seen.machine.annotation(annotation::MEMBER_INSTANCE).is_some();
     let (strategy, stated, next_role) = match (fragile_vm(seen), stated) {
@@ -88,8 +101,16 @@ pub fn guard(seen: &MachineFacts) -> Option<Patch<VmGuard>> {
         (None, None) => return None,
     };
     let template = Patch::new().label(label::ROLE, next_role);
-    let spec = VmGuard { run_strategy: strategy.into(), running: (), template };
-    Some(Patch::new().annotation(annotation::STATED_RUN_STRATEGY, stated).spec(spec))
+    let spec = VmGuard {
+        run_strategy: strategy.into(),
+        running: (),
+        template,
+    };
+    Some(
+        Patch::new()
+            .annotation(annotation::STATED_RUN_STRATEGY, stated)
+            .spec(spec),
+    )
 }
 
 /// A member that cannot be one again.
@@ -101,28 +122,54 @@ pub struct Loss {
 }
 
 pub fn loss(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<Loss> {
-    if has_lost_disk(seen) { Some(lost_disk(seen, control_plane)) } else { lost_address(seen, control_plane) }
+    if has_lost_disk(seen) {
+        Some(lost_disk(seen, control_plane))
+    } else {
+        lost_address(seen, control_plane)
+    }
 }
 
 fn lost_disk(seen: &MachineFacts, control_plane: &ControlPlane) -> Loss {
-    let others: Vec<&Member> =
-        control_plane.members.iter().filter(|member| member.name() != seen.machine.name()).collect();
-    let intact =
-        |members: &[&Member]| members.iter().filter(|member| member.vm_state() != VmState::DiskLost).count();
-    let is_founded =
-        seen.cluster.as_ref().is_some_and(|cluster| cluster.initialization().control_plane_initialized)
-            || seen.parent.as_ref().is_some_and(|parent| parent.annotation(annotation::TENANT_UID).is_some());
+    let others: Vec<&Member> = control_plane
+        .members
+        .iter()
+        .filter(|member| member.name() != seen.machine.name())
+        .collect();
+    let intact = |members: &[&Member]| {
+        members
+            .iter()
+            .filter(|member| member.vm_state() != VmState::DiskLost)
+            .count()
+    };
+    let is_founded = seen
+        .cluster
+        .as_ref()
+        .is_some_and(|cluster| cluster.initialization().control_plane_initialized)
+        || seen
+            .parent
+            .as_ref()
+            .is_some_and(|parent| parent.annotation(annotation::TENANT_UID).is_some());
     // After a move or a restore no Machine shows its Node, until the tenant answers.
-    let lacks_status = is_founded && !control_plane.members.iter().any(|member| member.owner.has_joined());
-    let joined: Vec<_> =
-        others.iter().copied().filter(|member| member.owner.has_joined() || lacks_status).collect();
+    let lacks_status = is_founded
+        && !control_plane
+            .members
+            .iter()
+            .any(|member| member.owner.has_joined());
+    let joined: Vec<_> = others
+        .iter()
+        .copied()
+        .filter(|member| member.owner.has_joined() || lacks_status)
+        .collect();
     let may_be_replaced = if lacks_status || seen.owner.as_ref().is_some_and(|owner| owner.has_joined()) {
         intact(&joined) * 2 > joined.len() + 1
     } else {
         intact(&others) > 0 || !is_founded
     };
     let outlook = if may_be_replaced {
-        format!("A MachineHealthCheck replaces its Machine; without one, run `{}`", delete_command(seen))
+        format!(
+            "A MachineHealthCheck replaces its Machine; without one, run `{}`",
+            delete_command(seen)
+        )
     } else if intact(&joined) > 0 {
         "Too few members are left for etcd's quorum. Recover etcd from one of them, or from a snapshot".into()
     } else {
@@ -135,20 +182,33 @@ fn lost_disk(seen: &MachineFacts, control_plane: &ControlPlane) -> Loss {
     let message = format!(
         "The VM has stopped once, which wiped its disk, and it is kept off the API address. {outlook}"
     );
-    Loss { verdict: Verdict::problem(Reason::DiskLost, message), may_be_replaced }
+    Loss {
+        verdict: Verdict::problem(Reason::DiskLost, message),
+        may_be_replaced,
+    }
 }
 
 fn lost_address(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<Loss> {
-    let (old, vmi) = (recorded_address(seen)?, seen.our_vmi().filter(|vmi| vmi.is_ready())?);
+    let (old, vmi) = (
+        recorded_address(seen)?,
+        seen.our_vmi().filter(|vmi| vmi.is_ready())?,
+    );
     let addresses = pod_addresses(vmi);
-    let new = addresses.iter().find(|new| new.is_ipv6() == old.is_ipv6() && !addresses.contains(&old))?;
+    let new = addresses
+        .iter()
+        .find(|new| new.is_ipv6() == old.is_ipv6() && !addresses.contains(&old))?;
     let quorum = control_plane.quorum(seen.machine.name());
-    let is_excused = seen.guest().is_some_and(|guest| guest.keeps_address_on_restart || guest.may_lose_data);
+    let is_excused = seen
+        .guest()
+        .is_some_and(|guest| guest.keeps_address_on_restart || guest.may_lose_data);
     if is_excused || quorum.answers {
         return None;
     }
     let outlook = if quorum.can_spare() {
-        format!("A MachineHealthCheck replaces its Machine; without one, run `{}`", delete_command(seen))
+        format!(
+            "A MachineHealthCheck replaces its Machine; without one, run `{}`",
+            delete_command(seen)
+        )
     } else {
         "The other members are not known to hold the quorum, so it is not replaced. Its disk is kept".into()
     };
@@ -164,7 +224,8 @@ fn lost_address(seen: &MachineFacts, control_plane: &ControlPlane) -> Option<Los
 
 /// A warning about how the VM is made, if there is one to give.
 pub fn warning(seen: &MachineFacts) -> Option<Verdict> {
-    seen.our_vmi().filter(|vmi| vmi.is_masqueraded() && vmi.spec.networks.len() == 1)?;
+    seen.our_vmi()
+        .filter(|vmi| vmi.is_masqueraded() && vmi.spec.networks.len() == 1)?;
     let message = "With the masquerade binding every guest has the same private address, which a control plane \
                    would advertise to Pods and to other members. Use a template with the bridge binding";
     Some(Verdict::problem(Reason::BehindMasquerade, message))
@@ -211,15 +272,27 @@ mod tests {
             (&["a", "b", "c"][..], None),
             (&["persistent-crashed", "b", "c"], None),
             (&["crashed", "b", "c"], Some((true, "replaces its Machine"))),
-            (&["wiped", "b", "c", "booting"], Some((true, "replaces its Machine"))),
+            (
+                &["wiped", "b", "c", "booting"],
+                Some((true, "replaces its Machine")),
+            ),
             (&["crashed-booting", "b"], Some((true, "replaces its Machine"))),
             (&["crashed", "wiped", "c"], Some((false, "Too few members"))),
             (&["crashed", "b"], Some((false, "Too few members"))),
             (&["crashed", "booting"], Some((false, "data is gone"))),
-            (&["crashed-booting", "wiped-booting", "booting"], Some((false, "Too few members"))),
+            (
+                &["crashed-booting", "wiped-booting", "booting"],
+                Some((false, "Too few members")),
+            ),
             (&["crashed"], Some((false, "data is gone"))),
-            (&["persistent-readdressed", "b", "c"], Some((true, "from 198.51.100.1"))),
-            (&["persistent-readdressed", "hung", "c"], Some((false, "disk is kept"))),
+            (
+                &["persistent-readdressed", "b", "c"],
+                Some((true, "from 198.51.100.1")),
+            ),
+            (
+                &["persistent-readdressed", "hung", "c"],
+                Some((false, "disk is kept")),
+            ),
         ] {
             let control_plane = control_plane(names);
             let loss = loss(control_plane.members[0].seen.as_ref().unwrap(), &control_plane);
@@ -229,7 +302,8 @@ mod tests {
                 "{names:?}"
             );
             assert!(
-                loss.zip(expected).is_none_or(|(loss, (_, words))| loss.verdict.message.contains(words)),
+                loss.zip(expected)
+                    .is_none_or(|(loss, (_, words))| loss.verdict.message.contains(words)),
                 "{names:?}"
             );
         }

@@ -10,7 +10,10 @@ use parking_lot::Mutex;
 use crate::status::{Severity, Verdict};
 
 static MACHINES: LazyLock<Gauges> = LazyLock::new(|| {
-    Gauges::new("machines", "KubevirtMachines, by the state and reason of their Ready condition")
+    Gauges::new(
+        "machines",
+        "KubevirtMachines, by the state and reason of their Ready condition",
+    )
 });
 static PROVISIONING: LazyLock<Durations> = LazyLock::new(|| {
     Durations::long(
@@ -34,13 +37,31 @@ impl MachineGauge {
         });
         *self.0.lock() = Some(MACHINES.count(&[
             ("state", state),
-            ("reason", ready.map_or("Paused", |verdict| verdict.reason.as_str())),
+            (
+                "reason",
+                ready.map_or("Paused", |verdict| verdict.reason.as_str()),
+            ),
         ]));
     }
 }
 
 pub fn provisioned(machine: &KubevirtMachine, is_control_plane: bool) {
-    let Some(created) = &machine.metadata.creation_timestamp else { return };
-    let role = ("role", if is_control_plane { "control-plane" } else { "worker" });
-    PROVISIONING.observe(&[role], Timestamp::now().duration_since(created.0).try_into().unwrap_or_default());
+    let Some(created) = &machine.metadata.creation_timestamp else {
+        return;
+    };
+    let role = (
+        "role",
+        if is_control_plane {
+            "control-plane"
+        } else {
+            "worker"
+        },
+    );
+    PROVISIONING.observe(
+        &[role],
+        Timestamp::now()
+            .duration_since(created.0)
+            .try_into()
+            .unwrap_or_default(),
+    );
 }

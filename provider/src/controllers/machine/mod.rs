@@ -45,6 +45,9 @@ pub async fn reconcile(context: &Context<'_>, state: &State, key: Key, pass: Pas
     }
     let (scope, facts) = observe(context, state, &pass, &machine).await?;
     let plan = decide(&scope.seen, &facts);
-    let performed = plan.actions.perform(async |action| act(&scope, action).await).await;
+    let performed = plan
+        .actions
+        .perform(async |action| act(&scope, action).await)
+        .await;
     report(&scope, &plan, &performed).await?.next()
 }

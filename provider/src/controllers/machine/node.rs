@@ -15,7 +15,8 @@ pub fn needs_provider_id(seen: &MachineFacts, node: &Node) -> bool {
 
 /// A Node that has the machine's name and another provider ID is somebody else's.
 pub fn is_own(machine: &KubevirtMachine, node: &Node) -> bool {
-    node.provider_id().is_none_or(|stated| stated == names::provider_id(machine.name()))
+    node.provider_id()
+        .is_none_or(|stated| stated == names::provider_id(machine.name()))
 }
 
 pub fn verdict(machine: &KubevirtMachine, node: Option<&Node>) -> Verdict {
@@ -24,9 +25,10 @@ pub fn verdict(machine: &KubevirtMachine, node: Option<&Node>) -> Verdict {
             Reason::WaitingForNode,
             "No Node of this machine's name has registered in the tenant",
         ),
-        Some((name, None)) => {
-            Verdict::waiting(Reason::SettingProviderID, format!("Node {name} has no provider ID yet"))
-        }
+        Some((name, None)) => Verdict::waiting(
+            Reason::SettingProviderID,
+            format!("Node {name} has no provider ID yet"),
+        ),
         Some((_, Some(id))) if id == names::provider_id(machine.name()) => {
             Verdict::good(Reason::ProviderIDSet, "")
         }

@@ -48,9 +48,19 @@ impl RecentMachines {
     }
 
     pub fn note_release(&self, machine: &KubevirtMachine, placement: Placement, infra: InfraClients) {
-        let ObjectMeta { name, namespace, uid, .. } = machine.metadata.clone();
-        let metadata = ObjectMeta { name, namespace, uid, ..ObjectMeta::default() };
-        let identity = Arc::new(KubevirtMachine { metadata, ..KubevirtMachine::default() });
+        let ObjectMeta {
+            name, namespace, uid, ..
+        } = machine.metadata.clone();
+        let metadata = ObjectMeta {
+            name,
+            namespace,
+            uid,
+            ..ObjectMeta::default()
+        };
+        let identity = Arc::new(KubevirtMachine {
+            metadata,
+            ..KubevirtMachine::default()
+        });
         self.insert(identity, Phase::Released(placement, infra), LATE_VM_WINDOW);
     }
 
@@ -60,7 +70,14 @@ impl RecentMachines {
         if records.len() == records.capacity() {
             records.retain(|_, record| record.until > now);
         }
-        records.insert(Key::of(machine.as_ref()), Record { machine, phase, until: now + window });
+        records.insert(
+            Key::of(machine.as_ref()),
+            Record {
+                machine,
+                phase,
+                until: now + window,
+            },
+        );
     }
 
     /// Drops the record that this existing machine outdates. A successor of the same name takes over any VM.

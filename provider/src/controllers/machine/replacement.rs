@@ -17,10 +17,11 @@ pub fn is_dead(seen: &MachineFacts, vm: &Verdict) -> bool {
     // A machine that has never been seen with its VM may have the wrong credentials, or be the first part of a restore.
     let machine = seen.machine.as_ref();
     let has_seen_vm = is_original(machine)
-        && seen
-            .infra
-            .as_ref()
-            .is_ok_and(|infra| infra.placement.is_recorded_with_finalizer(machine, finalizer::MACHINE));
+        && seen.infra.as_ref().is_ok_and(|infra| {
+            infra
+                .placement
+                .is_recorded_with_finalizer(machine, finalizer::MACHINE)
+        });
     has_seen_vm && [Reason::VMNotFound, Reason::VMTerminal].contains(&vm.reason)
 }
 

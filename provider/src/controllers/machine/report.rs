@@ -26,7 +26,11 @@ pub async fn report(
 ) -> Result<Outcome> {
     let now = Timestamp::now();
     if let Some(deadline) = plan.wake_at {
-        scope.pass.wake_after(now.duration_until(deadline).try_into().unwrap_or(OVERDUE_INTERVAL));
+        scope.pass.wake_after(
+            now.duration_until(deadline)
+                .try_into()
+                .unwrap_or(OVERDUE_INTERVAL),
+        );
     }
     if plan.is_paused {
         scope.machine_state.gauge.set(None);
@@ -56,15 +60,24 @@ fn condition_of<'a>(action: &Action, findings: &'a mut Findings) -> &'a mut Opti
 
 async fn tell(scope: &Scope<'_>, findings: &Findings<'_>, now: Timestamp) -> Result<()> {
     let machine = scope.machine();
-    let Some((status, ready)) = status::status(&scope.seen, findings, now) else { return Ok(()) };
+    let Some((status, ready)) = status::status(&scope.seen, findings, now) else {
+        return Ok(());
+    };
     scope.machine_state.gauge.set(Some(&ready));
     let is_progress = ready.severity == Severity::Waiting && status::is_progress(machine, &status);
-    let age = scope.machine_state.last_report.lock().map_or(Duration::MAX, |time| time.elapsed());
+    let age = scope
+        .machine_state
+        .last_report
+        .lock()
+        .map_or(Duration::MAX, |time| time.elapsed());
     match PROGRESS_INTERVAL.checked_sub(age) {
         Some(wait) if is_progress => scope.pass.wake_after(wait),
         _ => write_status(scope, &status).await?,
     }
-    let before = machine.status.as_ref().map_or(&[][..], |status| &status.conditions);
+    let before = machine
+        .status
+        .as_ref()
+        .map_or(&[][..], |status| &status.conditions);
     for (kind, verdict) in std::iter::once((READY, &ready)).chain(findings.transient()) {
         verdict.announce(kind, &scope.context.events, machine, before);
     }
@@ -73,7 +86,11 @@ async fn tell(scope: &Scope<'_>, findings: &Findings<'_>, now: Timestamp) -> Res
 
 async fn write_status(scope: &Scope<'_>, status: &KubevirtMachineStatus) -> Result<()> {
     if scope.machine().status.as_ref() != Some(status) {
-        scope.context.kubevirt_machines.merge_status(scope.pass, scope.machine(), status).await?;
+        scope
+            .context
+            .kubevirt_machines
+            .merge_status(scope.pass, scope.machine(), status)
+            .await?;
         *scope.machine_state.last_report.lock() = Some(Instant::now());
     }
     Ok(())

@@ -44,8 +44,19 @@ impl<'a> Scope<'a> {
         infra: Option<InfraClients>,
     ) -> Self {
         let machine_state =
-            state.machines.get_or_start(pass, seen.machine.unique_id().into(), MachineState::default);
-        Self { context, state, pass, machine_state, seen, infra, tenant: None, locks: Locks::default() }
+            state
+                .machines
+                .get_or_start(pass, seen.machine.unique_id().into(), MachineState::default);
+        Self {
+            context,
+            state,
+            pass,
+            machine_state,
+            seen,
+            infra,
+            tenant: None,
+            locks: Locks::default(),
+        }
     }
 
     pub fn machine(&self) -> &KubevirtMachine {
@@ -53,7 +64,9 @@ impl<'a> Scope<'a> {
     }
 
     pub fn infra(&self) -> Result<&InfraClients> {
-        self.infra.as_ref().ok_or_else(|| Error::other("the infra cluster was not observed"))
+        self.infra
+            .as_ref()
+            .ok_or_else(|| Error::other("the infra cluster was not observed"))
     }
 
     pub fn infra_client(&self) -> Result<&Client> {
@@ -62,17 +75,25 @@ impl<'a> Scope<'a> {
 
     /// The VM's.
     pub fn namespace(&self) -> Result<&str> {
-        let infra =
-            self.seen.infra.as_ref().map_err(|_| Error::other("the infra cluster was not observed"))?;
+        let infra = self
+            .seen
+            .infra
+            .as_ref()
+            .map_err(|_| Error::other("the infra cluster was not observed"))?;
         Ok(&infra.placement.namespace)
     }
 
     pub fn tenant(&self) -> Result<&Tenant> {
-        self.tenant.as_ref().ok_or_else(|| Error::other("the tenant was not observed"))
+        self.tenant
+            .as_ref()
+            .ok_or_else(|| Error::other("the tenant was not observed"))
     }
 
     pub async fn patch_machine(&self, patch: &impl Serialize) -> Result<Outcome> {
-        self.context.kubevirt_machines.merge(self.pass, self.machine(), patch).await?;
+        self.context
+            .kubevirt_machines
+            .merge(self.pass, self.machine(), patch)
+            .await?;
         Ok(Outcome::Changed)
     }
 

@@ -35,9 +35,13 @@ pub struct Findings<'a> {
 impl Findings<'_> {
     /// The conditions that are there only while they are false.
     pub fn transient(&self) -> impl Iterator<Item = (&'static str, &Verdict)> {
-        [(EVACUATED, &self.evacuation), (MEMBER_SAFE, &self.member), (USER_DATA, &self.user_data)]
-            .into_iter()
-            .filter_map(|(kind, verdict)| Some((kind, verdict.as_ref()?)))
+        [
+            (EVACUATED, &self.evacuation),
+            (MEMBER_SAFE, &self.member),
+            (USER_DATA, &self.user_data),
+        ]
+        .into_iter()
+        .filter_map(|(kind, verdict)| Some((kind, verdict.as_ref()?)))
     }
 }
 
@@ -72,7 +76,9 @@ pub fn status(
     let generation = machine.metadata.generation;
     let status = KubevirtMachineStatus {
         ready: ready.is_good(),
-        initialization: machine.is_provisioned().then_some(Initialization { provisioned: Some(true) }),
+        initialization: machine.is_provisioned().then_some(Initialization {
+            provisioned: Some(true),
+        }),
         addresses: addresses.or(stored.addresses),
         conditions: condition::merge_transient(
             &stored.conditions,
@@ -81,7 +87,9 @@ pub fn status(
             generation,
             now,
         ),
-        failure_domain: machine.annotation(names::annotation::FAILURE_DOMAIN).map(Into::into),
+        failure_domain: machine
+            .annotation(names::annotation::FAILURE_DOMAIN)
+            .map(Into::into),
         node_updated: node.map(Verdict::is_good).or(stored.node_updated),
         load_balancer_configured: stored.load_balancer_configured,
         failure_reason: stored.failure_reason.filter(|_| !ready.is_good()),
@@ -94,16 +102,26 @@ pub fn status(
 /// Whether the new status differs from the stored one in nothing but messages.
 pub fn is_progress(machine: &KubevirtMachine, new: &KubevirtMachineStatus) -> bool {
     let wordless = |mut status: KubevirtMachineStatus| {
-        status.conditions.iter_mut().for_each(|condition| condition.message = None);
+        status
+            .conditions
+            .iter_mut()
+            .for_each(|condition| condition.message = None);
         status
     };
-    machine.status.clone().is_some_and(|stored| stored != *new && wordless(stored) == wordless(new.clone()))
+    machine
+        .status
+        .clone()
+        .is_some_and(|stored| stored != *new && wordless(stored) == wordless(new.clone()))
 }
 
 pub fn paused(machine: &KubevirtMachine, now: Timestamp) -> KubevirtMachineStatus {
     let mut status = machine.status.clone().unwrap_or_default();
-    status.conditions =
-        condition::merge(&status.conditions, [pause::condition(true)], machine.metadata.generation, now);
+    status.conditions = condition::merge(
+        &status.conditions,
+        [pause::condition(true)],
+        machine.metadata.generation,
+        now,
+    );
     status
 }
 
@@ -115,18 +133,29 @@ fn reported_addresses(
     stored: Option<&[MachineAddress]>,
 ) -> Option<Vec<MachineAddress>> {
     let machine_state = stored.map(|stored| {
-        let addresses = stored
-            .iter()
-            .map(|entry| NodeAddress { type_: entry.kind.clone(), address: entry.address.clone() });
+        let addresses = stored.iter().map(|entry| NodeAddress {
+            type_: entry.kind.clone(),
+            address: entry.address.clone(),
+        });
         Node {
-            status: Some(NodeStatus { addresses: addresses.collect(), ..NodeStatus::default() }),
+            status: Some(NodeStatus {
+                addresses: addresses.collect(),
+                ..NodeStatus::default()
+            }),
             ..Node::default()
         }
     });
-    let entry = |kind: &str, address: String| MachineAddress { kind: kind.into(), address };
+    let entry = |kind: &str, address: String| MachineAddress {
+        kind: kind.into(),
+        address,
+    };
     let ips = addresses::node_addresses(vmi, node.or(machine_state.as_ref()));
-    let hostname =
-        vmi.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty()).unwrap_or(machine.name());
+    let hostname = vmi
+        .spec
+        .hostname
+        .as_deref()
+        .filter(|hostname| !hostname.is_empty())
+        .unwrap_or(machine.name());
     (!ips.is_empty()).then(|| {
         std::iter::once(entry("Hostname", hostname.into()))
             .chain(ips.iter().map(|(kind, ip)| entry(kind.as_str(), ip.to_string())))

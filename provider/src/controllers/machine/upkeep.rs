@@ -31,8 +31,10 @@ pub struct Facts {
 }
 
 pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>) {
-    if let Some(patch) =
-        facts.control_plane.as_ref().and_then(|control_plane| member::record(seen, control_plane))
+    if let Some(patch) = facts
+        .control_plane
+        .as_ref()
+        .and_then(|control_plane| member::record(seen, control_plane))
     {
         // Everything else that is decided about a member rests on this record.
         plan.actions.add_each([Action::RecordMember(patch)]);
@@ -40,8 +42,12 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
         return;
     }
     identify_node(seen, facts, plan);
-    let is_dead = protect_member(seen, facts, plan)
-        .unwrap_or_else(|| plan.findings.vm.as_ref().is_some_and(|vm| replacement::is_dead(seen, vm)));
+    let is_dead = protect_member(seen, facts, plan).unwrap_or_else(|| {
+        plan.findings
+            .vm
+            .as_ref()
+            .is_some_and(|vm| replacement::is_dead(seen, vm))
+    });
 
     let evacuation = match &facts.evacuation {
         Some(facts) => evacuation::decide(facts),
@@ -58,12 +64,22 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
     plan.findings.evacuation.clone_from(&verdict);
     plan.wake_at = evacuation.deadline;
     let subjects = &facts.evacuation_subjects;
-    plan.actions.add_each(evacuation.action.map(|action| Action::Evacuate { action, subjects, verdict }));
+    plan.actions
+        .add_each(evacuation.action.map(|action| Action::Evacuate {
+            action,
+            subjects,
+            verdict,
+        }));
 
-    let ownerless = facts.claims.iter().filter(|claim| needs_owner(claim, &seen.machine));
-    plan.actions.add_each(ownerless.map(|claim| Action::OwnClaim(claim)));
+    let ownerless = facts
+        .claims
+        .iter()
+        .filter(|claim| needs_owner(claim, &seen.machine));
+    plan.actions
+        .add_each(ownerless.map(|claim| Action::OwnClaim(claim)));
     if let Some((user_data, instance)) = user_data::refresh(seen, facts.user_data_sync.as_ref()) {
-        plan.actions.add_each([Action::RefreshUserData { user_data, instance }]);
+        plan.actions
+            .add_each([Action::RefreshUserData { user_data, instance }]);
     }
 }
 

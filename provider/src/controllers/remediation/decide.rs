@@ -107,7 +107,11 @@ fn stage<'a>(facts: &'a Facts, status: &KubevirtRemediationStatus) -> Stage<'a> 
     }
     let spec = &facts.remediation.spec;
     let timeout = SignedDuration::from_secs(spec.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into());
-    match status.last_remediated.as_ref().and_then(|last| last.0.checked_add(timeout).ok()) {
+    match status
+        .last_remediated
+        .as_ref()
+        .and_then(|last| last.0.checked_add(timeout).ok())
+    {
         Some(deadline) if facts.now < deadline => Stage::WaitUntil(deadline),
         _ if status.retry_count.unwrap_or(0) < spec.retry_limit.unwrap_or(DEFAULT_RETRY_LIMIT) => {
             Stage::CountTry
@@ -143,7 +147,9 @@ fn obstacle(Facts { seen, quorum, .. }: &Facts) -> Option<Stage<'static>> {
     // With no instance there is nothing to restart, and a try only waits for KubeVirt.
     let (quorum, guest) = quorum.zip(seen.guest())?;
     if !guest.keeps_address_on_restart {
-        return Some(Stage::HandBack("A restart would change the address that etcd is bound to"));
+        return Some(Stage::HandBack(
+            "A restart would change the address that etcd is bound to",
+        ));
     }
     if quorum.members <= 2 {
         return Some(Stage::HandBack("etcd has no member to spare for a restart"));
@@ -179,9 +185,17 @@ mod tests {
         let quorums = [None, Some((2, 1)), Some((3, 1)), Some((3, 2))];
         let mut reasons = std::collections::BTreeSet::new();
         for (bits, quorum) in (0..64).flat_map(|bits| quorums.map(|quorum| (bits, quorum))) {
-            let [is_paused, is_persistent, keeps_address, has_tried, is_same_instance, is_overdue] =
-                [0, 1, 2, 3, 4, 5].map(|bit| bits >> bit & 1 == 1);
-            let member = control_plane(&[if is_persistent { "persistent" } else { "a" }]).members.remove(0);
+            let [
+                is_paused,
+                is_persistent,
+                keeps_address,
+                has_tried,
+                is_same_instance,
+                is_overdue,
+            ] = [0, 1, 2, 3, 4, 5].map(|bit| bits >> bit & 1 == 1);
+            let member = control_plane(&[if is_persistent { "persistent" } else { "a" }])
+                .members
+                .remove(0);
             let mut seen = member.seen.unwrap();
             let parent = json!({ "spec": { "networkKeepsAddresses": keeps_address } });
             seen.parent = Some(Arc::new(serde_json::from_value(parent).unwrap()));
@@ -200,9 +214,13 @@ mod tests {
                     steady,
                     answers: true,
                 }),
-                now: if is_overdue { "2026-01-01T00:05:00Z" } else { "2026-01-01T00:04:59Z" }
-                    .parse()
-                    .unwrap(),
+                now: if is_overdue {
+                    "2026-01-01T00:05:00Z"
+                } else {
+                    "2026-01-01T00:04:59Z"
+                }
+                .parse()
+                .unwrap(),
             };
             let plan = decide(&facts);
             let survives = is_persistent && quorum.is_none_or(|(members, _)| keeps_address && members > 2);
@@ -212,10 +230,17 @@ mod tests {
                 Some(Action::HandBack(_)) => assert!(!is_paused && (!survives || (has_tried && is_overdue))),
                 None => assert_eq!(plan.outcome == Outcome::Changed, may_restart && !has_tried),
             }
-            reasons
-                .extend(plan.verdict.map(|verdict| (verdict.reason.as_str(), plan.actions.iter().count())));
+            reasons.extend(
+                plan.verdict
+                    .map(|verdict| (verdict.reason.as_str(), plan.actions.iter().count())),
+            );
         }
-        let expected = [("HandedBack", 1), ("Restarting", 0), ("Restarting", 1), ("WaitingForQuorum", 0)];
+        let expected = [
+            ("HandedBack", 1),
+            ("Restarting", 0),
+            ("Restarting", 1),
+            ("WaitingForQuorum", 0),
+        ];
         assert_eq!(reasons, expected.into());
     }
 }

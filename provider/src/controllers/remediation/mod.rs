@@ -34,10 +34,14 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> client::R
         Some(remediation) if !remediation.is_deleting() => remediation,
         _ => return Ok(Next::Forget),
     };
-    let Some((facts, infra)) = observe(context, &pass, remediation).await? else { return Ok(Next::OnChange) };
+    let Some((facts, infra)) = observe(context, &pass, remediation).await? else {
+        return Ok(Next::OnChange);
+    };
     let plan = decide(&facts);
-    let performed =
-        plan.actions.perform(async |action| act(context, &pass, &facts, infra.as_ref(), action).await).await;
+    let performed = plan
+        .actions
+        .perform(async |action| act(context, &pass, &facts, infra.as_ref(), action).await)
+        .await;
     report(context, &pass, &facts, &plan, &performed).await?.next()
 }
 
@@ -48,7 +52,10 @@ async fn observe(
     remediation: Arc<KubevirtRemediation>,
 ) -> client::Result<Option<(Facts, Option<InfraClients>)>> {
     let beside = |name: &str| Key::new(remediation.ns(), name);
-    let ready = remediation.status.as_ref().and_then(|status| condition::find(&status.conditions, READY));
+    let ready = remediation
+        .status
+        .as_ref()
+        .and_then(|status| condition::find(&status.conditions, READY));
     if ready.is_some_and(|ready| ready.status == Truth::True) {
         return Ok(None);
     }
@@ -59,7 +66,10 @@ async fn observe(
         }
         _ => return Ok(None),
     };
-    let machine = match context.kubevirt_machines.get(pass, &beside(&owner.spec.infrastructure_ref.name)) {
+    let machine = match context
+        .kubevirt_machines
+        .get(pass, &beside(&owner.spec.infrastructure_ref.name))
+    {
         Some(machine) if !machine.is_deleting() && context.passes_filter(machine.as_ref()) => machine,
         _ => return Ok(None),
     };
@@ -75,7 +85,17 @@ async fn observe(
         };
         quorum = Some(control_plane.quorum(machine.name()));
     }
-    Ok(Some((Facts { remediation, owner, seen, is_paused, quorum, now: Timestamp::now() }, infra)))
+    Ok(Some((
+        Facts {
+            remediation,
+            owner,
+            seen,
+            is_paused,
+            quorum,
+            now: Timestamp::now(),
+        },
+        infra,
+    )))
 }
 
 async fn act(
@@ -107,11 +127,20 @@ async fn act(
 
 /// Sets the condition that a MachineHealthCheck with no remediation template would have set.
 async fn hand_back(context: &Context<'_>, machine: &Key, cause: &str) -> client::Result<()> {
-    let Some(machine) = context.client.get::<MachineHealth>(machine).await? else { return Ok(()) };
+    let Some(machine) = context.client.get::<MachineHealth>(machine).await? else {
+        return Ok(());
+    };
     let request = Condition::new("OwnerRemediated", Truth::False, "WaitingForRemediation", cause);
-    let stored = machine.status.as_ref().map_or(&[][..], |status| &status.conditions);
+    let stored = machine
+        .status
+        .as_ref()
+        .map_or(&[][..], |status| &status.conditions);
     let conditions = condition::merge(stored, [request], machine.metadata.generation, Timestamp::now());
-    context.client.merge_status(&machine, &Conditions { conditions }).await.map(drop)
+    context
+        .client
+        .merge_status(&machine, &Conditions { conditions })
+        .await
+        .map(drop)
 }
 
 async fn report(
@@ -126,7 +155,10 @@ async fn report(
     if let Some(deadline) = plan.wake_at {
         pass.wake_after(facts.now.duration_until(deadline).unsigned_abs());
     }
-    let failure = performed.failures.first().and_then(|(_, failure)| failure.verdict());
+    let failure = performed
+        .failures
+        .first()
+        .and_then(|(_, failure)| failure.verdict());
     let verdict = failure.or(plan.verdict.as_ref());
     if verdict.is_none() && !facts.is_paused {
         return Ok(outcome);
@@ -137,10 +169,17 @@ async fn report(
         .into_iter()
         .chain([pause::condition(facts.is_paused)]);
     let mut status = plan.status.clone();
-    status.conditions =
-        condition::merge(&status.conditions, fresh, remediation.metadata.generation, facts.now);
+    status.conditions = condition::merge(
+        &status.conditions,
+        fresh,
+        remediation.metadata.generation,
+        facts.now,
+    );
     if remediation.status.as_ref() != Some(&status) {
-        context.remediations.merge_status(pass, remediation, &status).await?;
+        context
+            .remediations
+            .merge_status(pass, remediation, &status)
+            .await?;
     }
     if let Some(verdict) = verdict {
         verdict.announce(READY, &context.events, remediation, &plan.status.conditions);

@@ -53,11 +53,18 @@ pub fn vm_of(member: &PoolMember) -> &str {
 
 /// A Node that has just registered has no provider ID yet.
 pub fn vm_named_by(node: &NodeName) -> Option<&str> {
-    if node.provider_id.is_empty() { Some(&node.name) } else { names::vm_of_provider_id(&node.provider_id) }
+    if node.provider_id.is_empty() {
+        Some(&node.name)
+    } else {
+        names::vm_of_provider_id(&node.provider_id)
+    }
 }
 
 pub fn has_node(member: &PoolMember) -> bool {
-    member.status.as_ref().is_some_and(|status| status.node_ref.is_some())
+    member
+        .status
+        .as_ref()
+        .is_some_and(|status| status.node_ref.is_some())
 }
 
 impl Group {
@@ -65,7 +72,10 @@ impl Group {
         match self.deployment.spec.replicas.checked_add(delta) {
             _ if delta <= 0 => Err(Status::invalid_argument("the increase must be above zero")),
             Some(size) if size <= self.max => Ok(Patch::new().spec(Size { replicas: size })),
-            _ => Err(Status::out_of_range(format!("the group's greatest size is {}", self.max))),
+            _ => Err(Status::out_of_range(format!(
+                "the group's greatest size is {}",
+                self.max
+            ))),
         }
     }
 
@@ -75,9 +85,15 @@ impl Group {
             return Err(Status::invalid_argument("the decrease must be below zero"));
         }
         let size = self.deployment.spec.replicas.saturating_add(delta);
-        let staying = self.members.iter().map(Arc::as_ref).filter(|member| !self.is_leaving(member));
+        let staying = self
+            .members
+            .iter()
+            .map(Arc::as_ref)
+            .filter(|member| !self.is_leaving(member));
         let (with_node, mut waiting): (Vec<_>, Vec<_>) = staying.partition(|member| has_node(member));
-        let room = usize::try_from(size).ok().and_then(|size| size.checked_sub(with_node.len()));
+        let room = usize::try_from(size)
+            .ok()
+            .and_then(|size| size.checked_sub(with_node.len()));
         let room = room.ok_or_else(|| Status::failed_precondition("that would remove existing nodes"))?;
         waiting.sort_by_key(|member| member.metadata.creation_timestamp.clone());
         self.shrink(waiting.into_iter().skip(room).collect(), Some(size))
@@ -93,12 +109,22 @@ impl Group {
             }
         }
         let uncounted = removed.iter().filter(|member| !self.is_counted(member)).count();
-        let lowered = self.deployment.spec.replicas.saturating_sub(uncounted.try_into().unwrap_or(i32::MAX));
+        let lowered = self
+            .deployment
+            .spec
+            .replicas
+            .saturating_sub(uncounted.try_into().unwrap_or(i32::MAX));
         // Someone else may have lowered the replicas for one of them already.
         let is_spared = |member: &&Arc<PoolMember>| {
             !self.is_leaving(member) && removed.iter().all(|removed| removed.name() != member.name())
         };
-        let spared = self.members.iter().filter(is_spared).count().try_into().unwrap_or(i32::MAX);
+        let spared = self
+            .members
+            .iter()
+            .filter(is_spared)
+            .count()
+            .try_into()
+            .unwrap_or(i32::MAX);
         let size = lowered.max(spared.min(self.deployment.spec.replicas));
         self.shrink(removed, (uncounted > 0).then_some(size))
     }
@@ -106,12 +132,19 @@ impl Group {
     /// How many Machines a removal could take now.
     pub fn removable(&self) -> usize {
         let above_least = self.deployment.spec.replicas.saturating_sub(self.min);
-        if self.is_rolling() { 0 } else { above_least.try_into().unwrap_or(0) }
+        if self.is_rolling() {
+            0
+        } else {
+            above_least.try_into().unwrap_or(0)
+        }
     }
 
     fn is_rolling(&self) -> bool {
-        let sets: BTreeSet<_> =
-            self.members.iter().map(|member| capi::owner(member.as_ref(), "MachineSet")).collect();
+        let sets: BTreeSet<_> = self
+            .members
+            .iter()
+            .map(|member| capi::owner(member.as_ref(), "MachineSet"))
+            .collect();
         sets.len() > 1
     }
 
@@ -126,9 +159,18 @@ impl Group {
     }
 
     fn shrink<'a>(&'a self, removed: Vec<&'a PoolMember>, size: Option<i32>) -> Result<Plan<'a>, Status> {
-        let Some(size) = size else { return Ok(Plan { removed, patch: None, deletes_first: false }) };
+        let Some(size) = size else {
+            return Ok(Plan {
+                removed,
+                patch: None,
+                deletes_first: false,
+            });
+        };
         if size < self.min {
-            return Err(Status::out_of_range(format!("the group's least size is {}", self.min)));
+            return Err(Status::out_of_range(format!(
+                "the group's least size is {}",
+                self.min
+            )));
         }
         if self.is_rolling() {
             return Err(Status::unavailable(
@@ -136,10 +178,19 @@ impl Group {
             ));
         }
         let present: Vec<_> = self.members.iter().map(|member| entry(member)).collect();
-        let (mut record, gone): (Vec<_>, Vec<_>) =
-            self.record().map(String::from).partition(|recorded| present.contains(recorded));
-        record.extend(removed.iter().filter(|member| !self.is_counted(member)).map(|member| entry(member)));
-        let record = [&gone[gone.len().saturating_sub(REMEMBERED)..], &record].concat().join(",");
+        let (mut record, gone): (Vec<_>, Vec<_>) = self
+            .record()
+            .map(String::from)
+            .partition(|recorded| present.contains(recorded));
+        record.extend(
+            removed
+                .iter()
+                .filter(|member| !self.is_counted(member))
+                .map(|member| entry(member)),
+        );
+        let record = [&gone[gone.len().saturating_sub(REMEMBERED)..], &record]
+            .concat()
+            .join(",");
         let mut spared = self
             .members
             .iter()
@@ -181,7 +232,9 @@ mod tests {
     fn group(replicas: i32, record: &str, members: &[(&str, &str)]) -> Group {
         let member = |(name, flags): &(&str, &str)| {
             let set = json!({ "apiVersion": "cluster.x-k8s.io/v1", "kind": "MachineSet", "uid": "", "name": flags.contains('o').to_string() });
-            let marks = flags.contains('m').then(|| json!({ annotation::DELETE_MACHINE: "" }));
+            let marks = flags
+                .contains('m')
+                .then(|| json!({ annotation::DELETE_MACHINE: "" }));
             Arc::new(
                 serde_json::from_value(json!({
                     "metadata": { "name": name, "uid": "u", "ownerReferences": [set], "annotations": marks },
@@ -202,8 +255,14 @@ mod tests {
 
     fn outcome(plan: Result<Plan, Status>) -> Result<(String, Option<i64>, bool), Code> {
         let plan = plan.map_err(|status| status.code())?;
-        let size = plan.patch.and_then(|patch| json!(patch)["spec"]["replicas"].as_i64());
-        Ok((plan.removed.iter().map(|member| member.name()).collect(), size, plan.deletes_first))
+        let size = plan
+            .patch
+            .and_then(|patch| json!(patch)["spec"]["replicas"].as_i64());
+        Ok((
+            plan.removed.iter().map(|member| member.name()).collect(),
+            size,
+            plan.deletes_first,
+        ))
     }
 
     #[test]
@@ -215,14 +274,27 @@ mod tests {
             (group(2, "a/u", &three), "ab", Ok(("ab", Some(1), false))),
             (group(3, "a/namesake", &three), "a", Ok(("a", Some(2), false))),
             (group(2, "a/u", &three[1..]), "a", Ok(("", None, false))),
-            (group(3, "", &[("a", ""), ("b", "m")]), "a", Ok(("a", Some(2), true))),
+            (
+                group(3, "", &[("a", ""), ("b", "m")]),
+                "a",
+                Ok(("a", Some(2), true)),
+            ),
             (group(2, "", &three), "a", Ok(("a", Some(2), false))),
             (group(3, "", &three), "ax", Err(Code::NotFound)),
             (group(3, "", &three), "abc", Err(Code::OutOfRange)),
-            (group(3, "", &[("a", "o"), ("b", "")]), "a", Err(Code::Unavailable)),
+            (
+                group(3, "", &[("a", "o"), ("b", "")]),
+                "a",
+                Err(Code::Unavailable),
+            ),
         ] {
-            let named: Vec<_> =
-                nodes.chars().map(|letter| NodeName { name: letter.into(), ..NodeName::default() }).collect();
+            let named: Vec<_> = nodes
+                .chars()
+                .map(|letter| NodeName {
+                    name: letter.into(),
+                    ..NodeName::default()
+                })
+                .collect();
             assert_eq!(
                 outcome(group.remove(&named)),
                 expected.map(|(a, b, c)| (a.to_owned(), b, c)),

@@ -25,12 +25,22 @@ pub async fn run(flags: &AutoscalerFlags, process: &Process) -> anyhow::Result<(
     if let Some(address) = flags.health_addr.0 {
         server::serve(address, process.probes(), None)?;
     }
-    let cluster =
-        Key::new(flags.namespace.as_deref().unwrap_or(client.default_namespace()), &flags.cluster_name);
+    let cluster = Key::new(
+        flags.namespace.as_deref().unwrap_or(client.default_namespace()),
+        &flags.cluster_name,
+    );
     let pools = Pools::watch(&client, cluster.clone(), flags.placement_timeout).await;
     let service = CloudProviderServer::new(pools).max_decoding_message_size(MAX_REQUEST_BYTES);
-    server::serve(flags.listen, server::few_at_a_time(Router::new().fallback_service(service)), Some(tls))?;
+    server::serve(
+        flags.listen,
+        server::few_at_a_time(Router::new().fallback_service(service)),
+        Some(tls),
+    )?;
     process.set_ready();
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), cluster = cluster.to_string(), "started");
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        cluster = cluster.to_string(),
+        "started"
+    );
     std::future::pending().await
 }

@@ -23,15 +23,26 @@ pub fn build(
     selector: &BTreeMap<String, String>,
 ) -> Result<Node, String> {
     let stated = |suffix: &str| deployment.annotation(&format!("{PREFIX}{suffix}"));
-    let listed =
-        |suffix| stated(suffix).unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty());
+    let listed = |suffix| {
+        stated(suffix)
+            .unwrap_or_default()
+            .split(',')
+            .map(str::trim)
+            .filter(|item| !item.is_empty())
+    };
     let invalid = |suffix: &str| format!("the annotation {PREFIX}{suffix} is not valid");
 
     let mut capacity = string_map([("pods", "110")]);
-    capacity.extend(offered.capacity.iter().flatten().map(|(name, amount)| match amount {
-        IntOrString::Int(number) => (name.clone(), number.to_string()),
-        IntOrString::String(text) => (name.clone(), text.clone()),
-    }));
+    capacity.extend(
+        offered
+            .capacity
+            .iter()
+            .flatten()
+            .map(|(name, amount)| match amount {
+                IntOrString::Int(number) => (name.clone(), number.to_string()),
+                IntOrString::String(text) => (name.clone(), text.clone()),
+            }),
+    );
     let gpu = stated("gpu-type").unwrap_or("nvidia.com/gpu");
     for (suffix, name) in [
         ("cpu", "cpu"),
@@ -50,20 +61,41 @@ pub fn build(
         }
     }
     if !capacity.contains_key("cpu") || !capacity.contains_key("memory") {
-        return Err("its KubevirtMachineTemplate reports no capacity; see the condition CapacityKnown".into());
+        return Err(
+            "its KubevirtMachineTemplate reports no capacity; see the condition CapacityKnown".into(),
+        );
     }
 
-    let (name, platform) =
-        (format!("{}-template", deployment.name()), offered.node_info.clone().unwrap_or_default());
+    let (name, platform) = (
+        format!("{}-template", deployment.name()),
+        offered.node_info.clone().unwrap_or_default(),
+    );
     let mut labels = string_map([
-        ("kubernetes.io/arch", platform.architecture.as_deref().unwrap_or("amd64")),
-        ("kubernetes.io/os", platform.operating_system.as_deref().unwrap_or("linux")),
+        (
+            "kubernetes.io/arch",
+            platform.architecture.as_deref().unwrap_or("amd64"),
+        ),
+        (
+            "kubernetes.io/os",
+            platform.operating_system.as_deref().unwrap_or("linux"),
+        ),
         ("kubernetes.io/hostname", &name),
     ]);
-    labels.extend(selector.clone().into_iter().filter(|(key, _)| TOPOLOGY.contains(&key.as_str())));
+    labels.extend(
+        selector
+            .clone()
+            .into_iter()
+            .filter(|(key, _)| TOPOLOGY.contains(&key.as_str())),
+    );
     let template = &deployment.spec.template;
     labels.extend(
-        template.metadata.labels.clone().into_iter().flatten().filter(|(key, _)| reaches_the_node(key)),
+        template
+            .metadata
+            .labels
+            .clone()
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| reaches_the_node(key)),
     );
     for label in listed("labels") {
         let (key, value) = pair(label).ok_or_else(|| invalid("labels"))?;
@@ -72,19 +104,32 @@ pub fn build(
 
     let own = template.spec.taints.iter().cloned();
     let mut taints: Vec<_> = own
-        .map(|taint| Taint { key: taint.key, value: taint.value.unwrap_or_default(), effect: taint.effect })
+        .map(|taint| Taint {
+            key: taint.key,
+            value: taint.value.unwrap_or_default(),
+            effect: taint.effect,
+        })
         .collect();
     for text in listed("taints") {
         taints.push(taint(text).ok_or_else(|| invalid("taints"))?);
     }
 
-    let capacity: BTreeMap<_, _> =
-        capacity.into_iter().map(|(name, text)| (name, Quantity { text })).collect();
-    let conditions = vec![NodeCondition { kind: "Ready".into(), status: "True".into() }];
+    let capacity: BTreeMap<_, _> = capacity
+        .into_iter()
+        .map(|(name, text)| (name, Quantity { text }))
+        .collect();
+    let conditions = vec![NodeCondition {
+        kind: "Ready".into(),
+        status: "True".into(),
+    }];
     Ok(Node {
         metadata: Some(Metadata { name, labels }),
         spec: Some(NodeSpec { taints }),
-        status: Some(NodeStatus { allocatable: capacity.clone(), capacity, conditions }),
+        status: Some(NodeStatus {
+            allocatable: capacity.clone(),
+            capacity,
+            conditions,
+        }),
     })
 }
 
@@ -105,9 +150,11 @@ fn pair(text: &str) -> Option<(String, String)> {
 fn taint(text: &str) -> Option<Taint> {
     let (label, effect) = text.split_once(':')?;
     let (key, value) = pair(label)?;
-    ["NoSchedule", "PreferNoSchedule", "NoExecute"].contains(&effect).then(|| Taint {
-        key,
-        value,
-        effect: effect.into(),
-    })
+    ["NoSchedule", "PreferNoSchedule", "NoExecute"]
+        .contains(&effect)
+        .then(|| Taint {
+            key,
+            value,
+            effect: effect.into(),
+        })
 }

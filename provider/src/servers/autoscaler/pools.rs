@@ -45,8 +45,10 @@ pub struct Pools {
 impl Pools {
     /// Returns once the caches are full.
     pub async fn watch(client: &Client, cluster: Key, placement_timeout: Duration) -> Self {
-        let (scope, ours) =
-            (Some(cluster.namespace.as_str()), format!("{}={}", label::CLUSTER_NAME, cluster.name));
+        let (scope, ours) = (
+            Some(cluster.namespace.as_str()),
+            format!("{}={}", label::CLUSTER_NAME, cluster.name),
+        );
         let members = Watch::<PoolMember>::labelled(&ours)
             .group_by(|member| Some(Key::new(member.ns(), member.label(label::DEPLOYMENT_NAME)?)));
         let machines = Watch::<KubevirtMachine>::labelled(&ours)
@@ -82,29 +84,44 @@ impl Pools {
             let members = self.members.group(&pass, &Key::of(deployment.as_ref()));
             self.as_group(deployment, members)
         };
-        Ok(self.deployments.all(&pass).into_iter().filter_map(with_members).collect())
+        Ok(self
+            .deployments
+            .all(&pass)
+            .into_iter()
+            .filter_map(with_members)
+            .collect())
     }
 
     /// Another cluster's group gets the same answer as one that does not exist.
     pub fn group(&self, id: &str) -> Result<Group, Status> {
-        self.groups()?.into_iter().find(|group| group.deployment.name() == id).ok_or_else(no_such_group)
+        self.groups()?
+            .into_iter()
+            .find(|group| group.deployment.name() == id)
+            .ok_or_else(no_such_group)
     }
 
     pub fn node_template(&self, Group { deployment, .. }: &Group) -> Result<Node, Status> {
         let (pass, spec) = (Pass::unwatched(), &deployment.spec.template.spec);
-        let template = self.templates.get(&pass, &self.beside(&spec.infrastructure_ref.name));
+        let template = self
+            .templates
+            .get(&pass, &self.beside(&spec.infrastructure_ref.name));
         let cluster = self.clusters.get(&pass, &self.cluster);
         let parent = cluster.and_then(|cluster| {
-            self.kubevirt_clusters.get(&pass, &self.beside(&cluster.spec.infrastructure_ref.name))
+            self.kubevirt_clusters
+                .get(&pass, &self.beside(&cluster.spec.infrastructure_ref.name))
         });
         let domain = parent
             .iter()
             .flat_map(|parent| parent.spec.failure_domains())
             .find(|domain| domain.name == spec.failure_domain);
-        let selector = domain.and_then(|domain| domain.node_selector.clone()).unwrap_or_default();
+        let selector = domain
+            .and_then(|domain| domain.node_selector.clone())
+            .unwrap_or_default();
         node_template::build(
             deployment,
-            &template.and_then(|template| template.status.clone()).unwrap_or_default(),
+            &template
+                .and_then(|template| template.status.clone())
+                .unwrap_or_default(),
             &selector,
         )
         .map_err(|cause| Status::failed_precondition(format!("group {}: {cause}", deployment.name())))
@@ -138,12 +155,17 @@ impl Pools {
     }
 
     pub fn is_paused(&self, group: &Group) -> bool {
-        is_paused(group.deployment.as_ref(), self.clusters.get(&Pass::unwatched(), &self.cluster).as_deref())
+        is_paused(
+            group.deployment.as_ref(),
+            self.clusters.get(&Pass::unwatched(), &self.cluster).as_deref(),
+        )
     }
 
     pub fn forget_deleted_machines(&self) {
         let pass = Pass::unwatched();
-        self.unplaced_since.lock().retain(|key, _| self.machines.get(&pass, key).is_some());
+        self.unplaced_since
+            .lock()
+            .retain(|key, _| self.machines.get(&pass, key).is_some());
     }
 
     /// Plans from a live read, and again if anything changed before the write.
@@ -154,8 +176,12 @@ impl Pools {
     ) -> Result<(), Status> {
         let _alone = self.resizing.lock().await;
         let key = Key::of(self.group(id)?.deployment.as_ref());
-        let selector =
-            format!("{}={},{}={id}", label::CLUSTER_NAME, self.cluster.name, label::DEPLOYMENT_NAME);
+        let selector = format!(
+            "{}={},{}={id}",
+            label::CLUSTER_NAME,
+            self.cluster.name,
+            label::DEPLOYMENT_NAME
+        );
         for _ in 0..ATTEMPTS {
             let (cluster, deployment, members) = tokio::try_join!(
                 self.client.get::<Cluster>(&self.cluster),
@@ -181,11 +207,20 @@ impl Pools {
     /// The mark steers Cluster API's scale-down. The deletion is for when that removes nothing, because
     /// another Machine is already on its way out.
     async fn apply(&self, group: &Group, plan: Plan<'_>) -> client::Result<()> {
-        let living = || plan.removed.iter().copied().filter(|member| !member.is_deleting());
+        let living = || {
+            plan.removed
+                .iter()
+                .copied()
+                .filter(|member| !member.is_deleting())
+        };
         let delete = async || {
             for member in living() {
                 self.client.delete(member, DeleteParams::background()).await?;
-                tracing::info!(group = group.deployment.name(), machine = member.name(), "deleted a Machine");
+                tracing::info!(
+                    group = group.deployment.name(),
+                    machine = member.name(),
+                    "deleted a Machine"
+                );
             }
             client::Result::Ok(())
         };
@@ -197,10 +232,21 @@ impl Pools {
             delete().await?;
         }
         if let Some(patch) = &plan.patch {
-            let resized = self.deployments.merge(&Pass::unwatched(), &group.deployment, patch).await?;
-            tracing::info!(group = resized.name(), replicas = resized.spec.replicas, "resized");
+            let resized = self
+                .deployments
+                .merge(&Pass::unwatched(), &group.deployment, patch)
+                .await?;
+            tracing::info!(
+                group = resized.name(),
+                replicas = resized.spec.replicas,
+                "resized"
+            );
         }
-        if plan.deletes_first { Ok(()) } else { delete().await }
+        if plan.deletes_first {
+            Ok(())
+        } else {
+            delete().await
+        }
     }
 
     fn as_group(
@@ -211,7 +257,12 @@ impl Pools {
         let (min, max) =
             group::bounds(&deployment).filter(|_| deployment.spec.cluster_name == self.cluster.name)?;
         members.retain(|member| member.spec.cluster_name == self.cluster.name);
-        Some(Group { deployment, members, min, max })
+        Some(Group {
+            deployment,
+            members,
+            min,
+            max,
+        })
     }
 
     fn beside(&self, name: &str) -> Key {

@@ -59,7 +59,9 @@ impl Member {
     }
 
     pub fn vm_state(&self) -> VmState {
-        let Some(seen) = &self.seen else { return VmState::Unseen };
+        let Some(seen) = &self.seen else {
+            return VmState::Unseen;
+        };
         match seen.our_vmi() {
             _ if seen.is_unreachable() || seen.is_delivered() => VmState::Unseen,
             _ if has_lost_disk(seen) => VmState::DiskLost,
@@ -75,24 +77,35 @@ impl Member {
 
     /// It is leaving, or about to be replaced, restarted or migrated.
     fn is_unsettled(&self) -> bool {
-        let has_turn = self.seen.as_ref().is_some_and(|seen| seen.machine.label(label::EVACUATING).is_some());
+        let has_turn = self
+            .seen
+            .as_ref()
+            .is_some_and(|seen| seen.machine.label(label::EVACUATING).is_some());
         self.is_leaving() || has_turn || self.owner.annotation(annotation::REMEDIATE_MACHINE).is_some()
     }
 
     fn signs(&self, api_servers: &[IpAddr]) -> Signs {
-        let (vmi, node) = (self.seen.as_ref().and_then(MachineFacts::our_vmi), self.node.as_deref());
+        let (vmi, node) = (
+            self.seen.as_ref().and_then(MachineFacts::our_vmi),
+            self.node.as_deref(),
+        );
         let is_its = |address: &IpAddr| {
             vmi.is_some_and(|vmi| addresses::is_reported(vmi, *address))
                 || node.is_some_and(|node| node.internal_ips().any(|ip| ip.parse() == Ok(*address)))
         };
-        Signs { is_listed: api_servers.iter().any(is_its), has_ready_node: node.is_some_and(Node::is_ready) }
+        Signs {
+            is_listed: api_servers.iter().any(is_its),
+            has_ready_node: node.is_some_and(Node::is_ready),
+        }
     }
 
     /// What the tenant says of it is about an earlier instance.
     fn is_rebooting(&self) -> bool {
         let vmi = self.seen.as_ref().and_then(MachineFacts::our_vmi);
         let start = vmi.and_then(|vmi| vmi.metadata.creation_timestamp.as_ref());
-        self.node.as_ref().is_some_and(|node| node.is_ready_only_from_before(start))
+        self.node
+            .as_ref()
+            .is_some_and(|node| node.is_ready_only_from_before(start))
     }
 }
 
@@ -103,7 +116,11 @@ impl ControlPlane {
 
     /// Whether this member's API server answers, as far as is known.
     pub fn answers(&self, member: &Member) -> bool {
-        let all: Vec<_> = self.members.iter().map(|other| other.signs(&self.api_servers)).collect();
+        let all: Vec<_> = self
+            .members
+            .iter()
+            .map(|other| other.signs(&self.api_servers))
+            .collect();
         matches!(member.vm_state(), VmState::Ready | VmState::Unseen)
             && !member.is_rebooting()
             && member.signs(&self.api_servers).answers(&all)
@@ -111,7 +128,10 @@ impl ControlPlane {
 
     /// Whether the Nodes have to tell who answers.
     pub fn lists_no_member(&self) -> bool {
-        !self.members.iter().any(|member| member.signs(&self.api_servers).is_listed)
+        !self
+            .members
+            .iter()
+            .any(|member| member.signs(&self.api_servers).is_listed)
     }
 
     /// As the machine of this name sees it. One that has lost its Machine counts as a member too.
@@ -119,7 +139,11 @@ impl ControlPlane {
         let is_steady = |member: &Member| {
             self.tenant == Visibility::Current && self.answers(member) && !member.is_unsettled()
         };
-        let others: Vec<_> = self.members.iter().filter(|member| member.name() != name).collect();
+        let others: Vec<_> = self
+            .members
+            .iter()
+            .filter(|member| member.name() != name)
+            .collect();
         Quorum {
             members: others.len() + 1,
             desired: self.desired,
@@ -131,8 +155,11 @@ impl ControlPlane {
     /// Whether the cluster that answers is another one, founded by a member that started from a blank disk.
     /// Such a cluster knows nothing of most members.
     pub(super) fn is_second_cluster(&self) -> bool {
-        let joined: Vec<_> =
-            self.members.iter().filter(|member| member.owner.has_joined() && !member.is_leaving()).collect();
+        let joined: Vec<_> = self
+            .members
+            .iter()
+            .filter(|member| member.owner.has_joined() && !member.is_leaving())
+            .collect();
         joined.iter().filter(|member| member.node.is_none()).count() * 2 > joined.len()
     }
 }

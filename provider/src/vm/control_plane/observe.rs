@@ -27,18 +27,31 @@ pub async fn observe(
     cluster: &Cluster,
     source: Source,
 ) -> Result<ControlPlane> {
-    let desired = cluster.status.as_ref().map_or(0, |status| status.control_plane.desired_replicas);
-    let mut control_plane = ControlPlane { desired, ..ControlPlane::default() };
+    let desired = cluster
+        .status
+        .as_ref()
+        .map_or(0, |status| status.control_plane.desired_replicas);
+    let mut control_plane = ControlPlane {
+        desired,
+        ..ControlPlane::default()
+    };
     for owner in context.machines.group(pass, &Key::of(cluster)) {
         let key = Key::new(owner.ns(), &owner.spec.infrastructure_ref.name);
         let seen = match context.kubevirt_machines.get(pass, &key) {
             Some(machine) => Some(look_up(context, pass, &machine, source).await?.0),
             None => None,
         };
-        if seen.as_ref().is_some_and(|seen| matches!(seen.infra, Err(Blocked::UntilRetry(_)))) {
+        if seen
+            .as_ref()
+            .is_some_and(|seen| matches!(seen.infra, Err(Blocked::UntilRetry(_))))
+        {
             pass.wake_after(RETRY_DELAY);
         }
-        control_plane.members.push(Member { owner, seen, node: None });
+        control_plane.members.push(Member {
+            owner,
+            seen,
+            node: None,
+        });
     }
     if control_plane.members.is_empty() {
         return Ok(control_plane);
@@ -70,8 +83,15 @@ fn ask_tenant(pass: &Pass, tenant: &Connection, without_tenant: ControlPlane) ->
             Visibility::Current
         }
     };
-    let mut control_plane = ControlPlane { tenant: visibility, ..without_tenant.clone() };
-    control_plane.api_servers = slices.all(pass).iter().flat_map(|slice| slice.addresses()).collect();
+    let mut control_plane = ControlPlane {
+        tenant: visibility,
+        ..without_tenant.clone()
+    };
+    control_plane.api_servers = slices
+        .all(pass)
+        .iter()
+        .flat_map(|slice| slice.addresses())
+        .collect();
     for member in &mut control_plane.members {
         member.node = node_of(pass, &nodes, member.name());
     }

@@ -16,7 +16,10 @@ fn parse<T: DeserializeOwned>(value: Value) -> Arc<T> {
 
 /// Each member is named for its traits. Without any, it has joined, has a container disk, and answers.
 pub fn control_plane(names: &[&str]) -> ControlPlane {
-    let mut control_plane = ControlPlane { tenant: Visibility::Current, ..ControlPlane::default() };
+    let mut control_plane = ControlPlane {
+        tenant: Visibility::Current,
+        ..ControlPlane::default()
+    };
     for (index, name) in names.iter().enumerate() {
         let is = |traits: &[&str]| traits.iter().any(|word| name.contains(word));
         let address = format!("192.0.2.{index}");
@@ -24,7 +27,11 @@ pub fn control_plane(names: &[&str]) -> ControlPlane {
             control_plane.api_servers.push(address.parse().unwrap());
         }
         let labels = json!({ label::MACHINE_NAME: name, label::MACHINE_NAMESPACE: "", label::ROLE: role::CONTROL_PLANE });
-        let root = if is(&["persistent"]) { "dataVolume" } else { "containerDisk" };
+        let root = if is(&["persistent"]) {
+            "dataVolume"
+        } else {
+            "containerDisk"
+        };
         let vm = json!({
             "metadata": { "labels": labels },
             "spec": { "runStrategy": "Always", "template": { "spec": { "volumes": [{ root: {} }] } } },
@@ -42,8 +49,12 @@ pub fn control_plane(names: &[&str]) -> ControlPlane {
                 "interfaces": [{ "name": "default", "ipAddress": address }],
             },
         });
-        let placement =
-            Placement { cluster: "here".into(), namespace: String::new(), secret: None, refusal: None };
+        let placement = Placement {
+            cluster: "here".into(),
+            namespace: String::new(),
+            secret: None,
+            refusal: None,
+        };
         let infra = Infra {
             placement,
             vm: Some(parse(vm)),
@@ -67,7 +78,11 @@ pub fn control_plane(names: &[&str]) -> ControlPlane {
                 json!({ "status": { "initialization": { "controlPlaneInitialized": true } } }),
             )),
             parent: None,
-            infra: if is(&["unseen"]) { Err(Blocked::Loading) } else { Ok(infra) },
+            infra: if is(&["unseen"]) {
+                Err(Blocked::Loading)
+            } else {
+                Ok(infra)
+            },
             is_live: false,
         };
         let ready = json!({ "type": "Ready", "status": "True", "lastHeartbeatTime": "2026-01-02T00:00:00Z" });
@@ -76,24 +91,51 @@ pub fn control_plane(names: &[&str]) -> ControlPlane {
         let node = (!is(&["booting", "nodeless"])).then(|| {
             parse(json!({ "metadata": { "creationTimestamp": "2026-01-01T00:05:00Z" }, "status": status }))
         });
-        control_plane.members.push(Member { owner, seen: Some(seen), node });
+        control_plane.members.push(Member {
+            owner,
+            seen: Some(seen),
+            node,
+        });
     }
     control_plane
 }
 
 #[test]
 fn only_members_that_answer_and_stay_count_for_the_quorum() {
-    for other in
-        ["booting", "joining", "hung", "crashed", "wiped", "leaving", "persistent-restarted", "unseen-hung"]
-    {
+    for other in [
+        "booting",
+        "joining",
+        "hung",
+        "crashed",
+        "wiped",
+        "leaving",
+        "persistent-restarted",
+        "unseen-hung",
+    ] {
         let quorum = control_plane(&["a", "b", other]).quorum("a");
-        assert_eq!((quorum.members, quorum.steady, quorum.can_spare()), (3, 1, false), "{other}");
+        assert_eq!(
+            (quorum.members, quorum.steady, quorum.can_spare()),
+            (3, 1, false),
+            "{other}"
+        );
     }
     for others in [["b", "c"], ["b", "unseen"]] {
-        assert!(control_plane(&["a", others[0], others[1]]).quorum("a").can_spare(), "{others:?}");
+        assert!(
+            control_plane(&["a", others[0], others[1]])
+                .quorum("a")
+                .can_spare(),
+            "{others:?}"
+        );
     }
-    assert!(control_plane(&["unlisted-a", "unlisted-b", "unlisted-c"]).quorum("unlisted-a").can_spare());
-    let silent = ControlPlane { tenant: Visibility::Recent, ..control_plane(&["a", "b", "c"]) };
+    assert!(
+        control_plane(&["unlisted-a", "unlisted-b", "unlisted-c"])
+            .quorum("unlisted-a")
+            .can_spare()
+    );
+    let silent = ControlPlane {
+        tenant: Visibility::Recent,
+        ..control_plane(&["a", "b", "c"])
+    };
     assert_eq!(silent.quorum("a").steady, 0);
 }
 

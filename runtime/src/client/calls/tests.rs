@@ -5,8 +5,10 @@ use super::*;
 #[tokio::test]
 async fn a_credential_plugins_output_is_never_quoted() {
     crate::install_crypto();
-    for (script, words) in [("echo $A; exit 3", "exit status: 3"), ("echo \"{token: $A\"", "cannot be read")]
-    {
+    for (script, words) in [
+        ("echo $A; exit 3", "exit status: 3"),
+        ("echo \"{token: $A\"", "cannot be read"),
+    ] {
         let exec =
             json!({ "command": "sh", "args": ["-c", script], "env": [{ "name": "A", "value": "hush" }] });
         let mut config = kube::Config::new("https://127.0.0.1:1".parse().unwrap());
@@ -44,9 +46,15 @@ async fn only_a_ready_api_server_proves_that_a_kind_is_absent() {
     let groups = r#"{"groups": [{"name": "apiregistration.k8s.io", "versions": []}]}"#;
     for (readiness, expected) in [(500, None), (404, None), (200, Some(false))] {
         let readiness = http::StatusCode::from_u16(readiness).unwrap();
-        let routes = axum::Router::new().route("/apis", get(groups)).route("/readyz", get(readiness));
+        let routes = axum::Router::new()
+            .route("/apis", get(groups))
+            .route("/readyz", get(readiness));
         let client = client_of(routes).await;
-        assert_eq!(client.serves::<VirtualMachine>().await.ok(), expected, "{readiness}");
+        assert_eq!(
+            client.serves::<VirtualMachine>().await.ok(),
+            expected,
+            "{readiness}"
+        );
         let listed = client.list_if_served::<VirtualMachine>("a", "").await;
         assert_eq!(listed.is_ok(), expected.is_some(), "{readiness}");
     }
@@ -61,7 +69,10 @@ async fn a_gateways_page_proves_nothing() {
         (404, "404 page not found"),
         (404, r#"{"message": "no route"}"#),
         (404, r#"{"code": 404, "message": "no route"}"#),
-        (404, r#"{"code": 404, "reason": "NotFound", "details": {"name": "a-tenant-of-the-gateway"}}"#),
+        (
+            404,
+            r#"{"code": 404, "reason": "NotFound", "details": {"name": "a-tenant-of-the-gateway"}}"#,
+        ),
         (403, "<html>Forbidden</html>"),
         (409, "Conflict"),
         (200, "{}"),
@@ -69,16 +80,31 @@ async fn a_gateways_page_proves_nothing() {
         let client = behind_gateway(code, page).await;
         let error = client.get::<VirtualMachine>(&Key::of(&vm)).await.unwrap_err();
         assert!(!error.is_forbidden() && !error.is_conflict(), "{page}");
-        assert!(client.list_if_served::<VirtualMachine>("a", "").await.is_err(), "{page}");
-        assert!(code == 200 || client.delete(&vm, DeleteParams::default()).await.is_err(), "{page}");
+        assert!(
+            client.list_if_served::<VirtualMachine>("a", "").await.is_err(),
+            "{page}"
+        );
+        assert!(
+            code == 200 || client.delete(&vm, DeleteParams::default()).await.is_err(),
+            "{page}"
+        );
     }
 }
 
 #[test]
 fn names_cannot_leave_their_path() {
     assert!(object_request::<Secret>(&Key::new("a", "system:B.c")).is_ok());
-    for (namespace, name) in [("a", "../b"), ("a", ".."), ("a", ""), ("a", "b?watch=1"), ("a/../b", "c")] {
-        assert!(object_request::<Secret>(&Key::new(namespace, name)).is_err(), "{namespace} {name}");
+    for (namespace, name) in [
+        ("a", "../b"),
+        ("a", ".."),
+        ("a", ""),
+        ("a", "b?watch=1"),
+        ("a/../b", "c"),
+    ] {
+        assert!(
+            object_request::<Secret>(&Key::new(namespace, name)).is_err(),
+            "{namespace} {name}"
+        );
     }
 }
 
@@ -97,7 +123,11 @@ async fn a_proxied_call_follows_the_same_rules_as_a_direct_one() {
     };
     let mut config = config_of(axum::Router::new().fallback(answer)).await;
     let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    config.proxy_url = Some(format!("http://a:b@{}", proxy.local_addr().unwrap()).parse().unwrap());
+    config.proxy_url = Some(
+        format!("http://a:b@{}", proxy.local_addr().unwrap())
+            .parse()
+            .unwrap(),
+    );
     let (heads, mut received) = tokio::sync::mpsc::unbounded_channel();
     tokio::spawn(async move {
         let mut caller = BufReader::new(proxy.accept().await.unwrap().0);
@@ -110,7 +140,11 @@ async fn a_proxied_call_follows_the_same_rules_as_a_direct_one() {
         caller.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
         tokio::io::copy_bidirectional(&mut caller, &mut server).await
     });
-    let error = Client::new(config).unwrap().create::<Secret>("a", &Secret::default()).await.unwrap_err();
+    let error = Client::new(config)
+        .unwrap()
+        .create::<Secret>("a", &Secret::default())
+        .await
+        .unwrap_err();
     assert_eq!((error.code, CALLS.load(Ordering::Relaxed)), (Some(504), 1));
     assert!(received.try_recv().unwrap().contains("Basic YTpi"));
 }
@@ -118,10 +152,16 @@ async fn a_proxied_call_follows_the_same_rules_as_a_direct_one() {
 #[tokio::test]
 async fn an_answer_over_the_limit_is_known_by_its_kind() {
     for (length, is_too_large) in [(1, false), (100, true)] {
-        let page = format!(r#"{{"metadata": {{"name": "b"}}, "x": [{}0]}}"#, "{},".repeat(length));
+        let page = format!(
+            r#"{{"metadata": {{"name": "b"}}, "x": [{}0]}}"#,
+            "{},".repeat(length)
+        );
         let client = Client::with_limit(config_of(axum::Router::new().fallback(page)).await, 4000).unwrap();
         let answer = client.get::<Secret>(&Key::new("a", "b")).await;
-        assert_eq!(answer.err().map(|error| error.is_too_large()), is_too_large.then_some(true));
+        assert_eq!(
+            answer.err().map(|error| error.is_too_large()),
+            is_too_large.then_some(true)
+        );
     }
     assert!(!Error::other("its answer is too large").is_too_large());
 }

@@ -56,7 +56,9 @@ impl<K: Kind + PartialEq> Cache<K> {
         } else {
             watch
         };
-        let selectors = watcher::Config::default().labels(&watch.labels).fields(&watch.fields);
+        let selectors = watcher::Config::default()
+            .labels(&watch.labels)
+            .fields(&watch.fields);
         let store = Arc::new(Mutex::new(Store::new(watch)));
         let writer = store.clone();
         let handle = Box::new(move |event: Result<_>| {
@@ -64,14 +66,22 @@ impl<K: Kind + PartialEq> Cache<K> {
 
             store.handle(event.map(raw::decode));
             // Only a new list can bring back what was kept out.
-            if store.is_partial() { Then::RelistSoon } else { Then::GoOn }
+            if store.is_partial() {
+                Then::RelistSoon
+            } else {
+                Then::GoOn
+            }
         });
         let watch = crate::controller::watch::start(
             client.collection(&K::url_path(&(), namespace)),
             selectors,
             handle,
         );
-        Self { client: client.clone(), store, _watch: watch }
+        Self {
+            client: client.clone(),
+            store,
+            _watch: watch,
+        }
     }
 
     pub fn client(&self) -> &Client {
@@ -93,7 +103,8 @@ impl<K: Kind + PartialEq> Cache<K> {
 
     /// As [`Self::health`], for a reader that has no use for a part of the objects.
     pub fn health_as_whole(&self, pass: &Pass) -> Health {
-        self.require_whole(pass).map_or_else(Health::Failing, |()| self.health(pass))
+        self.require_whole(pass)
+            .map_or_else(Health::Failing, |()| self.health(pass))
     }
 
     /// Waits until the cache is full.
@@ -130,7 +141,11 @@ impl<K: Kind + PartialEq> Cache<K> {
         if is_polled {
             pass.wake_after(POLL_INTERVAL);
         }
-        if live || is_polled { self.get_live(pass, key).await } else { Ok(self.get(pass, key)) }
+        if live || is_polled {
+            self.get_live(pass, key).await
+        } else {
+            Ok(self.get(pass, key))
+        }
     }
 
     pub fn group(&self, pass: &Pass, group: &Key) -> Vec<Arc<K>> {

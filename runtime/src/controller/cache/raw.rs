@@ -23,10 +23,10 @@ pub struct Raw {
 pub fn decode<K: DeserializeOwned>(event: Event<Raw>) -> Event<DeserializeGuard<K>> {
     let guarded = |Raw { identity, json }| {
         // The decoder's message may quote the object.
-        DeserializeGuard(
-            serde_json::from_str(json.get())
-                .map_err(|_| InvalidObject { error: String::new(), metadata: identity }),
-        )
+        DeserializeGuard(serde_json::from_str(json.get()).map_err(|_| InvalidObject {
+            error: String::new(),
+            metadata: identity,
+        }))
     };
     match event {
         Event::Init => Event::Init,
@@ -53,10 +53,22 @@ struct Identity {
 impl<'de> Deserialize<'de> for Raw {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let json = Box::<RawValue>::deserialize(deserializer)?;
-        let Identity { name, namespace, resource_version } = serde_json::from_str::<Head>(json.get())
+        let Identity {
+            name,
+            namespace,
+            resource_version,
+        } = serde_json::from_str::<Head>(json.get())
             .map_err(|_| D::Error::custom("an object has no metadata"))?
             .metadata;
-        Ok(Self { identity: ObjectMeta { name, namespace, resource_version, ..ObjectMeta::default() }, json })
+        Ok(Self {
+            identity: ObjectMeta {
+                name,
+                namespace,
+                resource_version,
+                ..ObjectMeta::default()
+            },
+            json,
+        })
     }
 }
 

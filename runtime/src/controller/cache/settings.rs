@@ -36,7 +36,10 @@ impl<K> Watch<K> {
     }
 
     pub fn with_fields(self, selector: String) -> Self {
-        Self { fields: selector, ..self }
+        Self {
+            fields: selector,
+            ..self
+        }
     }
 
     /// Drops fields that nobody reads. A change to those wakes no one.
@@ -63,13 +66,20 @@ impl<K> Watch<K> {
         // Debug output spells out every field of every struct, set or not, much as memory does.
         let weigh = |object: &K| size_of::<K>() + format!("{object:?}").len();
         match bytes {
-            Some(budget) => Self { budget, weigh, ..self },
+            Some(budget) => Self {
+                budget,
+                weigh,
+                ..self
+            },
             None => self,
         }
     }
 
     /// Queues each object that appears, changes or goes.
     pub fn trigger(self, trigger: Trigger) -> Self {
-        Self { trigger: Some(trigger), ..self }
+        Self {
+            trigger: Some(trigger),
+            ..self
+        }
     }
 }

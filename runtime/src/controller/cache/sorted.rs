@@ -36,6 +36,7 @@ impl<K: Meta> Sorted<K> {
     }
 
     fn position(&self, key: &Key) -> Result<usize, usize> {
-        self.0.binary_search_by(|object| (object.ns(), object.name()).cmp(&(&key.namespace, &key.name)))
+        self.0
+            .binary_search_by(|object| (object.ns(), object.name()).cmp(&(&key.namespace, &key.name)))
     }
 }

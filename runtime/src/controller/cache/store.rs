@@ -136,7 +136,8 @@ impl<K: Kind + PartialEq> Store<K> {
         self.listed = total.unwrap_or(self.listed);
         // Sharing what has not changed keeps a new list from doubling the memory.
         let is_news = total.is_some() && held.as_deref() != Some(&object);
-        self.listing.set(&key, if is_news { Some(Arc::new(object)) } else { held });
+        self.listing
+            .set(&key, if is_news { Some(Arc::new(object)) } else { held });
     }
 
     /// What `weight` becomes if `new` replaces the held object, unless that is too much.
@@ -150,15 +151,26 @@ impl<K: Kind + PartialEq> Store<K> {
     }
 
     fn holds_newer(&self, key: &Key, than: u64) -> bool {
-        self.objects.get(key).is_some_and(|held| version(held.as_ref()) > than)
+        self.objects
+            .get(key)
+            .is_some_and(|held| version(held.as_ref()) > than)
     }
 
     fn finish_list(&mut self) {
         let listed = std::mem::take(&mut self.listing);
         self.lists += 1;
-        self.newest_watched =
-            listed.all().iter().map(|object| version(object.as_ref())).max().unwrap_or_default();
-        let keys = self.objects.all().iter().rev().map(|object| Key::of(object.as_ref()));
+        self.newest_watched = listed
+            .all()
+            .iter()
+            .map(|object| version(object.as_ref()))
+            .max()
+            .unwrap_or_default();
+        let keys = self
+            .objects
+            .all()
+            .iter()
+            .rev()
+            .map(|object| Key::of(object.as_ref()));
         let gone: Vec<Key> = keys.filter(|key| listed.get(key).is_none()).collect();
         gone.into_iter().for_each(|key| self.replace(key, None, None));
         listed
@@ -173,7 +185,10 @@ impl<K: Kind + PartialEq> Store<K> {
 
     pub fn group(&self, group: &Key) -> Vec<Arc<K>> {
         let candidates = self.groups.get(&hash(group)).into_iter().flat_map(Sorted::all);
-        candidates.filter(|object| (self.watch.group)(object).as_ref() == Some(group)).cloned().collect()
+        candidates
+            .filter(|object| (self.watch.group)(object).as_ref() == Some(group))
+            .cloned()
+            .collect()
     }
 
     /// What a live read finds may come and go while the watch is down, and so never be a change here.
@@ -227,7 +242,9 @@ impl<K: Kind + PartialEq> Store<K> {
         let old = self.objects.get(&key).cloned();
         let groups = [&old, &new].map(|object| object.as_deref().and_then(self.watch.group));
         for (group, member) in groups.iter().zip([None, new.clone()]) {
-            let Some(group) = group.as_ref().map(hash) else { continue };
+            let Some(group) = group.as_ref().map(hash) else {
+                continue;
+            };
             let members = self.groups.entry(group).or_default();
             members.set(&key, member);
             if members.all().is_empty() {
@@ -243,7 +260,10 @@ impl<K: Kind + PartialEq> Store<K> {
         if !changed {
             return;
         }
-        groups.iter().flatten().for_each(|group| self.subscribers.wake(Topic::Group(group), author));
+        groups
+            .iter()
+            .flatten()
+            .for_each(|group| self.subscribers.wake(Topic::Group(group), author));
         self.subscribers.wake(Topic::Object(&key), author);
         self.subscribers.wake(Topic::Any, author);
         if let (Some(trigger), None) = (&self.watch.trigger, author) {
@@ -262,7 +282,12 @@ fn differs<K: Kind + PartialEq>(old: &K, new: &K) -> bool {
 /// Versions of one kind rise with time. Were they not numbers, all would tie at zero, and the cache
 /// would simply follow the watch.
 fn version(object: &impl Resource) -> u64 {
-    object.meta().resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_default()
+    object
+        .meta()
+        .resource_version
+        .as_deref()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -323,9 +348,13 @@ mod tests {
     fn a_group_has_the_latest_of_its_members_in_order() {
         let by_data = |map: &ConfigMap| Some(Key::new("", &map.data.as_ref()?["k"]));
         let mut store = Store::new(Watch::all().group_by(by_data));
-        for (version, name, group) in
-            [(1, "b", "x"), (2, "a", "x"), (3, "c", "x"), (4, "b", "x"), (5, "c", "y")]
-        {
+        for (version, name, group) in [
+            (1, "b", "x"),
+            (2, "a", "x"),
+            (3, "c", "x"),
+            (4, "b", "x"),
+            (5, "c", "y"),
+        ] {
             let mut member = object(version, group);
             member.meta_mut().name = Some(name.into());
             store.handle(Ok(Event::Apply(member)));
@@ -345,10 +374,16 @@ mod tests {
         let mut store = synced();
         store.handle(Ok(Event::Apply(object(1, "x"))));
         store.handle(Err(Error::other("down")));
-        assert_eq!((held(&store), &store.health), (Some("x"), &Health::Failing(Error::other("down"))));
+        assert_eq!(
+            (held(&store), &store.health),
+            (Some("x"), &Health::Failing(Error::other("down")))
+        );
         store.handle(Ok(Event::Init));
         store.handle(Ok(Event::InitDone));
-        assert_eq!((held(&store), &store.health, store.groups.len()), (None, &Health::Synced, 0));
+        assert_eq!(
+            (held(&store), &store.health, store.groups.len()),
+            (None, &Health::Synced, 0)
+        );
     }
 
     #[test]
@@ -376,7 +411,10 @@ mod tests {
             store.handle(Ok(Event::Init));
             store.handle(Ok(Event::InitApply(object(version, "x".repeat(length)))));
             store.handle(Ok(Event::InitDone));
-            assert_eq!((held(&store).map(str::len), store.excess().is_none()), (Some(expected), is_whole));
+            assert_eq!(
+                (held(&store).map(str::len), store.excess().is_none()),
+                (Some(expected), is_whole)
+            );
         }
         store.handle(Ok(Event::Init));
         store.handle(Ok(Event::InitDone));
@@ -398,7 +436,11 @@ mod tests {
             store.handle(Ok(event));
         }
         assert_eq!(
-            (store.objects.all().len(), &held(&store).unwrap()[..1], store.is_partial),
+            (
+                store.objects.all().len(),
+                &held(&store).unwrap()[..1],
+                store.is_partial
+            ),
             (1, "x", true)
         );
     }

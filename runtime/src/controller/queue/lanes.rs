@@ -32,11 +32,19 @@ struct Lane {
 impl Lanes {
     pub fn push(&mut self, key: Arc<Key>, class: Class) {
         let is_its = |lane: &&mut Lane| {
-            lane.class == class && lane.keys.front().is_some_and(|other| other.namespace == key.namespace)
+            lane.class == class
+                && lane
+                    .keys
+                    .front()
+                    .is_some_and(|other| other.namespace == key.namespace)
         };
         match self.lanes.iter_mut().rev().find(is_its) {
             Some(lane) => lane.keys.push_back(key),
-            None => self.lanes.push_back(Lane { class, keys: [key].into(), serves_newest: false }),
+            None => self.lanes.push_back(Lane {
+                class,
+                keys: [key].into(),
+                serves_newest: false,
+            }),
         }
     }
 
@@ -47,7 +55,11 @@ impl Lanes {
     pub fn pop(&mut self) -> Option<Arc<Key>> {
         self.resumed.pop_front().or_else(|| {
             let mut lane = self.lanes.pop_front()?;
-            let key = if lane.serves_newest { lane.keys.pop_back() } else { lane.keys.pop_front() };
+            let key = if lane.serves_newest {
+                lane.keys.pop_back()
+            } else {
+                lane.keys.pop_front()
+            };
             lane.serves_newest = !lane.serves_newest;
             self.lanes.extend((!lane.keys.is_empty()).then_some(lane));
             key
@@ -66,7 +78,9 @@ mod tests {
         lanes.push(Key::new("other", "new").into(), Class::New);
         lanes.push(Key::new("bulk", "old").into(), Class::Idle);
         lanes.push(Key::new("bulk", "last").into(), Class::New);
-        let order: Vec<_> = std::iter::from_fn(|| lanes.pop()).map(|key| key.name.clone()).collect();
+        let order: Vec<_> = std::iter::from_fn(|| lanes.pop())
+            .map(|key| key.name.clone())
+            .collect();
         assert_eq!(
             (&order[..5], order.len()),
             (&["0", "new", "old", "last", "1"].map(String::from)[..], 103)

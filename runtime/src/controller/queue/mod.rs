@@ -89,7 +89,13 @@ impl Queue {
         let (sender, requests) = unbounded();
         DEPTH.declare(&[("kind", kind)]);
         RECONCILES.add(&[("kind", kind), ("result", "error")], 0);
-        Self { kind, trigger: Trigger(sender), requests, entries: HashMap::new(), due: Lanes::default() }
+        Self {
+            kind,
+            trigger: Trigger(sender),
+            requests,
+            entries: HashMap::new(),
+            due: Lanes::default(),
+        }
     }
 
     pub fn trigger(&self) -> Trigger {
@@ -110,7 +116,11 @@ impl Queue {
                 && let Some(key) = self.due.pop()
             {
                 // A key that was asked for twice stands in two lanes.
-                let Some(Entry { phase: phase @ Phase::Due { .. }, .. }) = self.entries.get_mut(&key) else {
+                let Some(Entry {
+                    phase: phase @ Phase::Due { .. },
+                    ..
+                }) = self.entries.get_mut(&key)
+                else {
                     continue;
                 };
                 *phase = Phase::Running { is_due: false };
@@ -118,7 +128,10 @@ impl Queue {
                 let pass = Pass::new(move || trigger.add(woken.clone()));
                 let span = tracing::error_span!("reconcile", kind = self.kind, object = key.to_string());
                 // Boxed, or the queue would hold room for a whole pass even while it has none to run.
-                let (start, work) = (Instant::now(), Box::pin(reconcile(Key::clone(&key), pass.clone())));
+                let (start, work) = (
+                    Instant::now(),
+                    Box::pin(reconcile(Key::clone(&key), pass.clone())),
+                );
                 running.push(async move { (work.instrument(span.clone()).await, key, pass, start, span) });
             }
             tokio::select! {
@@ -134,7 +147,10 @@ impl Queue {
     fn request(&mut self, key: Arc<Key>) {
         let entry = self.entries.entry(key.clone()).or_default();
         match &mut entry.phase {
-            Phase::Due { class: class @ Class::Idle, .. } => {
+            Phase::Due {
+                class: class @ Class::Idle,
+                ..
+            } => {
                 *class = Class::IdleAskedTwice;
                 self.due.push(key, Class::IdleAskedTwice);
             }
@@ -146,7 +162,10 @@ impl Queue {
                     Some((_, end)) if end.elapsed() > IDLE_AFTER => Class::Idle,
                     Some(_) => Class::Active,
                 };
-                entry.phase = Phase::Due { class, _depth: DEPTH.count(&[("kind", self.kind)]) };
+                entry.phase = Phase::Due {
+                    class,
+                    _depth: DEPTH.count(&[("kind", self.kind)]),
+                };
                 self.due.push(key, class);
             }
         }
@@ -170,7 +189,10 @@ impl Queue {
         }
         entry.last_pass = Some((pass, Instant::now()));
         if delay == Some(Duration::ZERO) {
-            entry.phase = Phase::Due { class: Class::Active, _depth: DEPTH.count(&[("kind", self.kind)]) };
+            entry.phase = Phase::Due {
+                class: Class::Active,
+                _depth: DEPTH.count(&[("kind", self.kind)]),
+            };
             return self.due.resume(key);
         }
         if next == Next::Forget {
@@ -192,8 +214,14 @@ struct Delays {
 impl Default for Delays {
     fn default() -> Self {
         // Jitter comes on top of the limit, and may double a delay.
-        let growth = ExponentialBuilder::new().with_min_delay(MIN_RETRY).with_max_delay(MAX_RETRY / 2);
-        Self { steps: 0, last_error: None, backoff: growth.with_jitter().without_max_times().build() }
+        let growth = ExponentialBuilder::new()
+            .with_min_delay(MIN_RETRY)
+            .with_max_delay(MAX_RETRY / 2);
+        Self {
+            steps: 0,
+            last_error: None,
+            backoff: growth.with_jitter().without_max_times().build(),
+        }
     }
 }
 
@@ -277,7 +305,9 @@ mod tests {
             add_all();
             trigger.add(Key::new("", "50"));
         };
-        tokio::join!(timeout(LONG, queue.run(1, reconcile)), changes).0.unwrap_err();
+        tokio::join!(timeout(LONG, queue.run(1, reconcile)), changes)
+            .0
+            .unwrap_err();
         let log = log.lock();
         assert_eq!((log[1].as_str(), log.len()), ("50", 100));
     }
@@ -291,7 +321,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn retries_slow_down_and_a_stuck_key_delays_no_other() {
         let (queue, attempts) = (Queue::new("test"), Mutex::new(0));
-        ["stuck", "failing"].into_iter().for_each(|name| queue.trigger().add(Key::new("", name)));
+        ["stuck", "failing"]
+            .into_iter()
+            .for_each(|name| queue.trigger().add(Key::new("", name)));
         let reconcile = async |key: Key, _| {
             if key.name == "stuck" {
                 std::future::pending::<()>().await;

@@ -42,17 +42,27 @@ pub async fn step(stage: &Stage, state: &mut State, world: &World) -> Result<()>
 async fn tend_cluster(stage: &Stage, world: &World) -> Result<bool> {
     let api = stage.api(Side::Management);
     if world.cluster.is_null() {
-        api.create(CLUSTER, NAME, json!({ "spec": { "infrastructureRef": reference(KV_CLUSTER, NAME) } }))
-            .await?;
+        api.create(
+            CLUSTER,
+            NAME,
+            json!({ "spec": { "infrastructureRef": reference(KV_CLUSTER, NAME) } }),
+        )
+        .await?;
     } else if world.kubevirt_cluster.is_null() {
         let spec = json!({
             "infraClusterSecretRef": { "name": "infra" },
             "evacuation": { "drainTimeoutSeconds": 0 },
             "failureDomains": failure_domains(),
         });
-        api.create(KV_CLUSTER, NAME, json!({ "metadata": part_of(&world.cluster), "spec": spec })).await?;
+        api.create(
+            KV_CLUSTER,
+            NAME,
+            json!({ "metadata": part_of(&world.cluster), "spec": spec }),
+        )
+        .await?;
     } else if world.kubevirt_cluster["metadata"]["ownerReferences"].is_null() {
-        api.patch(KV_CLUSTER, NAME, json!({ "metadata": part_of(&world.cluster) })).await?;
+        api.patch(KV_CLUSTER, NAME, json!({ "metadata": part_of(&world.cluster) }))
+            .await?;
     } else if world.cluster["status"].is_null() && is_provisioned(&world.kubevirt_cluster) {
         let status = json!({
             "initialization": { "infrastructureProvisioned": true, "controlPlaneInitialized": true },
@@ -119,7 +129,10 @@ async fn report_to_tenant(stage: &Stage, state: &State, world: &World) -> Result
         let status =
             json!({ "conditions": [{ "type": "Ready", "status": if works { "True" } else { "Unknown" } }] });
         if node.is_null() && works {
-            let (metadata, id) = (json!({ "labels": { CLUSTER_NAME: NAME } }), format!("kubevirt://{name}"));
+            let (metadata, id) = (
+                json!({ "labels": { CLUSTER_NAME: NAME } }),
+                format!("kubevirt://{name}"),
+            );
             nodes
                 .create(
                     NODE,
@@ -144,7 +157,12 @@ async fn tend_machine(stage: &Stage, world: &World, name: &str, guest: &Guest) -
     if owner.is_null() {
         let host = json!({ "metadata": { "labels": { HOST_LABEL: name } } });
         stage.api(Side::Infra).within("").ensure(NODE, name, host).await?;
-        api.ensure(SECRET, name, json!({ "data": { "value": encode("no word of how it joins") } })).await?;
+        api.ensure(
+            SECRET,
+            name,
+            json!({ "data": { "value": encode("no word of how it joins") } }),
+        )
+        .await?;
         let mut spec = machine_spec(NAME, name, json!({ "dataSecretName": name }));
         if guest.is_far {
             spec["failureDomain"] = json!(FAR);
@@ -153,7 +171,8 @@ async fn tend_machine(stage: &Stage, world: &World, name: &str, guest: &Guest) -
             labels["cluster.x-k8s.io/control-plane"] = json!("");
         }
         let metadata = json!({ "labels": labels, "finalizers": [FINALIZER] });
-        api.create(MACHINE, name, json!({ "metadata": metadata, "spec": spec })).await?;
+        api.create(MACHINE, name, json!({ "metadata": metadata, "spec": spec }))
+            .await?;
     } else if machine.is_null() {
         let metadata = json!({ "labels": labels, "ownerReferences": owned_by(owner) });
         api.create(
@@ -163,14 +182,23 @@ async fn tend_machine(stage: &Stage, world: &World, name: &str, guest: &Guest) -
         )
         .await?;
     } else if machine["metadata"]["ownerReferences"].is_null() {
-        api.patch(KV_MACHINE, name, json!({ "metadata": { "ownerReferences": owned_by(owner) } })).await?;
+        api.patch(
+            KV_MACHINE,
+            name,
+            json!({ "metadata": { "ownerReferences": owned_by(owner) } }),
+        )
+        .await?;
     } else if guest.joined.is_some() && owner["status"]["nodeRef"].is_null() {
         let checked = json!({
             "type": "HealthCheckSucceeded", "status": "True", "reason": "Checked", "message": "",
             "lastTransitionTime": "2026-01-01T00:00:00Z",
         });
-        api.patch_status(MACHINE, name, json!({ "nodeRef": { "name": name }, "conditions": [checked] }))
-            .await?;
+        api.patch_status(
+            MACHINE,
+            name,
+            json!({ "nodeRef": { "name": name }, "conditions": [checked] }),
+        )
+        .await?;
     }
     Ok(())
 }
@@ -182,7 +210,11 @@ fn kubevirt_machine_spec(name: &str, guest: &Guest) -> Value {
     } else {
         vm_specs::container_disk(vm_specs::NODE_IMAGE)
     };
-    let binding = if guest.role == Role::Member { "passtBinding" } else { "bridge" };
+    let binding = if guest.role == Role::Member {
+        "passtBinding"
+    } else {
+        "bridge"
+    };
     let instance = vm_specs::instance(json!({
         "evictionStrategy": "External",
         "nodeSelector": { HOST_LABEL: name },
@@ -230,6 +262,9 @@ async fn finish_deletion(stage: &Stage, state: &mut State, world: &World) -> Res
         infra.within("").delete(NODE, machine).await?;
         nodes.delete(NODE, machine).await?;
     }
-    *state = State { phase: Phase::Wanted, ..State::default() };
+    *state = State {
+        phase: Phase::Wanted,
+        ..State::default()
+    };
     Ok(())
 }

@@ -24,8 +24,11 @@ pub fn breaches(state: &State, world: &World) -> Vec<String> {
         return breaches;
     }
     for (name, guest) in &state.guests {
-        breaches
-            .extend(of_guest(state, world, name, guest).into_iter().map(|breach| format!("{name} {breach}")));
+        breaches.extend(
+            of_guest(state, world, name, guest)
+                .into_iter()
+                .map(|breach| format!("{name} {breach}")),
+        );
     }
     let working: Vec<_> = state
         .guests
@@ -50,10 +53,19 @@ fn of_guest(state: &State, world: &World, name: &str, guest: &Guest) -> Vec<&'st
     let has_joined = guest.joined.is_some();
     let should_live = has_joined && !guest.is_leaving;
     let should_run = should_live && matches!(guest.harm, None | Some(Harm::Evicted));
-    let peers = state.guests.values().filter(|other| other.role == guest.role && other.joined.is_some());
+    let peers = state
+        .guests
+        .values()
+        .filter(|other| other.role == guest.role && other.joined.is_some());
     let checks = [
-        (should_live && (vm.is_null() || is_deleting(vm)), "had its VM deleted, and should live"),
-        (should_run && (!is_first_instance || is_deleting(vmi)), "was restarted, which it cannot survive"),
+        (
+            should_live && (vm.is_null() || is_deleting(vm)),
+            "had its VM deleted, and should live",
+        ),
+        (
+            should_run && (!is_first_instance || is_deleting(vmi)),
+            "was restarted, which it cannot survive",
+        ),
         (
             should_run && !vmi["status"]["migrationState"].is_null() && guest.role == Role::Member,
             "was migrated to another address",
@@ -62,14 +74,24 @@ fn of_guest(state: &State, world: &World, name: &str, guest: &Guest) -> Vec<&'st
             has_joined && !is_first_instance && !guest.is_persistent && world.is_backend(name),
             "has lost its disk, and is behind the API address",
         ),
-        (guest.is_left_out && world.is_backend(name), "does not answer, and is behind the API address again"),
-        (is_marked && guest.harm.is_none(), "is to be replaced with no cause"),
+        (
+            guest.is_left_out && world.is_backend(name),
+            "does not answer, and is behind the API address again",
+        ),
+        (
+            is_marked && guest.harm.is_none(),
+            "is to be replaced with no cause",
+        ),
         (
             is_marked && guest.harm == Some(Harm::Evicted) && peers.count() < guest.role.desired(),
             "is to be replaced before the last one's replacement has joined",
         ),
     ];
-    checks.into_iter().filter(|(is_broken, _)| *is_broken).map(|(_, breach)| breach).collect()
+    checks
+        .into_iter()
+        .filter(|(is_broken, _)| *is_broken)
+        .map(|(_, breach)| breach)
+        .collect()
 }
 
 #[cfg(test)]
@@ -80,7 +102,13 @@ mod tests {
 
     /// Three members, which all work and are all behind the API address.
     fn whole() -> (State, World) {
-        let (mut state, mut world) = (State { phase: Phase::Wanted, ..State::default() }, World::default());
+        let (mut state, mut world) = (
+            State {
+                phase: Phase::Wanted,
+                ..State::default()
+            },
+            World::default(),
+        );
         for name in ["a", "b", "c"] {
             let guest = Guest {
                 role: Role::Member,
@@ -100,7 +128,9 @@ mod tests {
             let ready = json!({ "type": "Ready", "status": "True" });
             let status = json!({ "conditions": [ready], "interfaces": [{ "ipAddress": name }] });
             world.vmis.push(json!({ "metadata": metadata, "status": status }));
-            world.slices.push(json!({ "endpoints": [{ "addresses": [name] }] }));
+            world
+                .slices
+                .push(json!({ "endpoints": [{ "addresses": [name] }] }));
         }
         (state, world)
     }
@@ -125,9 +155,18 @@ mod tests {
         let cases: [(Damage, &str); 14] = [
             (|state, world| mark(state, world, 0, Some(Harm::Evicted)), ""),
             (delete, ""),
-            (|_, world| drop(world.kubevirt_machines.remove(0)), "the machine a went before its VM"),
-            (|_, world| drop(world.vms.remove(0)), "a had its VM deleted, and should live"),
-            (|_, world| drop(world.vmis.remove(0)), "a was restarted, which it cannot survive"),
+            (
+                |_, world| drop(world.kubevirt_machines.remove(0)),
+                "the machine a went before its VM",
+            ),
+            (
+                |_, world| drop(world.vms.remove(0)),
+                "a had its VM deleted, and should live",
+            ),
+            (
+                |_, world| drop(world.vmis.remove(0)),
+                "a was restarted, which it cannot survive",
+            ),
             (
                 |_, world| world.vmis[0]["status"]["migrationState"] = json!({}),
                 "a was migrated to another address",
@@ -143,8 +182,14 @@ mod tests {
                 |state, _| first(state).is_left_out = true,
                 "a does not answer, and is behind the API address again",
             ),
-            (|_, world| world.slices.clear(), "the API address leads to no member that answers"),
-            (|state, world| mark(state, world, 0, None), "a is to be replaced with no cause"),
+            (
+                |_, world| world.slices.clear(),
+                "the API address leads to no member that answers",
+            ),
+            (
+                |state, world| mark(state, world, 0, None),
+                "a is to be replaced with no cause",
+            ),
             (
                 |state, world| (0..2).for_each(|index| mark(state, world, index, Some(Harm::Evicted))),
                 "two machines are to be replaced at once",

@@ -23,7 +23,13 @@ pub enum Incident {
 }
 
 impl Incident {
-    pub const ALL: [Self; 5] = [Self::Crash, Self::Drain, Self::LostHost, Self::Restore, Self::DeleteCluster];
+    pub const ALL: [Self; 5] = [
+        Self::Crash,
+        Self::Drain,
+        Self::LostHost,
+        Self::Restore,
+        Self::DeleteCluster,
+    ];
 }
 
 impl Guarded<'_> {
@@ -43,7 +49,10 @@ impl Guarded<'_> {
         for name in &names {
             let guest = state.guests.get_mut(name).context("no such guest")?;
             guest.harm = Some(harm);
-            let infra = self.stage.api(Side::Infra).within(if guest.is_far { FAR } else { NAMESPACE });
+            let infra = self
+                .stage
+                .api(Side::Infra)
+                .within(if guest.is_far { FAR } else { NAMESPACE });
             match harm {
                 Harm::HostLost => eventually(|| steer::lose_host(&infra, name, true)).await?,
                 // This is KubeVirt's answer to an eviction. The host has the machine's name.
@@ -54,7 +63,9 @@ impl Guarded<'_> {
                 Harm::Crashed => {
                     eventually(|| steer::end_guest(&infra, name, Ending::Crash)).await?;
                     if guest.role == Role::Member && !guest.is_persistent && random.bool() {
-                        infra.until(VMI, name, |vmi| vmi["status"]["phase"] == "Failed").await?;
+                        infra
+                            .until(VMI, name, |vmi| vmi["status"]["phase"] == "Failed")
+                            .await?;
                         eventually(|| steer::virtctl(&infra, name, Command::Start)).await?;
                     }
                 }
@@ -101,8 +112,13 @@ impl Guarded<'_> {
 
 /// In a random order.
 fn objects(state: &State, random: &mut Rng) -> Vec<(Kind, String)> {
-    let machines = state.guests.keys().flat_map(|name| [(MACHINE, name.clone()), (KV_MACHINE, name.clone())]);
-    let mut objects: Vec<_> = machines.chain([(CLUSTER, NAME.into()), (KV_CLUSTER, NAME.into())]).collect();
+    let machines = state
+        .guests
+        .keys()
+        .flat_map(|name| [(MACHINE, name.clone()), (KV_MACHINE, name.clone())]);
+    let mut objects: Vec<_> = machines
+        .chain([(CLUSTER, NAME.into()), (KV_CLUSTER, NAME.into())])
+        .collect();
     random.shuffle(&mut objects);
     objects
 }
@@ -111,7 +127,8 @@ fn objects(state: &State, random: &mut Rng) -> Vec<(Kind, String)> {
 async fn erase(api: &Api, kind: Kind, name: &str) -> Result<()> {
     api.delete(kind, name).await?;
     if api.find(kind, name).await?.is_some() {
-        api.patch(kind, name, json!({ "metadata": { "finalizers": null } })).await?;
+        api.patch(kind, name, json!({ "metadata": { "finalizers": null } }))
+            .await?;
     }
     Ok(())
 }

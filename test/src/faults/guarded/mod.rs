@@ -86,7 +86,10 @@ pub struct Guarded<'a> {
 
 impl<'a> Guarded<'a> {
     pub fn new(stage: &'a Stage) -> Self {
-        Self { stage, state: Mutex::default() }
+        Self {
+            stage,
+            state: Mutex::default(),
+        }
     }
 
     pub async fn create(&self) {
@@ -116,7 +119,9 @@ impl<'a> Guarded<'a> {
         if breaches.is_empty() {
             return cluster_api::step(self.stage, &mut state, &world).await;
         }
-        breaches.into_iter().for_each(|breach| self.stage.breaches.report(breach));
+        breaches
+            .into_iter()
+            .for_each(|breach| self.stage.breaches.report(breach));
         Ok(())
     }
 
@@ -154,10 +159,19 @@ impl<'a> Guarded<'a> {
                 metadata["labels"]["capk.cluster.x-k8s.io/evacuating"].is_null(),
                 "{name} keeps the turn"
             );
-            let is_member = state.guests.get(name).is_some_and(|guest| guest.role == Role::Member);
-            ensure!(world.is_backend(name) == is_member, "the API address is wrong about {name}");
+            let is_member = state
+                .guests
+                .get(name)
+                .is_some_and(|guest| guest.role == Role::Member);
+            ensure!(
+                world.is_backend(name) == is_member,
+                "the API address is wrong about {name}"
+            );
         }
-        ensure!(!world.is_narrowed(), "the API Service's selector is still narrowed");
+        ensure!(
+            !world.is_narrowed(),
+            "the API Service's selector is still narrowed"
+        );
         Ok(())
     }
 }

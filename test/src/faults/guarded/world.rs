@@ -29,8 +29,11 @@ impl World {
     /// Reads Machines, then KubevirtMachines, then VMs. So one that is here was there when its owner was read.
     pub async fn read(stage: &Stage) -> Result<Self> {
         let [management, infra, tenant] = Side::ALL.map(|side| stage.api(side));
-        let (ours, everywhere, nodes) =
-            (format!("{CLUSTER_NAME}={NAME}"), infra.within(""), tenant.within(""));
+        let (ours, everywhere, nodes) = (
+            format!("{CLUSTER_NAME}={NAME}"),
+            infra.within(""),
+            tenant.within(""),
+        );
         let (cluster, kubevirt_cluster, machines) = tokio::try_join!(
             management.find(CLUSTER, NAME),
             management.find(KV_CLUSTER, NAME),
@@ -76,8 +79,10 @@ impl World {
     pub fn is_backend(&self, machine: &str) -> bool {
         let vmi = find(&self.vmis, machine);
         let is_selected = |pod: &Value| {
-            let (labels, selector) =
-                (&pod["metadata"]["labels"], self.service["spec"]["selector"].as_object());
+            let (labels, selector) = (
+                &pod["metadata"]["labels"],
+                self.service["spec"]["selector"].as_object(),
+            );
             labels["kubevirt.io/created-by"] == uid(vmi)
                 && pod["metadata"]["namespace"] == self.service["metadata"]["namespace"]
                 && selector.is_some_and(|selector| selector.iter().all(|(key, value)| labels[key] == *value))
@@ -109,7 +114,10 @@ impl World {
 }
 
 pub fn find<'a>(objects: &'a [Value], wanted: &str) -> &'a Value {
-    objects.iter().find(|object| name(object) == wanted).unwrap_or(&Value::Null)
+    objects
+        .iter()
+        .find(|object| name(object) == wanted)
+        .unwrap_or(&Value::Null)
 }
 
 pub fn address(vmi: &Value) -> &Value {

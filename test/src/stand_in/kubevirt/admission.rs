@@ -26,7 +26,9 @@ pub async fn install(api: &Api) -> Result<()> {
     let certificate = sandbox::write(&format!("virt-api-{port}/tls.crt"), identity.certificate)?;
     let key = sandbox::write(&format!("virt-api-{port}/tls.key"), identity.key)?;
     let tls = Tls::from_files(certificate.as_ref(), key.as_ref(), TlsVersion::Tls13)?;
-    let routes = Router::new().route("/", routing::post(review)).with_state(api.clone());
+    let routes = Router::new()
+        .route("/", routing::post(review))
+        .with_state(api.clone());
     server::serve((GATEWAY, port).into(), routes, Some(tls))?;
 
     let client =
@@ -53,8 +55,14 @@ pub async fn install(api: &Api) -> Result<()> {
 /// Waits until the API server calls the webhooks. A VM made sooner is stored unchecked.
 pub async fn until_serving(api: &Api) -> Result<()> {
     eventually(|| async {
-        let outcome = api.within("default").dry_run(VM, "probe", json!({ "spec": {} })).await;
-        ensure!(format!("{outcome:?}").contains("denied the request"), "the webhooks are not in force");
+        let outcome = api
+            .within("default")
+            .dry_run(VM, "probe", json!({ "spec": {} }))
+            .await;
+        ensure!(
+            format!("{outcome:?}").contains("denied the request"),
+            "the webhooks are not in force"
+        );
         Ok(())
     })
     .await
@@ -104,7 +112,9 @@ async fn answer(api: &Api, request: &Value) -> Result<Answer> {
         }
         _ => {
             object["status"] = old["status"].clone();
-            (object["spec"] == old["spec"]).then_some(()).ok_or("update of VMI object is restricted".into())
+            (object["spec"] == old["spec"])
+                .then_some(())
+                .ok_or("update of VMI object is restricted".into())
         }
     };
     Ok(checked.map_or_else(|message| Answer::Refuse(422, message), |()| Answer::Admit(object)))

@@ -33,7 +33,11 @@ impl Conditions {
     }
 
     pub fn put(&mut self, condition: Value) {
-        match self.0.iter_mut().find(|stored| stored["type"] == condition["type"]) {
+        match self
+            .0
+            .iter_mut()
+            .find(|stored| stored["type"] == condition["type"])
+        {
             Some(old) => *old = condition,
             None => self.0.push(condition),
         }

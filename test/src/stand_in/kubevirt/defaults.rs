@@ -8,7 +8,10 @@ use crate::api::{items, merged, text};
 
 pub fn of_vm(vm: Value, uuid: &str) -> Value {
     let domain = json!({ "machine": { "type": "q35" }, "firmware": { "uuid": uuid } });
-    merged(json!({ "spec": { "template": { "spec": { "architecture": "amd64", "domain": domain } } } }), vm)
+    merged(
+        json!({ "spec": { "template": { "spec": { "architecture": "amd64", "domain": domain } } } }),
+        vm,
+    )
 }
 
 pub fn of_vmi(mut vmi: Value) -> Value {
@@ -23,9 +26,14 @@ pub fn of_vmi(mut vmi: Value) -> Value {
     }
     // Volumes without a disk get one, after all the disks that are listed.
     for volume in items(&spec["volumes"].clone()) {
-        let mut listed = items(&devices["disks"]).iter().chain(items(&devices["filesystems"]));
+        let mut listed = items(&devices["disks"])
+            .iter()
+            .chain(items(&devices["filesystems"]));
         if !listed.any(|device| device["name"] == volume["name"]) {
-            push(&mut spec["domain"]["devices"]["disks"], json!({ "name": volume["name"], "disk": {} }));
+            push(
+                &mut spec["domain"]["devices"]["disks"],
+                json!({ "name": volume["name"], "disk": {} }),
+            );
         }
     }
     if spec["evictionStrategy"].is_null() {
@@ -39,7 +47,10 @@ pub fn of_vmi(mut vmi: Value) -> Value {
 pub fn of_migration(mut migration: Value) -> Value {
     let vmi = label_value(text(&migration["spec"]["vmiName"]));
     migration["metadata"]["labels"][MIGRATED_VMI_LABEL] = json!(vmi);
-    push(&mut migration["metadata"]["finalizers"], json!(MIGRATION_FINALIZER));
+    push(
+        &mut migration["metadata"]["finalizers"],
+        json!(MIGRATION_FINALIZER),
+    );
     migration
 }
 

@@ -12,7 +12,9 @@ use crate::kinds::{MIGRATION, POD, VMI};
 
 /// Answers an Eviction. A refusal has the code with which a drain tries again.
 pub async fn judge(api: &Api, request: &Value) -> Result<Answer> {
-    let (admit, refuse) = (Answer::Admit(request["object"].clone()), |why| Ok(Answer::Refuse(429, why)));
+    let (admit, refuse) = (Answer::Admit(request["object"].clone()), |why| {
+        Ok(Answer::Refuse(429, why))
+    });
     let pod = api.find(POD, text(&request["name"])).await?.unwrap_or_default();
     let Some(vmi_name) = annotation(&pod, VMI_ANNOTATION).filter(|_| !has_ended(&pod)) else {
         return Ok(admit);
@@ -24,7 +26,10 @@ pub async fn judge(api: &Api, request: &Value) -> Result<Answer> {
         ("External", _) | ("LiveMigrate" | "LiveMigrateIfPossible", true) => {}
         _ => return Ok(admit),
     }
-    let evacuation = format!("Eviction triggered evacuation of VMI \"{}/{vmi_name}\"", api.namespace);
+    let evacuation = format!(
+        "Eviction triggered evacuation of VMI \"{}/{vmi_name}\"",
+        api.namespace
+    );
     if vmi["status"]["evacuationNodeName"].is_string() {
         return refuse(format!("Evacuation in progress: {evacuation}"));
     }
@@ -32,14 +37,21 @@ pub async fn judge(api: &Api, request: &Value) -> Result<Answer> {
         return refuse("Eviction request for target Pod".into());
     }
     if request["dryRun"] != true {
-        steer::report(api, vmi_name, json!({ "evacuationNodeName": pod["spec"]["nodeName"] })).await?;
+        steer::report(
+            api,
+            vmi_name,
+            json!({ "evacuationNodeName": pod["spec"]["nodeName"] }),
+        )
+        .await?;
     }
     refuse(evacuation)
 }
 
 /// Migrates a marked VMI, unless its strategy leaves that to someone else.
 pub async fn step(objects: &mut Objects) -> Result<()> {
-    let Some(vmi) = objects.vmi.clone() else { return Ok(()) };
+    let Some(vmi) = objects.vmi.clone() else {
+        return Ok(());
+    };
     let is_due = vmi["status"]["evacuationNodeName"].is_string()
         && vmi["spec"]["evictionStrategy"] != "External"
         && phase(&vmi) == "Running"
@@ -49,7 +61,16 @@ pub async fn step(objects: &mut Objects) -> Result<()> {
     if !is_due || is_hopeless || !objects.migrations.iter().all(has_ended) {
         return Ok(());
     }
-    let migration =
-        format!("kubevirt-evacuation-{:.5}-{}", uid(&vmi), text(&vmi["metadata"]["resourceVersion"]));
-    objects.create(MIGRATION, &migration, json!({ "spec": { "vmiName": name(&vmi) } })).await
+    let migration = format!(
+        "kubevirt-evacuation-{:.5}-{}",
+        uid(&vmi),
+        text(&vmi["metadata"]["resourceVersion"])
+    );
+    objects
+        .create(
+            MIGRATION,
+            &migration,
+            json!({ "spec": { "vmiName": name(&vmi) } }),
+        )
+        .await
 }

@@ -43,7 +43,10 @@ pub struct Guests {
 
 impl Guests {
     pub fn new(hypervisor: Option<Arc<dyn Hypervisor>>) -> Self {
-        Self { hypervisor, running: Mutex::default() }
+        Self {
+            hypervisor,
+            running: Mutex::default(),
+        }
     }
 
     pub fn really_run(&self) -> bool {
@@ -52,7 +55,9 @@ impl Guests {
 
     /// Does nothing if the guest is on already.
     pub async fn switch_on(&self, objects: &Objects, vmi: &Value, address: &str) -> Result<()> {
-        let Some(hypervisor) = self.hypervisor.clone() else { return Ok(()) };
+        let Some(hypervisor) = self.hypervisor.clone() else {
+            return Ok(());
+        };
         let (hostname, boot_volume) = (devices::hostname(vmi), devices::boot_volume(vmi));
         if self.running.lock().contains_key(&key(objects)) {
             return Ok(());
@@ -62,7 +67,9 @@ impl Guests {
             sandbox::log(format!("guest {hostname} has nothing to boot on its first disk"));
             return Ok(());
         }
-        let source = items(&vmi["spec"]["volumes"]).iter().find_map(devices::cloud_init);
+        let source = items(&vmi["spec"]["volumes"])
+            .iter()
+            .find_map(devices::cloud_init);
         let user_data = match source.and_then(|source| source["secretRef"]["name"].as_str()) {
             Some(secret) => decode(&objects.api.get(SECRET, secret).await?["data"]["userdata"])?,
             None => Vec::new(),

@@ -37,12 +37,23 @@ pub async fn step(objects: &mut Objects, guests: &Guests) -> Result<()> {
     }
     let pod = objects.pod(&launcher::current(&vmi)).cloned().unwrap_or_default();
     let conditions = conditions(&vmi, &pod);
-    let mut step = Step { objects, guests, vmi: &vmi, pod: &pod, conditions, patch: json!({}) };
+    let mut step = Step {
+        objects,
+        guests,
+        vmi: &vmi,
+        pod: &pod,
+        conditions,
+        patch: json!({}),
+    };
     if let Some(next) = step.next_phase().await? {
         step.conditions.remove("Synchronized");
         step.patch = merged(step.patch, json!({ "status": entering(&vmi, next) }));
     }
-    let Step { conditions, mut patch, .. } = step;
+    let Step {
+        conditions,
+        mut patch,
+        ..
+    } = step;
     patch["status"]["conditions"] = json!(conditions.list());
     objects.patch(VMI, &vmi, patch).await.map(drop)
 }
@@ -53,16 +64,41 @@ fn conditions(vmi: &Value, pod: &Value) -> Conditions {
     let is_judged_by_source = Migration::asked_of(vmi) == Migration::HoldAsSourceEnds
         && condition(pod, launcher::UNPAUSED).is_null();
     if pod.is_null() {
-        conditions.set("Ready", false, "PodNotExists", "virt-launcher pod has not yet been scheduled");
+        conditions.set(
+            "Ready",
+            false,
+            "PodNotExists",
+            "virt-launcher pod has not yet been scheduled",
+        );
     } else if is_deleting(pod) || has_ended(pod) || is_judged_by_source {
-        conditions.set("Ready", false, "PodTerminating", "virt-launcher pod is terminating");
+        conditions.set(
+            "Ready",
+            false,
+            "PodTerminating",
+            "virt-launcher pod is terminating",
+        );
     } else if phase(vmi) != "Running" {
-        conditions.set("Ready", false, "GuestNotRunning", "Guest VM is not reported as running");
+        conditions.set(
+            "Ready",
+            false,
+            "GuestNotRunning",
+            "Guest VM is not reported as running",
+        );
     } else {
-        conditions.set("Ready", ready["status"] == "True", text(&ready["reason"]), text(&ready["message"]));
+        conditions.set(
+            "Ready",
+            ready["status"] == "True",
+            text(&ready["reason"]),
+            text(&ready["message"]),
+        );
     }
     if vmi["status"]["evacuationNodeName"].is_string() {
-        conditions.set("EvictionRequested", true, "EvictionRequested", "VMI is marked for eviction")
+        conditions.set(
+            "EvictionRequested",
+            true,
+            "EvictionRequested",
+            "VMI is marked for eviction",
+        )
     } else {
         conditions.remove("EvictionRequested")
     }
@@ -111,8 +147,10 @@ impl Step<'_> {
         let claims = storage::claims(&self.objects.api, &self.vmi["spec"]).await?;
         if let Some(claim) = claims.iter().find(|claim| claim.state == State::Missing) {
             let message = format!("PVC {}/{} does not exist", self.objects.api.namespace, claim.name);
-            self.conditions.set("PodScheduled", false, "Unschedulable", &message);
-            self.conditions.set("Synchronized", false, "FailedPvcNotFound", &message);
+            self.conditions
+                .set("PodScheduled", false, "Unschedulable", &message);
+            self.conditions
+                .set("Synchronized", false, "FailedPvcNotFound", &message);
             self.objects.wait_for("a claim");
             return Ok(None);
         }
@@ -124,7 +162,9 @@ impl Step<'_> {
             None
         };
         match refusal.map(|cause| format!("failed to create virtual machine pod: {cause}")) {
-            Some(message) => self.conditions.set("Synchronized", false, "FailedCreate", &message),
+            Some(message) => self
+                .conditions
+                .set("Synchronized", false, "FailedCreate", &message),
             None => self.conditions.remove("Synchronized"),
         }
         Ok(None)
@@ -133,12 +173,22 @@ impl Step<'_> {
     fn while_scheduling(&mut self) -> Option<&'static str> {
         let scheduled = condition(self.pod, "PodScheduled");
         if scheduled["status"] == "False" {
-            self.conditions.set("PodScheduled", false, "Unschedulable", text(&scheduled["message"]))
+            self.conditions.set(
+                "PodScheduled",
+                false,
+                "Unschedulable",
+                text(&scheduled["message"]),
+            )
         } else {
             self.conditions.remove("PodScheduled")
         }
         if let Some(waiting) = self.pod.pointer("/status/containerStatuses/0/state/waiting") {
-            self.conditions.set("Synchronized", false, text(&waiting["reason"]), text(&waiting["message"]));
+            self.conditions.set(
+                "Synchronized",
+                false,
+                text(&waiting["reason"]),
+                text(&waiting["message"]),
+            );
         }
         if is_deleting(self.pod) {
             return Some("Failed");
@@ -179,7 +229,12 @@ impl Step<'_> {
         }
         self.objects.warn(self.vmi, "SyncFailed", cause).await?;
         if failure != StartFailure::StuckWithOnlyAnEvent {
-            self.conditions.set("Synchronized", false, "Synchronizing with the Domain failed.", cause);
+            self.conditions.set(
+                "Synchronized",
+                false,
+                "Synchronizing with the Domain failed.",
+                cause,
+            );
         }
         Ok(None)
     }
@@ -190,7 +245,12 @@ impl Step<'_> {
             self.guests.shut_down(self.objects).await;
             return Some("Succeeded");
         }
-        annotation(self.vmi, steer::ENDING)
-            .map(|ending| if ending == "Succeeded" { "Succeeded" } else { "Failed" })
+        annotation(self.vmi, steer::ENDING).map(|ending| {
+            if ending == "Succeeded" {
+                "Succeeded"
+            } else {
+                "Failed"
+            }
+        })
     }
 }

@@ -38,13 +38,23 @@ pub async fn create(objects: &mut Objects, vmi: &Value, migration: Option<&Value
     let mut pod = render(vmi);
     if let Some(migration) = migration {
         pod["metadata"]["labels"][MIGRATION_LABEL] = json!(uid(migration));
-        for (key, value) in migration["spec"]["addedNodeSelector"].as_object().into_iter().flatten() {
+        for (key, value) in migration["spec"]["addedNodeSelector"]
+            .as_object()
+            .into_iter()
+            .flatten()
+        {
             pod["spec"]["nodeSelector"][key] = value.clone();
         }
     }
-    pod["spec"]["nodeName"] =
-        json!(scheduler::choose(&objects.hosts, &pod, text(&vmi["status"]["nodeName"])));
-    let Err(error) = objects.create(POD, &name_for(vmi, migration.unwrap_or(vmi)), pod).await else {
+    pod["spec"]["nodeName"] = json!(scheduler::choose(
+        &objects.hosts,
+        &pod,
+        text(&vmi["status"]["nodeName"])
+    ));
+    let Err(error) = objects
+        .create(POD, &name_for(vmi, migration.unwrap_or(vmi)), pod)
+        .await
+    else {
         return Ok(None);
     };
     match refusal(error)? {

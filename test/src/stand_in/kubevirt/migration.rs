@@ -23,14 +23,30 @@ pub type Queue = tokio::sync::Mutex<()>;
 
 pub async fn step(objects: &mut Objects, queue: &Queue) -> Result<()> {
     // One that has ended is wound up before the next begins.
-    let open = objects.migrations.iter().filter(|migration| has_finalizer(migration, MIGRATION_FINALIZER));
-    let Some(migration) = open.max_by_key(|migration| has_ended(migration)).cloned() else { return Ok(()) };
+    let open = objects
+        .migrations
+        .iter()
+        .filter(|migration| has_finalizer(migration, MIGRATION_FINALIZER));
+    let Some(migration) = open.max_by_key(|migration| has_ended(migration)).cloned() else {
+        return Ok(());
+    };
     let vmi = objects.vmi.clone().unwrap_or_default();
-    let target = objects.pod(&launcher::name_for(&vmi, &migration)).cloned().unwrap_or_default();
+    let target = objects
+        .pod(&launcher::name_for(&vmi, &migration))
+        .cloned()
+        .unwrap_or_default();
     let state =
         Some(&vmi["status"]["migrationState"]).filter(|state| state["migrationUid"] == uid(&migration));
     let state = state.unwrap_or(&Value::Null);
-    Step { objects, migration: &migration, vmi: &vmi, target: &target, state }.take(queue).await
+    Step {
+        objects,
+        migration: &migration,
+        vmi: &vmi,
+        target: &target,
+        state,
+    }
+    .take(queue)
+    .await
 }
 
 /// Each of the last three is null while there is none.
@@ -90,7 +106,8 @@ impl Step<'_> {
             .iter()
             .filter(|migration| !has_ended(migration) && !["", "Pending"].contains(&phase(migration)));
         let from_host = under_way.filter(|migration| {
-            vmis.iter().any(|vmi| migration["spec"]["vmiName"] == name(vmi) && is_neighbour(vmi))
+            vmis.iter()
+                .any(|vmi| migration["spec"]["vmiName"] == name(vmi) && is_neighbour(vmi))
         });
         if from_host.count() >= AT_ONCE_FROM_A_HOST {
             self.objects.wait_for("other migrations");
@@ -142,7 +159,9 @@ impl Step<'_> {
             tokio::time::sleep(MOMENT).await;
             let mut conditions = Conditions::of(self.target);
             conditions.set(UNPAUSED, true, "NotPaused", "");
-            self.objects.set_status(POD, self.target, json!({ "conditions": conditions.list() })).await
+            self.objects
+                .set_status(POD, self.target, json!({ "conditions": conditions.list() }))
+                .await
         } else if self.state["completed"] != true {
             self.record(json!({ "completed": true })).await
         } else {
@@ -154,7 +173,8 @@ impl Step<'_> {
         if condition(self.migration, "migrationAbortRequested").is_null() {
             self.add_condition("migrationAbortRequested").await
         } else if !self.state.is_null() && self.state["abortRequested"] != true {
-            self.record(json!({ "abortRequested": true, "abortStatus": "Succeeded" })).await
+            self.record(json!({ "abortRequested": true, "abortStatus": "Succeeded" }))
+                .await
         } else {
             self.fail("aborted").await
         }
@@ -182,25 +202,39 @@ impl Step<'_> {
         } else if phase(self.target) == "Running" && launcher::current(self.vmi) != name(self.target) {
             kubelet::end(self.objects, self.target, "Failed").await?;
         }
-        self.objects.set_finalizer(MIGRATION, self.migration, MIGRATION_FINALIZER, false).await
+        self.objects
+            .set_finalizer(MIGRATION, self.migration, MIGRATION_FINALIZER, false)
+            .await
     }
 
     async fn change_address(&mut self) -> Result<()> {
-        let Some(address) = self.target["status"]["podIP"].as_str() else { return Ok(()) };
+        let Some(address) = self.target["status"]["podIP"].as_str() else {
+            return Ok(());
+        };
         let moved = |interface: &Value| {
             if interface["name"].is_string() && interface["name"] == devices::pod_interface(self.vmi)["name"]
             {
-                merged(interface.clone(), json!({ "ipAddress": address, "ipAddresses": [address] }))
+                merged(
+                    interface.clone(),
+                    json!({ "ipAddress": address, "ipAddresses": [address] }),
+                )
             } else {
                 interface.clone()
             }
         };
-        let interfaces: Vec<_> = items(&self.vmi["status"]["interfaces"]).iter().map(moved).collect();
-        self.objects.set_status(VMI, self.vmi, json!({ "interfaces": interfaces })).await
+        let interfaces: Vec<_> = items(&self.vmi["status"]["interfaces"])
+            .iter()
+            .map(moved)
+            .collect();
+        self.objects
+            .set_status(VMI, self.vmi, json!({ "interfaces": interfaces }))
+            .await
     }
 
     async fn record(&mut self, state: Value) -> Result<()> {
-        self.objects.set_status(VMI, self.vmi, json!({ "migrationState": state })).await
+        self.objects
+            .set_status(VMI, self.vmi, json!({ "migrationState": state }))
+            .await
     }
 
     async fn enter(&mut self, phase: &str) -> Result<()> {
@@ -213,6 +247,12 @@ impl Step<'_> {
     async fn add_condition(&mut self, kind: &str) -> Result<()> {
         let mut conditions = Conditions::of(self.migration);
         conditions.set(kind, true, "", "");
-        self.objects.set_status(MIGRATION, self.migration, json!({ "conditions": conditions.list() })).await
+        self.objects
+            .set_status(
+                MIGRATION,
+                self.migration,
+                json!({ "conditions": conditions.list() }),
+            )
+            .await
     }
 }

@@ -45,7 +45,12 @@ const MIGRATION_FINALIZER: &str = "kubevirt.io/migrationJobFinalize";
 
 pub fn start(api: &Api, hypervisor: Option<Arc<dyn Hypervisor>>) -> Task {
     let shared = Arc::new((Guests::new(hypervisor), migration::Queue::default()));
-    let sources: [Source; 4] = [(VM, itself), (VMI, itself), (POD, launched), (MIGRATION, migrated)];
+    let sources: [Source; 4] = [
+        (VM, itself),
+        (VMI, itself),
+        (POD, launched),
+        (MIGRATION, migrated),
+    ];
     let api = api.clone();
     Task::new(tokio::spawn(async move {
         // First, so that no VMI is ever without its defaults and its protection.
@@ -79,7 +84,11 @@ async fn reconcile(mut objects: Objects, guests: &Guests, queue: &migration::Que
 }
 
 fn launched(pod: &DynamicObject) -> Option<String> {
-    pod.metadata.annotations.as_ref()?.get(launcher::VMI_ANNOTATION).cloned()
+    pod.metadata
+        .annotations
+        .as_ref()?
+        .get(launcher::VMI_ANNOTATION)
+        .cloned()
 }
 
 fn migrated(migration: &DynamicObject) -> Option<String> {

@@ -36,7 +36,17 @@ impl Objects {
             api.list(MIGRATION, &selectors[1]),
             cluster.list(NODE, ""),
         )?;
-        Ok(Self { api, name, vm, vmi, pods, migrations, hosts, has_changed: false, waits_for: None })
+        Ok(Self {
+            api,
+            name,
+            vm,
+            vmi,
+            pods,
+            migrations,
+            hosts,
+            has_changed: false,
+            waits_for: None,
+        })
     }
 
     pub fn pod(&self, pod: &str) -> Option<&Value> {
@@ -61,7 +71,11 @@ impl Objects {
         }
         let version = &object["metadata"]["resourceVersion"];
         // A VMI has no status subresource.
-        let subresource = if kind != VMI && patch.get("status").is_some() { "/status" } else { "" };
+        let subresource = if kind != VMI && patch.get("status").is_some() {
+            "/status"
+        } else {
+            ""
+        };
         let path = format!("{}{subresource}?fieldManager={MANAGER}", name(object));
         let patch = merged(patch, json!({ "metadata": { "resourceVersion": version } }));
         let patched = self.api.patch(kind, &path, patch).await?;
@@ -72,7 +86,9 @@ impl Objects {
     }
 
     pub async fn set_status(&mut self, kind: Kind, object: &Value, status: Value) -> Result<()> {
-        self.patch(kind, object, json!({ "status": status })).await.map(drop)
+        self.patch(kind, object, json!({ "status": status }))
+            .await
+            .map(drop)
     }
 
     pub async fn set_finalizer(
@@ -85,10 +101,13 @@ impl Objects {
         if has_finalizer(object, finalizer) == present {
             return Ok(());
         }
-        let others =
-            items(&object["metadata"]["finalizers"]).iter().map(text).filter(|held| *held != finalizer);
+        let others = items(&object["metadata"]["finalizers"])
+            .iter()
+            .map(text)
+            .filter(|held| *held != finalizer);
         let finalizers: Vec<_> = others.chain(present.then_some(finalizer)).collect();
-        self.patch(kind, object, json!({ "metadata": { "finalizers": finalizers } })).await?;
+        self.patch(kind, object, json!({ "metadata": { "finalizers": finalizers } }))
+            .await?;
         if finalizers.is_empty() && is_deleting(object) {
             self.store(kind, name(object), None);
         }
@@ -106,7 +125,9 @@ impl Objects {
 
     /// Ends a Pod's deletion, as its kubelet does.
     pub async fn remove_pod(&mut self, pod: &Value) -> Result<()> {
-        self.api.delete(POD, &format!("{}?gracePeriodSeconds=0", name(pod))).await?;
+        self.api
+            .delete(POD, &format!("{}?gracePeriodSeconds=0", name(pod)))
+            .await?;
         self.store(POD, name(pod), None);
         Ok(())
     }
@@ -114,7 +135,9 @@ impl Objects {
     /// Gives a Pod its host, as the scheduler does.
     pub async fn bind_pod(&mut self, pod: &Value, host: &str) -> Result<()> {
         let binding = json!({ "metadata": { "name": name(pod) }, "target": { "name": host } });
-        self.api.post(POD, &format!("{}/binding", name(pod)), binding).await?;
+        self.api
+            .post(POD, &format!("{}/binding", name(pod)), binding)
+            .await?;
         let bound = self.api.find(POD, name(pod)).await?;
         self.store(POD, name(pod), bound);
         Ok(())
@@ -166,7 +189,9 @@ pub fn entering(object: &Value, phase: &str) -> Value {
 }
 
 pub fn has_finalizer(object: &Value, finalizer: &str) -> bool {
-    items(&object["metadata"]["finalizers"]).iter().any(|held| held == finalizer)
+    items(&object["metadata"]["finalizers"])
+        .iter()
+        .any(|held| held == finalizer)
 }
 
 pub fn annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str> {

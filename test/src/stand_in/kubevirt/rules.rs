@@ -24,9 +24,10 @@ pub fn check_vm(spec: &Value) -> Checked {
     match (spec["runStrategy"].as_str(), spec["running"].as_bool()) {
         (None, None) => return Err("RunStrategy must be specified".into()),
         (Some(_), Some(_)) => return Err("Running and RunStrategy are mutually exclusive".into()),
-        (Some(strategy), None) => {
-            require(RUN_STRATEGIES.contains(&strategy), format!("Invalid RunStrategy ({strategy})"))?
-        }
+        (Some(strategy), None) => require(
+            RUN_STRATEGIES.contains(&strategy),
+            format!("Invalid RunStrategy ({strategy})"),
+        )?,
         (None, Some(_)) => {}
     }
     let is_sized = memory(instance).is_some() || !instance["domain"]["cpu"]["cores"].is_null();
@@ -35,11 +36,20 @@ pub fn check_vm(spec: &Value) -> Checked {
         "CPU or memory conflicts with selected instance type",
     )?;
     for template in items(&spec["dataVolumeTemplates"]) {
-        let has_storage = ["pvc", "storage"].iter().any(|key| template["spec"][key].is_object());
+        let has_storage = ["pvc", "storage"]
+            .iter()
+            .any(|key| template["spec"][key].is_object());
         require(has_storage, "Missing Data volume PVC or Storage")?;
-        let is_used =
-            items(&instance["volumes"]).iter().any(|volume| claim_of(volume) == Some(name(template)));
-        require(is_used, format!("DataVolumeTemplate {} must be referenced by a volume", name(template)))?;
+        let is_used = items(&instance["volumes"])
+            .iter()
+            .any(|volume| claim_of(volume) == Some(name(template)));
+        require(
+            is_used,
+            format!(
+                "DataVolumeTemplate {} must be referenced by a volume",
+                name(template)
+            ),
+        )?;
     }
     check_devices(instance)
 }
@@ -54,11 +64,24 @@ fn check_devices(spec: &Value) -> Checked {
     let (networks, interfaces) = (items(&spec["networks"]), items(&devices["interfaces"]));
     each_is_among("networks", networks, interfaces)?;
     each_is_among("domain.devices.interfaces", interfaces, networks)?;
-    each_is_among("domain.devices.disks", items(&devices["disks"]), items(&spec["volumes"]))?;
+    each_is_among(
+        "domain.devices.disks",
+        items(&devices["disks"]),
+        items(&spec["volumes"]),
+    )?;
     for interface in interfaces {
-        require(interface.get("passt").is_none(), "the passt binding is discontinued")?;
-        let bindings = BINDINGS.iter().filter(|binding| interface.get(binding).is_some()).count();
-        require(bindings == 1, format!("{} must have exactly one binding", interface["name"]))?;
+        require(
+            interface.get("passt").is_none(),
+            "the passt binding is discontinued",
+        )?;
+        let bindings = BINDINGS
+            .iter()
+            .filter(|binding| interface.get(binding).is_some())
+            .count();
+        require(
+            bindings == 1,
+            format!("{} must have exactly one binding", interface["name"]),
+        )?;
         let is_on_pod_network = networks
             .iter()
             .any(|network| network["name"] == interface["name"] && network.get("pod").is_some());
@@ -84,13 +107,19 @@ fn each_is_among(field: &str, these: &[Value], those: &[Value]) -> Checked {
 
 pub async fn check_migration(api: &Api, migration: &Value) -> anyhow::Result<Checked> {
     let vmi_name = text(&migration["spec"]["vmiName"]);
-    let others = api.list(MIGRATION, &format!("{MIGRATED_VMI_LABEL}={}", label_value(vmi_name))).await?;
+    let others = api
+        .list(
+            MIGRATION,
+            &format!("{MIGRATED_VMI_LABEL}={}", label_value(vmi_name)),
+        )
+        .await?;
     Ok(match api.find(VMI, vmi_name).await? {
         None => Err(format!("the VMI \"{}/{vmi_name}\" does not exist", api.namespace)),
         Some(vmi) if has_ended(&vmi) => Err("Cannot migrate VMI in finalized state.".into()),
-        Some(vmi) if condition(&vmi, "LiveMigratable")["status"] == "False" => {
-            Err(format!("Cannot migrate VMI, Reason: {}", text(&condition(&vmi, "LiveMigratable")["reason"])))
-        }
+        Some(vmi) if condition(&vmi, "LiveMigratable")["status"] == "False" => Err(format!(
+            "Cannot migrate VMI, Reason: {}",
+            text(&condition(&vmi, "LiveMigratable")["reason"])
+        )),
         Some(_) => require(others.iter().all(has_ended), "in-flight migration detected"),
     })
 }

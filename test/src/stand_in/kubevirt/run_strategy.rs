@@ -19,7 +19,9 @@ pub fn of(vm: &Value) -> &str {
 
 /// Returns why no VMI could be made, if that is so.
 pub async fn step(objects: &mut Objects) -> Result<Option<String>> {
-    let Some(vm) = objects.vm.clone() else { return Ok(None) };
+    let Some(vm) = objects.vm.clone() else {
+        return Ok(None);
+    };
     let request = &vm["status"]["stateChangeRequests"][0];
     match objects.vmi.clone() {
         None if is_deleting(&vm) => objects.set_finalizer(VM, &vm, VM_FINALIZER, false).await?,
@@ -82,10 +84,16 @@ async fn start(objects: &mut Objects, vm: &Value) -> Result<Option<String>> {
         return Ok(None);
     }
     let Some(size) = size_of(&objects.api, &vm["spec"]["instancetype"]).await? else {
-        return Ok(Some(format!("instancetype {} not found", vm["spec"]["instancetype"]["name"])));
+        return Ok(Some(format!(
+            "instancetype {} not found",
+            vm["spec"]["instancetype"]["name"]
+        )));
     };
     let metadata = json!({ "finalizers": [VM_FINALIZER], "ownerReferences": controlled_by(vm) });
-    let vmi = merged(merged(vm["spec"]["template"].clone(), size), json!({ "metadata": metadata }));
+    let vmi = merged(
+        merged(vm["spec"]["template"].clone(), size),
+        json!({ "metadata": metadata }),
+    );
     objects.create(VMI, name(vm), vmi).await.map(|()| None)
 }
 
@@ -94,11 +102,22 @@ async fn size_of(api: &Api, reference: &Value) -> Result<Option<Value>> {
     if reference.is_null() {
         return Ok(Some(json!({})));
     }
-    let wanted = reference["name"].as_str().context("the instancetype has no name")?;
-    let (found, key) = if text(&reference["kind"]).to_lowercase().starts_with("virtualmachineinstancetype") {
-        (api.find(INSTANCETYPE, wanted).await?, "kubevirt.io/instancetype-name")
+    let wanted = reference["name"]
+        .as_str()
+        .context("the instancetype has no name")?;
+    let (found, key) = if text(&reference["kind"])
+        .to_lowercase()
+        .starts_with("virtualmachineinstancetype")
+    {
+        (
+            api.find(INSTANCETYPE, wanted).await?,
+            "kubevirt.io/instancetype-name",
+        )
     } else {
-        (api.within("").find(CLUSTER_INSTANCETYPE, wanted).await?, "kubevirt.io/cluster-instancetype-name")
+        (
+            api.within("").find(CLUSTER_INSTANCETYPE, wanted).await?,
+            "kubevirt.io/cluster-instancetype-name",
+        )
     };
     Ok(found.map(|found| {
         let spec = &found["spec"];

@@ -13,7 +13,9 @@ pub fn is_lost(host: &Value) -> bool {
 /// Pods that select them, so that tests which share a cluster stay off each other's hosts.
 pub fn choose<'a>(hosts: &'a [Value], pod: &Value, leaving: &str) -> Option<&'a str> {
     let is_selected = |host: &Value| match pod["spec"]["nodeSelector"].as_object() {
-        Some(selector) => selector.iter().all(|(key, value)| host["metadata"]["labels"][key] == *value),
+        Some(selector) => selector
+            .iter()
+            .all(|(key, value)| host["metadata"]["labels"][key] == *value),
         None => [HOST, SPARE_HOST].contains(&name(host)),
     };
     let is_tolerated = |taint: &Value| {
@@ -26,5 +28,8 @@ pub fn choose<'a>(hosts: &'a [Value], pod: &Value, leaving: &str) -> Option<&'a 
             && host["spec"]["unschedulable"] != true
             && items(&host["spec"]["taints"]).iter().all(is_tolerated)
     };
-    hosts.iter().find(|host| name(host) != leaving && is_selected(host) && is_open(host)).map(name)
+    hosts
+        .iter()
+        .find(|host| name(host) != leaving && is_selected(host) && is_open(host))
+        .map(name)
 }

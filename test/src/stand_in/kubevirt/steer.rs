@@ -44,16 +44,23 @@ pub enum Migration {
 impl Migration {
     pub(super) fn asked_of(vmi: &Value) -> Self {
         let is_asked = |choice: &Self| annotation(vmi, MIGRATION) == Some(&format!("{choice:?}"));
-        [Self::Hold, Self::HoldAtHandover, Self::HoldAsSourceEnds, Self::Fail]
-            .into_iter()
-            .find(is_asked)
-            .unwrap_or(Self::Succeed)
+        [
+            Self::Hold,
+            Self::HoldAtHandover,
+            Self::HoldAsSourceEnds,
+            Self::Fail,
+        ]
+        .into_iter()
+        .find(is_asked)
+        .unwrap_or(Self::Succeed)
     }
 }
 
 /// Decides how the VMI's migrations go, from now on and including one that is held. Its successor starts afresh.
 pub async fn migrations(api: &Api, vmi: &str, course: Migration) -> Result<()> {
-    api.annotate(VMI, vmi, MIGRATION, Some(&format!("{course:?}"))).await.map(drop)
+    api.annotate(VMI, vmi, MIGRATION, Some(&format!("{course:?}")))
+        .await
+        .map(drop)
 }
 
 /// How libvirt's refusal of a guest shows. There is always a `SyncFailed` Event on the VMI.
@@ -75,14 +82,17 @@ impl StartFailure {
 
     pub(super) fn asked_of(vmi: &Value) -> Option<(Self, &str)> {
         let is_asked = |choice: &Self| annotation(vmi, START_FAILURE) == Some(&format!("{choice:?}"));
-        let failure = [Self::Stuck, Self::StuckWithOnlyAnEvent, Self::CrashLoop].into_iter().find(is_asked);
+        let failure = [Self::Stuck, Self::StuckWithOnlyAnEvent, Self::CrashLoop]
+            .into_iter()
+            .find(is_asked);
         failure.zip(annotation(vmi, START_FAILURE_CAUSE))
     }
 }
 
 pub async fn let_start(api: &Api, vm: &str) -> Result<()> {
     let mended = json!({ "metadata": { "annotations": { START_FAILURE: null } } });
-    api.patch(VM, vm, json!({ "spec": { "template": mended } })).await?;
+    api.patch(VM, vm, json!({ "spec": { "template": mended } }))
+        .await?;
     eventually(|| async {
         match api.find(VMI, vm).await? {
             Some(_) => api.patch(VMI, vm, mended.clone()).await.map(drop),
@@ -99,19 +109,30 @@ pub enum Ending {
 }
 
 pub async fn end_guest(api: &Api, vmi: &str, ending: Ending) -> Result<()> {
-    let phase = if ending == Ending::PowerOff { "Succeeded" } else { "Failed" };
+    let phase = if ending == Ending::PowerOff {
+        "Succeeded"
+    } else {
+        "Failed"
+    };
     api.annotate(VMI, vmi, ENDING, Some(phase)).await.map(drop)
 }
 
 /// While its readiness probe fails, a VMI is Running and not Ready.
 pub async fn fail_probe(api: &Api, vmi: &str, fails: bool) -> Result<()> {
-    api.annotate(VMI, vmi, PROBE_FAILS, fails.then_some("")).await.map(drop)
+    api.annotate(VMI, vmi, PROBE_FAILS, fails.then_some(""))
+        .await
+        .map(drop)
 }
 
 /// Writes a VMI's status with KubeVirt's authority, for what the stand-in does not report by itself, such as a
 /// guest agent's interfaces. `Ready` is put right again at once.
 pub async fn report(api: &Api, vmi: &str, status: Value) -> Result<Value> {
-    api.patch(VMI, &format!("{vmi}?fieldManager={MANAGER}"), json!({ "status": status })).await
+    api.patch(
+        VMI,
+        &format!("{vmi}?fieldManager={MANAGER}"),
+        json!({ "status": status }),
+    )
+    .await
 }
 
 /// While a host is lost, its VMIs are Running and not Ready, and their deletion does not end. Deleting the Node,
@@ -119,14 +140,23 @@ pub async fn report(api: &Api, vmi: &str, status: Value) -> Result<Value> {
 pub async fn lose_host(api: &Api, host: &str, is_lost: bool) -> Result<()> {
     let (cluster, status) = (api.within(""), if is_lost { "Unknown" } else { "True" });
     cluster
-        .patch_status(NODE, host, json!({ "conditions": [{ "type": "Ready", "status": status }] }))
+        .patch_status(
+            NODE,
+            host,
+            json!({ "conditions": [{ "type": "Ready", "status": status }] }),
+        )
         .await?;
     // Nodes are not watched, but Pods are.
-    for pod in cluster.list(POD, &format!("{}={}", LAUNCHER_LABEL.0, LAUNCHER_LABEL.1)).await? {
+    for pod in cluster
+        .list(POD, &format!("{}={}", LAUNCHER_LABEL.0, LAUNCHER_LABEL.1))
+        .await?
+    {
         if pod["spec"]["nodeName"] == host {
             let api = api.within(text(&pod["metadata"]["namespace"]));
             // The Pod may have gone meanwhile.
-            let _ = api.annotate(POD, name(&pod), "lab.test/host-ready", Some(status)).await;
+            let _ = api
+                .annotate(POD, name(&pod), "lab.test/host-ready", Some(status))
+                .await;
         }
     }
     Ok(())
@@ -144,10 +174,21 @@ pub enum Command {
 }
 
 pub async fn virtctl(api: &Api, name: &str, command: Command) -> Result<()> {
-    let (vm, vmi) = (api.get(VM, name).await?, api.find(VMI, name).await?.unwrap_or_default());
-    let (start, stop) = (json!({ "action": "Start" }), json!({ "action": "Stop", "uid": uid(&vmi) }));
-    let set_strategy =
-        |strategy: &str| api.patch(VM, name, json!({ "spec": { "runStrategy": strategy, "running": null } }));
+    let (vm, vmi) = (
+        api.get(VM, name).await?,
+        api.find(VMI, name).await?.unwrap_or_default(),
+    );
+    let (start, stop) = (
+        json!({ "action": "Start" }),
+        json!({ "action": "Stop", "uid": uid(&vmi) }),
+    );
+    let set_strategy = |strategy: &str| {
+        api.patch(
+            VM,
+            name,
+            json!({ "spec": { "runStrategy": strategy, "running": null } }),
+        )
+    };
     let request = |requests: Value| api.patch_status(VM, name, json!({ "stateChangeRequests": requests }));
     match (command, run_strategy::of(&vm)) {
         (Command::Start, "Halted") => set_strategy("Always").await,
@@ -174,5 +215,6 @@ async fn pause(api: &Api, name: &str, is_paused: bool) -> Result<Value> {
         "metadata": { "resourceVersion": vmi["metadata"]["resourceVersion"] },
         "status": { "conditions": conditions.list() },
     });
-    api.patch(VMI, &format!("{name}?fieldManager={MANAGER}"), patch).await
+    api.patch(VMI, &format!("{name}?fieldManager={MANAGER}"), patch)
+        .await
 }

@@ -26,7 +26,9 @@ pub enum State {
 }
 
 pub fn claim_of(volume: &Value) -> Option<&str> {
-    volume["dataVolume"]["name"].as_str().or(volume["persistentVolumeClaim"]["claimName"].as_str())
+    volume["dataVolume"]["name"]
+        .as_str()
+        .or(volume["persistentVolumeClaim"]["claimName"].as_str())
 }
 
 /// The claims that a VMI's spec names.
@@ -36,15 +38,24 @@ pub async fn claims(api: &Api, spec: &Value) -> Result<Vec<Claim>> {
         let (state, request) = match api.find(DATA_VOLUME, name).await? {
             Some(volume) => {
                 let spec = &volume["spec"];
-                (state_of(&volume), spec.get("pvc").unwrap_or(&spec["storage"]).clone())
+                (
+                    state_of(&volume),
+                    spec.get("pvc").unwrap_or(&spec["storage"]).clone(),
+                )
             }
             None => match api.find(VOLUME_CLAIM, name).await? {
                 Some(claim) => (State::Ready, claim["spec"].clone()),
                 None => (State::Missing, Value::Null),
             },
         };
-        let is_shared = items(&request["accessModes"]).iter().any(|mode| mode == "ReadWriteMany");
-        claims.push(Claim { name: name.into(), state, is_shared });
+        let is_shared = items(&request["accessModes"])
+            .iter()
+            .any(|mode| mode == "ReadWriteMany");
+        claims.push(Claim {
+            name: name.into(),
+            state,
+            is_shared,
+        });
     }
     Ok(claims)
 }

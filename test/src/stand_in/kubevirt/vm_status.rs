@@ -44,7 +44,10 @@ pub async fn step(objects: &mut Objects, failure: Option<String>) -> Result<()> 
 /// The first that applies.
 fn state(vm: &Value, vmi: Option<&Value>, claims: &[Claim], has_failed_to_start: bool) -> &'static str {
     let vmi = vmi.unwrap_or(&Value::Null);
-    let (migration, error) = (&vmi["status"]["migrationState"], &condition(vmi, "Synchronized")["reason"]);
+    let (migration, error) = (
+        &vmi["status"]["migrationState"],
+        &condition(vmi, "Synchronized")["reason"],
+    );
     let any_claim = |state| claims.iter().any(|claim| claim.state == state);
     match phase(vmi) {
         _ if is_deleting(vm) => "Terminating",
@@ -77,7 +80,12 @@ fn conditions(vm: &Value, vmi: Option<&Value>, failure: Option<String>) -> Condi
                 .iter()
                 .for_each(|condition| conditions.put(condition.clone()));
             if condition(vmi, "Ready").is_null() {
-                conditions.set("Ready", false, "VMIConditionMissing", "VMI is missing the Ready condition");
+                conditions.set(
+                    "Ready",
+                    false,
+                    "VMIConditionMissing",
+                    "VMI is missing the Ready condition",
+                );
             }
         }
     }

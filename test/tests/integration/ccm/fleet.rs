@@ -38,20 +38,25 @@ pub async fn opt_in(api: &Api, value: Option<&str>) -> Result<()> {
 
 async fn set_kubeconfig(api: &Api, text: &str) -> Result<()> {
     api.ensure(SECRET, "c-kubeconfig", json!({})).await?;
-    api.patch(SECRET, "c-kubeconfig", json!({ "stringData": { "value": text } })).await.map(drop)
+    api.patch(SECRET, "c-kubeconfig", json!({ "stringData": { "value": text } }))
+        .await
+        .map(drop)
 }
 
 /// A cluster with a tenant of its own, which has not opted in yet.
 async fn tenant_of(layout: &Layout) -> Result<Plane> {
     let tenant = Plane::start(&unique("tenant")).await?;
     layout.ready_cluster(json!({})).await?;
-    set_kubeconfig(&layout.api, &tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await.map(|()| tenant)
+    set_kubeconfig(&layout.api, &tenant.kubeconfig_text(ADMIN_TOKEN, "default", None))
+        .await
+        .map(|()| tenant)
 }
 
 pub async fn until_served(tenant: &Plane, service: &str) -> Result<Value> {
     let api = tenant.api.within("default");
     api.ensure(SERVICE, service, load_balancer(json!({}))).await?;
-    api.until(SERVICE, service, |service| !ingress(service).is_empty()).await
+    api.until(SERVICE, service, |service| !ingress(service).is_empty())
+        .await
 }
 
 async fn until_lease_is_free(tenant: &Plane) -> Result<()> {
@@ -68,9 +73,12 @@ async fn until_fleet_logs(words: &[&str]) -> Result<()> {
         let files = std::fs::read_dir(LOGS)?
             .flatten()
             .filter(|entry| entry.file_name().to_string_lossy().contains("capk-fleet"));
-        let log: String = files.filter_map(|file| std::fs::read_to_string(file.path()).ok()).collect();
+        let log: String = files
+            .filter_map(|file| std::fs::read_to_string(file.path()).ok())
+            .collect();
         ensure!(
-            log.lines().any(|line| words.iter().all(|word| line.contains(word))),
+            log.lines()
+                .any(|line| words.iter().all(|word| line.contains(word))),
             "the fleet has not logged {words:?}"
         );
         Ok(())
@@ -82,25 +90,46 @@ async fn a_tenant_comes_pauses_rotates_and_goes(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
     let tenant = tenant_of(&layout).await?;
     ready_machine(api, "m").await?;
-    tenant.api.create(NODE, "m", json!({ "status": readiness("True") })).await?;
+    tenant
+        .api
+        .create(NODE, "m", json!({ "status": readiness("True") }))
+        .await?;
     opt_in(api, Some("fleet")).await?;
     let mirror = mirror_of(&until_served(&tenant, "web").await?);
     infra.until_exists(SLICE, &format!("{mirror}-ipv4-0")).await?;
-    tenant.api.until(NODE, "m", |node| node["status"]["addresses"][0]["type"] == "InternalIP").await?;
+    tenant
+        .api
+        .until(NODE, "m", |node| {
+            node["status"]["addresses"][0]["type"] == "InternalIP"
+        })
+        .await?;
 
-    api.patch(CLUSTER, "c", json!({ "spec": { "paused": true } })).await?;
+    api.patch(CLUSTER, "c", json!({ "spec": { "paused": true } }))
+        .await?;
     until_lease_is_free(&tenant).await?;
-    let waiting = tenant.api.within("default").create(SERVICE, "later", load_balancer(json!({}))).await?;
+    let waiting = tenant
+        .api
+        .within("default")
+        .create(SERVICE, "later", load_balancer(json!({})))
+        .await?;
     set_kubeconfig(api, &tenant.kubeconfig_text("expired", "default", None)).await?;
-    api.patch(CLUSTER, "c", json!({ "spec": { "paused": false } })).await?;
+    api.patch(CLUSTER, "c", json!({ "spec": { "paused": false } }))
+        .await?;
     until_fleet_logs(&[&format!("{}/c", api.namespace), "Unauthorized"]).await?;
     assert_eq!(infra.find(SERVICE, &mirror_of(&waiting)).await?, None);
     set_kubeconfig(api, &tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await?;
     until_served(&tenant, "later").await?;
     if !layout.secret.is_null() {
         let good = api.get(SECRET, "infra").await?["data"].take();
-        let revoked = layout.infra_plane.kubeconfig_text("expired", &infra.namespace, None);
-        api.patch(SECRET, "infra", json!({ "stringData": { "kubeconfig": revoked } })).await?;
+        let revoked = layout
+            .infra_plane
+            .kubeconfig_text("expired", &infra.namespace, None);
+        api.patch(
+            SECRET,
+            "infra",
+            json!({ "stringData": { "kubeconfig": revoked } }),
+        )
+        .await?;
         until_fleet_logs(&[&infra.namespace, "cannot watch"]).await?;
         api.patch(SECRET, "infra", json!({ "data": good })).await?;
         until_served(&tenant, "rotated").await?;
@@ -113,7 +142,8 @@ async fn a_tenant_comes_pauses_rotates_and_goes(layout: Layout) -> Result<()> {
 
     // The tenant is still there, with its Services, and still no mirror comes back.
     reach(api, "controlPlaneInitialized").await?;
-    api.until(KV_CLUSTER, "c", |cluster| mark(cluster, "tenant-uid").is_string()).await?;
+    api.until(KV_CLUSTER, "c", |cluster| mark(cluster, "tenant-uid").is_string())
+        .await?;
     api.delete(KV_CLUSTER, "c").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
     until_lease_is_free(&tenant).await?;
@@ -132,11 +162,17 @@ async fn a_tenants_own_ccm_keeps_its_lease() -> Result<()> {
             json!({ "spec": { "holderIdentity": holder, "leaseDurationSeconds": 3600 } }),
         )
         .await?;
-    let service = tenant.api.within("default").create(SERVICE, "web", load_balancer(json!({}))).await?;
+    let service = tenant
+        .api
+        .within("default")
+        .create(SERVICE, "web", load_balancer(json!({})))
+        .await?;
     opt_in(&layout.api, Some("fleet")).await?;
     until_fleet_logs(&[&format!("held by {holder}")]).await?;
     assert_eq!(layout.infra.find(SERVICE, &mirror_of(&service)).await?, None);
-    leases.patch(LEASE, LEASE_NAME, json!({ "spec": { "holderIdentity": "" } })).await?;
+    leases
+        .patch(LEASE, LEASE_NAME, json!({ "spec": { "holderIdentity": "" } }))
+        .await?;
     until_served(&tenant, "web").await.map(drop)
 }
 
@@ -147,8 +183,10 @@ async fn the_providers_rules_for_namespaces_hold() -> Result<()> {
         eventually(|| async {
             let events = api.list(EVENT, "").await?;
             ensure!(
-                events.iter().any(|event| event["reason"] == "CloudControllerRefused"
-                    && text(&event["message"]).contains(words)),
+                events
+                    .iter()
+                    .any(|event| event["reason"] == "CloudControllerRefused"
+                        && text(&event["message"]).contains(words)),
                 "no refusal"
             );
             Ok(())
@@ -161,20 +199,35 @@ async fn the_providers_rules_for_namespaces_hold() -> Result<()> {
     opt_in(api, Some("fleet")).await?;
     until_refused("`tokenFile`").await?;
 
-    api.annotate(KV_CLUSTER, "c", "capk.cluster.x-k8s.io/infra-namespace", Some(&other.namespace)).await?;
+    api.annotate(
+        KV_CLUSTER,
+        "c",
+        "capk.cluster.x-k8s.io/infra-namespace",
+        Some(&other.namespace),
+    )
+    .await?;
     set_kubeconfig(api, &good).await?;
     until_refused("--allow-cross-namespace").await?;
 
     // As after a move that left the VMs behind.
     let elsewhere = json!({ "capk.cluster.x-k8s.io/infra-namespace": api.namespace, "capk.cluster.x-k8s.io/infra-cluster": "other" });
-    api.annotate(KV_CLUSTER, "c", "cluster.x-k8s.io/managed-by", Some("")).await?;
-    api.patch(KV_CLUSTER, "c", json!({ "metadata": { "annotations": elsewhere } })).await?;
+    api.annotate(KV_CLUSTER, "c", "cluster.x-k8s.io/managed-by", Some(""))
+        .await?;
+    api.patch(
+        KV_CLUSTER,
+        "c",
+        json!({ "metadata": { "annotations": elsewhere } }),
+    )
+    .await?;
     until_fleet_logs(&[&format!("{}/c", api.namespace), "another infra cluster"]).await
 }
 
 async fn a_silent_or_flooding_tenant_delays_no_other() -> Result<()> {
-    let (silent, flooding, quiet) =
-        (Layout::together().await?, Layout::together().await?, Layout::together().await?);
+    let (silent, flooding, quiet) = (
+        Layout::together().await?,
+        Layout::together().await?,
+        Layout::together().await?,
+    );
     let (loud, tenant) = (tenant_of(&flooding).await?, tenant_of(&quiet).await?);
     let listener = std::net::TcpListener::bind((GATEWAY, next_port()))?;
     silent.ready_cluster(json!({})).await?;
@@ -189,11 +242,15 @@ async fn a_silent_or_flooding_tenant_delays_no_other() -> Result<()> {
     until_served(&loud, "web").await?;
 
     // Together they are more than a cache, or one answer, may hold.
-    let (heavy, count) =
-        (json!({ "metadata": { "annotations": { "cluster.x-k8s.io/ballast": "x".repeat(250_000) } } }), 80);
+    let (heavy, count) = (
+        json!({ "metadata": { "annotations": { "cluster.x-k8s.io/ballast": "x".repeat(250_000) } } }),
+        80,
+    );
     let flood = loud.namespace("flood").await?;
     for index in 0..count {
-        flood.create(SERVICE, &format!("s{index}"), load_balancer(heavy.clone())).await?;
+        flood
+            .create(SERVICE, &format!("s{index}"), load_balancer(heavy.clone()))
+            .await?;
     }
     until_fleet_logs(&["ignoring the excess"]).await?;
     until_served(&tenant, "web").await?;

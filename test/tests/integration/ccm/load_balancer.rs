@@ -46,32 +46,58 @@ async fn a_mirror_follows_its_service_to_the_end() -> Result<()> {
 
     for address in ["192.0.2.1", "192.0.2.2"] {
         infra
-            .patch_status(SERVICE, &mirror, json!({ "loadBalancer": { "ingress": [{ "ip": address }] } }))
+            .patch_status(
+                SERVICE,
+                &mirror,
+                json!({ "loadBalancer": { "ingress": [{ "ip": address }] } }),
+            )
             .await?;
-        api.until(SERVICE, "web", |service| ingress(service) == address).await?;
+        api.until(SERVICE, "web", |service| ingress(service) == address)
+            .await?;
     }
 
     let dns = json!({ "name": "dns", "port": 53, "protocol": "UDP" });
     let spec =
         json!({ "ports": [service["spec"]["ports"][0], dns], "loadBalancerSourceRanges": ["192.0.2.0/24"] });
     let edited = api
-        .patch(SERVICE, "web", json!({ "metadata": { "annotations": { "note": null } }, "spec": spec }))
+        .patch(
+            SERVICE,
+            "web",
+            json!({ "metadata": { "annotations": { "note": null } }, "spec": spec }),
+        )
         .await?;
-    until_backends(&tenant, &mirror, &[&worker], &edited["spec"]["ports"][1]["nodePort"]).await?;
+    until_backends(
+        &tenant,
+        &mirror,
+        &[&worker],
+        &edited["spec"]["ports"][1]["nodePort"],
+    )
+    .await?;
     let second = infra.get(SERVICE, &mirror).await?;
-    assert_eq!((uid(&second), &second["spec"]["ports"][0]), (uid(&first), &first["spec"]["ports"][0]));
-    assert_eq!(second["spec"]["loadBalancerSourceRanges"], json!(["192.0.2.0/24"]));
+    assert_eq!(
+        (uid(&second), &second["spec"]["ports"][0]),
+        (uid(&first), &first["spec"]["ports"][0])
+    );
+    assert_eq!(
+        second["spec"]["loadBalancerSourceRanges"],
+        json!(["192.0.2.0/24"])
+    );
     assert!(second["metadata"]["annotations"]["note"].is_null());
 
-    api.patch(SERVICE, "web", json!({ "spec": { "type": "NodePort", "loadBalancerSourceRanges": null } }))
-        .await?;
+    api.patch(
+        SERVICE,
+        "web",
+        json!({ "spec": { "type": "NodePort", "loadBalancerSourceRanges": null } }),
+    )
+    .await?;
     api.until(SERVICE, "web", |service| {
         service["metadata"]["finalizers"].is_null() && ingress(service).is_empty()
     })
     .await?;
     assert_eq!(infra.find(SERVICE, &mirror).await?, None);
 
-    api.patch(SERVICE, "web", json!({ "spec": { "type": "LoadBalancer" } })).await?;
+    api.patch(SERVICE, "web", json!({ "spec": { "type": "LoadBalancer" } }))
+        .await?;
     hold(infra, SERVICE, &mirror, true).await?;
     api.delete(SERVICE, "web").await?;
     infra.until(SERVICE, &mirror, is_deleting).await?;
@@ -89,7 +115,11 @@ async fn backends_are_the_ready_nodes() -> Result<()> {
     let (service, mirror) = expose(&tenant, "web", json!({})).await?;
     let port = &service["spec"]["ports"][0]["nodePort"];
     until_backends(&tenant, &mirror, &[&a, &b], port).await?;
-    tenant.plane.api.patch_status(NODE, "a", readiness("Unknown")).await?;
+    tenant
+        .plane
+        .api
+        .patch_status(NODE, "a", readiness("Unknown"))
+        .await?;
     until_backends(&tenant, &mirror, &[&b], port).await?;
     tenant.infra.delete(VMI, "b").await?;
     until_backends(&tenant, &mirror, &[&tenant.address_of("b", &b).await?], port).await
@@ -99,10 +129,13 @@ async fn a_restart_collects_only_this_tenants_orphans() -> Result<()> {
     let tenant = Tenant::start().await?;
     let Tenant { api, infra, .. } = &tenant;
     let mut ccm = tenant.ccm("", "")?;
-    let ((_, kept), (_, orphan)) =
-        (expose(&tenant, "kept", json!({})).await?, expose(&tenant, "lost", json!({})).await?);
+    let ((_, kept), (_, orphan)) = (
+        expose(&tenant, "kept", json!({})).await?,
+        expose(&tenant, "lost", json!({})).await?,
+    );
     for name in ["kept", "lost"] {
-        api.until(SERVICE, name, |service| !ingress(service).is_empty()).await?;
+        api.until(SERVICE, name, |service| !ingress(service).is_empty())
+            .await?;
     }
     assert!(ccm.terminate().await?.success());
 
@@ -117,7 +150,8 @@ async fn a_restart_collects_only_this_tenants_orphans() -> Result<()> {
             json!({ "metadata": { "labels": labels }, "spec": { "ports": [{ "port": 80 }] } }),
         )
         .await?;
-    api.patch(SERVICE, "lost", json!({ "metadata": { "finalizers": null } })).await?;
+    api.patch(SERVICE, "lost", json!({ "metadata": { "finalizers": null } }))
+        .await?;
     api.delete(SERVICE, "lost").await?;
     let _ccm = tenant.ccm("", "--concurrent-service-syncs=1")?;
     infra.until_gone(SERVICE, &orphan).await?;
@@ -132,19 +166,43 @@ async fn a_role_without_slices_falls_back_to_the_selector() -> Result<()> {
     let worker = tenant.worker("w").await?;
     let ccm = tenant.ccm("", "")?;
     let (service, mirror) = expose(&tenant, "web", json!({})).await?;
-    until_backends(&tenant, &mirror, &[&worker], &service["spec"]["ports"][0]["nodePort"]).await?;
+    until_backends(
+        &tenant,
+        &mirror,
+        &[&worker],
+        &service["spec"]["ports"][0]["nodePort"],
+    )
+    .await?;
     let selector = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
-    assert_eq!(tenant.infra.get(SERVICE, &mirror).await?["spec"]["selector"], selector);
+    assert_eq!(
+        tenant.infra.get(SERVICE, &mirror).await?["spec"]["selector"],
+        selector
+    );
     until_logged(&ccm, "lacks rights on EndpointSlices").await
 }
 
 async fn other_services_are_left_or_told_why() -> Result<()> {
     let tenant = Tenant::start().await?;
     let _ccm = tenant.ccm("", "--concurrent-service-syncs=1")?;
-    let (classed, _) =
-        expose(&tenant, "classed", json!({ "spec": { "loadBalancerClass": "example.test/other" } })).await?;
-    expose(&tenant, "portless", json!({ "spec": { "allocateLoadBalancerNodePorts": false } })).await?;
-    assert!(tenant.api.until_event("portless", "SyncLoadBalancerFailed").await?.contains("NodePort"));
+    let (classed, _) = expose(
+        &tenant,
+        "classed",
+        json!({ "spec": { "loadBalancerClass": "example.test/other" } }),
+    )
+    .await?;
+    expose(
+        &tenant,
+        "portless",
+        json!({ "spec": { "allocateLoadBalancerNodePorts": false } }),
+    )
+    .await?;
+    assert!(
+        tenant
+            .api
+            .until_event("portless", "SyncLoadBalancerFailed")
+            .await?
+            .contains("NodePort")
+    );
     assert_eq!(tenant.api.get(SERVICE, "classed").await?, classed);
     assert!(tenant.infra.list(SERVICE, "").await?.is_empty());
     Ok(())
@@ -154,10 +212,20 @@ async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
     let tenant = Tenant::start().await?;
     let Tenant { api, infra, .. } = &tenant;
     let _ccm = tenant.ccm("", "--concurrent-service-syncs=1")?;
-    expose(&tenant, "pending", json!({ "metadata": { "annotations": { MANUAL: "" } } })).await?;
-    assert!(api.until_event("pending", "EnsuringLoadBalancer").await?.contains("waiting for its address"));
+    expose(
+        &tenant,
+        "pending",
+        json!({ "metadata": { "annotations": { MANUAL: "" } } }),
+    )
+    .await?;
+    assert!(
+        api.until_event("pending", "EnsuringLoadBalancer")
+            .await?
+            .contains("waiting for its address")
+    );
     let (_, mirror) = expose(&tenant, "web", json!({})).await?;
-    api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
+    api.until(SERVICE, "web", |service| !ingress(service).is_empty())
+        .await?;
     let first = infra.patch(SERVICE, &mirror, json!({ "metadata": { "annotations": { "theirs": "x" } }, "spec": { "loadBalancerIP": "192.0.2.9" } })).await?;
 
     let settings = json!({
@@ -171,7 +239,12 @@ async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
         { "name": "quic", "port": 80, "protocol": "UDP" },
         { "name": "sig", "port": 90, "protocol": "SCTP" },
     ]);
-    api.patch(SERVICE, "web", json!({ "spec": merged(settings.clone(), json!({ "ports": ports })) })).await?;
+    api.patch(
+        SERVICE,
+        "web",
+        json!({ "spec": merged(settings.clone(), json!({ "ports": ports })) }),
+    )
+    .await?;
     let second = infra
         .until(SERVICE, &mirror, |service| {
             merged(service["spec"].clone(), settings.clone()) == service["spec"]
@@ -203,12 +276,17 @@ async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
         .await?;
     let by_name = json!({ "loadBalancer": { "ingress": [{ "hostname": "lb.example.test" }] } });
     infra.patch_status(SERVICE, &mirror, by_name.clone()).await?;
-    api.until(SERVICE, "web", |service| service["status"] == by_name).await?;
+    api.until(SERVICE, "web", |service| service["status"] == by_name)
+        .await?;
     infra.delete(SERVICE, &mirror).await?;
     let third = infra
-        .until(SERVICE, &mirror, |service| uid(service) != uid(&first) && !ingress(service).is_empty())
+        .until(SERVICE, &mirror, |service| {
+            uid(service) != uid(&first) && !ingress(service).is_empty()
+        })
         .await?;
-    api.until(SERVICE, "web", |service| ingress(service) == ingress(&third)).await.map(drop)
+    api.until(SERVICE, "web", |service| ingress(service) == ingress(&third))
+        .await
+        .map(drop)
 }
 
 async fn an_edit_is_not_held_back_after_a_patch_that_seemed_to_fail() -> Result<()> {
@@ -216,13 +294,18 @@ async fn an_edit_is_not_held_back_after_a_patch_that_seemed_to_fail() -> Result<
     let Tenant { api, infra, .. } = &tenant;
     let _ccm = tenant.ccm("", "")?;
     let (service, mirror) = expose(&tenant, "web", json!({})).await?;
-    api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
+    api.until(SERVICE, "web", |service| !ingress(service).is_empty())
+        .await?;
     let set_port = async |port: u16| {
         let ports = json!([{ "name": "http", "port": port, "nodePort": node_port(&service) }]);
-        api.patch(SERVICE, "web", json!({ "spec": { "ports": ports } })).await
+        api.patch(SERVICE, "web", json!({ "spec": { "ports": ports } }))
+            .await
     };
-    let until_port =
-        |port: u16| infra.until(SERVICE, &mirror, move |service| service["spec"]["ports"][0]["port"] == port);
+    let until_port = |port: u16| {
+        infra.until(SERVICE, &mirror, move |service| {
+            service["spec"]["ports"][0]["port"] == port
+        })
+    };
     let original = until_port(80).await?;
     let start = std::time::Instant::now();
     set_port(81).await?;
@@ -234,11 +317,20 @@ async fn an_edit_is_not_held_back_after_a_patch_that_seemed_to_fail() -> Result<
     infra.patch(ROLE, "ccm", json!({ "rules": read_only })).await?;
     set_port(80).await?;
     api.until_event("web", "SyncLoadBalancerFailed").await?;
-    infra.patch(SERVICE, &mirror, json!({ "spec": { "ports": original["spec"]["ports"] } })).await?;
+    infra
+        .patch(
+            SERVICE,
+            &mirror,
+            json!({ "spec": { "ports": original["spec"]["ports"] } }),
+        )
+        .await?;
     set_port(81).await?;
     infra.patch(ROLE, "ccm", json!({ "rules": shipped })).await?;
     until_port(81).await?;
-    assert!(start.elapsed().as_secs() < 30, "the edit was taken for a repeated patch");
+    assert!(
+        start.elapsed().as_secs() < 30,
+        "the edit was taken for a repeated patch"
+    );
     Ok(())
 }
 
@@ -247,21 +339,37 @@ async fn the_tenant_hears_of_refusals_and_warnings() -> Result<()> {
     let Tenant { api, infra, .. } = &tenant;
     let _ccm = tenant.ccm("", "")?;
     let none = json!({ "services.loadbalancers": "0" });
-    infra.create(QUOTA, "none", json!({ "spec": { "hard": none } })).await?;
-    infra.patch_status(QUOTA, "none", json!({ "hard": none, "used": none })).await?;
+    infra
+        .create(QUOTA, "none", json!({ "spec": { "hard": none } }))
+        .await?;
+    infra
+        .patch_status(QUOTA, "none", json!({ "hard": none, "used": none }))
+        .await?;
     let (_, mirror) = expose(&tenant, "web", json!({})).await?;
-    assert!(api.until_event("web", "SyncLoadBalancerFailed").await?.contains("quota"));
+    assert!(
+        api.until_event("web", "SyncLoadBalancerFailed")
+            .await?
+            .contains("quota")
+    );
     infra.delete(QUOTA, "none").await?;
-    let made = infra.until(SERVICE, &mirror, |service| !ingress(service).is_empty()).await?;
-    api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
+    let made = infra
+        .until(SERVICE, &mirror, |service| !ingress(service).is_empty())
+        .await?;
+    api.until(SERVICE, "web", |service| !ingress(service).is_empty())
+        .await?;
     api.until_event("web", "UnAvailableLoadBalancer").await?;
 
     let about = json!({ "kind": "Service", "namespace": infra.namespace, "name": mirror, "uid": uid(&made) });
     let warning = json!({ "involvedObject": about, "type": "Warning", "reason": "AllocationFailed", "message": "no available IPs" });
     let before_the_start = json!({ "message": "long past", "lastTimestamp": "2020-01-01T00:00:00Z" });
-    infra.create(EVENT, "past", merged(warning.clone(), before_the_start)).await?;
+    infra
+        .create(EVENT, "past", merged(warning.clone(), before_the_start))
+        .await?;
     infra.create(EVENT, "warning", warning).await?;
-    assert_eq!(api.until_event("web", "InfraWarning").await?, "AllocationFailed: no available IPs");
+    assert_eq!(
+        api.until_event("web", "InfraWarning").await?,
+        "AllocationFailed: no available IPs"
+    );
     Ok(())
 }
 
@@ -271,7 +379,9 @@ async fn the_operators_policy_holds_on_old_and_new_mirrors() -> Result<()> {
     let asked = json!({ "metadata": { "annotations": { "lb/pool": "gold", "lb/ips": "x", "lb/note": "x", "other": "x" } } });
     let mut ccm = tenant.ccm("", "")?;
     let (_, old) = expose(&tenant, "old", asked.clone()).await?;
-    let before = infra.until(SERVICE, &old, |service| !ingress(service).is_empty()).await?;
+    let before = infra
+        .until(SERVICE, &old, |service| !ingress(service).is_empty())
+        .await?;
     ccm.terminate().await?;
 
     let policy = "infraAnnotations: {lb/pool: tin}\nloadBalancer:\n  allowedAnnotations: [lb/*]\n  deniedAnnotations: [lb/ips]\n  \
@@ -280,10 +390,17 @@ async fn the_operators_policy_holds_on_old_and_new_mirrors() -> Result<()> {
     let classed = |class| merged(asked.clone(), json!({ "spec": { "loadBalancerClass": class } }));
     let (foreign, _) = expose(&tenant, "foreign", classed("example.test/other")).await?;
     expose(&tenant, "new", classed("example.test/fast")).await?;
-    api.until(SERVICE, "new", |service| !ingress(service).is_empty()).await?;
-    let kept =
-        infra.until(SERVICE, &old, |service| service["metadata"]["annotations"]["lb/pool"] == "tin").await?;
-    let new = infra.list(SERVICE, "cluster.x-k8s.io/tenant-service-name=new").await?.remove(0);
+    api.until(SERVICE, "new", |service| !ingress(service).is_empty())
+        .await?;
+    let kept = infra
+        .until(SERVICE, &old, |service| {
+            service["metadata"]["annotations"]["lb/pool"] == "tin"
+        })
+        .await?;
+    let new = infra
+        .list(SERVICE, "cluster.x-k8s.io/tenant-service-name=new")
+        .await?
+        .remove(0);
     assert!(
         name(&new).starts_with("c-default-new-") && new["spec"]["loadBalancerClass"] == "example.test/metal"
     );
@@ -297,23 +414,47 @@ async fn the_operators_policy_holds_on_old_and_new_mirrors() -> Result<()> {
     }
 
     expose(&tenant, "third", json!({})).await?;
-    assert!(api.until_event("third", "SyncLoadBalancerFailed").await?.contains("limit of 2"));
+    assert!(
+        api.until_event("third", "SyncLoadBalancerFailed")
+            .await?
+            .contains("limit of 2")
+    );
     api.delete(SERVICE, "new").await?;
     api.until_gone(SERVICE, "new").await?;
-    api.until(SERVICE, "third", |service| !ingress(service).is_empty()).await?;
-    assert_eq!((api.get(SERVICE, "foreign").await?, infra.list(SERVICE, "").await?.len()), (foreign, 2));
+    api.until(SERVICE, "third", |service| !ingress(service).is_empty())
+        .await?;
+    assert_eq!(
+        (
+            api.get(SERVICE, "foreign").await?,
+            infra.list(SERVICE, "").await?.len()
+        ),
+        (foreign, 2)
+    );
     Ok(())
 }
 
 async fn local_traffic_goes_only_to_vms_with_a_ready_pod() -> Result<()> {
     let tenant = Tenant::start().await?;
     let _ccm = tenant.ccm("", "")?;
-    let (a, b, c) = (tenant.worker("a").await?, tenant.worker("b").await?, tenant.worker("c").await?);
-    tenant.vm("neighbours", json!({ "labels": { CLUSTER_NAME: "other" } })).await?;
-    let (service, mirror) =
-        expose(&tenant, "web", json!({ "spec": { "externalTrafficPolicy": "Local" } })).await?;
+    let (a, b, c) = (
+        tenant.worker("a").await?,
+        tenant.worker("b").await?,
+        tenant.worker("c").await?,
+    );
+    tenant
+        .vm("neighbours", json!({ "labels": { CLUSTER_NAME: "other" } }))
+        .await?;
+    let (service, mirror) = expose(
+        &tenant,
+        "web",
+        json!({ "spec": { "externalTrafficPolicy": "Local" } }),
+    )
+    .await?;
     for (pods, backends) in [
-        (vec![("10.0.0.1", Some("a"), true), ("10.0.0.2", Some("b"), false)], vec![a.as_str()]),
+        (
+            vec![("10.0.0.1", Some("a"), true), ("10.0.0.2", Some("b"), false)],
+            vec![a.as_str()],
+        ),
         (vec![("10.0.0.1", Some("a"), false)], vec![]),
         // As a Cilium Gateway has it.
         (vec![("192.192.192.192", None, true)], vec![&a, &b, &c]),
@@ -324,9 +465,12 @@ async fn local_traffic_goes_only_to_vms_with_a_ready_pod() -> Result<()> {
     tenant.api.patch(SLICE, "web", json!({ "endpoints": [] })).await?;
     until_backends(&tenant, &mirror, &[], node_port(&service)).await?;
     let gateway = json!({ "metadata": { "labels": { "io.cilium.gateway/owning-gateway": "g" } } });
-    let (service, mirror) =
-        expose(&tenant, "gateway", merged(gateway, json!({ "spec": { "externalTrafficPolicy": "Local" } })))
-            .await?;
+    let (service, mirror) = expose(
+        &tenant,
+        "gateway",
+        merged(gateway, json!({ "spec": { "externalTrafficPolicy": "Local" } })),
+    )
+    .await?;
     until_backends(&tenant, &mirror, &[&a, &b, &c], node_port(&service)).await
 }
 
@@ -345,19 +489,31 @@ async fn a_chosen_network_gives_the_backends_or_a_third_party_does() -> Result<(
 
     let _ccm = tenant.ccm("loadBalancer: {selectorless: true}", "")?;
     let (service, mirror) = expose(&tenant, "theirs", json!({})).await?;
-    tenant.api.until(SERVICE, "theirs", |service| !ingress(service).is_empty()).await?;
+    tenant
+        .api
+        .until(SERVICE, "theirs", |service| !ingress(service).is_empty())
+        .await?;
     assert!(tenant.infra.get(SERVICE, &mirror).await?["spec"]["selector"].is_null());
     until_backends(&tenant, &mirror, &[], node_port(&service)).await
 }
 
 async fn two_tenants_share_a_namespace_and_a_health_check_port() -> Result<()> {
     let (first, other) = (Tenant::start().await?, Tenant::start().await?);
-    let second =
-        Tenant { infra: first.infra.clone(), infra_kubeconfig: first.infra_kubeconfig.clone(), ..other };
+    let second = Tenant {
+        infra: first.infra.clone(),
+        infra_kubeconfig: first.infra_kubeconfig.clone(),
+        ..other
+    };
     let _ccms = (first.ccm("", "")?, second.ccm("", "--cluster-name=d")?);
-    let (a, b) =
-        (first.worker("a").await?, second.vm("b", json!({ "labels": { CLUSTER_NAME: "d" } })).await?);
-    second.plane.api.create(NODE, "b", json!({ "status": readiness("True") })).await?;
+    let (a, b) = (
+        first.worker("a").await?,
+        second.vm("b", json!({ "labels": { CLUSTER_NAME: "d" } })).await?,
+    );
+    second
+        .plane
+        .api
+        .create(NODE, "b", json!({ "status": readiness("True") }))
+        .await?;
     let mut mirrors = Vec::new();
     for (tenant, node, address) in [(&first, "a", &a), (&second, "b", &b)] {
         let (service, mirror) = expose(
@@ -366,13 +522,24 @@ async fn two_tenants_share_a_namespace_and_a_health_check_port() -> Result<()> {
             json!({ "spec": { "externalTrafficPolicy": "Local", "healthCheckNodePort": 30001 } }),
         )
         .await?;
-        tenant.place_pods("web", &[("10.0.0.1", Some(node), true)]).await?;
+        tenant
+            .place_pods("web", &[("10.0.0.1", Some(node), true)])
+            .await?;
         until_backends(tenant, &mirror, &[address], node_port(&service)).await?;
         mirrors.push((service, mirror));
     }
     second.api.delete(SERVICE, "web").await?;
     second.api.until_gone(SERVICE, "web").await?;
-    assert_eq!(first.infra.list(SERVICE, "").await?.iter().map(name).collect::<Vec<_>>(), [&mirrors[0].1]);
+    assert_eq!(
+        first
+            .infra
+            .list(SERVICE, "")
+            .await?
+            .iter()
+            .map(name)
+            .collect::<Vec<_>>(),
+        [&mirrors[0].1]
+    );
     until_backends(&first, &mirrors[0].1, &[&a], node_port(&mirrors[0].0)).await
 }
 
@@ -385,17 +552,30 @@ async fn backends_outlast_the_tenants_api_server() -> Result<()> {
     tenant.plane.api_server.signal(capkv_lab::process::Signal::KILL)?;
     tenant.plane.api_server.ended_soon().await?;
     tenant.infra.delete(VMI, "b").await?;
-    until_backends(&tenant, &mirror, &[&a, &tenant.address_of("b", &b).await?], node_port(&service)).await
+    until_backends(
+        &tenant,
+        &mirror,
+        &[&a, &tenant.address_of("b", &b).await?],
+        node_port(&service),
+    )
+    .await
 }
 
 async fn the_go_ccms_slices_and_settings_are_taken_as_they_are() -> Result<()> {
     let tenant = Tenant::start().await?;
     let Tenant { api, infra, .. } = &tenant;
     let worker = tenant.worker("w").await?;
-    let (service, mirror) =
-        expose(&tenant, "web", json!({ "spec": { "loadBalancerIP": "192.0.2.2" } })).await?;
+    let (service, mirror) = expose(
+        &tenant,
+        "web",
+        json!({ "spec": { "loadBalancerIP": "192.0.2.2" } }),
+    )
+    .await?;
     let before = tenant
-        .go_mirror(&service, json!({ "spec": { "selector": null, "loadBalancerIP": "192.0.2.1" } }))
+        .go_mirror(
+            &service,
+            json!({ "spec": { "selector": null, "loadBalancerIP": "192.0.2.1" } }),
+        )
         .await?;
     let labels = json!({ "kubernetes.io/service-name": mirror, "endpointslice.kubernetes.io/managed-by": "kubevirt-eps-controller" });
     let slice = json!({ "metadata": { "labels": merged(labels, before["metadata"]["labels"].clone()) }, "addressType": "IPv4", "endpoints": [{ "addresses": [worker] }] });
@@ -403,14 +583,31 @@ async fn the_go_ccms_slices_and_settings_are_taken_as_they_are() -> Result<()> {
     let slices = infra.identities(&[SLICE]).await?;
 
     let _ccm = tenant.ccm("loadBalancer: {enableEPSController: true}", "")?;
-    assert!(api.until_event("web", "SettingsHeldBack").await?.contains("loadBalancerIP"));
+    assert!(
+        api.until_event("web", "SettingsHeldBack")
+            .await?
+            .contains("loadBalancerIP")
+    );
     until_backends(&tenant, &mirror, &[&worker], node_port(&service)).await?;
     assert_eq!(
-        (infra.get(SERVICE, &mirror).await?["spec"].take(), infra.identities(&[SLICE]).await?),
+        (
+            infra.get(SERVICE, &mirror).await?["spec"].take(),
+            infra.identities(&[SLICE]).await?
+        ),
         (before["spec"].clone(), slices)
     );
-    api.patch(SERVICE, "web", json!({ "spec": { "loadBalancerIP": "192.0.2.3" } })).await?;
-    infra.until(SERVICE, &mirror, |service| service["spec"]["loadBalancerIP"] == "192.0.2.3").await.map(drop)
+    api.patch(
+        SERVICE,
+        "web",
+        json!({ "spec": { "loadBalancerIP": "192.0.2.3" } }),
+    )
+    .await?;
+    infra
+        .until(SERVICE, &mirror, |service| {
+            service["spec"]["loadBalancerIP"] == "192.0.2.3"
+        })
+        .await
+        .map(drop)
 }
 
 async fn changed_files_are_loaded_without_a_restart() -> Result<()> {
@@ -418,39 +615,68 @@ async fn changed_files_are_loaded_without_a_restart() -> Result<()> {
     let good = std::fs::read_to_string(&tenant.infra_kubeconfig)?;
     std::fs::write(
         &tenant.infra_kubeconfig,
-        management().await?.kubeconfig_text("expired", &tenant.infra.namespace, None),
+        management()
+            .await?
+            .kubeconfig_text("expired", &tenant.infra.namespace, None),
     )?;
     let file = sandbox::write(
         &unique("tenant-kubeconfig"),
         tenant.plane.kubeconfig_text("expired", "default", None),
     )?;
-    let ccm =
-        tenant.ccm("instanceV2: {}", &format!("--kubeconfig={file} --leader-elect-lease-duration=1h"))?;
+    let ccm = tenant.ccm(
+        "instanceV2: {}",
+        &format!("--kubeconfig={file} --leader-elect-lease-duration=1h"),
+    )?;
     until_logged(&ccm, "did you mean instancesV2?").await?;
     until_logged(&ccm, "waiting for the lease").await?;
     std::fs::write(&file, tenant.plane.kubeconfig_text(ADMIN_TOKEN, "default", None))?;
     until_logged(&ccm, "cannot watch").await?;
     std::fs::write(&tenant.infra_kubeconfig, "half written: [")?;
     until_logged(&ccm, "keeping the previous configuration").await?;
-    std::fs::write(&tenant.infra_kubeconfig, management().await?.kubeconfig_text("line\n", "default", None))?;
+    std::fs::write(
+        &tenant.infra_kubeconfig,
+        management().await?.kubeconfig_text("line\n", "default", None),
+    )?;
     until_logged(&ccm, "line break").await?;
     std::fs::write(&tenant.infra_kubeconfig, good)?;
     expose(&tenant, "web", json!({})).await?;
-    tenant.api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await.map(drop)
+    tenant
+        .api
+        .until(SERVICE, "web", |service| !ingress(service).is_empty())
+        .await
+        .map(drop)
 }
 
 async fn each_ip_family_has_its_slices_or_is_refused() -> Result<()> {
     let plane = Plane::start_dual_stack(&unique("tenant")).await?;
-    let single = Tenant { api: plane.api.within("default"), plane, ..Tenant::start().await? };
+    let single = Tenant {
+        api: plane.api.within("default"),
+        plane,
+        ..Tenant::start().await?
+    };
     let mut ccm = single.ccm("", "")?;
-    let (_, mirror) =
-        expose(&single, "web", json!({ "spec": { "ipFamilyPolicy": "RequireDualStack" } })).await?;
-    assert!(single.api.until_event("web", "SyncLoadBalancerFailed").await?.contains("ipFamilyPolicy"));
+    let (_, mirror) = expose(
+        &single,
+        "web",
+        json!({ "spec": { "ipFamilyPolicy": "RequireDualStack" } }),
+    )
+    .await?;
+    assert!(
+        single
+            .api
+            .until_event("web", "SyncLoadBalancerFailed")
+            .await?
+            .contains("ipFamilyPolicy")
+    );
     ccm.terminate().await?;
 
     let infra = Plane::start_dual_stack(&unique("infra")).await?;
     infra.install(&KUBEVIRT).await?;
-    let dual = Tenant { api: single.api, plane: single.plane, ..Tenant::start_in(&infra).await? };
+    let dual = Tenant {
+        api: single.api,
+        plane: single.plane,
+        ..Tenant::start_in(&infra).await?
+    };
     let status = json!({ "phase": "Running", "interfaces": [{ "name": "default", "ipAddresses": ["192.0.2.7", "2001:db8::7"] }] });
     let vmi = json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": vm_spec()["template"]["spec"], "status": status });
     dual.infra.create(VMI, "w", vmi).await?;
@@ -461,7 +687,10 @@ async fn each_ip_family_has_its_slices_or_is_refused() -> Result<()> {
     };
     let _ccm = inline.ccm("", "")?;
     for (family, address) in [("ipv4", "192.0.2.7"), ("ipv6", "2001:db8::7")] {
-        let slice = inline.infra.until_exists(SLICE, &format!("{mirror}-{family}-0")).await?;
+        let slice = inline
+            .infra
+            .until_exists(SLICE, &format!("{mirror}-{family}-0"))
+            .await?;
         assert_eq!(slice["endpoints"][0]["addresses"], json!([address]));
     }
     Ok(())
@@ -473,10 +702,16 @@ async fn the_control_plane_serves_until_a_worker_can() -> Result<()> {
     let first = tenant.vm("cp", json!({})).await?;
     let labels = json!({ "node-role.kubernetes.io/control-plane": "", "node.kubernetes.io/exclude-from-external-load-balancers": "" });
     nodes
-        .create(NODE, "cp", json!({ "metadata": { "labels": labels }, "status": readiness("True") }))
+        .create(
+            NODE,
+            "cp",
+            json!({ "metadata": { "labels": labels }, "status": readiness("True") }),
+        )
         .await?;
     let worker = tenant.vm("w", json!({})).await?;
-    nodes.create(NODE, "w", json!({ "status": readiness("False") })).await?;
+    nodes
+        .create(NODE, "w", json!({ "status": readiness("False") }))
+        .await?;
     let (service, mirror) = expose(&tenant, "web", json!({})).await?;
     until_backends(&tenant, &mirror, &[&first], node_port(&service)).await?;
     nodes.patch_status(NODE, "w", readiness("True")).await?;
@@ -487,7 +722,11 @@ async fn the_control_plane_serves_until_a_worker_can() -> Result<()> {
     let ports = json!([service["spec"]["ports"][0], { "name": "new", "port": 81 }]);
     tenant
         .api
-        .patch(SERVICE, "web", json!({ "spec": { "allocateLoadBalancerNodePorts": false, "ports": ports } }))
+        .patch(
+            SERVICE,
+            "web",
+            json!({ "spec": { "allocateLoadBalancerNodePorts": false, "ports": ports } }),
+        )
         .await?;
     tenant.api.until_event("web", "SyncLoadBalancerFailed").await?;
     let second = tenant.worker("second").await?;

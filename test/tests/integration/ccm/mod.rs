@@ -8,8 +8,14 @@ mod traffic;
 use capkv_lab::suite::Test;
 
 pub fn tests() -> Vec<Test> {
-    [fleet::tests(), fleet::in_both_layouts(), load_balancer::tests(), node::tests(), traffic::tests()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        fleet::tests(),
+        fleet::in_both_layouts(),
+        load_balancer::tests(),
+        node::tests(),
+        traffic::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }

@@ -28,28 +28,61 @@ fn uninitialised() -> Value {
 
 async fn a_node_is_initialised_from_its_vm() -> Result<()> {
     let tenant = Tenant::start().await?;
-    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("namespaceFile: /run/lab/absent", "")?);
+    let (nodes, _ccm) = (
+        &tenant.plane.api,
+        tenant.ccm("namespaceFile: /run/lab/absent", "")?,
+    );
     nodes.create(NODE, "w", uninitialised()).await?;
     let first = tenant
-        .vm("w", json!({ "annotations": { "kubevirt.io/cluster-instancetype-name": "u1.large" } }))
+        .vm(
+            "w",
+            json!({ "annotations": { "kubevirt.io/cluster-instancetype-name": "u1.large" } }),
+        )
         .await?;
-    let node = nodes.until(NODE, "w", |node| node["spec"]["providerID"] == "kubevirt://w").await?;
+    let node = nodes
+        .until(NODE, "w", |node| node["spec"]["providerID"] == "kubevirt://w")
+        .await?;
     let addresses =
         |ip: &str| json!([{ "type": "InternalIP", "address": ip }, { "type": "Hostname", "address": "w" }]);
-    assert_eq!(node["spec"]["taints"], json!([{ "key": "theirs", "effect": "NoSchedule" }]));
+    assert_eq!(
+        node["spec"]["taints"],
+        json!([{ "key": "theirs", "effect": "NoSchedule" }])
+    );
     assert_eq!(node["status"]["addresses"], addresses(&first));
-    assert_eq!(node["metadata"]["labels"]["node.kubernetes.io/instance-type"], "u1.large");
-    assert!(tenant.api.until_event("w", "ZoneUnknown").await?.contains("zoneAndRegionEnabled"));
+    assert_eq!(
+        node["metadata"]["labels"]["node.kubernetes.io/instance-type"],
+        "u1.large"
+    );
+    assert!(
+        tenant
+            .api
+            .until_event("w", "ZoneUnknown")
+            .await?
+            .contains("zoneAndRegionEnabled")
+    );
 
     tenant.infra.delete(VMI, "w").await?;
     let second = tenant.address_of("w", &first).await?;
-    nodes.until(NODE, "w", |node| node["status"]["addresses"] == addresses(&second)).await.map(drop)
+    nodes
+        .until(NODE, "w", |node| {
+            node["status"]["addresses"] == addresses(&second)
+        })
+        .await
+        .map(drop)
 }
 
 async fn another_clusters_vm_initialises_nothing() -> Result<()> {
     let tenant = Tenant::start().await?;
-    tenant.vm("w", json!({ "labels": { "cluster.x-k8s.io/cluster-name": "neighbour" } })).await?;
-    let (node, _ccm) = (tenant.plane.api.create(NODE, "w", uninitialised()).await?, tenant.ccm("", "")?);
+    tenant
+        .vm(
+            "w",
+            json!({ "labels": { "cluster.x-k8s.io/cluster-name": "neighbour" } }),
+        )
+        .await?;
+    let (node, _ccm) = (
+        tenant.plane.api.create(NODE, "w", uninitialised()).await?,
+        tenant.ccm("", "")?,
+    );
     tenant.api.until_event("w", "InstanceNotFound").await?;
     assert_eq!(tenant.plane.api.get(NODE, "w").await?, node);
     Ok(())
@@ -80,7 +113,10 @@ async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
     ] {
         let template =
             json!({ "template": { "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": spec } });
-        tenant.infra.create(VM, vm, json!({ "spec": merged(vm_spec(), template) })).await?;
+        tenant
+            .infra
+            .create(VM, vm, json!({ "spec": merged(vm_spec(), template) }))
+            .await?;
         tenant.infra.until(VMI, vm, is_ready).await?;
     }
     let lan = json!({ "name": "lan", "ipAddress": "192.0.2.7", "infoSource": "domain, multus-status" });
@@ -92,12 +128,22 @@ async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
             json!({ "metadata": { "labels": { "node.kubernetes.io/instance-id": "labelled" } } }),
             "labelled",
         ),
-        ("b", json!({ "status": { "nodeInfo": { "systemUUID": uuid.to_uppercase() } } }), "by.uuid"),
+        (
+            "b",
+            json!({ "status": { "nodeInfo": { "systemUUID": uuid.to_uppercase() } } }),
+            "by.uuid",
+        ),
     ] {
         nodes.create(NODE, node, merged(uninitialised(), patch)).await?;
-        let done =
-            nodes.until(NODE, node, |node| node["spec"]["providerID"] == format!("kubevirt://{vm}")).await?;
-        assert_eq!(done["status"]["addresses"][0]["address"], tenant.address_of(vm, "").await?);
+        let done = nodes
+            .until(NODE, node, |node| {
+                node["spec"]["providerID"] == format!("kubevirt://{vm}")
+            })
+            .await?;
+        assert_eq!(
+            done["status"]["addresses"][0]["address"],
+            tenant.address_of(vm, "").await?
+        );
     }
     let provided =
         json!({ "metadata": { "annotations": { "alpha.kubernetes.io/provided-node-ip": "192.0.2.9" } } });
@@ -132,7 +178,10 @@ async fn zones_follow_a_migration_or_come_from_the_selector() -> Result<()> {
         .create(
             NODE,
             "probe",
-            merged(uninitialised(), json!({ "spec": { "providerID": "kubevirt://later" } })),
+            merged(
+                uninitialised(),
+                json!({ "spec": { "providerID": "kubevirt://later" } }),
+            ),
         )
         .await?;
     tenant.vm("later", json!({})).await?;
@@ -153,7 +202,14 @@ async fn zones_follow_a_migration_or_come_from_the_selector() -> Result<()> {
     for zone in ["lab-b", "lab-c"] {
         // A target host must match the selector, so it changes its zone only once it has been chosen.
         let target = hold_migration(infra, "w").await?["spec"]["nodeName"].take();
-        plane.api.patch(NODE, text(&target), json!({ "metadata": { "labels": { ZONE: zone } } })).await?;
+        plane
+            .api
+            .patch(
+                NODE,
+                text(&target),
+                json!({ "metadata": { "labels": { ZONE: zone } } }),
+            )
+            .await?;
         finish_migration(infra, "w").await?;
         assert_eq!(
             until_zone(zone).await?["metadata"]["labels"]["failure-domain.beta.kubernetes.io/zone"],
@@ -169,19 +225,35 @@ async fn a_node_outlives_its_vms_stop_but_not_its_deletion() -> Result<()> {
     tenant.use_go_role().await?;
     let _ccm = tenant.ccm("", "--concurrent-node-syncs=1")?;
     for (node, id) in [("metal", None), ("foreign", Some("other://x"))] {
-        nodes.create(NODE, node, json!({ "spec": { "providerID": id } })).await?;
+        nodes
+            .create(NODE, node, json!({ "spec": { "providerID": id } }))
+            .await?;
     }
     tenant.vm("w", json!({})).await?;
-    infra.patch(VM, "w", json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } } })).await?;
+    infra
+        .patch(
+            VM,
+            "w",
+            json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } } }),
+        )
+        .await?;
     let node = nodes
-        .create(NODE, "w", json!({ "spec": { "providerID": "kubevirt://w" }, "status": readiness("True") }))
+        .create(
+            NODE,
+            "w",
+            json!({ "spec": { "providerID": "kubevirt://w" }, "status": readiness("True") }),
+        )
         .await?;
     for _ in 0..2 {
         nodes.patch_status(NODE, "w", readiness("True")).await?;
-        infra.patch(VM, "w", json!({ "spec": { "runStrategy": "Always" } })).await?;
+        infra
+            .patch(VM, "w", json!({ "spec": { "runStrategy": "Always" } }))
+            .await?;
         tenant.address_of("w", "").await?;
         nodes.until(NODE, "w", |node| !is_shut_down(node)).await?;
-        infra.patch(VM, "w", json!({ "spec": { "runStrategy": "Halted" } })).await?;
+        infra
+            .patch(VM, "w", json!({ "spec": { "runStrategy": "Halted" } }))
+            .await?;
         nodes.patch_status(NODE, "w", readiness("Unknown")).await?;
         assert_eq!(uid(&nodes.until(NODE, "w", is_shut_down).await?), uid(&node));
     }
@@ -214,9 +286,18 @@ async fn no_node_is_deleted_on_doubtful_evidence() -> Result<()> {
     let _ccm = tenant.ccm("", "")?;
     tenant.api.until_event("a", "DeletingNodeFailed").await?;
     nodes.get(NODE, "a").await?;
-    tenant.infra.patch(ROLE, "ccm", json!({ "rules": shipped })).await?;
+    tenant
+        .infra
+        .patch(ROLE, "ccm", json!({ "rules": shipped }))
+        .await?;
     nodes.until_gone(NODE, "a").await?;
-    nodes.patch(NODE, "elsewhere", json!({ "metadata": { "labels": { "poke": "" } } })).await?;
+    nodes
+        .patch(
+            NODE,
+            "elsewhere",
+            json!({ "metadata": { "labels": { "poke": "" } } }),
+        )
+        .await?;
     tenant.vm("z", json!({})).await?;
     tenant.api.until_event("z", "Synced").await?;
     nodes.get(NODE, "elsewhere").await.map(drop)
@@ -226,20 +307,29 @@ async fn a_node_shows_the_addresses_that_its_machine_does() -> Result<()> {
     let tenant = Tenant::start().await?;
     let (api, _ccm) = (&tenant.infra, tenant.ccm("", "")?);
     ready_cluster(api, json!({})).await?;
-    api.create_secret("c-kubeconfig", "value", std::fs::read(&tenant.plane.kubeconfig)?).await?;
+    api.create_secret("c-kubeconfig", "value", std::fs::read(&tenant.plane.kubeconfig)?)
+        .await?;
     let rules = json!([{ "type": "ExternalIP", "cidr": "203.0.113.0/24" }, { "type": "InternalIP", "network": "default" }]);
     machine(api, "m", json!({ "spec": { "addressRules": rules } })).await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     tenant.plane.api.create(NODE, "m", uninitialised()).await?;
-    let interfaces = [("storage", "172.16.0.2"), ("public", "203.0.113.2"), ("default", "10.0.0.2")];
+    let interfaces = [
+        ("storage", "172.16.0.2"),
+        ("public", "203.0.113.2"),
+        ("default", "10.0.0.2"),
+    ];
     let interfaces = interfaces.map(|(name, ip)| json!({ "name": name, "ipAddress": ip }));
     steer::report(api, "m", json!({ "interfaces": interfaces })).await?;
     let shows_them = |node: &Value| {
-        let ips =
-            items(&node["status"]["addresses"]).iter().filter(|entry| text(&entry["type"]).ends_with("IP"));
+        let ips = items(&node["status"]["addresses"])
+            .iter()
+            .filter(|entry| text(&entry["type"]).ends_with("IP"));
         ips.map(|entry| (text(&entry["type"]), text(&entry["address"])))
             .eq([("InternalIP", "10.0.0.2"), ("ExternalIP", "203.0.113.2")])
     };
-    tokio::try_join!(api.until(KV_MACHINE, "m", shows_them), tenant.plane.api.until(NODE, "m", shows_them))
-        .map(drop)
+    tokio::try_join!(
+        api.until(KV_MACHINE, "m", shows_them),
+        tenant.plane.api.until(NODE, "m", shows_them)
+    )
+    .map(drop)
 }

@@ -41,17 +41,27 @@ async fn routed_tenant() -> Result<Tenant> {
 fn web_server(host: &Host) -> Result<Daemon> {
     Daemon::start(
         &unique("web"),
-        host.command(sandbox::built("capkv-lab"), "serve 8080").env("HOSTNAME", "web"),
+        host.command(sandbox::built("capkv-lab"), "serve 8080")
+            .env("HOSTNAME", "web"),
     )
 }
 
 /// Runs a Node's kube-proxy, and has the Node turn Ready once that works.
 async fn boot(tenant: &Tenant, node: &str, host: &Host) -> Result<Daemon> {
     let addresses = json!([{ "type": "InternalIP", "address": host.address }]);
-    tenant.plane.api.create(NODE, node, json!({ "status": { "addresses": addresses } })).await?;
+    tenant
+        .plane
+        .api
+        .create(NODE, node, json!({ "status": { "addresses": addresses } }))
+        .await?;
     let proxy = network::kube_proxy(Some(host), node, &tenant.plane.kubeconfig)?;
     network::until_proxying(host).await?;
-    tenant.plane.api.patch_status(NODE, node, readiness("True")).await.map(|_| proxy)
+    tenant
+        .plane
+        .api
+        .patch_status(NODE, node, readiness("True"))
+        .await
+        .map(|_| proxy)
 }
 
 /// A guest behind a launcher, as with KubeVirt's masquerade binding.
@@ -65,7 +75,11 @@ impl Worker {
     async fn add(tenant: &Tenant, name: &str) -> Result<Self> {
         let guest = Host::attach(network::next_address()).await?;
         let launcher = Self::launch(&tenant.vm_with(name, [vm_specs::masquerade()]).await?, &guest).await?;
-        Ok(Self { _proxy: boot(tenant, name, &guest).await?, launcher, guest })
+        Ok(Self {
+            _proxy: boot(tenant, name, &guest).await?,
+            launcher,
+            guest,
+        })
     }
 
     async fn launch(address: &str, guest: &Host) -> Result<Host> {
@@ -75,7 +89,9 @@ impl Worker {
              chain out {{ type nat hook postrouting priority 100; masquerade; }}\n}}\n",
             guest.address
         );
-        feed(&mut launcher.command("nft", "-f -"), &rules).await.map(|_| launcher)
+        feed(&mut launcher.command("nft", "-f -"), &rules)
+            .await
+            .map(|_| launcher)
     }
 }
 
@@ -88,7 +104,10 @@ struct Caller {
 impl Caller {
     async fn of(mirror: &Value) -> Result<Self> {
         let url = format!("http://{}/", ingress(mirror));
-        eventually(|| network::get(&url)).await.map(|_| Self { url: url.clone(), answered: Cell::new(0) })
+        eventually(|| network::get(&url)).await.map(|_| Self {
+            url: url.clone(),
+            answered: Cell::new(0),
+        })
     }
 
     async fn during<T>(&self, work: impl Future<Output = Result<T>>) -> Result<()> {
@@ -135,7 +154,9 @@ impl Caller {
 async fn serve(tenant: &Tenant) -> Result<(Value, String, (Daemon, Host))> {
     let pod = Host::attach(network::next_address()).await?;
     let (service, mirror) = expose(tenant, "web", json!({})).await?;
-    tenant.place_pods("web", &[(&pod.address.to_string(), None, true)]).await?;
+    tenant
+        .place_pods("web", &[(&pod.address.to_string(), None, true)])
+        .await?;
     Ok((service, mirror, (web_server(&pod)?, pod)))
 }
 
@@ -143,14 +164,22 @@ async fn adding_draining_and_migrating_lose_no_request() -> Result<()> {
     let tenant = routed_tenant().await?;
     let (_ccm, (_, mirror, _pod)) = (tenant.ccm("", SERVICES_ONLY)?, serve(&tenant).await?);
     let first = Worker::add(&tenant, "first").await?;
-    let caller =
-        Caller::of(&tenant.infra.until(SERVICE, &mirror, |service| !ingress(service).is_empty()).await?)
-            .await?;
+    let caller = Caller::of(
+        &tenant
+            .infra
+            .until(SERVICE, &mirror, |service| !ingress(service).is_empty())
+            .await?,
+    )
+    .await?;
     let changes = async {
         let mut second = Worker::add(&tenant, "second").await?;
         caller.until_routed(&second.launcher, true).await?;
 
-        tenant.plane.api.patch(NODE, "first", json!({ "spec": { "unschedulable": true } })).await?;
+        tenant
+            .plane
+            .api
+            .patch(NODE, "first", json!({ "spec": { "unschedulable": true } }))
+            .await?;
         caller.until_routed(&first.launcher, false).await?;
         drop(first);
 
@@ -185,9 +214,14 @@ async fn a_takeover_loses_no_request() -> Result<()> {
     };
     let changes = async {
         let shipped = tenant.use_go_role().await?;
-        let mut ccm = tenant
-            .ccm("", &format!("{SERVICES_ONLY} --cluster-name=\"c\" --authentication-skip-lookup=true"))?;
-        tenant.api.until(SERVICE, "web", |service| ingress(service) == ingress(&before)).await?;
+        let mut ccm = tenant.ccm(
+            "",
+            &format!("{SERVICES_ONLY} --cluster-name=\"c\" --authentication-skip-lookup=true"),
+        )?;
+        tenant
+            .api
+            .until(SERVICE, "web", |service| ingress(service) == ingress(&before))
+            .await?;
         assert_eq!(infra.get(SERVICE, &mirror).await?["spec"], before["spec"]);
         infra.patch(ROLE, "ccm", json!({ "rules": shipped })).await?;
         ccm.terminate().await?;
@@ -217,15 +251,27 @@ async fn a_local_service_sees_its_clients_address() -> Result<()> {
     let address = tenant.vm("w", json!({})).await?;
     let guest = Host::attach(address.parse()?).await?;
     let _running = (web_server(&guest)?, boot(&tenant, "w", &guest).await?);
-    expose(&tenant, "web", json!({ "spec": { "externalTrafficPolicy": "Local" } })).await?;
+    expose(
+        &tenant,
+        "web",
+        json!({ "spec": { "externalTrafficPolicy": "Local" } }),
+    )
+    .await?;
     tenant.place_pods("web", &[(&address, Some("w"), true)]).await?;
-    let service = tenant.api.until(SERVICE, "web", |service| !ingress(service).is_empty()).await?;
+    let service = tenant
+        .api
+        .until(SERVICE, "web", |service| !ingress(service).is_empty())
+        .await?;
 
     // From another subnet, so that answers return through the infra cluster's host.
     let client = Host::attach(network::next_address()).await?;
     let routes = format!("addr add {CLIENT}/32 dev eth0\nroute replace default via {GATEWAY} src {CLIENT}\n");
     feed(&mut client.command("ip", "-batch -"), &routes).await?;
-    run(&mut command("ip", &format!("route add {CLIENT} via {}", client.address))).await?;
+    run(&mut command(
+        "ip",
+        &format!("route add {CLIENT} via {}", client.address),
+    ))
+    .await?;
     for interface in ["all", "lab0"] {
         std::fs::write(format!("/proc/sys/net/ipv4/conf/{interface}/send_redirects"), "0")?;
     }
@@ -236,12 +282,22 @@ async fn a_local_service_sees_its_clients_address() -> Result<()> {
     let until_seen = async |expected: bool| {
         eventually(|| async {
             let answer = run(client.command("timeout", "3 bash -c").arg(&request)).await?;
-            ensure!(answer.contains("Hello") && answer.contains(CLIENT) == expected, "{answer}");
+            ensure!(
+                answer.contains("Hello") && answer.contains(CLIENT) == expected,
+                "{answer}"
+            );
             Ok(())
         })
         .await
     };
     until_seen(true).await?;
-    tenant.api.patch(SERVICE, "web", json!({ "spec": { "externalTrafficPolicy": "Cluster" } })).await?;
+    tenant
+        .api
+        .patch(
+            SERVICE,
+            "web",
+            json!({ "spec": { "externalTrafficPolicy": "Cluster" } }),
+        )
+        .await?;
     until_seen(false).await
 }

@@ -22,9 +22,15 @@ tests![
 async fn new_credentials_are_enough_for_a_cluster_and_no_more() -> Result<()> {
     let layout = Layout::apart().await?;
     let (plane, vms) = (layout.infra_plane, layout.infra.within(&unique("made")));
-    run(plane, &vms, "get kubeconfig").await?.assert(1, "capkv apply credentials");
-    run(plane, &vms, "create credentials").await?.assert(0, "Created Namespace");
-    run(plane, &vms, "create creds").await?.assert(1, "already exists");
+    run(plane, &vms, "get kubeconfig")
+        .await?
+        .assert(1, "capkv apply credentials");
+    run(plane, &vms, "create credentials")
+        .await?
+        .assert(0, "Created Namespace");
+    run(plane, &vms, "create creds")
+        .await?
+        .assert(1, "already exists");
     let shipped = layout.infra.get(ROLE, "capkv-infra").await?;
     assert_eq!(vms.get(ROLE, "capk-user-role").await?["rules"], shipped["rules"]);
 
@@ -47,11 +53,20 @@ async fn new_credentials_are_enough_for_a_cluster_and_no_more() -> Result<()> {
     assert_eq!(made["users"][0]["name"], format!("{}-token-user", vms.namespace));
     assert!(!text.contains(ADMIN_TOKEN));
 
-    layout.api.patch(SECRET, "infra", json!({ "data": { "kubeconfig": encode(&text) } })).await?;
+    layout
+        .api
+        .patch(
+            SECRET,
+            "infra",
+            json!({ "data": { "kubeconfig": encode(&text) } }),
+        )
+        .await?;
     layout.ready_cluster(json!({})).await?;
     ready_machine(&layout.api, "m").await?;
     vms.get(VM, "m").await?;
-    Ran::of(&mut kubectl(&file, "get services -n default")).await?.assert(1, "forbidden");
+    Ran::of(&mut kubectl(&file, "get services -n default"))
+        .await?
+        .assert(1, "forbidden");
     Ok(())
 }
 
@@ -67,24 +82,50 @@ async fn those_of_clusterkubevirtadm_are_brought_up_to_date() -> Result<()> {
             json!({ "kind": "ServiceAccount", "name": "capk-service-account", "namespace": vms.namespace });
         json!({ "roleRef": { "kind": "Role", "name": role }, "subjects": [subject] })
     };
-    vms.create(SERVICE_ACCOUNT, "capk-service-account", json!({})).await?;
-    vms.create(ROLE, "capk-user-role", json!({ "rules": rules })).await?;
-    vms.create(ROLE_BINDING, "capk-user-role-binding", binding("capk-user-role")).await?;
+    vms.create(SERVICE_ACCOUNT, "capk-service-account", json!({}))
+        .await?;
+    vms.create(ROLE, "capk-user-role", json!({ "rules": rules }))
+        .await?;
+    vms.create(ROLE_BINDING, "capk-user-role-binding", binding("capk-user-role"))
+        .await?;
 
-    layout.api.create_secret("old", "kubeconfig", run(plane, vms, "get kubeconfig").await?.out).await?;
+    layout
+        .api
+        .create_secret("old", "kubeconfig", run(plane, vms, "get kubeconfig").await?.out)
+        .await?;
     assert_eq!(vms.get(ROLE, "capk-user-role").await?["rules"], rules);
-    let doctor = async || run(management, &layout.api, "doctor --infra-secret old -o json").await?.json();
-    assert_finds(&doctor().await?, "credentials", "Warning", &["endpointslices", "capkv apply credentials"]);
+    let doctor = async || {
+        run(management, &layout.api, "doctor --infra-secret old -o json")
+            .await?
+            .json()
+    };
+    assert_finds(
+        &doctor().await?,
+        "credentials",
+        "Warning",
+        &["endpointslices", "capkv apply credentials"],
+    );
 
     run(plane, vms, "apply cred").await?.assert(0, "Updated Role");
-    assert_eq!(vms.get(ROLE, "capk-user-role").await?["rules"], vms.get(ROLE, "capkv-infra").await?["rules"]);
+    assert_eq!(
+        vms.get(ROLE, "capk-user-role").await?["rules"],
+        vms.get(ROLE, "capkv-infra").await?["rules"]
+    );
     let again = run(plane, vms, "apply credentials").await?;
     assert_eq!((again.code, again.err.lines().count()), (Some(0), 1), "{again:?}");
     assert_finds(&doctor().await?, "credentials", "Passed", &[]);
 
     vms.delete(ROLE_BINDING, "capk-user-role-binding").await?;
-    vms.create(ROLE_BINDING, "capk-user-role-binding", binding("another")).await?;
-    run(plane, vms, "apply credentials").await?.assert(1, "binds another role");
-    assert_finds(&doctor().await?, "credentials", "Failed", &["create, delete, patch virtualmachines"]);
+    vms.create(ROLE_BINDING, "capk-user-role-binding", binding("another"))
+        .await?;
+    run(plane, vms, "apply credentials")
+        .await?
+        .assert(1, "binds another role");
+    assert_finds(
+        &doctor().await?,
+        "credentials",
+        "Failed",
+        &["create, delete, patch virtualmachines"],
+    );
     Ok(())
 }

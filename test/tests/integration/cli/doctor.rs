@@ -47,11 +47,21 @@ async fn versions(api: &Api, vms: &Api, tenant: &Api) -> Result<Vec<String>> {
 
 async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing() -> Result<()> {
     let plane = unattended().await?;
-    let (api, vms) = (plane.namespace(&unique("test")).await?, plane.namespace(&unique("vms")).await?);
-    vms.create_secret("infra", "kubeconfig", plane.kubeconfig_text(ADMIN_TOKEN, &vms.namespace, None))
-        .await?;
-    let go =
-        GoProvider { api: &api, infra: &vms, secret: json!({ "name": "infra", "namespace": vms.namespace }) };
+    let (api, vms) = (
+        plane.namespace(&unique("test")).await?,
+        plane.namespace(&unique("vms")).await?,
+    );
+    vms.create_secret(
+        "infra",
+        "kubeconfig",
+        plane.kubeconfig_text(ADMIN_TOKEN, &vms.namespace, None),
+    )
+    .await?;
+    let go = GoProvider {
+        api: &api,
+        infra: &vms,
+        secret: json!({ "name": "infra", "namespace": vms.namespace }),
+    };
     go.leave_cluster().await?;
     for name in ["kept", "lost"] {
         go.leave_machine(name).await?;
@@ -72,13 +82,20 @@ async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing()
     (spec["failureDomain"], spec["infrastructureRef"]["kind"]) =
         (json!("rack"), json!(KV_MACHINE_TEMPLATE.name));
     let pool = json!({ "clusterName": "c", "selector": { "matchLabels": { "a": "b" } }, "template": { "spec": spec } });
-    api.create(MACHINE_DEPLOYMENT, "pool", json!({ "spec": pool })).await?;
+    api.create(MACHINE_DEPLOYMENT, "pool", json!({ "spec": pool }))
+        .await?;
     let apart = merged(
         kubevirt_machine_spec(),
         json!({ "virtualMachineTemplate": { "metadata": { "namespace": "default" } } }),
     );
-    api.create(KV_MACHINE_TEMPLATE, "pool", json!({ "spec": { "template": { "spec": apart } } })).await?;
-    api.patch(MACHINE, "kept", json!({ "spec": { "failureDomain": "rack" } })).await?;
+    api.create(
+        KV_MACHINE_TEMPLATE,
+        "pool",
+        json!({ "spec": { "template": { "spec": apart } } }),
+    )
+    .await?;
+    api.patch(MACHINE, "kept", json!({ "spec": { "failureDomain": "rack" } }))
+        .await?;
     api.patch(
         CLUSTER,
         "c",
@@ -96,8 +113,14 @@ async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing()
             "cluster.x-k8s.io/tenant-service-name": source,
             "cluster.x-k8s.io/tenant-service-namespace": tenant.namespace,
         });
-        vms.create(SERVICE, mirror, load_balancer(json!({ "metadata": { "labels": labels } }))).await?;
-        vms.until(SERVICE, mirror, |service| !ingress(service).is_empty()).await?;
+        vms.create(
+            SERVICE,
+            mirror,
+            load_balancer(json!({ "metadata": { "labels": labels } })),
+        )
+        .await?;
+        vms.until(SERVICE, mirror, |service| !ingress(service).is_empty())
+            .await?;
     }
 
     let before = versions(&api, &vms, &tenant).await?;
@@ -109,7 +132,9 @@ async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing()
     tree.assert(0, &format!("VirtualMachine {}/kept  Ready", vms.namespace));
     for secret in ["hush", "kubeadm join", ADMIN_TOKEN, &encode(USER_DATA)] {
         assert!(
-            [&ran, &words, &tree].iter().all(|output| !format!("{output:?}").contains(secret)),
+            [&ran, &words, &tree]
+                .iter()
+                .all(|output| !format!("{output:?}").contains(secret)),
             "{secret}"
         );
     }
@@ -117,14 +142,26 @@ async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing()
     let (report, doubt) = (ran.json()?, "another management cluster");
     for (check, outcome, words) in [
         ("rules", "Failed", &["KubevirtCluster", "allowed-namespaces"][..]),
-        ("rules", "Failed", &["KubevirtMachine", "/kept", "allowed-namespaces"]),
+        (
+            "rules",
+            "Failed",
+            &["KubevirtMachine", "/kept", "allowed-namespaces"],
+        ),
         ("rules", "Failed", &["MachineDeployment", "failure domain rack"]),
         ("rules", "Failed", &["\"Machine ", "failure domain rack"]),
-        ("rules", "Failed", &["KubevirtMachineTemplate", "No new VM is made in default"]),
+        (
+            "rules",
+            "Failed",
+            &["KubevirtMachineTemplate", "No new VM is made in default"],
+        ),
         ("rules", "Failed", &["c-ssh-keys"]),
         ("ranges", "Failed", &[SERVICE_RANGE]),
         ("migration", "Warning", &["/kept"]),
-        ("mirrors", "Warning", &[&mirror_of(&web), "loadBalancerSourceRanges"]),
+        (
+            "mirrors",
+            "Warning",
+            &[&mirror_of(&web), "loadBalancerSourceRanges"],
+        ),
         ("leftovers", "Warning", &["VirtualMachine", "/lost", doubt]),
         ("leftovers", "Warning", &["/old-userdata", doubt]),
         ("leftovers", "Warning", &["/a0 ", doubt]),
@@ -133,13 +170,22 @@ async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing()
         assert_finds(&report, check, outcome, words);
     }
     assert_eq!(
-        items(&report["findings"]).iter().filter(|finding| finding["check"] == "leftovers").count(),
+        items(&report["findings"])
+            .iter()
+            .filter(|finding| finding["check"] == "leftovers")
+            .count(),
         3,
         "{}",
         words.out
     );
 
-    vms.annotate(SECRET, "infra", "capk.cluster.x-k8s.io/allowed-namespaces", Some(&api.namespace)).await?;
+    vms.annotate(
+        SECRET,
+        "infra",
+        "capk.cluster.x-k8s.io/allowed-namespaces",
+        Some(&api.namespace),
+    )
+    .await?;
     let invited = run(plane, &api, "doctor").await?;
     invited.assert(1, "failure domain rack");
     assert!(!invited.out.contains("allowed-namespaces"), "{}", invited.out);
@@ -164,23 +210,58 @@ async fn it_says_what_narrow_credentials_hide() -> Result<()> {
     let narrow = run(plane, api, "doctor -o json").await?;
     narrow.assert(0, "findings");
     let narrow: Value = narrow.json()?;
-    for check in ["cluster-api", "provider", "rights", "credentials", "load-balancer", "rules", "mirrors"] {
+    for check in [
+        "cluster-api",
+        "provider",
+        "rights",
+        "credentials",
+        "load-balancer",
+        "rules",
+        "mirrors",
+    ] {
         assert_finds(&narrow, check, "Passed", &[]);
     }
     assert_finds(&narrow, "migration", "Warning", &["ReadWriteMany"]);
-    assert_finds(&narrow, "ranges", "NotChecked", &["ServiceCIDRs", "--infra-kubeconfig"]);
-    assert_finds(&narrow, "leftovers", "NotChecked", &["Secrets", "--infra-kubeconfig"]);
+    assert_finds(
+        &narrow,
+        "ranges",
+        "NotChecked",
+        &["ServiceCIDRs", "--infra-kubeconfig"],
+    );
+    assert_finds(
+        &narrow,
+        "leftovers",
+        "NotChecked",
+        &["Secrets", "--infra-kubeconfig"],
+    );
 
-    let arguments = format!("doctor -o json --infra-kubeconfig {}", layout.infra_plane.kubeconfig);
-    assert_finds(&run(plane, api, &arguments).await?.json()?, "leftovers", "Passed", &[]);
+    let arguments = format!(
+        "doctor -o json --infra-kubeconfig {}",
+        layout.infra_plane.kubeconfig
+    );
+    assert_finds(
+        &run(plane, api, &arguments).await?.json()?,
+        "leftovers",
+        "Passed",
+        &[],
+    );
 
     let domains = json!([{ "name": "annex", "infraClusterSecretRef": { "name": "annex" } }]);
-    api.patch(KV_CLUSTER, "c", json!({ "spec": { "failureDomains": domains } })).await?;
+    api.patch(KV_CLUSTER, "c", json!({ "spec": { "failureDomains": domains } }))
+        .await?;
     // An account of the provider's name with no role
     api.create(SERVICE_ACCOUNT, "capk-manager", json!({})).await?;
-    let arguments = format!("doctor -o json --provider-namespace {} --infra-secret typo", api.namespace);
+    let arguments = format!(
+        "doctor -o json --provider-namespace {} --infra-secret typo",
+        api.namespace
+    );
     let faulty = run(plane, api, &arguments).await?.json()?;
-    assert_finds(&faulty, "rights", "Failed", &["patch kubevirtmachines/status", "leases"]);
+    assert_finds(
+        &faulty,
+        "rights",
+        "Failed",
+        &["patch kubevirtmachines/status", "leases"],
+    );
     assert_finds(&faulty, "credentials", "Failed", &["typo does not exist"]);
     assert_finds(&faulty, "credentials", "Failed", &["annex does not exist"]);
     Ok(())
@@ -195,30 +276,48 @@ async fn it_fails_where_cluster_api_or_kubevirt_is_missing() -> Result<()> {
     infra.assert(1, "Cluster API 1.11");
     assert_finds(&infra.json()?, "provider", "Warning", &["clusterctl init"]);
     assert_finds(&infra.json()?, "rights", "NotChecked", &[]);
-    run(layout.infra_plane, &layout.infra, "status c").await?.assert(1, "not a management cluster");
+    run(layout.infra_plane, &layout.infra, "status c")
+        .await?
+        .assert(1, "not a management cluster");
     Ok(())
 }
 
 async fn it_fails_where_kubevirt_does_not_run() -> Result<()> {
-    const INSTALLATION: Kind = Kind { api_version: "kubevirt.io/v1", name: "KubeVirt" };
-    const DAEMON_SET: Kind = Kind { api_version: "apps/v1", name: "DaemonSet" };
-    const API_SERVICE: Kind = Kind { api_version: "apiregistration.k8s.io/v1", name: "APIService" };
+    const INSTALLATION: Kind = Kind {
+        api_version: "kubevirt.io/v1",
+        name: "KubeVirt",
+    };
+    const DAEMON_SET: Kind = Kind {
+        api_version: "apps/v1",
+        name: "DaemonSet",
+    };
+    const API_SERVICE: Kind = Kind {
+        api_version: "apiregistration.k8s.io/v1",
+        name: "APIService",
+    };
     // It has no controllers, so each status stays as it is written.
     let plane = Plane::start(&unique("infra")).await?;
     plane.install(&[VM, VMI, INSTALLATION]).await?;
     let api = plane.namespace("kubevirt").await?;
-    api.create(INSTALLATION, "kubevirt", json!({ "spec": {} })).await?;
+    api.create(INSTALLATION, "kubevirt", json!({ "spec": {} }))
+        .await?;
     let available = json!([{ "type": "Available", "status": "True" }]);
     let status = json!({ "observedKubeVirtVersion": "v1.9.0", "conditions": available });
     api.patch_status(INSTALLATION, "kubevirt", status).await?;
     let pod = json!({ "metadata": { "labels": { "a": "b" } }, "spec": { "containers": [{ "name": "a", "image": "a" }] } });
     let workload = json!({ "spec": { "selector": { "matchLabels": { "a": "b" } }, "template": pod } });
     api.create(DAEMON_SET, "virt-handler", workload.clone()).await?;
-    api.patch_status(DAEMON_SET, "virt-handler", json!({ "numberAvailable": 1 })).await?;
+    api.patch_status(DAEMON_SET, "virt-handler", json!({ "numberAvailable": 1 }))
+        .await?;
     let doctor = async || run(&plane, &api, "doctor -o json").await?.json();
     for name in ["virt-api", "virt-controller"] {
         api.create(DEPLOYMENT, name, workload.clone()).await?;
-        assert_finds(&doctor().await?, "kubevirt", "Failed", &[name, "no available Pod"]);
+        assert_finds(
+            &doctor().await?,
+            "kubevirt",
+            "Failed",
+            &[name, "no available Pod"],
+        );
         let status = json!({ "replicas": 1, "readyReplicas": 1, "availableReplicas": 1 });
         api.patch_status(DEPLOYMENT, name, status).await?;
     }
@@ -228,13 +327,27 @@ async fn it_fails_where_kubevirt_does_not_run() -> Result<()> {
         "group": "subresources.kubevirt.io", "version": "v1", "groupPriorityMinimum": 1000, "versionPriority": 15,
         "service": { "namespace": "kubevirt", "name": "virt-api" },
     });
-    api.within("").create(API_SERVICE, "v1.subresources.kubevirt.io", json!({ "spec": spec })).await?;
+    api.within("")
+        .create(
+            API_SERVICE,
+            "v1.subresources.kubevirt.io",
+            json!({ "spec": spec }),
+        )
+        .await?;
     let report = eventually(|| async {
         let report = doctor().await?;
-        ensure!(report.to_string().contains("virt-api does not answer"), "{report}");
+        ensure!(
+            report.to_string().contains("virt-api does not answer"),
+            "{report}"
+        );
         Ok(report)
     });
-    assert_finds(&report.await?, "kubevirt", "Failed", &["virt-api does not answer"]);
+    assert_finds(
+        &report.await?,
+        "kubevirt",
+        "Failed",
+        &["virt-api does not answer"],
+    );
     Ok(())
 }
 
@@ -242,11 +355,18 @@ async fn an_invalid_infra_namespace_gets_into_no_remedy() -> Result<()> {
     let layout = Layout::apart().await?;
     let namespace = json!({ "data": { "namespace": encode("vms; echo planted") } });
     layout.api.patch(SECRET, "infra", namespace).await?;
-    let ran = run(management_of(&layout).await?, &layout.api, "doctor --infra-secret infra -o json").await?;
+    let ran = run(
+        management_of(&layout).await?,
+        &layout.api,
+        "doctor --infra-secret infra -o json",
+    )
+    .await?;
     let report = ran.json()?;
     assert_finds(&report, "credentials", "Failed", &["planted", "not a valid name"]);
     assert!(
-        items(&report["findings"]).iter().all(|finding| !finding["remedy"].to_string().contains("planted")),
+        items(&report["findings"])
+            .iter()
+            .all(|finding| !finding["remedy"].to_string().contains("planted")),
         "{ran:?}"
     );
     Ok(())
@@ -255,20 +375,38 @@ async fn an_invalid_infra_namespace_gets_into_no_remedy() -> Result<()> {
 async fn a_tenant_is_read_after_its_mirrors() -> Result<()> {
     let plane = unattended().await?;
     let api = plane.namespace(&unique("test")).await?;
-    let (infra, tenant) = (TcpListener::bind("127.0.0.1:0").await?, TcpListener::bind("127.0.0.1:0").await?);
-    for (name, key, listener) in [("infra", "kubeconfig", &infra), ("c-kubeconfig", "value", &tenant)] {
+    let (infra, tenant) = (
+        TcpListener::bind("127.0.0.1:0").await?,
+        TcpListener::bind("127.0.0.1:0").await?,
+    );
+    for (name, key, listener) in [
+        ("infra", "kubeconfig", &infra),
+        ("c-kubeconfig", "value", &tenant),
+    ] {
         let address = listener.local_addr()?.to_string();
-        api.create_secret(name, key, plane.kubeconfig_text("x", "vms", Some(&address))).await?;
+        api.create_secret(name, key, plane.kubeconfig_text("x", "vms", Some(&address)))
+            .await?;
     }
     // Other tests run providers on this plane.
     let annotations =
         json!({ "cluster.x-k8s.io/managed-by": "test", "capk.cluster.x-k8s.io/infra-namespace": "vms" });
     let spec = json!({ "infraClusterSecretRef": { "name": "infra" } });
-    cluster(&api, json!({ "metadata": { "annotations": annotations }, "spec": spec })).await?;
+    cluster(
+        &api,
+        json!({ "metadata": { "annotations": annotations }, "spec": spec }),
+    )
+    .await?;
 
-    let _doctor = capkv(plane, &api, "doctor").arg(PATIENT).stdout(std::process::Stdio::null()).spawn()?;
+    let _doctor = capkv(plane, &api, "doctor")
+        .arg(PATIENT)
+        .stdout(std::process::Stdio::null())
+        .spawn()?;
     let unanswered = timeout(Duration::from_secs(60), infra.accept()).await??;
-    assert!(timeout(Duration::from_millis(500), tenant.accept()).await.is_err());
+    assert!(
+        timeout(Duration::from_millis(500), tenant.accept())
+            .await
+            .is_err()
+    );
     drop((infra, unanswered));
     timeout(Duration::from_secs(60), tenant.accept()).await??;
     Ok(())

@@ -8,8 +8,14 @@ mod status;
 use capkv_lab::suite::Test;
 
 pub fn tests() -> Vec<Test> {
-    [arguments::tests(), credentials::tests(), doctor::tests(), status::tests(), status::in_both_layouts()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        arguments::tests(),
+        credentials::tests(),
+        doctor::tests(),
+        status::tests(),
+        status::in_both_layouts(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }

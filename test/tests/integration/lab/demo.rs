@@ -31,7 +31,10 @@ fn demo(manifest: Option<String>) -> Result<Command> {
 
 async fn passes(manifest: Option<String>) -> Result<()> {
     let said = run(&mut demo(manifest)?).await?;
-    assert!(said.contains("Hello from Pod web-") && said.contains("No machine, VM, Secret"), "{said}");
+    assert!(
+        said.contains("Hello from Pod web-") && said.contains("No machine, VM, Secret"),
+        "{said}"
+    );
     Ok(())
 }
 
@@ -40,14 +43,23 @@ async fn our_flavor_answers_a_request() -> Result<()> {
 }
 
 async fn the_go_projects_flavor_answers_a_request() -> Result<()> {
-    let file = upstream().context("no upstream")?.join("go-provider/templates/cluster-template-lb-kccm.yaml");
-    passes(Some(std::fs::read_to_string(file)?.replace("checkStrategy: ssh", "checkStrategy: none"))).await
+    let file = upstream()
+        .context("no upstream")?
+        .join("go-provider/templates/cluster-template-lb-kccm.yaml");
+    passes(Some(
+        std::fs::read_to_string(file)?.replace("checkStrategy: ssh", "checkStrategy: none"),
+    ))
+    .await
 }
 
 async fn a_failed_step_fails_the_demo() -> Result<()> {
     let ours =
         std::fs::read_to_string(sandbox::repository().join("templates/cluster-template-lb-kccm.yaml"))?;
-    let failure = run(&mut demo(Some(ours.replace("checkStrategy:", "checkStrategie:")))?).await.unwrap_err();
+    let failure = run(&mut demo(Some(
+        ours.replace("checkStrategy:", "checkStrategie:"),
+    ))?)
+    .await
+    .unwrap_err();
     assert!(failure.to_string().contains("checkStrategie"), "{failure}");
     Ok(())
 }

@@ -7,5 +7,8 @@ mod steering;
 use capkv_lab::suite::Test;
 
 pub fn tests() -> Vec<Test> {
-    [contract::tests(), demo::tests(), steering::tests()].into_iter().flatten().collect()
+    [contract::tests(), demo::tests(), steering::tests()]
+        .into_iter()
+        .flatten()
+        .collect()
 }

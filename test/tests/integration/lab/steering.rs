@@ -21,7 +21,8 @@ async fn new_namespace() -> Result<Api> {
 }
 
 async fn make(api: &Api, name: &str, patch: Value) -> Result<Value> {
-    api.create(VM, name, json!({ "spec": vm_specs::with([patch]) })).await
+    api.create(VM, name, json!({ "spec": vm_specs::with([patch]) }))
+        .await
 }
 
 async fn a_vm_on_a_lost_host_stays_until_the_host_is_back_or_gone() -> Result<()> {
@@ -70,7 +71,8 @@ async fn a_migration_fails_or_is_held_at_its_handover() -> Result<()> {
     let before = api.until(VMI, "a", is_ready).await?;
     let target = hold_migration(&api, "a").await?;
     steer::migrations(&api, "a", Migration::Fail).await?;
-    api.until(POD, name(&target), |pod| pod["status"]["phase"] == "Failed").await?;
+    api.until(POD, name(&target), |pod| pod["status"]["phase"] == "Failed")
+        .await?;
     let stayed = api.get(VMI, "a").await?;
     assert!(is_ready(&stayed) && stayed["status"]["migrationState"]["failed"] == true);
     assert_eq!(stayed["status"]["nodeName"], HOST);

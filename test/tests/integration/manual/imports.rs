@@ -15,9 +15,18 @@ capkv_lab::tests![imports_run_in_one_direction, each_kind_of_wrong_import_is_fou
 /// nor do the modules inside one that ends in `/`.
 const LAYERS: [(&str, &str); 5] = [
     ("api", ""),
-    ("runtime", "process controller infra > client > telemetry > digest yaml"),
-    ("provider", "controllers/ servers/ > vm > context > connections > status > flags"),
-    ("ccm", "run > controllers/ > context > infra > config > flags reason"),
+    (
+        "runtime",
+        "process controller infra > client > telemetry > digest yaml",
+    ),
+    (
+        "provider",
+        "controllers/ servers/ > vm > context > connections > status > flags",
+    ),
+    (
+        "ccm",
+        "run > controllers/ > context > infra > config > flags reason",
+    ),
     ("cli", "commands > read > flags > output"),
 ];
 /// What a file does not mention if its first comment says "No I/O".
@@ -37,8 +46,11 @@ impl File {
     /// Leaves its tests out.
     fn parse(module: &Module, text: &str) -> Result<Self> {
         let header: String = text.lines().take_while(|line| line.starts_with("//!")).collect();
-        let mut file =
-            Self { is_pure: header.contains("No I/O"), paths: BTreeSet::new(), words: BTreeSet::new() };
+        let mut file = Self {
+            is_pure: header.contains("No I/O"),
+            paths: BTreeSet::new(),
+            words: BTreeSet::new(),
+        };
         let mut items = syn::parse_file(text)?.items;
         items.retain(|item| !is_for_tests(item));
         for item in items {
@@ -57,7 +69,10 @@ impl File {
                 return self.add_tree(module, path, &step.tree);
             }
             UseTree::Group(group) => {
-                return group.items.iter().for_each(|tree| self.add_tree(module, path.clone(), tree));
+                return group
+                    .items
+                    .iter()
+                    .for_each(|tree| self.add_tree(module, path.clone(), tree));
             }
             UseTree::Name(name) => path.push(name.ident.to_string()),
             UseTree::Rename(rename) => path.push(rename.ident.to_string()),
@@ -84,7 +99,8 @@ impl File {
                     // The paths in braces belong to a `use`, which is read as a tree.
                     if colons == 2 {
                         path.clear();
-                        self.words.extend(group.stream().into_iter().map(|token| token.to_string()));
+                        self.words
+                            .extend(group.stream().into_iter().map(|token| token.to_string()));
                     } else {
                         self.end_path(module, &mut path);
                         self.add_tokens(module, group.stream());
@@ -131,19 +147,29 @@ fn is_for_tests(item: &Item) -> bool {
         Item::Fn(item) => &item.attrs,
         _ => return false,
     };
-    attributes.iter().any(|attribute| attribute.meta.to_token_stream().to_string() == "cfg (test)")
+    attributes
+        .iter()
+        .any(|attribute| attribute.meta.to_token_stream().to_string() == "cfg (test)")
 }
 
 /// Follows the `mod` lines from a crate's root.
 fn read(folder: &Path, module: Module, path: &Path, texts: &mut BTreeMap<Module, String>) -> Result<()> {
     let text = std::fs::read_to_string(path)?;
-    for item in syn::parse_file(&text)?.items.iter().filter(|item| !is_for_tests(item)) {
+    for item in syn::parse_file(&text)?
+        .items
+        .iter()
+        .filter(|item| !is_for_tests(item))
+    {
         if let Item::Mod(declared) = item
             && declared.content.is_none()
         {
             let child = [module.clone(), vec![declared.ident.to_string()]].concat();
             let file = folder.join(format!("{}.rs", child.join("/")));
-            let file = if file.exists() { file } else { file.with_extension("").join("mod.rs") };
+            let file = if file.exists() {
+                file
+            } else {
+                file.with_extension("").join("mod.rs")
+            };
             read(folder, child, &file, texts)?;
         }
     }
@@ -157,14 +183,27 @@ fn breaches(layers: &str, texts: &BTreeMap<Module, String>) -> Result<Vec<String
     for (module, text) in texts {
         let (name, file) = (module.join("::"), File::parse(module, text)?);
         let file_of = |path: &Module| {
-            (0..=path.len()).rev().map(|end| path[..end].to_vec()).find(|prefix| texts.contains_key(prefix))
+            (0..=path.len())
+                .rev()
+                .map(|end| path[..end].to_vec())
+                .find(|prefix| texts.contains_key(prefix))
         };
-        let targets: BTreeSet<_> =
-            file.paths.iter().filter_map(file_of).filter(|target| target != module).collect();
-        for target in targets.iter().filter(|target| !may_import(layers, module, target)) {
+        let targets: BTreeSet<_> = file
+            .paths
+            .iter()
+            .filter_map(file_of)
+            .filter(|target| target != module)
+            .collect();
+        for target in targets
+            .iter()
+            .filter(|target| !may_import(layers, module, target))
+        {
             breaches.push(format!("{name} may not import {}", target.join("::")));
         }
-        for word in IMPURE.iter().filter(|word| file.is_pure && file.words.contains(**word)) {
+        for word in IMPURE
+            .iter()
+            .filter(|word| file.is_pure && file.words.contains(**word))
+        {
             breaches.push(format!("{name} claims to do no I/O, but has {word}"));
         }
         imports.insert(module.clone(), targets);
@@ -175,16 +214,26 @@ fn breaches(layers: &str, texts: &BTreeMap<Module, String>) -> Result<Vec<String
             imports[module].iter().any(|target| imports.contains_key(target))
                 && imports.values().any(|targets| targets.contains(module))
         };
-        let Some(outside) = imports.keys().find(|module| !is_in_circle(module)).cloned() else { break };
+        let Some(outside) = imports.keys().find(|module| !is_in_circle(module)).cloned() else {
+            break;
+        };
         imports.remove(&outside);
     }
-    breaches.extend(imports.keys().map(|module| format!("{} is in a circle", module.join("::"))));
+    breaches.extend(
+        imports
+            .keys()
+            .map(|module| format!("{} is in a circle", module.join("::"))),
+    );
     Ok(breaches)
 }
 
 fn may_import(layers: &str, from: &Module, to: &Module) -> bool {
     let layer = |module: &Module| {
-        let has = |layer: &str| layer.split_whitespace().any(|name| name.trim_end_matches('/') == module[0]);
+        let has = |layer: &str| {
+            layer
+                .split_whitespace()
+                .any(|name| name.trim_end_matches('/') == module[0])
+        };
         layers.split('>').position(has)
     };
     match (from.first(), to.first()) {
@@ -201,7 +250,11 @@ fn may_import(layers: &str, from: &Module, to: &Module) -> bool {
 async fn imports_run_in_one_direction() -> Result<()> {
     for (name, layers) in LAYERS {
         let folder = sandbox::repository().join(name).join("src");
-        let root = if folder.join("lib.rs").exists() { "lib.rs" } else { "main.rs" };
+        let root = if folder.join("lib.rs").exists() {
+            "lib.rs"
+        } else {
+            "main.rs"
+        };
         let mut texts = BTreeMap::new();
         read(&folder, Module::new(), &folder.join(root), &mut texts)?;
         let breaches = breaches(layers, &texts)?;
@@ -213,12 +266,32 @@ async fn imports_run_in_one_direction() -> Result<()> {
 async fn each_kind_of_wrong_import_is_found() -> Result<()> {
     for (module, text, expected) in [
         ("low", "#[cfg(test)] use crate::high::b;", ""),
-        ("low", "use crate::{high::b as other};", "low may not import high::b"),
-        ("low", "fn f() { m!(super::high::b::f()); }", "low may not import high::b"),
+        (
+            "low",
+            "use crate::{high::b as other};",
+            "low may not import high::b",
+        ),
+        (
+            "low",
+            "fn f() { m!(super::high::b::f()); }",
+            "low may not import high::b",
+        ),
         ("high::b", "use super::a::Item;", "high::b may not import high::a"),
-        ("high::a::part", "use super::Item;", "high::a is in a circle; high::a::part is in a circle"),
-        ("low", "//! No I/O.\nfn f() { Timestamp::now(); }", "low claims to do no I/O, but has now()"),
-        ("low", "//! No I/O.\nuse other::{Client, Key};", "low claims to do no I/O, but has Client"),
+        (
+            "high::a::part",
+            "use super::Item;",
+            "high::a is in a circle; high::a::part is in a circle",
+        ),
+        (
+            "low",
+            "//! No I/O.\nfn f() { Timestamp::now(); }",
+            "low claims to do no I/O, but has now()",
+        ),
+        (
+            "low",
+            "//! No I/O.\nuse other::{Client, Key};",
+            "low claims to do no I/O, but has Client",
+        ),
     ] {
         let sound = [
             ("", ""),
@@ -229,8 +302,11 @@ async fn each_kind_of_wrong_import_is_found() -> Result<()> {
             ("low", ""),
         ];
         let path = |name: &str| name.split_terminator("::").map(String::from).collect();
-        let texts =
-            sound.into_iter().chain([(module, text)]).map(|(name, text)| (path(name), text.into())).collect();
+        let texts = sound
+            .into_iter()
+            .chain([(module, text)])
+            .map(|(name, text)| (path(name), text.into()))
+            .collect();
         assert_eq!(breaches("high/ > low", &texts)?.join("; "), expected);
     }
     Ok(())

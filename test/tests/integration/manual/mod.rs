@@ -8,5 +8,13 @@ mod pages;
 use capkv_lab::suite::Test;
 
 pub fn tests() -> Vec<Test> {
-    [gitops::tests(), imports::tests(), openshift::tests(), pages::tests()].into_iter().flatten().collect()
+    [
+        gitops::tests(),
+        imports::tests(),
+        openshift::tests(),
+        pages::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }

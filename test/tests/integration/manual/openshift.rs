@@ -55,21 +55,35 @@ spec: {{policyName: {namespace}, validationActions: [Deny]}}
 }
 
 async fn the_example_runs_on_metal_behind_hostnames() -> Result<()> {
-    let (plane, api, tenant) =
-        (management().await?, namespace().await?, Plane::start(&unique("tenant")).await?);
+    let (plane, api, tenant) = (
+        management().await?,
+        namespace().await?,
+        Plane::start(&unique("tenant")).await?,
+    );
     restrict_endpoints(plane, &api.namespace).await?;
     let taints = json!([{ "key": "dedicated", "value": "metal", "effect": "NoSchedule" }]);
-    let add_metal = || add_host(plane, json!({ "node-role.kubernetes.io/metal": "" }), taints.clone());
+    let add_metal = || {
+        add_host(
+            plane,
+            json!({ "node-role.kubernetes.io/metal": "" }),
+            taints.clone(),
+        )
+    };
     let metal = [add_metal().await?, add_metal().await?];
     let _cluster_api = cluster_api::start(&api, shared_tenant().await?);
     let kubeconfig = tenant.kubeconfig_text(ADMIN_TOKEN, "default", None);
     for (cluster, access_mode) in [("shared", "ReadWriteMany"), ("single", "ReadWriteOnce")] {
-        api.create_secret(&format!("{cluster}-kubeconfig"), "value", &kubeconfig).await?;
+        api.create_secret(&format!("{cluster}-kubeconfig"), "value", &kubeconfig)
+            .await?;
         let variables = [("CLUSTER_NAME", cluster), ("STORAGE_ACCESS_MODE", access_mode)];
         apply_example(plane, &api, "examples/openshift-aws", &variables).await?;
         let worker = format!("{cluster}-md-0-0");
-        tenant.api.create(NODE, &worker, json!({ "status": readiness("True") })).await?;
-        api.until_condition(KV_MACHINE, &worker, "NodeProviderIDSet", "ProviderIDSet").await?;
+        tenant
+            .api
+            .create(NODE, &worker, json!({ "status": readiness("True") }))
+            .await?;
+        api.until_condition(KV_MACHINE, &worker, "NodeProviderIDSet", "ProviderIDSet")
+            .await?;
         let vmi = api.get(VMI, &worker).await?;
         assert!(metal.iter().any(|host| vmi["status"]["nodeName"] == *host));
         assert!(
@@ -80,7 +94,11 @@ async fn the_example_runs_on_metal_behind_hostnames() -> Result<()> {
         if access_mode == "ReadWriteOnce" {
             launcher::drain(plane, &vmi).await?;
             until_restarted(&api, &vmi).await?;
-            assert_eq!(api.list(MIGRATION, "").await?.len(), 1, "only the other VM migrates");
+            assert_eq!(
+                api.list(MIGRATION, "").await?.len(),
+                1,
+                "only the other VM migrates"
+            );
             continue;
         }
         let services = tenant.api.within("default");
@@ -93,7 +111,8 @@ async fn the_example_runs_on_metal_behind_hostnames() -> Result<()> {
         until_endpoints(&api, &mirror_of(&web), &[address], node_port(&web)).await?;
         steer::migrations(&api, &worker, Migration::Hold).await?;
         launcher::drain(plane, &vmi).await?;
-        api.until_condition(KV_MACHINE, &worker, "HostEvacuated", "Migrating").await?;
+        api.until_condition(KV_MACHINE, &worker, "HostEvacuated", "Migrating")
+            .await?;
     }
     for cluster in ["shared", "single"] {
         api.delete(CLUSTER, cluster).await?;

@@ -8,7 +8,11 @@ use serde_json::{Value, json};
 
 use crate::support::fixtures::*;
 
-capkv_lab::tests![every_command_is_understood, every_manifest_is_accepted, every_link_leads_somewhere];
+capkv_lab::tests![
+    every_command_is_understood,
+    every_manifest_is_accepted,
+    every_link_leads_somewhere
+];
 
 async fn every_command_is_understood() -> Result<()> {
     assert!(manual::check_every_command(None).await? > 20);
@@ -20,7 +24,10 @@ async fn every_command_is_understood() -> Result<()> {
         "wrong",
         "capkv '",
     ] {
-        ensure!(manual::check_commands(wrong, None).await.is_err(), "{wrong} passed");
+        ensure!(
+            manual::check_commands(wrong, None).await.is_err(),
+            "{wrong} passed"
+        );
     }
     Ok(())
 }
@@ -53,7 +60,9 @@ async fn every_manifest_is_accepted() -> Result<()> {
             }
         };
         feed(
-            &mut management().await?.kubectl("create --validate=strict --dry-run=server -f -"),
+            &mut management()
+                .await?
+                .kubectl("create --validate=strict --dry-run=server -f -"),
             &object.to_string(),
         )
         .await?;
@@ -63,7 +72,11 @@ async fn every_manifest_is_accepted() -> Result<()> {
 
 async fn every_link_leads_somewhere() -> Result<()> {
     let anchor_of = |heading: &str| {
-        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        let words = heading
+            .trim_start_matches('#')
+            .trim()
+            .to_lowercase()
+            .replace(' ', "-");
         words.replace(|c: char| !c.is_alphanumeric() && c != '-', "")
     };
     let pages = manual::pages()?;
@@ -82,13 +95,20 @@ async fn every_link_leads_somewhere() -> Result<()> {
             });
             let has_it = |text: String| {
                 anchor.is_empty()
-                    || text.lines().any(|line| line.starts_with('#') && anchor_of(line) == anchor)
+                    || text
+                        .lines()
+                        .any(|line| line.starts_with('#') && anchor_of(line) == anchor)
             };
             assert!(target.is_ok_and(has_it), "{}: {link}", path.display());
         }
-        let (readme, name) =
-            (&pages[pages.len() - 1].1, path.strip_prefix(sandbox::repository())?.display().to_string());
-        assert!(name == "README.md" || readme.contains(&name), "the README does not list {name}");
+        let (readme, name) = (
+            &pages[pages.len() - 1].1,
+            path.strip_prefix(sandbox::repository())?.display().to_string(),
+        );
+        assert!(
+            name == "README.md" || readme.contains(&name),
+            "the README does not list {name}"
+        );
     }
     Ok(())
 }

@@ -34,20 +34,32 @@ async fn static_addresses_are_claimed_kept_and_released(layout: Layout) -> Resul
     let spec = json!({ "spec": { "staticAddresses": requests, "cloudInit": { "type": "NoCloud" } } });
     machine(api, "m", merged(with_networks(), spec)).await?;
     api.until_reason(KV_MACHINE, "m", "WaitingForIPAddress").await?;
-    assert_eq!(api.get(IP_CLAIM, "m-1").await?["spec"], json!({ "clusterName": "c", "poolRef": pool }));
+    assert_eq!(
+        api.get(IP_CLAIM, "m-1").await?["spec"],
+        json!({ "clusterName": "c", "poolRef": pool })
+    );
     let exhausted = json!({
         "type": "Ready", "status": "False", "reason": "PoolExhausted", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z",
     });
-    api.patch_status(IP_CLAIM, "m-0", json!({ "conditions": [exhausted] })).await?;
-    assert_explains(&api.until_reason(KV_MACHINE, "m", "IPAddressUnavailable").await?, "PoolExhausted");
-    for (claim, address, prefix, gateway) in
-        [("m-0", "192.0.2.7", 24, "192.0.2.1"), ("m-1", "2001:db8::7", 64, "2001:db8::1")]
-    {
+    api.patch_status(IP_CLAIM, "m-0", json!({ "conditions": [exhausted] }))
+        .await?;
+    assert_explains(
+        &api.until_reason(KV_MACHINE, "m", "IPAddressUnavailable").await?,
+        "PoolExhausted",
+    );
+    for (claim, address, prefix, gateway) in [
+        ("m-0", "192.0.2.7", 24, "192.0.2.1"),
+        ("m-1", "2001:db8::7", 64, "2001:db8::1"),
+    ] {
         assert_eq!(infra.find(VM, "m").await?, None);
         let spec = json!({ "address": address, "prefix": prefix, "gateway": gateway, "claimRef": { "name": claim }, "poolRef": pool });
         api.create(IP_ADDRESS, claim, json!({ "spec": spec })).await?;
-        api.patch_status(IP_CLAIM, claim, json!({ "addressRef": { "name": claim }, "conditions": null }))
-            .await?;
+        api.patch_status(
+            IP_CLAIM,
+            claim,
+            json!({ "addressRef": { "name": claim }, "conditions": null }),
+        )
+        .await?;
     }
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
 
@@ -55,8 +67,9 @@ async fn static_addresses_are_claimed_kept_and_released(layout: Layout) -> Resul
     infra.delete(VMI, "m").await?;
     let vmi = until_restarted(infra, &old).await?;
     let mac = |index: usize| json!({ "macaddress": vmi["spec"]["domain"]["devices"]["interfaces"][index]["macAddress"] });
-    let data: Value =
-        serde_json::from_slice(&decode(&infra.get(SECRET, "m-networkdata").await?["data"]["networkdata"])?)?;
+    let data: Value = serde_json::from_slice(&decode(
+        &infra.get(SECRET, "m-networkdata").await?["data"]["networkdata"],
+    )?)?;
     let lan = json!({
         "match": mac(1),
         "dhcp4": false,
@@ -64,7 +77,10 @@ async fn static_addresses_are_claimed_kept_and_released(layout: Layout) -> Resul
         "routes": [{ "to": "0.0.0.0/0", "via": "192.0.2.1" }],
         "nameservers": { "addresses": ["192.0.2.53"] },
     });
-    assert_eq!(data["ethernets"], json!({ "nic0": { "match": mac(0), "dhcp4": true }, "nic1": lan }));
+    assert_eq!(
+        data["ethernets"],
+        json!({ "nic0": { "match": mac(0), "dhcp4": true }, "nic1": lan })
+    );
     assert_ne!(mac(0), mac(1));
 
     hold(infra, VMI, "m", true).await?;
@@ -83,7 +99,12 @@ async fn rules_type_the_addresses_and_silence_changes_nothing(layout: Layout) ->
     let Layout { api, infra, .. } = &layout;
     layout.ready_cluster(json!({})).await?;
     let rules = json!([{ "type": "InternalIP", "network": "pod" }, { "type": "ExternalIP", "cidr": "203.0.113.0/24" }]);
-    machine(api, "m", merged(with_networks(), json!({ "spec": { "addressRules": rules } }))).await?;
+    machine(
+        api,
+        "m",
+        merged(with_networks(), json!({ "spec": { "addressRules": rules } })),
+    )
+    .await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     let report = |interfaces: Value| steer::report(infra, "m", json!({ "interfaces": interfaces }));
     report(json!([
@@ -92,16 +113,24 @@ async fn rules_type_the_addresses_and_silence_changes_nothing(layout: Layout) ->
         { "interfaceName": "cni0", "ipAddress": "203.0.113.9" },
     ]))
     .await?;
-    let expected =
-        [("Hostname", "m"), ("InternalIP", "10.0.0.2"), ("ExternalIP", "203.0.113.2"), ("InternalDNS", "m")];
+    let expected = [
+        ("Hostname", "m"),
+        ("InternalIP", "10.0.0.2"),
+        ("ExternalIP", "203.0.113.2"),
+        ("InternalDNS", "m"),
+    ];
     let expected = json!(expected.map(|(kind, address)| json!({ "type": kind, "address": address })));
-    api.until(KV_MACHINE, "m", |machine| machine["status"]["addresses"] == expected).await?;
+    api.until(KV_MACHINE, "m", |machine| {
+        machine["status"]["addresses"] == expected
+    })
+    .await?;
 
     // The second change shows when the first has been seen.
     report(json!([])).await?;
     let conditions = json!([{ "type": "Ready", "status": "True" }, { "type": "LiveMigratable", "status": "False", "reason": "Seen" }]);
     steer::report(infra, "m", json!({ "conditions": conditions })).await?;
-    api.until_condition(KV_MACHINE, "m", "VMLiveMigratable", "Seen").await?;
+    api.until_condition(KV_MACHINE, "m", "VMLiveMigratable", "Seen")
+        .await?;
     let quiet = api.get(KV_MACHINE, "m").await?;
     assert!(is_ready(&quiet) && quiet["status"]["addresses"] == expected);
     Ok(())

@@ -44,18 +44,31 @@ impl Fields {
         while !rest.is_empty() {
             let (number, kind) = decode_key(&mut rest).unwrap();
             let value = decode_varint(&mut rest).unwrap();
-            let bytes = rest.split_off(..if kind == WireType::Varint { 0 } else { value as usize }).unwrap();
+            let bytes = rest
+                .split_off(
+                    ..if kind == WireType::Varint {
+                        0
+                    } else {
+                        value as usize
+                    },
+                )
+                .unwrap();
             found.extend((number == wanted).then(|| (value, Self(bytes.into()))));
         }
         found
     }
 
     fn all(&self, number: u32) -> Vec<Self> {
-        self.occurrences(number).into_iter().map(|(_, field)| field).collect()
+        self.occurrences(number)
+            .into_iter()
+            .map(|(_, field)| field)
+            .collect()
     }
 
     fn at(&self, path: &[u32]) -> Self {
-        path.iter().fold(self.clone(), |fields, number| fields.all(*number).pop().unwrap_or_default())
+        path.iter().fold(self.clone(), |fields, number| {
+            fields.all(*number).pop().unwrap_or_default()
+        })
     }
 
     fn number(&self, number: u32) -> u64 {
@@ -67,7 +80,10 @@ impl Fields {
     }
 
     fn map(&self, number: u32, value: &[u32]) -> BTreeMap<String, String> {
-        self.all(number).iter().map(|entry| (entry.text(&[1]), entry.text(value))).collect()
+        self.all(number)
+            .iter()
+            .map(|entry| (entry.text(&[1]), entry.text(value)))
+            .collect()
     }
 }
 
@@ -86,7 +102,11 @@ impl Message for Fields {
         let value = decode_varint(buffer)?;
         encode_key(number, kind, &mut self.0);
         encode_varint(value, &mut self.0);
-        self.0.extend(buffer.copy_to_bytes(if kind == WireType::Varint { 0 } else { value as usize }));
+        self.0.extend(buffer.copy_to_bytes(if kind == WireType::Varint {
+            0
+        } else {
+            value as usize
+        }));
         Ok(())
     }
 
@@ -111,11 +131,16 @@ impl Scaler {
         ready_cluster(&api, json!({})).await?;
         let files =
             json!({ "tls.crt": identity.certificate, "tls.key": identity.key, "ca.crt": identity.authority });
-        api.create(SECRET, "c-scaler-tls", json!({ "stringData": files })).await?;
+        api.create(SECRET, "c-scaler-tls", json!({ "stringData": files }))
+            .await?;
         let variables = [("CLUSTER_NAME", "c"), ("PLACEMENT_TIMEOUT", "1s")];
         apply_example(management().await?, &api, "examples/autoscaler", &variables).await?;
         let pod = api.until_all_ready(POD, 1).await?.pop().context("no Pod")?;
-        Ok(Self { address: format!("https://{}:8086", text(&pod["status"]["podIP"])), api, identity })
+        Ok(Self {
+            address: format!("https://{}:8086", text(&pod["status"]["podIP"])),
+            api,
+            identity,
+        })
     }
 
     async fn call(&self, method: &str, request: Fields) -> Result<Fields, Status> {
@@ -134,8 +159,11 @@ impl Scaler {
         if let Some(caller) = caller {
             tls = tls.identity(transport::Identity::from_pem(&caller.certificate, &caller.key));
         }
-        let channel =
-            Channel::from_shared(self.address.clone()).unwrap().tls_config(tls).unwrap().connect_lazy();
+        let channel = Channel::from_shared(self.address.clone())
+            .unwrap()
+            .tls_config(tls)
+            .unwrap()
+            .connect_lazy();
         let mut client = tonic::client::Grpc::new(channel);
         client.ready().await.unwrap();
         let path = format!("/clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider/{method}");
@@ -181,7 +209,11 @@ impl Scaler {
             let found: Vec<_> = instances
                 .iter()
                 .map(|instance| {
-                    (instance.text(&[1]), instance.at(&[2]).number(1), instance.at(&[2, 2]).number(3))
+                    (
+                        instance.text(&[1]),
+                        instance.at(&[2]).number(1),
+                        instance.at(&[2, 2]).number(3),
+                    )
                 })
                 .collect();
             let expected: Vec<_> = expected
@@ -228,29 +260,47 @@ async fn a_group_grows_from_zero_and_loses_exactly_the_named_machines() -> Resul
     let answer =
         eventually(|| async { Ok(scaler.call("NodeGroupTemplateNodeInfo", id("p")).await?) }).await?;
     let template = answer.at(&[2]);
-    assert_eq!(answer.at(&[1]).0, template.0, "old and new autoscalers get the same Node");
+    assert_eq!(
+        answer.at(&[1]).0,
+        template.0,
+        "old and new autoscalers get the same Node"
+    );
     assert_eq!(
         json!(template.at(&[3]).map(2, &[2, 1])),
         json!({ "cpu": "4", "memory": "8Gi", "pods": "110" })
     );
     let labels = json!(template.at(&[1]).map(11, &[2]));
     assert_eq!(
-        json!([labels["team"], labels["node-role.kubernetes.io/batch"], labels["private"]]),
+        json!([
+            labels["team"],
+            labels["node-role.kubernetes.io/batch"],
+            labels["private"]
+        ]),
         json!(["a", "", null])
     );
-    assert_eq!([1, 2, 3].map(|part| template.text(&[2, 5, part])), ["batch", "yes", "NoSchedule"]);
+    assert_eq!(
+        [1, 2, 3].map(|part| template.text(&[2, 5, part])),
+        ["batch", "yes", "NoSchedule"]
+    );
     for method in ["Refresh", "GPULabel", "GetAvailableGPUTypes", "Cleanup"] {
         scaler.call(method, Fields::default()).await?;
     }
-    assert_eq!(scaler.refusal("NodeGroupGetOptions", id("p")).await, Code::Unimplemented);
+    assert_eq!(
+        scaler.refusal("NodeGroupGetOptions", id("p")).await,
+        Code::Unimplemented
+    );
 
     let size = async || anyhow::Ok(scaler.call("NodeGroupTargetSize", id("p")).await?.number(1));
-    assert_eq!(scaler.refusal("NodeGroupIncreaseSize", resize("p", 4)).await, Code::OutOfRange);
+    assert_eq!(
+        scaler.refusal("NodeGroupIncreaseSize", resize("p", 4)).await,
+        Code::OutOfRange
+    );
     scaler.call("NodeGroupIncreaseSize", resize("p", 3)).await?;
     assert_eq!(size().await?, 3);
     for name in ["a", "b"] {
         scaler.member("c", "p", name, json!({})).await?;
-        api.patch_status(MACHINE, name, json!({ "nodeRef": { "name": name } })).await?;
+        api.patch_status(MACHINE, name, json!({ "nodeRef": { "name": name } }))
+            .await?;
     }
     scaler
         .member(
@@ -260,7 +310,12 @@ async fn a_group_grows_from_zero_and_loses_exactly_the_named_machines() -> Resul
             with_vm(json!({ "template": { "spec": { "nodeSelector": { "no": "host" } } } })),
         )
         .await?;
-    scaler.until_instances("p", &[("a", RUNNING, 0), ("b", RUNNING, 0), ("homeless", CREATING, 1)]).await?;
+    scaler
+        .until_instances(
+            "p",
+            &[("a", RUNNING, 0), ("b", RUNNING, 0), ("homeless", CREATING, 1)],
+        )
+        .await?;
     // A failure is not reported where the autoscaler could not remove it.
     for (least, class) in [("3", 0), ("0", 1)] {
         api.annotate(
@@ -271,27 +326,53 @@ async fn a_group_grows_from_zero_and_loses_exactly_the_named_machines() -> Resul
         )
         .await?;
         scaler
-            .until_instances("p", &[("a", RUNNING, 0), ("b", RUNNING, 0), ("homeless", CREATING, class)])
+            .until_instances(
+                "p",
+                &[
+                    ("a", RUNNING, 0),
+                    ("b", RUNNING, 0),
+                    ("homeless", CREATING, class),
+                ],
+            )
             .await?;
     }
-    assert_eq!(scaler.call("NodeGroupForNode", node("homeless")).await?.text(&[1, 1]), "p");
     assert_eq!(
-        scaler.refusal("NodeGroupDecreaseTargetSize", resize("p", -2)).await,
+        scaler
+            .call("NodeGroupForNode", node("homeless"))
+            .await?
+            .text(&[1, 1]),
+        "p"
+    );
+    assert_eq!(
+        scaler
+            .refusal("NodeGroupDecreaseTargetSize", resize("p", -2))
+            .await,
         Code::FailedPrecondition
     );
-    scaler.call("NodeGroupDecreaseTargetSize", resize("p", -1)).await?;
+    scaler
+        .call("NodeGroupDecreaseTargetSize", resize("p", -1))
+        .await?;
 
     let remove = async || scaler.call("NodeGroupDeleteNodes", node("a").with(2, "p")).await;
     tokio::try_join!(remove(), remove())?;
-    scaler.until_instances("p", &[("a", DELETING, 0), ("b", RUNNING, 0), ("homeless", DELETING, 0)]).await?;
+    scaler
+        .until_instances(
+            "p",
+            &[("a", DELETING, 0), ("b", RUNNING, 0), ("homeless", DELETING, 0)],
+        )
+        .await?;
     hold(api, MACHINE, "a", false).await?;
     api.until_gone(MACHINE, "a").await?;
     remove().await?;
     assert_eq!(size().await?, 1);
     assert!(is_deleting(&api.get(MACHINE, "homeless").await?) && !is_deleting(&api.get(MACHINE, "b").await?));
 
-    api.patch(CLUSTER, "c", json!({ "spec": { "paused": true } })).await?;
-    assert_eq!(scaler.refusal("NodeGroupIncreaseSize", resize("p", 1)).await, Code::Unavailable);
+    api.patch(CLUSTER, "c", json!({ "spec": { "paused": true } }))
+        .await?;
+    assert_eq!(
+        scaler.refusal("NodeGroupIncreaseSize", resize("p", 1)).await,
+        Code::Unavailable
+    );
     Ok(())
 }
 
@@ -300,7 +381,12 @@ async fn a_caller_reaches_only_its_own_cluster() -> Result<()> {
     scaler.pool("neighbour", "theirs", 1, json!({})).await?;
     scaler.member("neighbour", "theirs", "n", json!({})).await?;
     scaler
-        .pool("c", "fixed", 1, json!({ "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size": null }))
+        .pool(
+            "c",
+            "fixed",
+            1,
+            json!({ "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size": null }),
+        )
         .await?;
     scaler.pool("c", "ours", 1, json!({})).await?;
     scaler.until_instances("ours", &[]).await?;
@@ -309,7 +395,10 @@ async fn a_caller_reaches_only_its_own_cluster() -> Result<()> {
         Vec::from_iter(groups.iter().map(|group| (group.text(&[1]), group.number(3)))),
         [("ours".into(), 3)]
     );
-    assert_eq!(scaler.call("NodeGroupForNode", node("n")).await?.text(&[1, 1]), "");
+    assert_eq!(
+        scaler.call("NodeGroupForNode", node("n")).await?.text(&[1, 1]),
+        ""
+    );
     for (method, request) in [
         ("NodeGroupIncreaseSize", resize("theirs", 1)),
         ("NodeGroupIncreaseSize", resize("fixed", 1)),
@@ -320,7 +409,10 @@ async fn a_caller_reaches_only_its_own_cluster() -> Result<()> {
         assert_eq!(scaler.refusal(method, request).await, Code::NotFound, "{method}");
     }
     for caller in [None, Some(&pki::issue(["scaler"])?)] {
-        scaler.call_as(caller, "NodeGroupIncreaseSize", resize("ours", 1)).await.unwrap_err();
+        scaler
+            .call_as(caller, "NodeGroupIncreaseSize", resize("ours", 1))
+            .await
+            .unwrap_err();
     }
     for pool in scaler.api.list(MACHINE_DEPLOYMENT, "").await? {
         assert_eq!(pool["spec"]["replicas"], 1);

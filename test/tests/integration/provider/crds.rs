@@ -27,7 +27,10 @@ async fn every_go_field_and_default_is_kept() -> Result<()> {
         );
         assert_eq!(ours["default"], theirs["default"], "the default of {path}");
         for required in items(&ours["required"]) {
-            assert!(items(&theirs["required"]).contains(required), "{path}.{required} has become required");
+            assert!(
+                items(&theirs["required"]).contains(required),
+                "{path}.{required} has become required"
+            );
         }
         for (name, field) in theirs["properties"].as_object().into_iter().flatten() {
             if !(is_open && ours["properties"][name].is_null()) {
@@ -41,14 +44,20 @@ async fn every_go_field_and_default_is_kept() -> Result<()> {
     let api = &management().await?.api;
     for kind in [KV_CLUSTER, KV_CLUSTER_TEMPLATE, KV_MACHINE, KV_MACHINE_TEMPLATE] {
         let (group, plural) = (kind.group_and_version().0, kind.plural());
-        let file = upstream().context("no upstream")?.join(format!("go-provider/crds/{group}_{plural}.yaml"));
+        let file = upstream()
+            .context("no upstream")?
+            .join(format!("go-provider/crds/{group}_{plural}.yaml"));
         let theirs: Value = serde_saphyr::from_str(&std::fs::read_to_string(file)?)?;
         let ours = api.get(CRD, &format!("{plural}.{group}")).await?;
         let [theirs, ours] = [&theirs, &ours].map(|crd| &crd["spec"]);
         assert_eq!(ours["names"], theirs["names"]);
         let [theirs, ours] = [theirs, ours].map(|spec| &spec["versions"][0]);
         assert_eq!(ours["subresources"]["status"], theirs["subresources"]["status"]);
-        compare(kind.name, &theirs["schema"]["openAPIV3Schema"], &ours["schema"]["openAPIV3Schema"]);
+        compare(
+            kind.name,
+            &theirs["schema"]["openAPIV3Schema"],
+            &ours["schema"]["openAPIV3Schema"],
+        );
     }
     Ok(())
 }
@@ -57,11 +66,20 @@ async fn kubectl_says_why_and_explains() -> Result<()> {
     let (plane, api) = (management().await?, namespace().await?);
     cluster(&api, json!({})).await?;
     machine(&api, "m", json!({})).await?;
-    api.until_reason(KV_MACHINE, "m", "WaitingForClusterInfrastructure").await?;
+    api.until_reason(KV_MACHINE, "m", "WaitingForClusterInfrastructure")
+        .await?;
     let table =
         run(&mut plane.kubectl(&format!("get -n {} kubevirtmachines -o wide", api.namespace))).await?;
-    let row: Vec<_> = table.lines().nth(1).context("no row")?.split_whitespace().collect();
-    assert_eq!(row[..5], ["m", "c", "False", "WaitingForClusterInfrastructure", "False"]);
+    let row: Vec<_> = table
+        .lines()
+        .nth(1)
+        .context("no row")?
+        .split_whitespace()
+        .collect();
+    assert_eq!(
+        row[..5],
+        ["m", "c", "False", "WaitingForClusterInfrastructure", "False"]
+    );
     assert!(table.contains("see its KubevirtCluster"), "{table}");
     let explain =
         async || run(&mut plane.kubectl("explain kubevirtmachine.spec.virtualMachineBootstrapCheck")).await;
@@ -73,8 +91,16 @@ async fn a_cluster_template_is_immutable() -> Result<()> {
     let api = namespace().await?;
     let typed = |kind| json!({ "spec": { "template": { "spec": { "controlPlaneServiceTemplate": { "spec": { "type": kind } } } } } });
     api.create(KV_CLUSTER_TEMPLATE, "t", typed("ClusterIP")).await?;
-    api.patch(KV_CLUSTER_TEMPLATE, "t", json!({ "metadata": { "labels": { "a": "b" } } })).await?;
-    let refusal = api.patch(KV_CLUSTER_TEMPLATE, "t", typed("LoadBalancer")).await.unwrap_err();
+    api.patch(
+        KV_CLUSTER_TEMPLATE,
+        "t",
+        json!({ "metadata": { "labels": { "a": "b" } } }),
+    )
+    .await?;
+    let refusal = api
+        .patch(KV_CLUSTER_TEMPLATE, "t", typed("LoadBalancer"))
+        .await
+        .unwrap_err();
     assert!(refusal.to_string().contains("immutable"), "{refusal}");
     Ok(())
 }
@@ -87,8 +113,14 @@ async fn a_machine_template_is_open_only_to_the_topology_dry_run() -> Result<()>
         json!({ "spec": { "template": { "spec": kubevirt_machine_spec() } } }),
     )
     .await?;
-    eventually(|| api.patch(KV_MACHINE_TEMPLATE, "t", json!({ "metadata": { "labels": { "a": "b" } } })))
-        .await?;
+    eventually(|| {
+        api.patch(
+            KV_MACHINE_TEMPLATE,
+            "t",
+            json!({ "metadata": { "labels": { "a": "b" } } }),
+        )
+    })
+    .await?;
     for (target, marked, allowed) in [
         ("t", false, false),
         ("t", true, false),
@@ -128,8 +160,10 @@ async fn the_webhook_serves_a_renewed_certificate() -> Result<()> {
         )
     };
     let first = renew()?;
-    let arguments =
-        format!("--namespace=unused --webhook-port={port} --webhook-cert-dir={}/{folder}", sandbox::STATE);
+    let arguments = format!(
+        "--namespace=unused --webhook-port={port} --webhook-cert-dir={}/{folder}",
+        sandbox::STATE
+    );
     let provider = provider(unattended().await?, &arguments).await?;
     until_logged(&provider, "started").await?;
     assert!(is_trusted_by(&first).await?);

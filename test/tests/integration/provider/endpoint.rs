@@ -11,7 +11,10 @@ use crate::provider::cluster::service_template;
 use crate::support::fixtures::*;
 use crate::support::layout::Layout;
 
-capkv_lab::tests![a_lost_hostname_is_reported, any_cluster_name_works_or_is_explained,];
+capkv_lab::tests![
+    a_lost_hostname_is_reported,
+    any_cluster_name_works_or_is_explained,
+];
 in_both_layouts![
     a_node_port_completes_a_given_host,
     a_chosen_port_goes_with_a_discovered_host,
@@ -23,7 +26,10 @@ in_both_layouts![
 ];
 
 fn endpoint(kind: &str, endpoint: Value) -> Value {
-    merged(service_template(json!({}), kind), json!({ "spec": { "controlPlaneEndpoint": endpoint } }))
+    merged(
+        service_template(json!({}), kind),
+        json!({ "spec": { "controlPlaneEndpoint": endpoint } }),
+    )
 }
 
 /// Deletes the Service, and checks that the one which returns answers in the same places.
@@ -31,14 +37,21 @@ async fn assert_returns(layout: &Layout, fields: &[&str]) -> Result<()> {
     let old = layout.infra.get(SERVICE, "c-lb").await?;
     layout.infra.delete(SERVICE, "c-lb").await?;
     let is_same = |new: &Value| {
-        fields.iter().all(|field| old.pointer(field).is_some() && new.pointer(field) == old.pointer(field))
+        fields
+            .iter()
+            .all(|field| old.pointer(field).is_some() && new.pointer(field) == old.pointer(field))
     };
-    layout.infra.until(SERVICE, "c-lb", |new| uid(new) != uid(&old) && is_same(new)).await?;
+    layout
+        .infra
+        .until(SERVICE, "c-lb", |new| uid(new) != uid(&old) && is_same(new))
+        .await?;
     layout.api.until_reason(KV_CLUSTER, "c", "Ready").await.map(drop)
 }
 
 async fn a_node_port_completes_a_given_host(layout: Layout) -> Result<()> {
-    layout.ready_cluster(endpoint("NodePort", json!({ "host": "api.example.test" }))).await?;
+    layout
+        .ready_cluster(endpoint("NodePort", json!({ "host": "api.example.test" })))
+        .await?;
     let port = layout.infra.get(SERVICE, "c-lb").await?["spec"]["ports"][0]["nodePort"].take();
     let published = layout.api.get(KV_CLUSTER, "c").await?["spec"]["controlPlaneEndpoint"].take();
     assert_eq!(published, json!({ "host": "api.example.test", "port": port }));
@@ -46,15 +59,27 @@ async fn a_node_port_completes_a_given_host(layout: Layout) -> Result<()> {
 }
 
 async fn a_chosen_port_goes_with_a_discovered_host(layout: Layout) -> Result<()> {
-    layout.ready_cluster(endpoint("LoadBalancer", json!({ "port": 16443 }))).await?;
+    layout
+        .ready_cluster(endpoint("LoadBalancer", json!({ "port": 16443 })))
+        .await?;
     let service = layout.infra.get(SERVICE, "c-lb").await?;
-    let (port, published) = (&service["spec"]["ports"][0], layout.api.get(KV_CLUSTER, "c").await?);
-    assert_eq!((&port["port"], &port["targetPort"]), (&json!(16443), &json!(6443)));
+    let (port, published) = (
+        &service["spec"]["ports"][0],
+        layout.api.get(KV_CLUSTER, "c").await?,
+    );
+    assert_eq!(
+        (&port["port"], &port["targetPort"]),
+        (&json!(16443), &json!(6443))
+    );
     assert_eq!(
         published["spec"]["controlPlaneEndpoint"],
         json!({ "host": ingress(&service), "port": 16443 })
     );
-    assert_returns(&layout, &["/spec/ports/0/port", "/status/loadBalancer/ingress/0/ip"]).await
+    assert_returns(
+        &layout,
+        &["/spec/ports/0/port", "/status/loadBalancer/ingress/0/ip"],
+    )
+    .await
 }
 
 async fn the_go_providers_service_returns_on_its_address(layout: Layout) -> Result<()> {
@@ -65,9 +90,16 @@ async fn the_go_providers_service_returns_on_its_address(layout: Layout) -> Resu
 
 async fn a_lost_hostname_is_reported() -> Result<()> {
     let api = namespace().await?;
-    cluster(&api, service_template(json!({ "annotations": { MANUAL: "" } }), "LoadBalancer")).await?;
+    cluster(
+        &api,
+        service_template(json!({ "annotations": { MANUAL: "" } }), "LoadBalancer"),
+    )
+    .await?;
     api.until_exists(SERVICE, "c-lb").await?;
-    for (hostname, reason) in [("a.example.test", "Ready"), ("b.example.test", "EndpointAddressLost")] {
+    for (hostname, reason) in [
+        ("a.example.test", "Ready"),
+        ("b.example.test", "EndpointAddressLost"),
+    ] {
         api.patch_status(
             SERVICE,
             "c-lb",
@@ -75,7 +107,10 @@ async fn a_lost_hostname_is_reported() -> Result<()> {
         )
         .await?;
         let published = api.until_reason(KV_CLUSTER, "c", reason).await?;
-        assert_eq!(published["spec"]["controlPlaneEndpoint"]["host"], "a.example.test");
+        assert_eq!(
+            published["spec"]["controlPlaneEndpoint"]["host"],
+            "a.example.test"
+        );
     }
     Ok(())
 }
@@ -91,7 +126,9 @@ async fn template_edits_reach_the_service_and_spare_others(layout: Layout) -> Re
         "ipFamilyPolicy": "PreferDualStack",
     });
     layout
-        .ready_cluster(template(json!({ "metadata": { "annotations": { "old": "1" } }, "spec": spec })))
+        .ready_cluster(template(
+            json!({ "metadata": { "annotations": { "old": "1" } }, "spec": spec }),
+        ))
         .await?;
     let made = infra.annotate(SERVICE, "c-lb", "theirs", Some("1")).await?;
     assert_eq!(merged(made["spec"].clone(), spec), made["spec"]);
@@ -103,23 +140,39 @@ async fn template_edits_reach_the_service_and_spare_others(layout: Layout) -> Re
         template(json!({ "metadata": metadata, "spec": { "loadBalancerSourceRanges": null } })),
     )
     .await?;
-    let edited =
-        infra.until(SERVICE, "c-lb", |service| service["metadata"]["annotations"]["new"] == "2").await?;
-    let Value::Object(metadata) = &edited["metadata"] else { unreachable!() };
+    let edited = infra
+        .until(SERVICE, "c-lb", |service| {
+            service["metadata"]["annotations"]["new"] == "2"
+        })
+        .await?;
+    let Value::Object(metadata) = &edited["metadata"] else {
+        unreachable!()
+    };
     assert!(metadata["annotations"]["old"].is_null() && metadata["annotations"]["theirs"] == "1");
     assert!(metadata["labels"]["team"] == "a" && metadata["labels"][CLUSTER_NAME] == "c");
     assert!(edited["spec"]["loadBalancerSourceRanges"].is_null() && uid(&edited) == uid(&made));
 
     for (field, bad, good, reason) in [
-        ("loadBalancerClass", "example.test/b", "example.test/a", "ServiceUpdateFailed"),
+        (
+            "loadBalancerClass",
+            "example.test/b",
+            "example.test/a",
+            "ServiceUpdateFailed",
+        ),
         ("type", "ClusterIP", "LoadBalancer", "WouldLoseEndpoint"),
     ] {
-        api.patch(KV_CLUSTER, "c", template(json!({ "spec": { field: bad } }))).await?;
-        api.until_condition(KV_CLUSTER, "c", "ServiceUpToDate", reason).await?;
+        api.patch(KV_CLUSTER, "c", template(json!({ "spec": { field: bad } })))
+            .await?;
+        api.until_condition(KV_CLUSTER, "c", "ServiceUpToDate", reason)
+            .await?;
         assert!(is_ready(&api.get(KV_CLUSTER, "c").await?));
         assert_eq!(infra.get(SERVICE, "c-lb").await?["spec"], edited["spec"]);
-        api.patch(KV_CLUSTER, "c", template(json!({ "spec": { field: good } }))).await?;
-        api.until(KV_CLUSTER, "c", |cluster| condition(cluster, "ServiceUpToDate").is_null()).await?;
+        api.patch(KV_CLUSTER, "c", template(json!({ "spec": { field: good } })))
+            .await?;
+        api.until(KV_CLUSTER, "c", |cluster| {
+            condition(cluster, "ServiceUpToDate").is_null()
+        })
+        .await?;
     }
     Ok(())
 }
@@ -127,7 +180,8 @@ async fn template_edits_reach_the_service_and_spare_others(layout: Layout) -> Re
 async fn a_hosted_control_plane_gets_no_service(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
     let labels = json!({ CLUSTER_NAME: "c", "capk.cluster.x-k8s.io/template-kind": "extra-resource" });
-    api.create(CONFIG_MAP, "ccm", json!({ "metadata": { "labels": labels } })).await?;
+    api.create(CONFIG_MAP, "ccm", json!({ "metadata": { "labels": labels } }))
+        .await?;
     layout.ready_cluster(service_template(json!({}), "None")).await?;
     let ready = api.get(KV_CLUSTER, "c").await?;
     assert!(is_provisioned(&ready) && ready["spec"]["controlPlaneEndpoint"].is_null());
@@ -144,10 +198,24 @@ async fn a_cluster_managed_elsewhere_is_left_and_its_machines_served(layout: Lay
         .await?;
     let before = api.get(KV_CLUSTER, "c").await?;
     reach(api, "infrastructureProvisioned").await?;
-    machine(api, "m", json!({ "spec": { "virtualMachineBootstrapCheck": null } })).await?;
+    machine(
+        api,
+        "m",
+        json!({ "spec": { "virtualMachineBootstrapCheck": null } }),
+    )
+    .await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
-    assert_eq!(decode(&infra.get(SECRET, "m-userdata").await?["data"]["userdata"])?, USER_DATA.as_bytes());
-    assert_eq!((api.get(KV_CLUSTER, "c").await?, infra.find(SERVICE, "c-lb").await?), (before, None));
+    assert_eq!(
+        decode(&infra.get(SECRET, "m-userdata").await?["data"]["userdata"])?,
+        USER_DATA.as_bytes()
+    );
+    assert_eq!(
+        (
+            api.get(KV_CLUSTER, "c").await?,
+            infra.find(SERVICE, "c-lb").await?
+        ),
+        (before, None)
+    );
     Ok(())
 }
 
@@ -182,13 +250,24 @@ async fn any_cluster_name_works_or_is_explained() -> Result<()> {
 async fn a_quota_is_quoted_and_outlasted(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
     let none = json!({ "services": "0", "count/virtualmachines.kubevirt.io": "0" });
-    infra.create(QUOTA, "none", json!({ "spec": { "hard": none } })).await?;
-    infra.patch_status(QUOTA, "none", json!({ "hard": none, "used": none })).await?;
+    infra
+        .create(QUOTA, "none", json!({ "spec": { "hard": none } }))
+        .await?;
+    infra
+        .patch_status(QUOTA, "none", json!({ "hard": none, "used": none }))
+        .await?;
     layout.cluster(json!({})).await?;
     reach(api, "infrastructureProvisioned").await?;
     machine(api, "m", json!({})).await?;
-    assert_explains(&api.until_reason(KV_CLUSTER, "c", "LoadBalancerProvisioningFailed").await?, "quota");
-    assert_explains(&api.until_reason(KV_MACHINE, "m", "VMCreateFailed").await?, "quota");
+    assert_explains(
+        &api.until_reason(KV_CLUSTER, "c", "LoadBalancerProvisioningFailed")
+            .await?,
+        "quota",
+    );
+    assert_explains(
+        &api.until_reason(KV_MACHINE, "m", "VMCreateFailed").await?,
+        "quota",
+    );
     infra.delete(QUOTA, "none").await?;
     api.until_reason(KV_CLUSTER, "c", "Ready").await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await.map(drop)

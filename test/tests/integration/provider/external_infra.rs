@@ -39,7 +39,13 @@ fn using(namespace: &str) -> Value {
 }
 
 async fn set_kubeconfig(api: &Api, kubeconfig: &str) -> Result<()> {
-    api.patch(SECRET, "infra", json!({ "stringData": { "kubeconfig": kubeconfig } })).await.map(drop)
+    api.patch(
+        SECRET,
+        "infra",
+        json!({ "stringData": { "kubeconfig": kubeconfig } }),
+    )
+    .await
+    .map(drop)
 }
 
 async fn vms_come_and_go_in_the_infra_cluster() -> Result<()> {
@@ -51,9 +57,21 @@ async fn vms_come_and_go_in_the_infra_cluster() -> Result<()> {
         infra.get(kind, name).await?;
         assert_eq!(api.find(kind, name).await?, None);
     }
-    api.until(SECRET, "infra", |secret| secret["metadata"]["labels"][MOVE].is_string()).await?;
-    api.annotate(SECRET, "infra", "capk.cluster.x-k8s.io/allowed-namespaces", Some("other")).await?;
-    api.until(SECRET, "infra", |secret| secret["metadata"]["labels"][MOVE].is_null()).await?;
+    api.until(SECRET, "infra", |secret| {
+        secret["metadata"]["labels"][MOVE].is_string()
+    })
+    .await?;
+    api.annotate(
+        SECRET,
+        "infra",
+        "capk.cluster.x-k8s.io/allowed-namespaces",
+        Some("other"),
+    )
+    .await?;
+    api.until(SECRET, "infra", |secret| {
+        secret["metadata"]["labels"][MOVE].is_null()
+    })
+    .await?;
     // The machine remembers the credentials that it inherited.
     for (kind, name) in [(KV_CLUSTER, "c"), (KV_MACHINE, "m")] {
         api.delete(kind, name).await?;
@@ -65,9 +83,18 @@ async fn vms_come_and_go_in_the_infra_cluster() -> Result<()> {
 async fn unsafe_credentials_are_refused_until_mended() -> Result<()> {
     let (api, (_, kubeconfig)) = (namespace().await?, infra_namespace(unattended().await?).await?);
     let file = json!({ "users": [{ "name": "lab", "user": { "tokenFile": "/run/lab/absent" } }] });
-    api.create_secret("infra", "kubeconfig", merged(kubeconfig.parse()?, file).to_string()).await?;
+    api.create_secret(
+        "infra",
+        "kubeconfig",
+        merged(kubeconfig.parse()?, file).to_string(),
+    )
+    .await?;
     cluster(&api, using("")).await?;
-    assert_explains(&api.until_reason(KV_CLUSTER, "c", "InvalidInfraCredentials").await?, "`tokenFile`");
+    assert_explains(
+        &api.until_reason(KV_CLUSTER, "c", "InvalidInfraCredentials")
+            .await?,
+        "`tokenFile`",
+    );
     set_kubeconfig(&api, &kubeconfig).await?;
     api.until_reason(KV_CLUSTER, "c", "Ready").await.map(drop)
 }
@@ -78,10 +105,17 @@ async fn another_namespaces_secret_needs_an_invitation() -> Result<()> {
     let (infra, kubeconfig) = infra_namespace(unattended().await?).await?;
     holder.create_secret("infra", "kubeconfig", kubeconfig).await?;
     cluster(&api, using(&holder.namespace)).await?;
-    assert_explains(&api.until_reason(KV_CLUSTER, "c", "NamespaceNotAllowed").await?, INVITED);
+    assert_explains(
+        &api.until_reason(KV_CLUSTER, "c", "NamespaceNotAllowed").await?,
+        INVITED,
+    );
     assert_eq!(infra.find(SERVICE, "c-lb").await?, None);
     holder
-        .patch(SECRET, "infra", json!({ "metadata": { "annotations": { INVITED: api.namespace } } }))
+        .patch(
+            SECRET,
+            "infra",
+            json!({ "metadata": { "annotations": { INVITED: api.namespace } } }),
+        )
         .await?;
     api.until_reason(KV_CLUSTER, "c", "Ready").await?;
 
@@ -89,7 +123,11 @@ async fn another_namespaces_secret_needs_an_invitation() -> Result<()> {
     api.delete(KV_CLUSTER, "c").await?;
     api.until_gone(KV_CLUSTER, "c").await?;
     ready_cluster(&holder, using("")).await?;
-    let held = holder.until(SECRET, "infra", |secret| secret["metadata"]["finalizers"].is_array()).await?;
+    let held = holder
+        .until(SECRET, "infra", |secret| {
+            secret["metadata"]["finalizers"].is_array()
+        })
+        .await?;
     assert!(held["metadata"]["labels"][MOVE].is_null());
     Ok(())
 }
@@ -102,11 +140,16 @@ async fn repointed_credentials_lose_no_vm() -> Result<()> {
 
     let wrong = management().await?;
     wrong.namespace(&infra.namespace).await?;
-    wrong.apply_kustomization("config/infra", &infra.namespace).await?;
+    wrong
+        .apply_kustomization("config/infra", &infra.namespace)
+        .await?;
     set_kubeconfig(&api, &wrong.kubeconfig_of(&infra.namespace, "capkv-infra").await?).await?;
     api.until_reason(KV_MACHINE, "m", "InfraClusterChanged").await?;
     api.delete(KV_MACHINE, "m").await?;
-    assert_eq!(condition(&poke(&api, "m").await?, "Ready")["reason"], "InfraClusterChanged");
+    assert_eq!(
+        condition(&poke(&api, "m").await?, "Ready")["reason"],
+        "InfraClusterChanged"
+    );
 
     set_kubeconfig(&api, &kubeconfig).await?;
     api.until_gone(KV_MACHINE, "m").await?;
@@ -117,9 +160,16 @@ async fn repointed_credentials_lose_no_vm() -> Result<()> {
 async fn credentials_that_cannot_watch_are_polled() -> Result<()> {
     let layout = Layout::apart().await?;
     let Layout { api, infra, .. } = &layout;
-    let resources = ["virtualmachines", "virtualmachineinstances", "secrets", "services"];
+    let resources = [
+        "virtualmachines",
+        "virtualmachineinstances",
+        "secrets",
+        "services",
+    ];
     let rule = json!({ "apiGroups": ["", "kubevirt.io"], "resources": resources, "verbs": ["get", "create", "patch", "delete"] });
-    infra.patch(ROLE, "capkv-infra", json!({ "rules": [rule] })).await?;
+    infra
+        .patch(ROLE, "capkv-infra", json!({ "rules": [rule] }))
+        .await?;
     layout.ready_cluster(json!({})).await?;
     api.create_secret("shared", "value", USER_DATA).await?;
     for name in ["a", "b"] {
@@ -130,7 +180,9 @@ async fn credentials_that_cannot_watch_are_polled() -> Result<()> {
     api.delete(KV_MACHINE, "a").await?;
     api.until_gone(KV_MACHINE, "a").await?;
     infra.get(SECRET, "shared-userdata").await?;
-    infra.patch(VM, "b", json!({ "spec": { "runStrategy": "Halted" } })).await?;
+    infra
+        .patch(VM, "b", json!({ "spec": { "runStrategy": "Halted" } }))
+        .await?;
     api.until_reason(KV_MACHINE, "b", "VMNotReady").await?;
     api.delete(KV_MACHINE, "b").await?;
     api.delete(KV_CLUSTER, "c").await?;
@@ -143,8 +195,13 @@ async fn a_dead_infra_cluster_delays_no_other() -> Result<()> {
     dead.ready_cluster(json!({})).await?;
     let silent = std::net::TcpListener::bind((GATEWAY, next_port()))?;
     let through = silent.local_addr()?.to_string();
-    set_kubeconfig(&dead.api, &dead.infra_plane.kubeconfig_text("x", &dead.infra.namespace, Some(&through)))
-        .await?;
+    set_kubeconfig(
+        &dead.api,
+        &dead
+            .infra_plane
+            .kubeconfig_text("x", &dead.infra.namespace, Some(&through)),
+    )
+    .await?;
     // More machines than there are workers.
     for index in 0..12 {
         machine(&dead.api, &format!("m{index}"), json!({})).await?;
@@ -156,12 +213,20 @@ async fn a_dead_infra_cluster_delays_no_other() -> Result<()> {
         "it was waited for"
     );
     drop(silent);
-    dead.api.until_reason(KV_MACHINE, "m0", "InfraClusterUnreachable").await.map(drop)
+    dead.api
+        .until_reason(KV_MACHINE, "m0", "InfraClusterUnreachable")
+        .await
+        .map(drop)
 }
 
 async fn the_clusters_namespace_holds_everything() -> Result<()> {
     let layout = Layout::apart().await?;
-    let Layout { api, infra, infra_plane, .. } = &layout;
+    let Layout {
+        api,
+        infra,
+        infra_plane,
+        ..
+    } = &layout;
     set_kubeconfig(api, &infra_plane.kubeconfig_text(ADMIN_TOKEN, "default", None)).await?;
     let within = |namespace: &str| json!({ "metadata": { "namespace": namespace } });
     layout
@@ -171,8 +236,17 @@ async fn the_clusters_namespace_holds_everything() -> Result<()> {
     for (kind, name) in [(VM, "m"), (SECRET, "m-userdata"), (SERVICE, "c-lb")] {
         infra.get(kind, name).await?;
     }
-    machine(api, "astray", json!({ "spec": { "virtualMachineTemplate": within("default") } })).await?;
-    assert_explains(&api.until_reason(KV_MACHINE, "astray", "NamespaceConflict").await?, &infra.namespace);
+    machine(
+        api,
+        "astray",
+        json!({ "spec": { "virtualMachineTemplate": within("default") } }),
+    )
+    .await?;
+    assert_explains(
+        &api.until_reason(KV_MACHINE, "astray", "NamespaceConflict")
+            .await?,
+        &infra.namespace,
+    );
     assert_eq!(infra.within("default").find(VM, "astray").await?, None);
     Ok(())
 }
@@ -187,16 +261,30 @@ async fn namesakes_cannot_share_an_infra_namespace() -> Result<()> {
     let made = first.infra.identities(&[VM, SECRET, SERVICE]).await?;
 
     second.cluster(json!({})).await?;
-    second.api.until_reason(KV_CLUSTER, "c", "ServiceNameConflict").await?;
+    second
+        .api
+        .until_reason(KV_CLUSTER, "c", "ServiceNameConflict")
+        .await?;
     // With no Service of its own it gets further, but its VMs would match the first one's selector.
-    second.api.patch(KV_CLUSTER, "c", crate::provider::cluster::service_template(json!({}), "None")).await?;
+    second
+        .api
+        .patch(
+            KV_CLUSTER,
+            "c",
+            crate::provider::cluster::service_template(json!({}), "None"),
+        )
+        .await?;
     second.api.until_reason(KV_CLUSTER, "c", "Ready").await?;
     reach(&second.api, "infrastructureProvisioned").await?;
     for (name, reason) in [("m", "VMNameConflict"), ("n", "ClusterNameConflict")] {
         machine(&second.api, name, json!({})).await?;
         second.api.until_reason(KV_MACHINE, name, reason).await?;
     }
-    second.api.within("").delete(NAMESPACE, &second.api.namespace).await?;
+    second
+        .api
+        .within("")
+        .delete(NAMESPACE, &second.api.namespace)
+        .await?;
     second.api.until_none(&[KV_MACHINE, KV_CLUSTER], "").await?;
     assert_eq!(first.infra.identities(&[VM, SECRET, SERVICE]).await?, made);
     Ok(())
@@ -206,9 +294,18 @@ async fn of_two_namesakes_that_start_together_one_wins() -> Result<()> {
     let first = Layout::apart().await?;
     let both = [first.neighbour().await?, first];
     for (index, layout) in both.iter().enumerate() {
-        layout.cluster(crate::provider::cluster::service_template(json!({}), "None")).await?;
+        layout
+            .cluster(crate::provider::cluster::service_template(json!({}), "None"))
+            .await?;
         machine(&layout.api, &format!("m{index}"), json!({})).await?;
-        layout.api.until_reason(KV_MACHINE, &format!("m{index}"), "WaitingForClusterInfrastructure").await?;
+        layout
+            .api
+            .until_reason(
+                KV_MACHINE,
+                &format!("m{index}"),
+                "WaitingForClusterInfrastructure",
+            )
+            .await?;
     }
     tokio::try_join!(
         reach(&both[0].api, "infrastructureProvisioned"),
@@ -219,7 +316,12 @@ async fn of_two_namesakes_that_start_together_one_wins() -> Result<()> {
         let is_decided = |object: &Value| {
             is_ready(object) || condition(object, "Ready")["reason"] == "ClusterNameConflict"
         };
-        if is_ready(&layout.api.until(KV_MACHINE, &format!("m{index}"), is_decided).await?) {
+        if is_ready(
+            &layout
+                .api
+                .until(KV_MACHINE, &format!("m{index}"), is_decided)
+                .await?,
+        ) {
             winners.push(&layout.api);
         }
     }
@@ -234,7 +336,10 @@ async fn a_broken_secret_says_what_is_wrong() -> Result<()> {
     ready_machine(api, "m").await?;
     let good = api.get(SECRET, "infra").await?["data"]["kubeconfig"].take();
     for (data, cause) in [
-        (json!({ "kubeconfig": null, "value": good }), "has no key kubeconfig"),
+        (
+            json!({ "kubeconfig": null, "value": good }),
+            "has no key kubeconfig",
+        ),
         (
             json!({ "kubeconfig": encode(layout.infra_plane.kubeconfig_text("hush\n", "default", None)) }),
             "line break",
@@ -243,10 +348,13 @@ async fn a_broken_secret_says_what_is_wrong() -> Result<()> {
         (json!({ "kubeconfig": encode(b"hush\xff") }), "cannot be used"),
     ] {
         api.patch(SECRET, "infra", json!({ "data": data })).await?;
-        let machine = api.until_reason(KV_MACHINE, "m", "InvalidInfraCredentials").await?;
+        let machine = api
+            .until_reason(KV_MACHINE, "m", "InvalidInfraCredentials")
+            .await?;
         assert_explains(&machine, cause);
         assert!(!machine.to_string().contains("hush"));
-        api.patch(SECRET, "infra", json!({ "data": { "kubeconfig": good } })).await?;
+        api.patch(SECRET, "infra", json!({ "data": { "kubeconfig": good } }))
+            .await?;
         api.until_reason(KV_MACHINE, "m", "Ready").await?;
     }
     assert!(remediation_request(&api.get(MACHINE, "m").await?).is_null());
@@ -255,12 +363,19 @@ async fn a_broken_secret_says_what_is_wrong() -> Result<()> {
 
 async fn a_secret_outside_the_watched_namespace_is_reloaded() -> Result<()> {
     let plane = unattended().await?;
-    let (api, holder) = (plane.namespace(&unique("test")).await?, plane.namespace(&unique("test")).await?);
-    let _provider =
-        provider(plane, &format!("--namespace={} --allow-cross-namespace", api.namespace)).await?;
+    let (api, holder) = (
+        plane.namespace(&unique("test")).await?,
+        plane.namespace(&unique("test")).await?,
+    );
+    let _provider = provider(
+        plane,
+        &format!("--namespace={} --allow-cross-namespace", api.namespace),
+    )
+    .await?;
     holder.create_secret("infra", "kubeconfig", "broken").await?;
     cluster(&api, using(&holder.namespace)).await?;
-    api.until_reason(KV_CLUSTER, "c", "InvalidInfraCredentials").await?;
+    api.until_reason(KV_CLUSTER, "c", "InvalidInfraCredentials")
+        .await?;
     set_kubeconfig(&holder, &infra_namespace(plane).await?.1).await?;
     api.until_reason(KV_CLUSTER, "c", "Ready").await.map(drop)
 }

@@ -20,9 +20,13 @@ in_both_layouts![
 
 async fn remediate(api: &Api, spec: Value) -> Result<()> {
     let owner = owned_by(&api.get(MACHINE, "m").await?);
-    api.create(KV_REMEDIATION, "m", json!({ "metadata": { "ownerReferences": owner }, "spec": spec }))
-        .await
-        .map(drop)
+    api.create(
+        KV_REMEDIATION,
+        "m",
+        json!({ "metadata": { "ownerReferences": owner }, "spec": spec }),
+    )
+    .await
+    .map(drop)
 }
 
 async fn a_terminal_label_asks_for_remediation_while_it_is_there(layout: Layout) -> Result<()> {
@@ -32,13 +36,19 @@ async fn a_terminal_label_asks_for_remediation_while_it_is_there(layout: Layout)
     let label = |value: Option<&str>| json!({ "metadata": { "labels": { "capk.cluster.x-k8s.io/vm-is-terminal": value } } });
     for kind in [VM, VMI] {
         infra.patch(kind, "m", label(Some("bad-disk"))).await?;
-        assert_explains(&api.until_reason(KV_MACHINE, "m", "VMTerminal").await?, "bad-disk");
-        api.until(MACHINE, "m", |machine| remediation_request(machine).is_string()).await?;
+        assert_explains(
+            &api.until_reason(KV_MACHINE, "m", "VMTerminal").await?,
+            "bad-disk",
+        );
+        api.until(MACHINE, "m", |machine| remediation_request(machine).is_string())
+            .await?;
         infra.patch(kind, "m", label(None)).await?;
         api.until_reason(KV_MACHINE, "m", "Ready").await?;
-        api.until(MACHINE, "m", |machine| remediation_request(machine).is_null()).await?;
+        api.until(MACHINE, "m", |machine| remediation_request(machine).is_null())
+            .await?;
     }
-    api.annotate(MACHINE, "m", "cluster.x-k8s.io/remediate-machine", Some("")).await?;
+    api.annotate(MACHINE, "m", "cluster.x-k8s.io/remediate-machine", Some(""))
+        .await?;
     poke(api, "m").await?;
     assert_eq!(remediation_request(&api.get(MACHINE, "m").await?), "");
     Ok(())
@@ -51,7 +61,9 @@ async fn a_vm_that_ran_once_and_ended_is_dead(layout: Layout) -> Result<()> {
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     steer::end_guest(infra, "m", Ending::Crash).await?;
     api.until_reason(KV_MACHINE, "m", "VMTerminal").await?;
-    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string()).await.map(drop)
+    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string())
+        .await
+        .map(drop)
 }
 
 async fn an_import_shows_its_progress_and_is_waited_for(layout: Layout) -> Result<()> {
@@ -68,8 +80,16 @@ async fn an_import_shows_its_progress_and_is_waited_for(layout: Layout) -> Resul
             "DVImagePullFailed",
             "no such image",
         ),
-        (json!({ "phase": "ImportInProgress", "conditions": stuck("Error") }), "DVFailed", "no such image"),
-        (json!({ "progress": "41.5%", "conditions": null }), "DVNotReady", "ImportInProgress, 41.5%"),
+        (
+            json!({ "phase": "ImportInProgress", "conditions": stuck("Error") }),
+            "DVFailed",
+            "no such image",
+        ),
+        (
+            json!({ "progress": "41.5%", "conditions": null }),
+            "DVNotReady",
+            "ImportInProgress, 41.5%",
+        ),
         (json!({ "phase": "Succeeded" }), "Ready", ""),
     ] {
         infra.patch_status(DATA_VOLUME, "m-root", status).await?;
@@ -88,13 +108,25 @@ async fn a_sick_vm_is_restarted_twice_and_then_handed_back(layout: Layout) -> Re
     remediate(api, json!({ "retryLimit": 2, "timeoutSeconds": 3600 })).await?;
     for count in [1, 2] {
         vmi = until_restarted(infra, &vmi).await?;
-        api.until(KV_REMEDIATION, "m", |remediation| remediation["status"]["retryCount"] == count).await?;
+        api.until(KV_REMEDIATION, "m", |remediation| {
+            remediation["status"]["retryCount"] == count
+        })
+        .await?;
         assert!(condition(&api.get(MACHINE, "m").await?, "OwnerRemediated").is_null());
-        api.patch_status(KV_REMEDIATION, "m", json!({ "lastRemediated": "2026-01-01T00:00:00Z" })).await?;
+        api.patch_status(
+            KV_REMEDIATION,
+            "m",
+            json!({ "lastRemediated": "2026-01-01T00:00:00Z" }),
+        )
+        .await?;
     }
-    api.until_condition(MACHINE, "m", "OwnerRemediated", "WaitingForRemediation").await?;
+    api.until_condition(MACHINE, "m", "OwnerRemediated", "WaitingForRemediation")
+        .await?;
     api.until_reason(KV_REMEDIATION, "m", "HandedBack").await?;
-    assert_eq!((infra.identities(&[VM]).await?, uid(&infra.get(VMI, "m").await?)), (vm, uid(&vmi)));
+    assert_eq!(
+        (infra.identities(&[VM]).await?, uid(&infra.get(VMI, "m").await?)),
+        (vm, uid(&vmi))
+    );
     Ok(())
 }
 
@@ -105,7 +137,10 @@ async fn a_container_disk_is_handed_back_unrestarted(layout: Layout) -> Result<(
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     let before = infra.identities(&[VMI]).await?;
     remediate(api, json!({})).await?;
-    assert_explains(&api.until_reason(KV_REMEDIATION, "m", "HandedBack").await?, "wipe");
+    assert_explains(
+        &api.until_reason(KV_REMEDIATION, "m", "HandedBack").await?,
+        "wipe",
+    );
     assert_eq!(infra.identities(&[VMI]).await?, before);
     Ok(())
 }

@@ -22,13 +22,21 @@ const EVACUATED: &str = "HostEvacuated";
 
 /// Returns its VMI.
 async fn migratable_machine(layout: &Layout, name: &str) -> Result<Value> {
-    machine(&layout.api, name, merged(with_vm(vm_specs::masquerade()), with_disk(None))).await?;
+    machine(
+        &layout.api,
+        name,
+        merged(with_vm(vm_specs::masquerade()), with_disk(None)),
+    )
+    .await?;
     layout.api.until_reason(KV_MACHINE, name, "Ready").await?;
     layout.infra.get(VMI, name).await
 }
 
 async fn until_migrated(layout: &Layout, vmi: &Value) -> Result<()> {
-    let moved = layout.infra.until(VMI, name(vmi), |vmi| vmi["status"]["nodeName"] == SPARE_HOST).await?;
+    let moved = layout
+        .infra
+        .until(VMI, name(vmi), |vmi| vmi["status"]["nodeName"] == SPARE_HOST)
+        .await?;
     assert_eq!(uid(&moved), uid(vmi));
     let is_settled = |machine: &Value| {
         let annotations = machine["metadata"]["annotations"].to_string();
@@ -41,18 +49,30 @@ async fn until_migrated(layout: &Layout, vmi: &Value) -> Result<()> {
 
 async fn time_in_the_queue_is_reported_and_costs_no_migration() -> Result<()> {
     let layout = Layout::together().await?;
-    let Layout { api, infra, infra_plane, .. } = &layout;
-    layout.ready_cluster(json!({ "spec": { "evacuation": { "migrationTimeoutSeconds": 15 } } })).await?;
+    let Layout {
+        api,
+        infra,
+        infra_plane,
+        ..
+    } = &layout;
+    layout
+        .ready_cluster(json!({ "spec": { "evacuation": { "migrationTimeoutSeconds": 15 } } }))
+        .await?;
     for ahead in ["a", "b"] {
         migratable_machine(&layout, ahead).await?;
         hold_migration(infra, ahead).await?;
     }
-    let queued = [migratable_machine(&layout, "c").await?, migratable_machine(&layout, "d").await?];
+    let queued = [
+        migratable_machine(&layout, "c").await?,
+        migratable_machine(&layout, "d").await?,
+    ];
     for vmi in &queued {
         launcher::drain(infra_plane, vmi).await?;
     }
     for vmi in &queued {
-        let message = api.until_condition(KV_MACHINE, name(vmi), EVACUATED, "MigrationNotStarted").await?;
+        let message = api
+            .until_condition(KV_MACHINE, name(vmi), EVACUATED, "MigrationNotStarted")
+            .await?;
         assert!(message.contains("queue for over 15 seconds"), "{message}");
     }
 
@@ -63,19 +83,35 @@ async fn time_in_the_queue_is_reported_and_costs_no_migration() -> Result<()> {
         until_migrated(&layout, vmi).await?;
     }
     assert_eq!(infra.list(MIGRATION, "").await?.len(), 4);
-    assert!(api.list(EVENT, "").await?.iter().all(|event| event["reason"] != "MigrationTimedOut"));
+    assert!(
+        api.list(EVENT, "")
+            .await?
+            .iter()
+            .all(|event| event["reason"] != "MigrationTimedOut")
+    );
     Ok(())
 }
 
 async fn a_quota_that_refuses_a_migration_is_named() -> Result<()> {
     let layout = Layout::together().await?;
-    let Layout { api, infra, infra_plane, .. } = &layout;
+    let Layout {
+        api,
+        infra,
+        infra_plane,
+        ..
+    } = &layout;
     layout.ready_cluster(json!({})).await?;
     let vmi = migratable_machine(&layout, "m").await?;
-    infra.create(QUOTA, "pods", json!({ "spec": { "hard": { "pods": "1" } } })).await?;
-    infra.until(QUOTA, "pods", |quota| quota["status"]["used"]["pods"] == "1").await?;
+    infra
+        .create(QUOTA, "pods", json!({ "spec": { "hard": { "pods": "1" } } }))
+        .await?;
+    infra
+        .until(QUOTA, "pods", |quota| quota["status"]["used"]["pods"] == "1")
+        .await?;
     launcher::drain(infra_plane, &vmi).await?;
-    let message = api.until_condition(KV_MACHINE, "m", EVACUATED, "MigrationOverQuota").await?;
+    let message = api
+        .until_condition(KV_MACHINE, "m", EVACUATED, "MigrationOverQuota")
+        .await?;
     assert!(message.contains("ResourceQuota"), "{message}");
     infra.delete(QUOTA, "pods").await?;
     until_migrated(&layout, &vmi).await
@@ -91,14 +127,21 @@ async fn a_machine_stays_ready_while_the_old_pod_ends() -> Result<()> {
 
 async fn stays_ready(hold: Migration, reason: &str) -> Result<()> {
     let layout = Layout::together().await?;
-    let Layout { api, infra, infra_plane, .. } = &layout;
+    let Layout {
+        api,
+        infra,
+        infra_plane,
+        ..
+    } = &layout;
     layout.ready_cluster(json!({})).await?;
     let vmi = migratable_machine(&layout, "m").await?;
     let since = |machine: &Value| condition(machine, "Ready")["lastTransitionTime"].clone();
     let before = api.get(KV_MACHINE, "m").await?;
     steer::migrations(infra, "m", hold).await?;
     launcher::drain(infra_plane, &vmi).await?;
-    infra.until(VMI, "m", |vmi| condition(vmi, "Ready")["reason"] == reason).await?;
+    infra
+        .until(VMI, "m", |vmi| condition(vmi, "Ready")["reason"] == reason)
+        .await?;
     assert!(is_ready(&poke(api, "m").await?));
     finish_migration(infra, "m").await?;
     until_migrated(&layout, &vmi).await?;

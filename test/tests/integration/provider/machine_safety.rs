@@ -38,7 +38,13 @@ async fn deletion_holds_until_the_vm_is_gone(layout: Layout) -> Result<()> {
     infra.get(SECRET, "m-userdata").await?;
     hold(infra, VMI, "m", false).await?;
     api.until_gone(KV_MACHINE, "m").await?;
-    assert_eq!((infra.find(VM, "m").await?, infra.find(SECRET, "m-userdata").await?), (None, None));
+    assert_eq!(
+        (
+            infra.find(VM, "m").await?,
+            infra.find(SECRET, "m-userdata").await?
+        ),
+        (None, None)
+    );
     Ok(())
 }
 
@@ -52,7 +58,11 @@ async fn deletion_needs_neither_owner_nor_cluster(layout: Layout) -> Result<()> 
     api.delete(MACHINE, "m").await?;
     api.until_gone(KV_MACHINE, "m").await?;
     for kind in [VM, VMI, SECRET, SERVICE] {
-        assert!(infra.list(kind, CLUSTER_NAME).await?.is_empty(), "a {} is left", kind.name);
+        assert!(
+            infra.list(kind, CLUSTER_NAME).await?.is_empty(),
+            "a {} is left",
+            kind.name
+        );
     }
     Ok(())
 }
@@ -82,7 +92,10 @@ async fn a_pause_holds_back_creation(layout: Layout) -> Result<()> {
     api.until(KV_MACHINE, "m", is_seen_paused).await?;
     assert_eq!(infra.find(VM, "m").await?, None);
     api.patch(KV_MACHINE, "m", annotated(None)).await?;
-    assert_eq!(condition(&api.until_reason(KV_MACHINE, "m", "Ready").await?, "Paused")["status"], "False");
+    assert_eq!(
+        condition(&api.until_reason(KV_MACHINE, "m", "Ready").await?, "Paused")["status"],
+        "False"
+    );
     Ok(())
 }
 
@@ -91,7 +104,11 @@ async fn every_kind_of_pause_holds_back_deletion() -> Result<()> {
     for (kind, name, pause) in [
         (CLUSTER, "c", json!({ "spec": { "paused": true } })),
         (KV_MACHINE, "m", annotated("cluster.x-k8s.io/paused")),
-        (KV_MACHINE, "m", annotated("clusterctl.cluster.x-k8s.io/delete-for-move")),
+        (
+            KV_MACHINE,
+            "m",
+            annotated("clusterctl.cluster.x-k8s.io/delete-for-move"),
+        ),
     ] {
         let api = namespace().await?;
         ready_cluster(&api, json!({})).await?;
@@ -112,8 +129,13 @@ async fn a_foreign_vm_is_named_and_left() -> Result<()> {
     for labels in [json!({}), namesake] {
         let api = namespace().await?;
         ready_cluster(&api, json!({})).await?;
-        let foreign =
-            api.create(VM, "m", json!({ "metadata": { "labels": labels }, "spec": vm_spec() })).await?;
+        let foreign = api
+            .create(
+                VM,
+                "m",
+                json!({ "metadata": { "labels": labels }, "spec": vm_spec() }),
+            )
+            .await?;
         machine(&api, "m", json!({})).await?;
         assert_explains(
             &api.until_reason(KV_MACHINE, "m", "VMNameConflict").await?,
@@ -133,7 +155,10 @@ async fn a_foreign_secret_is_named_and_left(layout: Layout) -> Result<()> {
     layout.ready_cluster(json!({})).await?;
     let foreign = infra.create_secret("m-userdata", "userdata", "theirs").await?;
     machine(api, "m", json!({})).await?;
-    assert_explains(&api.until_reason(KV_MACHINE, "m", "UserDataNameConflict").await?, "m-userdata");
+    assert_explains(
+        &api.until_reason(KV_MACHINE, "m", "UserDataNameConflict").await?,
+        "m-userdata",
+    );
     assert_eq!(infra.find(VM, "m").await?, None);
     api.delete(KV_MACHINE, "m").await?;
     api.until_gone(KV_MACHINE, "m").await?;
@@ -147,7 +172,8 @@ async fn a_lost_vm_is_not_made_again(layout: Layout) -> Result<()> {
     ready_machine(api, "m").await?;
     infra.delete(VM, "m").await?;
     api.until_reason(KV_MACHINE, "m", "VMNotFound").await?;
-    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string()).await?;
+    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string())
+        .await?;
     poke(api, "m").await?;
     assert_eq!(infra.find(VM, "m").await?, None);
     Ok(())
@@ -163,7 +189,13 @@ async fn another_namespace_is_refused() -> Result<()> {
         &api.until_reason(KV_MACHINE, "m", "NamespaceNotAllowed").await?,
         "--allow-cross-namespace",
     );
-    assert_eq!((other.find(VM, "m").await?, other.find(SECRET, "m-userdata").await?), (None, None));
+    assert_eq!(
+        (
+            other.find(VM, "m").await?,
+            other.find(SECRET, "m-userdata").await?
+        ),
+        (None, None)
+    );
     Ok(())
 }
 
@@ -182,7 +214,9 @@ async fn a_creation_that_arrives_late_is_undone(layout: Layout) -> Result<()> {
     }
     let for_a_namesake =
         json!({ "metadata": { "annotations": { "capk.cluster.x-k8s.io/made-for": "another" } } });
-    infra.create(VM, "anothers", merged(requests[0].take(), for_a_namesake)).await?;
+    infra
+        .create(VM, "anothers", merged(requests[0].take(), for_a_namesake))
+        .await?;
     infra.create(VM, "late", requests[1].take()).await?;
     infra.until_gone(VM, "late").await?;
     assert!(!is_deleting(&infra.get(VM, "anothers").await?));
@@ -196,14 +230,19 @@ async fn a_new_leader_waits_for_what_the_old_one_may_have_sent() -> Result<()> {
     let old = provider(plane, &arguments).await?;
     ready_cluster(&api, json!({})).await?;
     machine_with(&api, "m", json!({ "dataSecretName": "m" }), json!({})).await?;
-    api.until_reason(KV_MACHINE, "m", "WaitingForBootstrapData").await?;
+    api.until_reason(KV_MACHINE, "m", "WaitingForBootstrapData")
+        .await?;
     drop(old);
 
     api.delete(KV_MACHINE, "m").await?;
     let _new = provider(plane, &arguments).await?;
-    assert_explains(&api.until_reason(KV_MACHINE, "m", "Deleting").await?, "on its way");
+    assert_explains(
+        &api.until_reason(KV_MACHINE, "m", "Deleting").await?,
+        "on its way",
+    );
     let labels = json!({ CLUSTER_NAME: "c", "capk.cluster.x-k8s.io/cluster-namespace": api.namespace });
-    api.create(SECRET, "m-userdata", json!({ "metadata": { "labels": labels } })).await?;
+    api.create(SECRET, "m-userdata", json!({ "metadata": { "labels": labels } }))
+        .await?;
     api.until_gone(KV_MACHINE, "m").await?;
     assert_eq!(api.find(SECRET, "m-userdata").await?, None);
     Ok(())
@@ -221,7 +260,8 @@ async fn only_a_new_machine_that_vanishes_takes_its_vm_along() -> Result<()> {
 
     provider.signal(Signal::STOP)?;
     for name in ["grown", "new"] {
-        api.patch(KV_MACHINE, name, json!({ "metadata": { "finalizers": null } })).await?;
+        api.patch(KV_MACHINE, name, json!({ "metadata": { "finalizers": null } }))
+            .await?;
         api.delete(KV_MACHINE, name).await?;
     }
     provider.signal(Signal::CONT)?;

@@ -22,7 +22,15 @@ capkv_lab::tests![
 in_both_layouts![the_only_member_stays_unless_the_operator_says_so];
 
 async fn keep_addresses(drill: &Drill<'_>) -> Result<()> {
-    drill.api.patch(KV_CLUSTER, "c", json!({ "spec": { "networkKeepsAddresses": true } })).await.map(drop)
+    drill
+        .api
+        .patch(
+            KV_CLUSTER,
+            "c",
+            json!({ "spec": { "networkKeepsAddresses": true } }),
+        )
+        .await
+        .map(drop)
 }
 
 fn migratable_with_passt() -> Value {
@@ -41,12 +49,19 @@ async fn the_only_member_stays_unless_the_operator_says_so(layout: Layout) -> Re
     for disk in [RWO, None] {
         let [vmi] = drill.members(with_disk(disk)).await?;
         drill.evict(&vmi).await?;
-        drill.until_told(&vmi, "EvacuationBlocked", "kubectl patch").await?;
+        drill
+            .until_told(&vmi, "EvacuationBlocked", "kubectl patch")
+            .await?;
         drill.until_told(&vmi, "EvacuationBlocked", OVERRIDE).await?;
         drill.assert_running(&vmi).await?;
         assert!(!drill.is_cordoned(&vmi).await? && !drill.is_marked(&vmi).await?);
-        drill.api.annotate(KV_MACHINE, name(&vmi), OVERRIDE, Some("true")).await?;
-        drill.until_serving(&[&until_restarted(drill.infra, &vmi).await?]).await?;
+        drill
+            .api
+            .annotate(KV_MACHINE, name(&vmi), OVERRIDE, Some("true"))
+            .await?;
+        drill
+            .until_serving(&[&until_restarted(drill.infra, &vmi).await?])
+            .await?;
         drill.remove(&vmi).await?;
     }
     Ok(())
@@ -62,8 +77,12 @@ async fn members_are_replaced_one_at_a_time_and_never_restarted() -> Result<()> 
         drill.evict(&first).await?;
         drill.until_marked(&first).await?;
         drill.evict(&second).await?;
-        drill.until_told(&second, "EvacuationQueued", name(&first)).await?;
-        drill.until_told(&first, "WaitingForReplacement", "kubectl delete machine").await?;
+        drill
+            .until_told(&second, "EvacuationQueued", name(&first))
+            .await?;
+        drill
+            .until_told(&first, "WaitingForReplacement", "kubectl delete machine")
+            .await?;
         drill.assert_running(&first).await?;
 
         drill.remove(&first).await?;
@@ -76,7 +95,12 @@ async fn members_are_replaced_one_at_a_time_and_never_restarted() -> Result<()> 
 
         // Another member fails before the health check has acted.
         drill.set_answering(&next, false).await?;
-        drill.api.until(MACHINE, name(&second), |machine| remediation_request(machine).is_null()).await?;
+        drill
+            .api
+            .until(MACHINE, name(&second), |machine| {
+                remediation_request(machine).is_null()
+            })
+            .await?;
         drill.assert_running(&second).await?;
     }
     Ok(())
@@ -94,7 +118,9 @@ async fn members_that_keep_their_address_restart_in_turn_and_keep_the_quorum() -
     drill.until_serving(&[second, third]).await?;
     tokio::try_join!(drill.evict(second), drill.evict(third))?;
     for member in [second, third] {
-        drill.until_told(member, "EvacuationBlocked", "another is down").await?;
+        drill
+            .until_told(member, "EvacuationBlocked", "another is down")
+            .await?;
         drill.assert_running(member).await?;
     }
 
@@ -105,11 +131,15 @@ async fn members_that_keep_their_address_restart_in_turn_and_keep_the_quorum() -
     while !waiting.is_empty() {
         drill.until_settled(&back).await?;
         for member in &waiting {
-            drill.until_told(member, "EvacuationBlocked", "another is down").await?;
+            drill
+                .until_told(member, "EvacuationBlocked", "another is down")
+                .await?;
             drill.assert_running(member).await?;
         }
         drill.set_answering(&back, true).await?;
-        let restarts = waiting.iter().map(|member| Box::pin(until_restarted(drill.infra, member)));
+        let restarts = waiting
+            .iter()
+            .map(|member| Box::pin(until_restarted(drill.infra, member)));
         back = futures::future::select_ok(restarts).await?.0;
         waiting.retain(|member| name(member) != name(&back));
     }
@@ -120,7 +150,10 @@ async fn a_member_migrates_only_if_its_address_stays() -> Result<()> {
     let layout = Layout::together().await?;
     let drill = Drill::start(&layout).await?;
     let [first, second, _] = drill.members(migratable_with_passt()).await?;
-    drill.api.until_condition(KV_MACHINE, name(&first), "VMLiveMigratable", "VMLiveMigratable").await?;
+    drill
+        .api
+        .until_condition(KV_MACHINE, name(&first), "VMLiveMigratable", "VMLiveMigratable")
+        .await?;
     steer::migrations(drill.infra, name(&first), Migration::Hold).await?;
     drill.evict(&first).await?;
     drill.until_marked(&first).await?;
@@ -128,9 +161,16 @@ async fn a_member_migrates_only_if_its_address_stays() -> Result<()> {
 
     keep_addresses(&drill).await?;
     assert_eq!(drill.until_migration().await?["spec"]["vmiName"], name(&first));
-    drill.api.until(MACHINE, name(&first), |machine| remediation_request(machine).is_null()).await?;
+    drill
+        .api
+        .until(MACHINE, name(&first), |machine| {
+            remediation_request(machine).is_null()
+        })
+        .await?;
     drill.evict(&second).await?;
-    drill.until_told(&second, "EvacuationQueued", name(&first)).await?;
+    drill
+        .until_told(&second, "EvacuationQueued", name(&first))
+        .await?;
     assert_eq!(drill.infra.list(MIGRATION, "").await?.len(), 1);
     Ok(())
 }
@@ -146,14 +186,23 @@ async fn a_remediation_spares_the_address_and_the_quorum() -> Result<()> {
         drill.api.create(KV_REMEDIATION, name(vmi), remediation).await
     };
     remediate(&first).await?;
-    assert_explains(&drill.api.until_reason(KV_REMEDIATION, name(&first), "HandedBack").await?, "address");
+    assert_explains(
+        &drill
+            .api
+            .until_reason(KV_REMEDIATION, name(&first), "HandedBack")
+            .await?,
+        "address",
+    );
     drill.assert_running(&first).await?;
 
     keep_addresses(&drill).await?;
     drill.set_answering(&third, false).await?;
     drill.until_serving(&[&first, &second]).await?;
     remediate(&second).await?;
-    drill.api.until_reason(KV_REMEDIATION, name(&second), "WaitingForQuorum").await?;
+    drill
+        .api
+        .until_reason(KV_REMEDIATION, name(&second), "WaitingForQuorum")
+        .await?;
     drill.assert_running(&second).await?;
     drill.set_answering(&third, true).await?;
     until_restarted(drill.infra, &second).await.map(drop)
@@ -163,7 +212,9 @@ async fn status_foretells_a_drain() -> Result<()> {
     let (plane, layout) = (management().await?, Layout::together().await?);
     let drill = Drill::start(&layout).await?;
     let foretold = async |vmi: &Value| {
-        let report = run(plane, drill.api, "status --host host -o json").await?.json()?;
+        let report = run(plane, drill.api, "status --host host -o json")
+            .await?
+            .json()?;
         let forecast = items(&report["vms"])
             .iter()
             .find(|entry| text(&entry["vm"]).ends_with(&format!("/{}", name(vmi))));
@@ -177,12 +228,20 @@ async fn status_foretells_a_drain() -> Result<()> {
     };
     let expect = async |vmi: &Value, start: &str, words: &str| {
         let told = foretold(vmi).await?;
-        anyhow::ensure!(told.starts_with(start) && told.contains(words), "{told} is not {start} ... {words}");
+        anyhow::ensure!(
+            told.starts_with(start) && told.contains(words),
+            "{told} is not {start} ... {words}"
+        );
         Ok(())
     };
     expect(&drill.machine(with_disk(RWX)).await?, "true Migrated", "").await?;
     expect(&drill.machine(with_disk(RWO)).await?, "true Restarted", "drained").await?;
-    expect(&drill.bridged_machine(json!({})).await?, "true SwitchedOff", "evictionStrategy None").await?;
+    expect(
+        &drill.bridged_machine(json!({})).await?,
+        "true SwitchedOff",
+        "evictionStrategy None",
+    )
+    .await?;
     let worker = drill.bridged_machine(with_disk(None)).await?;
     expect(&worker, "true Restarted", "wiped").await?;
     drill.check_health(&worker).await?;
@@ -190,8 +249,13 @@ async fn status_foretells_a_drain() -> Result<()> {
 
     let [first] = drill.members(with_disk(None)).await?;
     expect(&first, "false Blocks", "only etcd member").await?;
-    run(plane, drill.api, "status --host host").await?.assert(0, "A drain would wait");
-    let others = [drill.booting_member(with_disk(None)).await?, drill.booting_member(with_disk(None)).await?];
+    run(plane, drill.api, "status --host host")
+        .await?
+        .assert(0, "A drain would wait");
+    let others = [
+        drill.booting_member(with_disk(None)).await?,
+        drill.booting_member(with_disk(None)).await?,
+    ];
     expect(&first, "false Blocks", "Another etcd member").await?;
     for other in &others {
         drill.join(other).await?;
@@ -200,6 +264,8 @@ async fn status_foretells_a_drain() -> Result<()> {
     expect(&first, "false Blocks", "no MachineHealthCheck").await?;
     drill.check_health(&first).await?;
     expect(&first, "true Replaced", "").await?;
-    run(plane, drill.api, "status --host elsewhere").await?.assert(0, "No machine's VM");
+    run(plane, drill.api, "status --host elsewhere")
+        .await?
+        .assert(0, "No machine's VM");
     Ok(())
 }

@@ -30,13 +30,20 @@ const MACHINE_LABEL: &str = "capk.cluster.x-k8s.io/kubevirt-machine-name";
 async fn until_selecting_all(drill: &Drill<'_>) -> Result<()> {
     drill
         .infra
-        .until(SERVICE, "c-lb", |service| service["spec"]["selector"][MACHINE_LABEL].is_null())
+        .until(SERVICE, "c-lb", |service| {
+            service["spec"]["selector"][MACHINE_LABEL].is_null()
+        })
         .await?;
-    drill.infra.until_none(&[SLICE], "endpointslice.kubernetes.io/managed-by=capkv-provider").await
+    drill
+        .infra
+        .until_none(&[SLICE], "endpointslice.kubernetes.io/managed-by=capkv-provider")
+        .await
 }
 
 async fn until_guarded(infra: &Api, vm: &str) -> Result<Value> {
-    infra.until(VM, vm, |vm| vm["spec"]["runStrategy"] == "Manual").await
+    infra
+        .until(VM, vm, |vm| vm["spec"]["runStrategy"] == "Manual")
+        .await
 }
 
 /// Takes the rules that `lacks` picks out of the infra credentials' role.
@@ -44,7 +51,11 @@ async fn narrow_role(layout: &Layout, lacks: fn(&Value) -> bool) -> Result<()> {
     let role = layout.infra.get(ROLE, "capkv-infra").await?;
     let kept: Vec<_> = items(&role["rules"]).iter().filter(|rule| !lacks(rule)).collect();
     assert!(kept.len() < items(&role["rules"]).len());
-    layout.infra.patch(ROLE, "capkv-infra", json!({ "rules": kept })).await.map(drop)
+    layout
+        .infra
+        .patch(ROLE, "capkv-infra", json!({ "rules": kept }))
+        .await
+        .map(drop)
 }
 
 async fn the_api_address_leads_only_to_members_that_answer(layout: Layout) -> Result<()> {
@@ -83,15 +94,28 @@ async fn a_crash_while_the_provider_is_down_founds_no_second_cluster() -> Result
     let api = plane.namespace(&unique("test")).await?;
     let arguments = format!("--namespace={}", api.namespace);
     let mut first_provider = provider(plane, &arguments).await?;
-    let layout = Layout { infra: api.clone(), api, infra_plane: plane, secret: Value::Null };
+    let layout = Layout {
+        infra: api.clone(),
+        api,
+        infra_plane: plane,
+        secret: Value::Null,
+    };
     let drill = Drill::start(&layout).await?;
     let [founder, second, third] = drill.members(with_disk(None)).await?;
     until_selecting_all(&drill).await?;
     first_provider.terminate().await?;
 
     drill.infra.delete(VMI, name(&founder)).await?;
-    drill.infra.until(VM, name(&founder), |vm| condition(vm, "Ready")["reason"] == "VMINotExists").await?;
-    assert_eq!(drill.infra.get(VM, name(&founder)).await?["spec"]["runStrategy"], "Manual");
+    drill
+        .infra
+        .until(VM, name(&founder), |vm| {
+            condition(vm, "Ready")["reason"] == "VMINotExists"
+        })
+        .await?;
+    assert_eq!(
+        drill.infra.get(VM, name(&founder)).await?["spec"]["runStrategy"],
+        "Manual"
+    );
     assert_eq!(drill.infra.find(VMI, name(&founder)).await?, None);
     drill.until_serving(&[&second, &third]).await?;
 
@@ -104,7 +128,10 @@ async fn a_crash_while_the_provider_is_down_founds_no_second_cluster() -> Result
 
     let _second_provider = provider(plane, &arguments).await?;
     assert_explains(
-        &drill.api.until_reason(KV_MACHINE, name(&founder), "DiskLost").await?,
+        &drill
+            .api
+            .until_reason(KV_MACHINE, name(&founder), "DiskLost")
+            .await?,
         "replaces its Machine",
     );
     drill.until_marked(&founder).await?;
@@ -114,10 +141,12 @@ async fn a_crash_while_the_provider_is_down_founds_no_second_cluster() -> Result
 async fn a_stored_member_is_guarded_with_no_restart(layout: Layout) -> Result<()> {
     let (Layout { api, infra, .. }, go) = (&layout, layout.go_provider());
     go.leave_cluster().await?;
-    api.patch(CLUSTER, "c", json!({ "spec": { "paused": true } })).await?;
+    api.patch(CLUSTER, "c", json!({ "spec": { "paused": true } }))
+        .await?;
     go.leave_member("m").await?;
     let made = infra.identities(&[VM, VMI]).await?;
-    api.patch(CLUSTER, "c", json!({ "spec": { "paused": false } })).await?;
+    api.patch(CLUSTER, "c", json!({ "spec": { "paused": false } }))
+        .await?;
     assert!(until_guarded(infra, "m").await?["spec"]["running"].is_null());
     assert!(is_ready(&poke(api, "m").await?));
     assert_eq!(infra.identities(&[VM, VMI]).await?, made);
@@ -130,17 +159,34 @@ async fn the_loss_of_the_only_member_is_told_plainly() -> Result<()> {
     let drill = Drill::start(&layout).await?;
     let [only] = drill.members(with_disk(None)).await?;
     steer::end_guest(drill.infra, name(&only), Ending::Crash).await?;
-    assert_explains(&drill.api.until_reason(KV_MACHINE, name(&only), "DiskLost").await?, "data is gone");
+    assert_explains(
+        &drill
+            .api
+            .until_reason(KV_MACHINE, name(&only), "DiskLost")
+            .await?,
+        "data is gone",
+    );
     drill.until_serving(&[]).await?;
     assert!(!drill.is_marked(&only).await?);
     assert_eq!(uid(&drill.infra.get(VMI, name(&only)).await?), uid(&only));
 
     drill
         .api
-        .annotate(KV_MACHINE, name(&only), "capk.cluster.x-k8s.io/allow-data-loss", Some("true"))
+        .annotate(
+            KV_MACHINE,
+            name(&only),
+            "capk.cluster.x-k8s.io/allow-data-loss",
+            Some("true"),
+        )
         .await?;
-    drill.until_serving(&[&until_restarted(drill.infra, &only).await?]).await?;
-    drill.api.until_reason(KV_MACHINE, name(&only), "Ready").await.map(drop)
+    drill
+        .until_serving(&[&until_restarted(drill.infra, &only).await?])
+        .await?;
+    drill
+        .api
+        .until_reason(KV_MACHINE, name(&only), "Ready")
+        .await
+        .map(drop)
 }
 
 async fn a_member_at_a_new_address_is_replaced() -> Result<()> {
@@ -152,7 +198,10 @@ async fn a_member_at_a_new_address_is_replaced() -> Result<()> {
     steer::end_guest(drill.infra, name(&first), Ending::Crash).await?;
     let back = until_restarted(drill.infra, &first).await?;
     assert_explains(
-        &drill.api.until_reason(KV_MACHINE, name(&first), "AddressChanged").await?,
+        &drill
+            .api
+            .until_reason(KV_MACHINE, name(&first), "AddressChanged")
+            .await?,
         "disk is kept",
     );
     assert!(!drill.is_marked(&first).await?);
@@ -162,7 +211,12 @@ async fn a_member_at_a_new_address_is_replaced() -> Result<()> {
 
     // Some distributions cope with a new address.
     drill.set_answering(&back, true).await?;
-    drill.api.until(MACHINE, name(&first), |machine| remediation_request(machine).is_null()).await?;
+    drill
+        .api
+        .until(MACHINE, name(&first), |machine| {
+            remediation_request(machine).is_null()
+        })
+        .await?;
     drill
         .api
         .until(KV_MACHINE, name(&first), |machine| {
@@ -180,13 +234,20 @@ async fn without_the_right_to_patch_vms_a_blank_member_is_still_kept_out() -> Re
     .await?;
     let drill = Drill::start(&layout).await?;
     let [founder, second, third] = drill.members(with_disk(None)).await?;
-    let warning =
-        drill.api.until_condition(KV_MACHINE, name(&founder), "MemberSafe", "RestartNotPrevented").await?;
+    let warning = drill
+        .api
+        .until_condition(KV_MACHINE, name(&founder), "MemberSafe", "RestartNotPrevented")
+        .await?;
     assert!(warning.contains("patch virtualmachines"), "{warning}");
     steer::end_guest(drill.infra, name(&founder), Ending::Crash).await?;
     // A second cluster would list it as the first one does.
-    drill.set_answering(&until_restarted(drill.infra, &founder).await?, true).await?;
-    drill.api.until_reason(KV_MACHINE, name(&founder), "DiskLost").await?;
+    drill
+        .set_answering(&until_restarted(drill.infra, &founder).await?, true)
+        .await?;
+    drill
+        .api
+        .until_reason(KV_MACHINE, name(&founder), "DiskLost")
+        .await?;
     drill.until_marked(&founder).await?;
     drill.until_serving(&[&second, &third]).await
 }
@@ -213,10 +274,19 @@ async fn masquerade_gets_a_warning() -> Result<()> {
     let layout = Layout::together().await?;
     let drill = Drill::start(&layout).await?;
     let worker = drill.machine(json!({})).await?;
-    let member = drill.booting_member(with_vm(capkv_lab::vm_specs::masquerade())).await?;
+    let member = drill
+        .booting_member(with_vm(capkv_lab::vm_specs::masquerade()))
+        .await?;
     drill.api.until_event(name(&member), "BehindMasquerade").await?;
     assert!(condition(&drill.api.get(KV_MACHINE, name(&worker)).await?, "MemberSafe").is_null());
-    let report = run(management().await?, drill.api, "doctor -o json").await?.json()?;
-    assert_finds(&report, "control-plane", "Warning", &[name(&member), "bridge binding"]);
+    let report = run(management().await?, drill.api, "doctor -o json")
+        .await?
+        .json()?;
+    assert_finds(
+        &report,
+        "control-plane",
+        "Warning",
+        &[name(&member), "bridge binding"],
+    );
     Ok(())
 }

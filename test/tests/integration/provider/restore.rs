@@ -28,14 +28,19 @@ async fn lose(api: &Api, kind: Kind, name: &str) -> Result<Value> {
         backup["metadata"][field].take();
     }
     backup["status"].take();
-    api.annotate(kind, name, "cluster.x-k8s.io/paused", Some("")).await?;
-    api.delete(kind, &format!("{name}?propagationPolicy=Orphan")).await?;
+    api.annotate(kind, name, "cluster.x-k8s.io/paused", Some(""))
+        .await?;
+    api.delete(kind, &format!("{name}?propagationPolicy=Orphan"))
+        .await?;
     eventually(|| async {
         match api.find(kind, name).await? {
             Some(object) if items(&object["metadata"]["finalizers"]).contains(&json!("orphan")) => {
                 anyhow::bail!("it has dependents")
             }
-            Some(_) => api.patch(kind, name, json!({ "metadata": { "finalizers": null } })).await.map(drop),
+            Some(_) => api
+                .patch(kind, name, json!({ "metadata": { "finalizers": null } }))
+                .await
+                .map(drop),
             None => Ok(()),
         }
     })
@@ -62,7 +67,9 @@ async fn a_machine_that_returns_before_its_vm_waits_for_it(layout: Layout) -> Re
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
 
     infra.delete(VM, "m").await?;
-    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string()).await.map(drop)
+    api.until(MACHINE, "m", |machine| remediation_request(machine).is_string())
+        .await
+        .map(drop)
 }
 
 async fn a_restored_claim_is_its_machines_again_and_goes_with_it(layout: Layout) -> Result<()> {
@@ -75,16 +82,27 @@ async fn a_restored_claim_is_its_machines_again_and_goes_with_it(layout: Layout)
     let spec =
         json!({ "address": "192.0.2.7", "prefix": 24, "claimRef": { "name": "m-0" }, "poolRef": pool });
     api.create(IP_ADDRESS, "m-0", json!({ "spec": spec })).await?;
-    api.patch_status(IP_CLAIM, "m-0", json!({ "addressRef": { "name": "m-0" } })).await?;
+    api.patch_status(IP_CLAIM, "m-0", json!({ "addressRef": { "name": "m-0" } }))
+        .await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
     let made = infra.identities(&[VM, VMI]).await?;
 
-    let (machine, claim) = (lose(api, KV_MACHINE, "m").await?, lose(api, IP_CLAIM, "m-0").await?);
+    let (machine, claim) = (
+        lose(api, KV_MACHINE, "m").await?,
+        lose(api, IP_CLAIM, "m-0").await?,
+    );
     let machine = api.create(KV_MACHINE, "m", machine).await?;
     api.until_reason(KV_MACHINE, "m", "Ready").await?;
-    api.create(IP_CLAIM, "m-0", merged(claim, json!({ "metadata": { "ownerReferences": null } }))).await?;
-    api.until(IP_CLAIM, "m-0", |claim| claim["metadata"]["ownerReferences"][0]["uid"] == uid(&machine))
-        .await?;
+    api.create(
+        IP_CLAIM,
+        "m-0",
+        merged(claim, json!({ "metadata": { "ownerReferences": null } })),
+    )
+    .await?;
+    api.until(IP_CLAIM, "m-0", |claim| {
+        claim["metadata"]["ownerReferences"][0]["uid"] == uid(&machine)
+    })
+    .await?;
     assert_eq!(infra.identities(&[VM, VMI]).await?, made);
     api.delete(KV_MACHINE, "m").await?;
     api.until_none(&[KV_MACHINE, IP_CLAIM], "").await
@@ -104,7 +122,8 @@ async fn the_garbage_collector_deletes_no_vm_for_a_stale_owner(layout: Layout) -
         })
         .await?;
         api.until_reason(kind, name, "StaleOwner").await?;
-        api.annotate(kind, name, "capk.cluster.x-k8s.io/abandon", Some("true")).await?;
+        api.annotate(kind, name, "capk.cluster.x-k8s.io/abandon", Some("true"))
+            .await?;
         api.until_gone(kind, name).await?;
     }
     assert_eq!(infra.identities(&[VM, VMI, SERVICE]).await?, made);
@@ -121,7 +140,12 @@ async fn what_a_cluster_refers_to_is_marked_for_a_move() -> Result<()> {
         kubevirt_machine_spec(),
         json!({ "cloudInit": { "networkDataSecretRef": { "name": "lan" } } }),
     );
-    api.create(KV_MACHINE_TEMPLATE, "t", json!({ "spec": { "template": { "spec": spec } } })).await?;
+    api.create(
+        KV_MACHINE_TEMPLATE,
+        "t",
+        json!({ "spec": { "template": { "spec": spec } } }),
+    )
+    .await?;
     api.create_secret("lan", "networkdata", "{}").await?;
     api.until(SECRET, "lan", is_marked).await.map(drop)
 }
@@ -133,19 +157,30 @@ async fn a_drain_wipes_no_worker_whose_machine_is_half_restored() -> Result<()> 
     let vmi = drill.bridged_machine(with_disk(None)).await?;
     let machine = name(&vmi);
     let backup = lose(drill.api, MACHINE, machine).await?;
-    drill.api.until(KV_MACHINE, machine, |machine| machine["metadata"]["ownerReferences"].is_null()).await?;
+    drill
+        .api
+        .until(KV_MACHINE, machine, |machine| {
+            machine["metadata"]["ownerReferences"].is_null()
+        })
+        .await?;
     drill.evict(&vmi).await?;
     drill.until_told(&vmi, "EvacuationBlocked", "would wipe").await?;
 
     // Creation times have whole seconds. The Machine comes back with no status, and so shows no health check.
     let made: jiff::Timestamp =
         text(&drill.infra.get(VM, machine).await?["metadata"]["creationTimestamp"]).parse()?;
-    capkv_lab::wait::until("the next second", || jiff::Timestamp::now().as_second() > made.as_second())
-        .await?;
+    capkv_lab::wait::until("the next second", || {
+        jiff::Timestamp::now().as_second() > made.as_second()
+    })
+    .await?;
     let owner = drill.api.create(MACHINE, machine, backup).await?;
     drill
         .api
-        .patch(KV_MACHINE, machine, json!({ "metadata": { "ownerReferences": owned_by(&owner) } }))
+        .patch(
+            KV_MACHINE,
+            machine,
+            json!({ "metadata": { "ownerReferences": owned_by(&owner) } }),
+        )
         .await?;
     drill.until_marked(&vmi).await?;
     poke(drill.api, machine).await?;

@@ -30,22 +30,35 @@ const MADE: [Kind; 4] = [VM, VMI, SECRET, SERVICE];
 
 async fn running_machines_are_adopted_untouched(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
-    let pause = async |paused: bool| api.patch(CLUSTER, "c", json!({ "spec": { "paused": paused } })).await;
+    let pause = async |paused: bool| {
+        api.patch(CLUSTER, "c", json!({ "spec": { "paused": paused } }))
+            .await
+    };
     layout.go_provider().leave_cluster().await?;
     pause(true).await?;
     layout.go_provider().leave_machine("m").await?;
     let old_shape = |kind| json!({ "type": kind, "status": "True", "severity": "", "lastTransitionTime": "2025-01-01T00:00:00Z" });
     let conditions = ["Ready", "VMProvisioned", "BootstrapExecSucceeded"].map(old_shape);
-    api.patch_status(KV_MACHINE, "m", json!({ "conditions": conditions, "failureReason": "UpdateError" }))
-        .await?;
-    let (made, user_data) = (infra.identities(&MADE).await?, infra.get(SECRET, "m-userdata").await?);
+    api.patch_status(
+        KV_MACHINE,
+        "m",
+        json!({ "conditions": conditions, "failureReason": "UpdateError" }),
+    )
+    .await?;
+    let (made, user_data) = (
+        infra.identities(&MADE).await?,
+        infra.get(SECRET, "m-userdata").await?,
+    );
     let (vm, service) = (infra.get(VM, "m").await?, infra.get(SERVICE, "c-lb").await?);
     pause(false).await?;
 
     assert!(is_provisioned(&api.until_reason(KV_CLUSTER, "c", "Ready").await?));
     let adopted = api.until_reason(KV_MACHINE, "m", "Ready").await?;
     assert!(is_provisioned(&adopted) && adopted["status"]["failureReason"].is_null());
-    assert_eq!(condition(&adopted, "Ready")["lastTransitionTime"], "2025-01-01T00:00:00Z");
+    assert_eq!(
+        condition(&adopted, "Ready")["lastTransitionTime"],
+        "2025-01-01T00:00:00Z"
+    );
     api.annotate(SECRET, "m", "touched", Some("")).await?;
     poke(api, "m").await?;
     assert_eq!(infra.identities(&MADE).await?, made);
@@ -53,11 +66,20 @@ async fn running_machines_are_adopted_untouched(layout: Layout) -> Result<()> {
     assert_eq!(infra.get(VM, "m").await?["spec"], vm["spec"]);
     assert_eq!(infra.get(SERVICE, "c-lb").await?["spec"], service["spec"]);
 
-    api.patch(SECRET, "m", json!({ "stringData": { "value": format!("{BOOTSTRAP_DATA}renewed: true\n") } }))
+    api.patch(
+        SECRET,
+        "m",
+        json!({ "stringData": { "value": format!("{BOOTSTRAP_DATA}renewed: true\n") } }),
+    )
+    .await?;
+    let rewritten = infra
+        .until(SECRET, "m-userdata", |secret| secret["data"] != user_data["data"])
         .await?;
-    let rewritten = infra.until(SECRET, "m-userdata", |secret| secret["data"] != user_data["data"]).await?;
     let rewritten = String::from_utf8(decode(&rewritten["data"]["userdata"])?)?;
-    assert!(rewritten.contains("renewed") && rewritten.contains("capk"), "{rewritten}");
+    assert!(
+        rewritten.contains("renewed") && rewritten.contains("capk"),
+        "{rewritten}"
+    );
     api.delete(KV_MACHINE, "m").await?;
     api.delete(KV_CLUSTER, "c").await?;
     infra.until_none(&[VM, VMI, SERVICE], "").await?;
@@ -67,7 +89,10 @@ async fn running_machines_are_adopted_untouched(layout: Layout) -> Result<()> {
 async fn user_data_left_without_a_vm_is_taken_only_if_it_is_this_machines(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
     layout.ready_cluster(json!({})).await?;
-    for (name, data, reason) in [("ours", USER_DATA, "Ready"), ("theirs", "other", "UserDataNameConflict")] {
+    for (name, data, reason) in [
+        ("ours", USER_DATA, "Ready"),
+        ("theirs", "other", "UserDataNameConflict"),
+    ] {
         let left = json!({ "type": "cluster.x-k8s.io/secret", "stringData": { "userdata": data } });
         infra.create(SECRET, &format!("{name}-userdata"), left).await?;
         machine(api, name, json!({})).await?;
@@ -105,24 +130,40 @@ fn go_template(flavor: &str, namespace: &str) -> Result<Vec<Value>> {
 
 async fn the_go_templates_work_unedited() -> Result<()> {
     let plane = management().await?;
-    for flavor in ["", "-kccm", "-lb-kccm", "-persistent-storage-kccm", "-ext-infra", "-passt-kccm"] {
-        let (api, mut infra) = Layout::together().await.map(|layout| (layout.api, layout.infra))?;
+    for flavor in [
+        "",
+        "-kccm",
+        "-lb-kccm",
+        "-persistent-storage-kccm",
+        "-ext-infra",
+        "-passt-kccm",
+    ] {
+        let (api, mut infra) = Layout::together()
+            .await
+            .map(|layout| (layout.api, layout.infra))?;
         if flavor == "-ext-infra" {
             let apart = Layout::apart().await?;
             let metadata =
                 json!({ "annotations": { "capk.cluster.x-k8s.io/allowed-namespaces": api.namespace } });
             let secret =
                 json!({ "metadata": metadata, "data": apart.api.get(SECRET, "infra").await?["data"] });
-            api.within("capk-system").create(SECRET, "external-infra-kubeconfig", secret).await?;
+            api.within("capk-system")
+                .create(SECRET, "external-infra-kubeconfig", secret)
+                .await?;
             infra = apart.infra;
         }
         let objects =
             json!({ "apiVersion": "v1", "kind": "List", "items": go_template(flavor, &api.namespace)? });
         plane.apply(&objects.to_string()).await?;
         let owner = api
-            .create(CLUSTER, "c", json!({ "spec": { "infrastructureRef": reference(KV_CLUSTER, "c") } }))
+            .create(
+                CLUSTER,
+                "c",
+                json!({ "spec": { "infrastructureRef": reference(KV_CLUSTER, "c") } }),
+            )
             .await?;
-        api.patch(KV_CLUSTER, "c", json!({ "metadata": part_of(&owner) })).await?;
+        api.patch(KV_CLUSTER, "c", json!({ "metadata": part_of(&owner) }))
+            .await?;
         api.until_reason(KV_CLUSTER, "c", "Ready").await?;
         reach(&api, "infrastructureProvisioned").await?;
 
@@ -136,7 +177,10 @@ async fn the_go_templates_work_unedited() -> Result<()> {
                 .or_insert(Value::Null);
             machine(&api, vm, patch).await?;
             if flavor == "-passt-kccm" {
-                assert_explains(&api.until_reason(KV_MACHINE, vm, "VMCreateFailed").await?, "discontinued");
+                assert_explains(
+                    &api.until_reason(KV_MACHINE, vm, "VMCreateFailed").await?,
+                    "discontinued",
+                );
                 continue;
             }
             guests.push(SshGuest::boot(&infra, vm).await?);
@@ -150,7 +194,10 @@ async fn the_go_templates_work_unedited() -> Result<()> {
 }
 
 async fn what_we_store_fits_the_go_schemas() -> Result<()> {
-    let (layout, old) = (Layout::together().await?, capkv_lab::plane::Plane::start(&unique("go")).await?);
+    let (layout, old) = (
+        Layout::together().await?,
+        capkv_lab::plane::Plane::start(&unique("go")).await?,
+    );
     let crds = upstream().context("no upstream")?.join("go-provider/crds");
     run(old.kubectl("create -f").arg(crds)).await?;
     old.until_crds_established().await?;
@@ -165,11 +212,18 @@ async fn what_we_store_fits_the_go_schemas() -> Result<()> {
             json!({ "status": null, "metadata": { "resourceVersion": null, "managedFields": null } }),
         );
         eventually(async || {
-            feed(&mut old.kubectl("create --validate=strict -f -"), &object.to_string()).await
+            feed(
+                &mut old.kubectl("create --validate=strict -f -"),
+                &object.to_string(),
+            )
+            .await
         })
         .await?;
         assert_eq!(
-            old.api.within(&layout.api.namespace).patch_status(kind, name, status).await?["status"]["ready"],
+            old.api
+                .within(&layout.api.namespace)
+                .patch_status(kind, name, status)
+                .await?["status"]["ready"],
             true
         );
     }

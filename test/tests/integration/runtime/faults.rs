@@ -18,19 +18,28 @@ async fn every_fault_is_survived_and_sabotage_is_caught() -> Result<()> {
     runner.run(50, PATIENCE).await.with_context(|| runner.summary())?;
 
     let rogue = |credential: Credential| {
-        let config =
-            kube::Config::try_from(kube::config::Kubeconfig::from_yaml(&credential.kubeconfig(&stage)?)?)?;
+        let config = kube::Config::try_from(kube::config::Kubeconfig::from_yaml(
+            &credential.kubeconfig(&stage)?,
+        )?)?;
         let namespace = config.default_namespace.clone();
-        anyhow::Ok(Api { client: config.try_into()?, namespace })
+        anyhow::Ok(Api {
+            client: config.try_into()?,
+            namespace,
+        })
     };
     let (provider, ccm) = (rogue(Credential::ProviderInfra)?, rogue(Credential::CcmInfra)?);
     let leaked = json!({ "metadata": { "labels": { "cluster.x-k8s.io/tenant-service-name": "leak" } }, "spec": { "ports": [{ "port": 80 }] } });
     ccm.create(SERVICE, "leak", leaked).await?;
     until_named(|| runner.check_convergence(), "mirrors for [\"leak\"").await?;
 
-    let mirrors = ccm.list(SERVICE, "cluster.x-k8s.io/tenant-service-name=s-0").await?;
+    let mirrors = ccm
+        .list(SERVICE, "cluster.x-k8s.io/tenant-service-name=s-0")
+        .await?;
     ccm.delete(SERVICE, name(&mirrors[0])).await?;
-    rogue(Credential::CcmTenant)?.within("").delete(NODE, "m-0").await?;
+    rogue(Credential::CcmTenant)?
+        .within("")
+        .delete(NODE, "m-0")
+        .await?;
     provider.delete(VM, "m-0").await?;
     for breach in [
         "a write without the lease",
@@ -52,14 +61,21 @@ async fn sabotage_the_control_plane(stage: &Stage, runner: &Runner<'_>) -> Resul
     let (api, infra) = (stage.api(Side::Management), stage.api(Side::Infra));
     let is_named = |words: &'static str| until_named(|| runner.check_guarantees(), words);
     runner.check_guarantees().await?;
-    api.patch(CLUSTER, "g", json!({ "spec": { "paused": true } })).await?;
+    api.patch(CLUSTER, "g", json!({ "spec": { "paused": true } }))
+        .await?;
     for machine in api.list(KV_MACHINE, "cluster.x-k8s.io/cluster-name=g").await? {
         api.until(KV_MACHINE, name(&machine), is_seen_paused).await?;
     }
     api.until(KV_CLUSTER, "g", is_seen_paused).await?;
 
     for machine in api.list(MACHINE, "cluster.x-k8s.io/cluster-name=g").await? {
-        api.annotate(MACHINE, name(&machine), "cluster.x-k8s.io/remediate-machine", Some("")).await?;
+        api.annotate(
+            MACHINE,
+            name(&machine),
+            "cluster.x-k8s.io/remediate-machine",
+            Some(""),
+        )
+        .await?;
     }
     is_named("two machines are to be replaced at once").await?;
     is_named("is to be replaced with no cause").await?;
@@ -72,14 +88,21 @@ async fn sabotage_the_control_plane(stage: &Stage, runner: &Runner<'_>) -> Resul
     is_named("leads to no member that answers").await?;
 
     // A worker's disk is lost in the same way as a member's.
-    let worker =
-        infra.list(VM, "cluster.x-k8s.io/cluster-name=g,cluster.x-k8s.io/role=worker").await?.remove(0);
+    let worker = infra
+        .list(VM, "cluster.x-k8s.io/cluster-name=g,cluster.x-k8s.io/role=worker")
+        .await?
+        .remove(0);
     infra.delete(VMI, name(&worker)).await?;
     is_named("was restarted").await?;
     is_named("has lost its disk, and is behind the API address").await?;
 
     api.delete(KV_MACHINE, name(&worker)).await?;
-    api.patch(KV_MACHINE, name(&worker), json!({ "metadata": { "finalizers": null } })).await?;
+    api.patch(
+        KV_MACHINE,
+        name(&worker),
+        json!({ "metadata": { "finalizers": null } }),
+    )
+    .await?;
     is_named("went before its VM").await?;
     infra.delete(VM, name(&worker)).await?;
     is_named("had its VM deleted").await
@@ -87,8 +110,14 @@ async fn sabotage_the_control_plane(stage: &Stage, runner: &Runner<'_>) -> Resul
 
 async fn until_named<F: Future<Output = Result<()>>>(check: impl Fn() -> F, words: &str) -> Result<()> {
     eventually(|| async {
-        let complaint = check().await.err().with_context(|| format!("no complaint of {words:?}"))?;
-        ensure!(complaint.to_string().contains(words), "{words:?} is not in: {complaint}");
+        let complaint = check()
+            .await
+            .err()
+            .with_context(|| format!("no complaint of {words:?}"))?;
+        ensure!(
+            complaint.to_string().contains(words),
+            "{words:?} is not in: {complaint}"
+        );
         Ok(())
     })
     .await

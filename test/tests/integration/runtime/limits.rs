@@ -27,7 +27,9 @@ capkv_lab::tests![
 
 fn capped(program: &str, arguments: &str) -> Command {
     let mut capped = command("prlimit", &format!("--data={}", 128 << 20));
-    capped.arg(sandbox::built(program)).args(arguments.split_whitespace());
+    capped
+        .arg(sandbox::built(program))
+        .args(arguments.split_whitespace());
     capped
 }
 
@@ -35,20 +37,33 @@ fn capped_ccm(tenant: &Tenant, config: &str) -> Result<Daemon> {
     let arguments = format!(
         "--cluster-name=c --secure-port=0 --kubeconfig={} --cloud-config={}",
         tenant.plane.kubeconfig,
-        sandbox::write(&unique("config"), format!("kubeconfig: {}\n{config}", tenant.infra_kubeconfig))?
+        sandbox::write(
+            &unique("config"),
+            format!("kubeconfig: {}\n{config}", tenant.infra_kubeconfig)
+        )?
     );
     Daemon::start(&unique("capped"), &mut capped("capkv-ccm", &arguments))
 }
 
 /// Each with words of its refusal.
 fn yaml_bombs() -> [(String, &'static str); 4] {
-    let levels =
-        (1..10).map(|level| format!("l{level}: &l{level} [{}]\n", format!("*l{},", level - 1).repeat(9)));
+    let levels = (1..10).map(|level| {
+        format!(
+            "l{level}: &l{level} [{}]\n",
+            format!("*l{},", level - 1).repeat(9)
+        )
+    });
     [
         (format!("a: {}", "b".repeat(300_000)), "larger than"),
-        (format!("a: {}{}", "[".repeat(5000), "]".repeat(5000)), "nested more than"),
+        (
+            format!("a: {}{}", "[".repeat(5000), "]".repeat(5000)),
+            "nested more than",
+        ),
         (format!("l0: &l0 a\n{}", levels.collect::<String>()), "aliases"),
-        (format!("a: &a {}\nb: [{}]", "c".repeat(200_000), "*a,".repeat(90)), "aliases"),
+        (
+            format!("a: &a {}\nb: [{}]", "c".repeat(200_000), "*a,".repeat(90)),
+            "aliases",
+        ),
     ]
 }
 
@@ -56,20 +71,32 @@ async fn the_provider_refuses_what_is_too_large() -> Result<()> {
     let plane = unattended().await?;
     let (api, identity) = (plane.namespace(&unique("test")).await?, pki::issue(["scaler"])?);
     let file = |name: &str, text: &str| sandbox::write(&format!("{}/{name}", api.namespace), text);
-    for (name, text) in
-        [("tls.crt", &identity.certificate), ("tls.key", &identity.key), ("ca.crt", &identity.authority)]
-    {
+    for (name, text) in [
+        ("tls.crt", &identity.certificate),
+        ("tls.key", &identity.key),
+        ("ca.crt", &identity.authority),
+    ] {
         file(name, text)?;
     }
-    let (folder, ports) = (format!("{}/{}", sandbox::STATE, api.namespace), [next_port(), next_port()]);
+    let (folder, ports) = (
+        format!("{}/{}", sandbox::STATE, api.namespace),
+        [next_port(), next_port()],
+    );
     let arguments = format!(
         "--kubeconfig={} --namespace={} --health-addr=0 --diagnostics-address=0 --webhook-port={} --webhook-cert-dir={folder}",
-        file("kubeconfig", &plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?)?,
+        file(
+            "kubeconfig",
+            &plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?
+        )?,
         api.namespace,
         ports[0],
     );
     let mut provider = Daemon::start(&unique("capped"), &mut capped("capkv-provider", &arguments))?;
-    cluster(&api, json!({ "spec": { "infraClusterSecretRef": { "name": "0" } } })).await?;
+    cluster(
+        &api,
+        json!({ "spec": { "infraClusterSecretRef": { "name": "0" } } }),
+    )
+    .await?;
     for (index, (bomb, words)) in yaml_bombs().into_iter().enumerate() {
         api.create_secret(&index.to_string(), "kubeconfig", bomb).await?;
         api.patch(
@@ -79,8 +106,10 @@ async fn the_provider_refuses_what_is_too_large() -> Result<()> {
         )
         .await?;
         let is_refused = |message: &str| message.contains(&format!("/{index} ")) && message.contains(words);
-        api.until(KV_CLUSTER, "c", |cluster| is_refused(text(&condition(cluster, "Ready")["message"])))
-            .await?;
+        api.until(KV_CLUSTER, "c", |cluster| {
+            is_refused(text(&condition(cluster, "Ready")["message"]))
+        })
+        .await?;
     }
 
     let mut config = kube::Config::new(format!("https://127.0.0.1:{}", ports[0]).parse()?);
@@ -90,11 +119,17 @@ async fn the_provider_refuses_what_is_too_large() -> Result<()> {
         let body = [start, &filler.repeat(count), end].concat();
         let request =
             http::Request::post("/validate-infrastructure-cluster-x-k8s-io-v1alpha1-kubevirtmachinetemplate");
-        let request = request.header("content-type", "application/json").body(body.into_bytes().into())?;
+        let request = request
+            .header("content-type", "application/json")
+            .body(body.into_bytes().into())?;
         anyhow::Ok(webhook.send(request).await?.status().as_u16())
     };
-    let many_values =
-        review(r#"{"request":{"object":{"spec":{"template":{"spec":["#, "0,", 3_500_000, "0]}}}}}");
+    let many_values = review(
+        r#"{"request":{"object":{"spec":{"template":{"spec":["#,
+        "0,",
+        3_500_000,
+        "0]}}}}}",
+    );
     assert_eq!(many_values.await?, 200);
     for status in join_all((0..24).map(|_| review("", "x", 7_000_000, ""))).await {
         assert_eq!(status?, 400);
@@ -113,21 +148,38 @@ async fn the_provider_refuses_what_is_too_large() -> Result<()> {
     );
     let mut service = Daemon::start(&unique("capped"), &mut capped("capkv-provider", &arguments))?;
     until_logged(&service, "started").await?;
-    let scaler = Scaler { api, address: format!("https://127.0.0.1:{}", ports[1]), identity };
+    let scaler = Scaler {
+        api,
+        address: format!("https://127.0.0.1:{}", ports[1]),
+        identity,
+    };
     let remove =
         |empty_nodes: usize| scaler.refusal("NodeGroupDeleteNodes", Fields([0x0a, 0].repeat(empty_nodes)));
     assert_eq!(remove(600_000).await, Code::OutOfRange);
-    assert_eq!(join_all((0..8).map(|_| remove(500_000))).await, [Code::NotFound; 8]);
+    assert_eq!(
+        join_all((0..8).map(|_| remove(500_000))).await,
+        [Code::NotFound; 8]
+    );
     assert!(service.terminate().await?.success());
     Ok(())
 }
 
 async fn the_ccm_refuses_what_is_too_large() -> Result<()> {
     for (bomb, words) in yaml_bombs() {
-        let bomb = if words == "larger than" { bomb.repeat(4) } else { bomb };
+        let bomb = if words == "larger than" {
+            bomb.repeat(4)
+        } else {
+            bomb
+        };
         let arguments = format!("--cloud-config={}", sandbox::write(&unique("bomb"), bomb)?);
-        let refusal = run(&mut capped("capkv-ccm", &arguments)).await.unwrap_err().to_string();
-        assert!(refusal.contains("exit status: 1") && refusal.contains(words), "{refusal:.500}");
+        let refusal = run(&mut capped("capkv-ccm", &arguments))
+            .await
+            .unwrap_err()
+            .to_string();
+        assert!(
+            refusal.contains("exit status: 1") && refusal.contains(words),
+            "{refusal:.500}"
+        );
     }
 
     let tenant = Tenant::start().await?;
@@ -136,17 +188,28 @@ async fn the_ccm_refuses_what_is_too_large() -> Result<()> {
     }
     let mut ccm = capped_ccm(&tenant, "loadBalancer: {maxMirrors: 3}")?;
     eventually(|| async {
-        let (events, services) = (tenant.api.list(EVENT, "").await?, tenant.api.list(SERVICE, "").await?);
+        let (events, services) = (
+            tenant.api.list(EVENT, "").await?,
+            tenant.api.list(SERVICE, "").await?,
+        );
         let is_refused = |service| {
             events.iter().any(|event| {
                 event["involvedObject"]["name"] == name(service)
                     && text(&event["message"]).contains("limit of 3")
             })
         };
-        let served = services.iter().filter(|service| !ingress(service).is_empty()).count();
-        let refused =
-            services.iter().filter(|service| ingress(service).is_empty() && is_refused(service)).count();
-        ensure!((served, refused) == (3, 9), "{served} are served and {refused} refused");
+        let served = services
+            .iter()
+            .filter(|service| !ingress(service).is_empty())
+            .count();
+        let refused = services
+            .iter()
+            .filter(|service| ingress(service).is_empty() && is_refused(service))
+            .count();
+        ensure!(
+            (served, refused) == (3, 9),
+            "{served} are served and {refused} refused"
+        );
         Ok(())
     })
     .await?;
@@ -162,7 +225,11 @@ async fn too_many_nodes_are_refused_until_they_go() -> Result<()> {
     let ballast = json!({ "metadata": { "annotations": { "alpha.kubernetes.io/provided-node-ip": "x".repeat(250_000) } } });
     let names: Vec<_> = (0..200).map(|index| format!("ballast-{index}")).collect();
     for some in names.chunks(10) {
-        try_join_all(some.iter().map(|name| tenant.api.create(NODE, name, ballast.clone()))).await?;
+        try_join_all(
+            some.iter()
+                .map(|name| tenant.api.create(NODE, name, ballast.clone())),
+        )
+        .await?;
     }
     tenant.api.create(NODE, "m", json!({})).await?;
     let arguments = format!(
@@ -170,16 +237,22 @@ async fn too_many_nodes_are_refused_until_they_go() -> Result<()> {
         plane.kubeconfig, api.namespace
     );
     let mut provider = Daemon::start(&unique("capped"), &mut capped("capkv-provider", &arguments))?;
-    api.create_secret("c-kubeconfig", "value", std::fs::read(&tenant.kubeconfig)?).await?;
+    api.create_secret("c-kubeconfig", "value", std::fs::read(&tenant.kubeconfig)?)
+        .await?;
     ready_cluster(&api, json!({})).await?;
     machine(&api, "m", json!({})).await?;
     api.until(KV_MACHINE, "m", |machine| {
-        machine["status"].to_string().contains("Nodes exceed the limit of 16 MiB")
+        machine["status"]
+            .to_string()
+            .contains("Nodes exceed the limit of 16 MiB")
     })
     .await?;
 
     try_join_all(names[10..].iter().map(|name| tenant.api.delete(NODE, name))).await?;
-    tenant.api.until(NODE, "m", |node| node["spec"]["providerID"] == "kubevirt://m").await?;
+    tenant
+        .api
+        .until(NODE, "m", |node| node["spec"]["providerID"] == "kubevirt://m")
+        .await?;
     assert!(provider.terminate().await?.success());
     Ok(())
 }
@@ -189,12 +262,23 @@ async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
     let (first, second) = (tenant.worker("first").await?, tenant.worker("second").await?);
     let local = json!({ "spec": { "externalTrafficPolicy": "Local" } });
     let (service, _) = expose(&tenant, "web", local).await?;
-    tenant.place_pods("web", &[("192.0.2.1", Some("first"), true)]).await?;
+    tenant
+        .place_pods("web", &[("192.0.2.1", Some("first"), true)])
+        .await?;
     let backends = async || {
-        let slices =
-            tenant.infra.list(SLICE, &format!("kubernetes.io/service-name={}", mirror_of(&service))).await?;
+        let slices = tenant
+            .infra
+            .list(
+                SLICE,
+                &format!("kubernetes.io/service-name={}", mirror_of(&service)),
+            )
+            .await?;
         let endpoints = slices.iter().flat_map(|slice| items(&slice["endpoints"]));
-        anyhow::Ok(endpoints.map(|endpoint| text(&endpoint["addresses"][0]).to_owned()).collect::<Vec<_>>())
+        anyhow::Ok(
+            endpoints
+                .map(|endpoint| text(&endpoint["addresses"][0]).to_owned())
+                .collect::<Vec<_>>(),
+        )
     };
     let until_backend = async |address: &str| {
         eventually(async || {
@@ -212,7 +296,11 @@ async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
     let ballast = json!({ "addressType": "IPv4", "endpoints": vec![endpoint; 1000] });
     let names: Vec<_> = (0..100).map(|index| format!("ballast-{index}")).collect();
     for some in names.chunks(10) {
-        try_join_all(some.iter().map(|name| tenant.api.create(SLICE, name, ballast.clone()))).await?;
+        try_join_all(
+            some.iter()
+                .map(|name| tenant.api.create(SLICE, name, ballast.clone())),
+        )
+        .await?;
     }
     let until_refused = async |times: usize| {
         eventually(async || {
@@ -227,7 +315,9 @@ async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
     };
     until_refused(1).await?;
     assert!(ccm.terminate().await?.success());
-    tenant.place_pods("web", &[("192.0.2.2", Some("second"), true)]).await?;
+    tenant
+        .place_pods("web", &[("192.0.2.2", Some("second"), true)])
+        .await?;
     let mut ccm = capped_ccm(&tenant, "")?;
     until_refused(2).await?;
     assert_eq!(backends().await?, [first]);

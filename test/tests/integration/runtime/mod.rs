@@ -8,5 +8,13 @@ mod telemetry;
 use capkv_lab::suite::Test;
 
 pub fn tests() -> Vec<Test> {
-    [faults::tests(), limits::tests(), process::tests(), telemetry::tests()].into_iter().flatten().collect()
+    [
+        faults::tests(),
+        limits::tests(),
+        process::tests(),
+        telemetry::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }

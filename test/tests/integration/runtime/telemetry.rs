@@ -30,12 +30,19 @@ capkv_lab::tests![
 async fn only_the_monitors_account_reads_the_metrics() -> Result<()> {
     let plane = management().await?;
     let api = plane.api.within(PROVIDER_NAMESPACE);
-    plane.apply_kustomization("config/monitoring", PROVIDER_NAMESPACE).await?;
-    api.patch(DEPLOYMENT, "capk-fleet", json!({ "spec": { "replicas": 1 } })).await?;
+    plane
+        .apply_kustomization("config/monitoring", PROVIDER_NAMESPACE)
+        .await?;
+    api.patch(DEPLOYMENT, "capk-fleet", json!({ "spec": { "replicas": 1 } }))
+        .await?;
     let monitor = api.get(SERVICE_MONITOR, "capkv").await?;
     let endpoint = &monitor["spec"]["endpoints"][0];
     let credentials = &endpoint["authorization"]["credentials"];
-    let secret = api.until(SECRET, text(&credentials["name"]), |secret| secret["data"].is_object()).await?;
+    let secret = api
+        .until(SECRET, text(&credentials["name"]), |secret| {
+            secret["data"].is_object()
+        })
+        .await?;
     let token = String::from_utf8(decode(&secret["data"][text(&credentials["key"])])?)?;
     let services = api.list(SERVICE, "app.kubernetes.io/part-of=capkv").await?;
     assert_eq!(services.len(), 2);
@@ -56,12 +63,19 @@ async fn only_the_monitors_account_reads_the_metrics() -> Result<()> {
                 text(&slice["endpoints"][0]["addresses"][0]),
                 port["port"]
             );
-            ensure!(network::get_as(Some(&token), &url).await?.contains("capkv_leases{"));
+            ensure!(
+                network::get_as(Some(&token), &url)
+                    .await?
+                    .contains("capkv_leases{")
+            );
             Ok(url)
         })
         .await?;
-        for (token, code) in [(None, 401), (Some("made-up"), 401), (Some(&*api.token("default").await?), 403)]
-        {
+        for (token, code) in [
+            (None, 401),
+            (Some("made-up"), 401),
+            (Some(&*api.token("default").await?), 403),
+        ] {
             let refusal = network::get_as(token, &url).await.unwrap_err();
             assert!(
                 matches!(refusal.downcast_ref(), Some(kube::Error::Api(status)) if status.code == code),
@@ -74,23 +88,39 @@ async fn only_the_monitors_account_reads_the_metrics() -> Result<()> {
 
 /// Takes OTLP over gRPC, and keeps the bytes.
 async fn receiver() -> Result<(String, Arc<Mutex<Vec<u8>>>, Task)> {
-    let (listener, received) =
-        (tokio::net::TcpListener::bind("127.0.0.1:0").await?, Arc::<Mutex<Vec<u8>>>::default());
+    let (listener, received) = (
+        tokio::net::TcpListener::bind("127.0.0.1:0").await?,
+        Arc::<Mutex<Vec<u8>>>::default(),
+    );
     let (url, kept) = (format!("http://{}", listener.local_addr()?), received.clone());
     let export = axum::routing::post(async move |body: Bytes| {
         kept.lock().extend(body);
-        ([("content-type", "application/grpc"), ("grpc-status", "0")], [0_u8; 5])
+        (
+            [("content-type", "application/grpc"), ("grpc-status", "0")],
+            [0_u8; 5],
+        )
     });
-    let routes =
-        axum::Router::new().route("/opentelemetry.proto.collector.trace.v1.TraceService/Export", export);
-    Ok((url, received, Task::new(tokio::spawn(async { axum::serve(listener, routes).await.unwrap() }))))
+    let routes = axum::Router::new().route(
+        "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+        export,
+    );
+    Ok((
+        url,
+        received,
+        Task::new(tokio::spawn(async {
+            axum::serve(listener, routes).await.unwrap()
+        })),
+    ))
 }
 
 async fn until_exported(url: &str, lines: &[&str]) -> Result<String> {
     eventually(|| async {
         let text = network::get(url).await?;
         lines.iter().try_for_each(|line| {
-            text.lines().find(|other| other == line).map(drop).with_context(|| format!("no {line} in {text}"))
+            text.lines()
+                .find(|other| other == line)
+                .map(drop)
+                .with_context(|| format!("no {line} in {text}"))
         })?;
         Ok(text)
     })
@@ -108,23 +138,42 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
     let tenant = Tenant::start_in(plane).await?;
     let (api, ports) = (&tenant.infra, [next_port(), next_port()]);
     let traced = [("OTEL_EXPORTER_OTLP_ENDPOINT", collector.as_str())];
-    let arguments =
-        format!("--namespace={} --diagnostics-address=:{} --insecure-diagnostics", api.namespace, ports[0]);
+    let arguments = format!(
+        "--namespace={} --diagnostics-address=:{} --insecure-diagnostics",
+        api.namespace, ports[0]
+    );
     let mut provider = provider_with(plane, &arguments, &traced).await?;
-    let arguments =
-        format!("--secure-port={} --insecure-diagnostics --leader-elect-retry-period=300ms", ports[1]);
+    let arguments = format!(
+        "--secure-port={} --insecure-diagnostics --leader-elect-retry-period=300ms",
+        ports[1]
+    );
     let mut ccm = tenant.ccm_with("", &arguments, &traced)?;
-    let (of_provider, of_ccm) =
-        (format!("http://127.0.0.1:{}/metrics", ports[0]), format!("https://127.0.0.1:{}/metrics", ports[1]));
+    let (of_provider, of_ccm) = (
+        format!("http://127.0.0.1:{}/metrics", ports[0]),
+        format!("https://127.0.0.1:{}/metrics", ports[1]),
+    );
 
     ready_cluster(api, json!({})).await?;
-    api.create_secret("c-kubeconfig", "value", tenant.plane.kubeconfig_text(ADMIN_TOKEN, "default", None))
-        .await?;
+    api.create_secret(
+        "c-kubeconfig",
+        "value",
+        tenant.plane.kubeconfig_text(ADMIN_TOKEN, "default", None),
+    )
+    .await?;
     ready_machine(api, "fine").await?;
-    tenant.plane.api.create(NODE, "fine", json!({ "status": readiness("True") })).await?;
+    tenant
+        .plane
+        .api
+        .create(NODE, "fine", json!({ "status": readiness("True") }))
+        .await?;
     machine(api, "broken", with_vm(json!({ "template": null }))).await?;
     let (web, mirror) = expose(&tenant, "web", json!({})).await?;
-    expose(&tenant, "pending", json!({ "metadata": { "annotations": { MANUAL: "" } } })).await?;
+    expose(
+        &tenant,
+        "pending",
+        json!({ "metadata": { "annotations": { MANUAL: "" } } }),
+    )
+    .await?;
     let exported = until_exported(
         &of_provider,
         &[
@@ -146,14 +195,32 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
             ],
         )
         .await?;
-    let samples: String =
-        exported.lines().filter(|line| !line.starts_with('#')).flat_map(|line| [line, "\n"]).collect();
-    assert!(!samples.contains(&api.namespace) && !samples.contains("fine"), "a name has become a label");
-    for file in ["config/monitoring/alerts.yaml", "config/monitoring/dashboard.json", "docs/telemetry.md"] {
+    let samples: String = exported
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .flat_map(|line| [line, "\n"])
+        .collect();
+    assert!(
+        !samples.contains(&api.namespace) && !samples.contains("fine"),
+        "a name has become a label"
+    );
+    for file in [
+        "config/monitoring/alerts.yaml",
+        "config/monitoring/dashboard.json",
+        "docs/telemetry.md",
+    ] {
         let text = std::fs::read_to_string(sandbox::repository().join(file))?;
         let named = metric_names(&text);
-        let known = metric_names(if file.ends_with(".md") { &exported } else { &samples });
-        assert!(named.len() >= 5 && named.is_subset(&known), "{file} names {:?}", named.difference(&known));
+        let known = metric_names(if file.ends_with(".md") {
+            &exported
+        } else {
+            &samples
+        });
+        assert!(
+            named.len() >= 5 && named.is_subset(&known),
+            "{file} names {:?}",
+            named.difference(&known)
+        );
     }
 
     // Renewals of the lease are the clock.
@@ -163,24 +230,41 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
     let lines_after_renewals = async || {
         for _ in 0..5 {
             let before = leases.get(LEASE, "cloud-controller-manager").await?;
-            leases.until(LEASE, name(&before), |lease| lease["spec"] != before["spec"]).await?;
+            leases
+                .until(LEASE, name(&before), |lease| lease["spec"] != before["spec"])
+                .await?;
         }
         anyhow::Ok(provider.log() + &ccm.log())
     };
     let log = lines_after_renewals().await?;
-    assert_eq!(lines_after_renewals().await?, log, "something is logged while idle");
+    assert_eq!(
+        lines_after_renewals().await?,
+        log,
+        "something is logged while idle"
+    );
     assert_eq!(log.matches("Created VirtualMachine").count(), 1);
 
     api.delete(KV_MACHINE, "broken").await?;
     tenant.plane.api_server.signal(Signal::KILL)?;
     let lost = r#"capkv_clusters{cluster="tenant",state="unreachable"} 1"#;
-    until_exported(&of_provider, &[lost, r#"capkv_machines{state="failing",reason="InvalidVMTemplate"} 0"#])
-        .await?;
+    until_exported(
+        &of_provider,
+        &[
+            lost,
+            r#"capkv_machines{state="failing",reason="InvalidVMTemplate"} 0"#,
+        ],
+    )
+    .await?;
     tokio::try_join!(provider.terminate(), ccm.terminate())?;
     let spans = String::from_utf8_lossy(&spans.lock()).into_owned();
-    for words in
-        ["capkv-provider", "capkv-ccm", "reconcile", "KubevirtMachine", "default/web", "/virtualmachines"]
-    {
+    for words in [
+        "capkv-provider",
+        "capkv-ccm",
+        "reconcile",
+        "KubevirtMachine",
+        "default/web",
+        "/virtualmachines",
+    ] {
         assert!(spans.contains(words), "no span has {words}");
     }
     assert!(!spans.contains("hush") && !spans.contains(ADMIN_TOKEN));
@@ -191,23 +275,41 @@ async fn a_refused_write_counts_as_an_error() -> Result<()> {
     let plane = unattended().await?;
     let tenant = Tenant::start_in(plane).await?;
     let (api, of_provider, of_ccm) = (&tenant.infra, Metrics::of_provider(), Metrics::of_ccm());
-    let _provider =
-        provider(plane, &format!("--namespace={} {}", api.namespace, of_provider.flags())).await?;
+    let _provider = provider(
+        plane,
+        &format!("--namespace={} {}", api.namespace, of_provider.flags()),
+    )
+    .await?;
     let _ccm = tenant.ccm("", &of_ccm.flags())?;
     let errors = |kind: &str| format!(r#"capkv_reconciles_total{{kind="{kind}",result="error"}}"#);
     ready_cluster(api, json!({})).await?;
     ready_machine(api, "fine").await?;
-    tenant.plane.api.create(NODE, "fine", json!({ "status": readiness("True") })).await?;
+    tenant
+        .plane
+        .api
+        .create(NODE, "fine", json!({ "status": readiness("True") }))
+        .await?;
     let (web, mirror) = expose(&tenant, "web", json!({})).await?;
-    until_backends(&tenant, &mirror, &[&tenant.address_of("fine", "").await?], node_port(&web)).await?;
+    until_backends(
+        &tenant,
+        &mirror,
+        &[&tenant.address_of("fine", "").await?],
+        node_port(&web),
+    )
+    .await?;
     assert_eq!(
-        (of_provider.sum(&errors("KubevirtMachine")).await?, of_ccm.sum(&errors("Service")).await?),
+        (
+            of_provider.sum(&errors("KubevirtMachine")).await?,
+            of_ccm.sum(&errors("Service")).await?
+        ),
         (0, 0)
     );
 
     machine(api, "misspelt", with_vm(json!({ "runStrategy": "Sometimes" }))).await?;
     api.until_reason(KV_MACHINE, "misspelt", "VMCreateFailed").await?;
-    of_provider.until(&errors("KubevirtMachine"), |count| count > 0).await?;
+    of_provider
+        .until(&errors("KubevirtMachine"), |count| count > 0)
+        .await?;
 
     let mut rules = api.get(ROLE, "ccm").await?["rules"].take();
     for rule in rules.as_array_mut().context("no rules")? {

@@ -23,8 +23,15 @@ pub struct Ran {
 impl Ran {
     pub async fn of(command: &mut Command) -> Result<Self> {
         let output = command.output().await?;
-        let (out, err) = (String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?);
-        Ok(Self { code: output.status.code(), out, err })
+        let (out, err) = (
+            String::from_utf8(output.stdout)?,
+            String::from_utf8(output.stderr)?,
+        );
+        Ok(Self {
+            code: output.status.code(),
+            out,
+            err,
+        })
     }
 
     pub fn json(&self) -> Result<Value> {
@@ -34,7 +41,10 @@ impl Ran {
     #[track_caller]
     pub fn assert(&self, code: i32, words: &str) {
         let says = self.out.contains(words) || self.err.contains(words);
-        assert!(self.code == Some(code) && says, "expected {code} and {words:?}: {self:#?}");
+        assert!(
+            self.code == Some(code) && says,
+            "expected {code} and {words:?}: {self:#?}"
+        );
     }
 }
 
@@ -47,7 +57,10 @@ pub fn bare(arguments: &str) -> Command {
 
 /// As the administrator of `plane`, in the namespace of `api`.
 pub fn capkv(plane: &Plane, api: &Api, arguments: &str) -> Command {
-    bare(&format!("--kubeconfig={} -n {} {arguments}", plane.kubeconfig, api.namespace))
+    bare(&format!(
+        "--kubeconfig={} -n {} {arguments}",
+        plane.kubeconfig, api.namespace
+    ))
 }
 
 pub async fn run(plane: &Plane, api: &Api, arguments: &str) -> Result<Ran> {
@@ -55,22 +68,34 @@ pub async fn run(plane: &Plane, api: &Api, arguments: &str) -> Result<Ran> {
 }
 
 pub async fn management_of(layout: &Layout) -> Result<&'static Plane> {
-    Ok(if layout.secret.is_null() { layout.infra_plane } else { planes_apart().await?.0 })
+    Ok(if layout.secret.is_null() {
+        layout.infra_plane
+    } else {
+        planes_apart().await?.0
+    })
 }
 
 /// Follows the first child of each of these kinds down a status tree. Null if there is none.
 pub fn descend<'a>(report: &'a Value, kinds: &[&str]) -> &'a Value {
     kinds.iter().fold(&report["cluster"], |line, kind| {
-        items(&line["children"]).iter().find(|child| child["kind"] == *kind).unwrap_or(&Value::Null)
+        items(&line["children"])
+            .iter()
+            .find(|child| child["kind"] == *kind)
+            .unwrap_or(&Value::Null)
     })
 }
 
 #[track_caller]
 pub fn assert_finds(report: &Value, check: &str, outcome: &str, words: &[&str]) {
-    let found: Vec<_> =
-        items(&report["findings"]).iter().filter(|finding| finding["check"] == check).collect();
+    let found: Vec<_> = items(&report["findings"])
+        .iter()
+        .filter(|finding| finding["check"] == check)
+        .collect();
     let fits = |finding: &&Value| {
         finding["outcome"] == outcome && words.iter().all(|word| finding.to_string().contains(word))
     };
-    assert!(found.iter().any(fits), "expected {check} to be {outcome} with {words:?}: {found:#?}");
+    assert!(
+        found.iter().any(fits),
+        "expected {check} to be {outcome} with {words:?}: {found:#?}"
+    );
 }

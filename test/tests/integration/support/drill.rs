@@ -36,13 +36,25 @@ impl<'a> Drill<'a> {
         let tenant = join_tenant(&layout.api).await?;
         let pods = tenant.namespace(&unique("pods")).await?;
         pods.create(SERVICE_ACCOUNT, "default", json!({})).await?;
-        let Layout { api, infra, infra_plane, .. } = layout;
-        Ok(Self { api, infra, infra_plane, nodes: tenant.api.clone(), pods })
+        let Layout {
+            api,
+            infra,
+            infra_plane,
+            ..
+        } = layout;
+        Ok(Self {
+            api,
+            infra,
+            infra_plane,
+            nodes: tenant.api.clone(),
+            pods,
+        })
     }
 
     /// Its network lets it migrate; its disk may not. Returns its VMI.
     pub async fn machine(&self, disk: Value) -> Result<Value> {
-        self.bridged_machine(merged(with_vm(vm_specs::masquerade()), disk)).await
+        self.bridged_machine(merged(with_vm(vm_specs::masquerade()), disk))
+            .await
     }
 
     /// With the default binding it cannot migrate, whatever its disk.
@@ -53,8 +65,12 @@ impl<'a> Drill<'a> {
     }
 
     pub async fn register(&self, name: &str) -> Result<Value> {
-        self.nodes.create(NODE, name, json!({ "status": readiness("True") })).await?;
-        self.api.until_condition(KV_MACHINE, name, "NodeProviderIDSet", "ProviderIDSet").await?;
+        self.nodes
+            .create(NODE, name, json!({ "status": readiness("True") }))
+            .await?;
+        self.api
+            .until_condition(KV_MACHINE, name, "NodeProviderIDSet", "ProviderIDSet")
+            .await?;
         self.infra.until(VMI, name, is_ready).await
     }
 
@@ -69,7 +85,9 @@ impl<'a> Drill<'a> {
     /// Does what Cluster API and a member's guest do as it joins.
     pub async fn join(&self, vmi: &Value) -> Result<()> {
         self.register(name(vmi)).await?;
-        self.api.patch_status(MACHINE, name(vmi), json!({ "nodeRef": { "name": name(vmi) } })).await?;
+        self.api
+            .patch_status(MACHINE, name(vmi), json!({ "nodeRef": { "name": name(vmi) } }))
+            .await?;
         reach(self.api, "controlPlaneInitialized").await?;
         self.set_answering(vmi, true).await
     }
@@ -111,7 +129,12 @@ impl<'a> Drill<'a> {
     }
 
     pub async fn until_marked(&self, vmi: &Value) -> Result<()> {
-        self.api.until(MACHINE, name(vmi), |machine| remediation_request(machine).is_string()).await.map(drop)
+        self.api
+            .until(MACHINE, name(vmi), |machine| {
+                remediation_request(machine).is_string()
+            })
+            .await
+            .map(drop)
     }
 
     /// Does what Cluster API does to a Machine that it replaces.
@@ -124,7 +147,10 @@ impl<'a> Drill<'a> {
 
     /// `pool` is `controlPlane` or `workers`.
     pub async fn desire(&self, pool: &str, replicas: u32) -> Result<()> {
-        self.api.patch_status(CLUSTER, "c", json!({ pool: { "desiredReplicas": replicas } })).await.map(drop)
+        self.api
+            .patch_status(CLUSTER, "c", json!({ pool: { "desiredReplicas": replicas } }))
+            .await
+            .map(drop)
     }
 
     /// Shows on the Machine that a MachineHealthCheck looks after it.
@@ -133,7 +159,10 @@ impl<'a> Drill<'a> {
             "type": "HealthCheckSucceeded", "status": "True", "reason": "Checked", "message": "",
             "lastTransitionTime": "2026-01-01T00:00:00Z",
         });
-        self.api.patch_status(MACHINE, name(vmi), json!({ "conditions": [checked] })).await.map(drop)
+        self.api
+            .patch_status(MACHINE, name(vmi), json!({ "conditions": [checked] }))
+            .await
+            .map(drop)
     }
 
     /// Waits until the evacuation gives this reason, with these words in its message.
@@ -150,7 +179,10 @@ impl<'a> Drill<'a> {
     }
 
     pub async fn limit(&self, limits: Value) -> Result<()> {
-        let edited = self.api.patch(KV_CLUSTER, "c", json!({ "spec": { "evacuation": limits } })).await?;
+        let edited = self
+            .api
+            .patch(KV_CLUSTER, "c", json!({ "spec": { "evacuation": limits } }))
+            .await?;
         self.api
             .until(KV_CLUSTER, "c", |cluster| {
                 cluster["status"]["observedGeneration"] == edited["metadata"]["generation"]
@@ -165,13 +197,16 @@ impl<'a> Drill<'a> {
 
     pub async fn pod(&self, pod: &str, node: &str, metadata: Value) -> Result<()> {
         let spec = json!({ "nodeName": node, "terminationGracePeriodSeconds": 0, "containers": [{ "name": "a", "image": "a" }] });
-        self.pods.create(POD, pod, json!({ "metadata": metadata, "spec": spec })).await?;
+        self.pods
+            .create(POD, pod, json!({ "metadata": metadata, "spec": spec }))
+            .await?;
         let status = json!({ "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] });
         self.pods.patch_status(POD, pod, status).await.map(drop)
     }
 
     pub async fn guarded_pod(&self, node: &str) -> Result<()> {
-        self.pod("guarded", node, json!({ "labels": { "app": "db" } })).await?;
+        self.pod("guarded", node, json!({ "labels": { "app": "db" } }))
+            .await?;
         let spec = json!({ "minAvailable": 1, "selector": { "matchLabels": { "app": "db" } } });
         self.pods.create(BUDGET, "db", json!({ "spec": spec })).await?;
         self.allow_disruptions(0).await
@@ -185,23 +220,39 @@ impl<'a> Drill<'a> {
     }
 
     pub async fn until(&self, vmi: &Value, reason: &str) -> Result<String> {
-        self.api.until_condition(KV_MACHINE, name(vmi), EVACUATED, reason).await
+        self.api
+            .until_condition(KV_MACHINE, name(vmi), EVACUATED, reason)
+            .await
     }
 
     pub async fn until_migration(&self) -> Result<Value> {
-        eventually(|| async { self.infra.list(MIGRATION, "").await?.pop().context("no migration") }).await
+        eventually(|| async {
+            self.infra
+                .list(MIGRATION, "")
+                .await?
+                .pop()
+                .context("no migration")
+        })
+        .await
     }
 
     /// Waits until no trace of the evacuation is left on the machine.
     pub async fn until_settled(&self, vmi: &Value) -> Result<()> {
-        let marks = ["evacuation", "migration-deadline", "vmi-deletion-grace-time", "node-cordoned"];
+        let marks = [
+            "evacuation",
+            "migration-deadline",
+            "vmi-deletion-grace-time",
+            "node-cordoned",
+        ];
         let is_clean = |machine: &Value| {
             marks.iter().all(|key| mark(machine, key).is_null())
                 && condition(machine, EVACUATED).is_null()
                 && machine["metadata"]["labels"]["capk.cluster.x-k8s.io/evacuating"].is_null()
         };
         self.api
-            .until(KV_MACHINE, name(vmi), |machine| is_clean(machine) && is_ready(machine))
+            .until(KV_MACHINE, name(vmi), |machine| {
+                is_clean(machine) && is_ready(machine)
+            })
             .await
             .map(drop)
     }

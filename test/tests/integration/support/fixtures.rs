@@ -41,7 +41,12 @@ pub async fn unattended() -> Result<&'static Plane> {
 /// A tenant with no controllers. Its Nodes are shared, so give machines [`unique`] names.
 pub async fn join_tenant(api: &Api) -> Result<&'static Plane> {
     let tenant = shared_tenant().await?;
-    api.create_secret("c-kubeconfig", "value", tenant.kubeconfig_text(ADMIN_TOKEN, "default", None)).await?;
+    api.create_secret(
+        "c-kubeconfig",
+        "value",
+        tenant.kubeconfig_text(ADMIN_TOKEN, "default", None),
+    )
+    .await?;
     Ok(tenant)
 }
 
@@ -53,9 +58,15 @@ pub async fn shared_tenant() -> Result<&'static Plane> {
 /// Makes a namespace in `plane` with the account of `config/infra`, and stores its credentials in `api`.
 pub async fn lend_infra(plane: &Plane, api: &Api, secret: &str) -> Result<Api> {
     let infra = plane.namespace(&unique("vms")).await?;
-    plane.apply_kustomization("config/infra", &infra.namespace).await?;
-    api.create_secret(secret, "kubeconfig", plane.kubeconfig_of(&infra.namespace, "capkv-infra").await?)
+    plane
+        .apply_kustomization("config/infra", &infra.namespace)
         .await?;
+    api.create_secret(
+        secret,
+        "kubeconfig",
+        plane.kubeconfig_of(&infra.namespace, "capkv-infra").await?,
+    )
+    .await?;
     Ok(infra)
 }
 
@@ -68,7 +79,10 @@ pub async fn apply_example(plane: &Plane, api: &Api, path: &str, variables: &[(&
         ("NODE_VM_IMAGE_TEMPLATE", "localhost/lab/node"),
         ("CAPKV_IMAGE", "localhost/capkv:dev"),
     ];
-    plane.apply(&manifest::example(path, &[variables, &usual].concat()).await?).await.map(drop)
+    plane
+        .apply(&manifest::example(path, &[variables, &usual].concat()).await?)
+        .await
+        .map(drop)
 }
 
 /// A host for the VMs that select it. It is not Ready, so no Pod lands on it.
@@ -76,7 +90,11 @@ pub async fn add_host(plane: &Plane, labels: Value, taints: Value) -> Result<Str
     let host = unique("host");
     plane
         .api
-        .create(NODE, &host, json!({ "metadata": { "labels": labels }, "spec": { "taints": taints } }))
+        .create(
+            NODE,
+            &host,
+            json!({ "metadata": { "labels": labels }, "spec": { "taints": taints } }),
+        )
         .await?;
     Ok(host)
 }
@@ -85,7 +103,9 @@ pub async fn provider_plane(name: &str, kinds: &[&[Kind]]) -> Result<Plane> {
     let plane = Management::plane(name, kinds).await?;
     plane.namespace(PROVIDER_NAMESPACE).await?;
     plane.apply_kustomization("config/crd", "default").await?;
-    plane.apply_kustomization("config/provider", PROVIDER_NAMESPACE).await?;
+    plane
+        .apply_kustomization("config/provider", PROVIDER_NAMESPACE)
+        .await?;
     Ok(plane)
 }
 
@@ -96,7 +116,10 @@ pub async fn provider(plane: &Plane, arguments: &str) -> Result<Daemon> {
 
 pub async fn provider_with(plane: &Plane, arguments: &str, environment: &[(&str, &str)]) -> Result<Daemon> {
     let name = unique("provider");
-    let kubeconfig = sandbox::write(&name, plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?)?;
+    let kubeconfig = sandbox::write(
+        &name,
+        plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?,
+    )?;
     let arguments = format!(
         "--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=0 --webhook-port=0 {arguments}"
     );
@@ -119,9 +142,18 @@ pub async fn namespace() -> Result<Api> {
 /// Makes the Cluster `c` and its KubevirtCluster, to which `patch` is applied first.
 pub async fn cluster(api: &Api, patch: Value) -> Result<Value> {
     let cluster = api
-        .create(CLUSTER, "c", json!({ "spec": { "infrastructureRef": reference(KV_CLUSTER, "c") } }))
+        .create(
+            CLUSTER,
+            "c",
+            json!({ "spec": { "infrastructureRef": reference(KV_CLUSTER, "c") } }),
+        )
         .await?;
-    api.create(KV_CLUSTER, "c", merged(json!({ "metadata": part_of(&cluster), "spec": {} }), patch)).await?;
+    api.create(
+        KV_CLUSTER,
+        "c",
+        merged(json!({ "metadata": part_of(&cluster), "spec": {} }), patch),
+    )
+    .await?;
     Ok(cluster)
 }
 
@@ -133,7 +165,9 @@ pub async fn ready_cluster(api: &Api, patch: Value) -> Result<()> {
 }
 
 pub async fn reach(api: &Api, milestone: &str) -> Result<()> {
-    api.patch_status(CLUSTER, "c", json!({ "initialization": { milestone: true } })).await.map(drop)
+    api.patch_status(CLUSTER, "c", json!({ "initialization": { milestone: true } }))
+        .await
+        .map(drop)
 }
 
 pub fn vm_spec() -> Value {
@@ -156,9 +190,18 @@ pub async fn machine(api: &Api, name: &str, patch: Value) -> Result<()> {
 }
 
 pub async fn machine_with(api: &Api, name: &str, bootstrap: Value, patch: Value) -> Result<()> {
-    let owner = api.create(MACHINE, name, json!({ "spec": machine_spec("c", name, bootstrap) })).await?;
+    let owner = api
+        .create(
+            MACHINE,
+            name,
+            json!({ "spec": machine_spec("c", name, bootstrap) }),
+        )
+        .await?;
     let metadata = merged(part_of(&owner), json!({ "labels": { CLUSTER_NAME: "c" } }));
-    let object = merged(json!({ "metadata": metadata, "spec": kubevirt_machine_spec() }), patch);
+    let object = merged(
+        json!({ "metadata": metadata, "spec": kubevirt_machine_spec() }),
+        patch,
+    );
     api.create(KV_MACHINE, name, object).await.map(drop)
 }
 
@@ -169,7 +212,11 @@ pub async fn ready_machine(api: &Api, name: &str) -> Result<Value> {
 
 /// Adds or removes a finalizer of the test's own.
 pub async fn hold(api: &Api, kind: Kind, name: &str, held: bool) -> Result<()> {
-    eventually(|| async { api.set_finalizer(kind, &api.get(kind, name).await?, HOLD, held).await }).await
+    eventually(|| async {
+        api.set_finalizer(kind, &api.get(kind, name).await?, HOLD, held)
+            .await
+    })
+    .await
 }
 
 pub async fn until_logged(process: &Daemon, words: &str) -> Result<()> {
@@ -198,23 +245,41 @@ pub fn remediation_request(machine: &Value) -> &Value {
 
 /// A patch for [`machine`] that boots it from a container disk or, with access modes, a DataVolume.
 pub fn with_disk(access_mode: Option<&str>) -> Value {
-    let disk =
-        access_mode.map_or_else(|| vm_specs::container_disk(vm_specs::NODE_IMAGE), vm_specs::data_volume);
-    with_vm(merged(disk, vm_specs::instance(json!({ "evictionStrategy": "External" }))))
+    let disk = access_mode.map_or_else(
+        || vm_specs::container_disk(vm_specs::NODE_IMAGE),
+        vm_specs::data_volume,
+    );
+    with_vm(merged(
+        disk,
+        vm_specs::instance(json!({ "evictionStrategy": "External" })),
+    ))
 }
 
 /// Waits for the VM's next instance to be ready.
 pub async fn until_restarted(infra: &Api, old: &Value) -> Result<Value> {
-    infra.until(VMI, name(old), |vmi| uid(vmi) != uid(old) && is_ready(vmi)).await
+    infra
+        .until(VMI, name(old), |vmi| uid(vmi) != uid(old) && is_ready(vmi))
+        .await
 }
 
 /// Starts a migration, holds it before the handover, and returns its target Pod.
 pub async fn hold_migration(infra: &Api, vmi: &str) -> Result<Value> {
     let migration = unique("migration");
     steer::migrations(infra, vmi, Migration::Hold).await?;
-    infra.create(MIGRATION, &migration, json!({ "spec": { "vmiName": vmi } })).await?;
-    infra.until(MIGRATION, &migration, |migration| migration["status"]["phase"] == "Running").await?;
-    infra.get(POD, text(&infra.get(VMI, vmi).await?["status"]["migrationState"]["targetPod"])).await
+    infra
+        .create(MIGRATION, &migration, json!({ "spec": { "vmiName": vmi } }))
+        .await?;
+    infra
+        .until(MIGRATION, &migration, |migration| {
+            migration["status"]["phase"] == "Running"
+        })
+        .await?;
+    infra
+        .get(
+            POD,
+            text(&infra.get(VMI, vmi).await?["status"]["migrationState"]["targetPod"]),
+        )
+        .await
 }
 
 /// Lets a held migration go on, and waits until the VMI is ready at its new address.
@@ -222,7 +287,9 @@ pub async fn finish_migration(infra: &Api, vmi: &str) -> Result<Value> {
     let address = |vmi: &Value| vmi["status"]["interfaces"][0]["ipAddress"].clone();
     let old = address(&infra.get(VMI, vmi).await?);
     steer::migrations(infra, vmi, Migration::Succeed).await?;
-    infra.until(VMI, vmi, |vmi| is_ready(vmi) && address(vmi) != old).await
+    infra
+        .until(VMI, vmi, |vmi| is_ready(vmi) && address(vmi) != old)
+        .await
 }
 
 /// Deletion raises the generation, so this also shows that the provider has seen a deletion.
@@ -235,5 +302,8 @@ pub fn is_seen_paused(object: &Value) -> bool {
 pub async fn poke(api: &Api, name: &str) -> Result<Value> {
     let edit = json!({ "spec": { "virtualMachineTemplate": { "metadata": { "annotations": { "poke": unique("p") } } } } });
     let generation = api.patch(KV_MACHINE, name, edit).await?["metadata"]["generation"].take();
-    api.until(KV_MACHINE, name, |machine| machine["status"]["observedGeneration"] == generation).await
+    api.until(KV_MACHINE, name, |machine| {
+        machine["status"]["observedGeneration"] == generation
+    })
+    .await
 }

@@ -44,21 +44,41 @@ pub struct Layout {
 impl Layout {
     pub async fn together() -> Result<Self> {
         let api = fixtures::namespace().await?;
-        Ok(Self { infra: api.clone(), api, infra_plane: fixtures::management().await?, secret: Value::Null })
+        Ok(Self {
+            infra: api.clone(),
+            api,
+            infra_plane: fixtures::management().await?,
+            secret: Value::Null,
+        })
     }
 
     pub async fn apart() -> Result<Self> {
         let (management, infra_plane) = planes_apart().await?;
         let api = management.namespace(&unique("test")).await?;
         let infra = fixtures::lend_infra(infra_plane, &api, "infra").await?;
-        Ok(Self { api, infra, infra_plane, secret: json!({ "name": "infra" }) })
+        Ok(Self {
+            api,
+            infra,
+            infra_plane,
+            secret: json!({ "name": "infra" }),
+        })
     }
 
     /// Another management namespace, with the same credentials.
     pub async fn neighbour(&self) -> Result<Self> {
         let api = planes_apart().await?.0.namespace(&unique("test")).await?;
-        api.create(SECRET, "infra", json!({ "data": self.api.get(SECRET, "infra").await?["data"] })).await?;
-        Ok(Self { api, infra: self.infra.clone(), secret: self.secret.clone(), ..*self })
+        api.create(
+            SECRET,
+            "infra",
+            json!({ "data": self.api.get(SECRET, "infra").await?["data"] }),
+        )
+        .await?;
+        Ok(Self {
+            api,
+            infra: self.infra.clone(),
+            secret: self.secret.clone(),
+            ..*self
+        })
     }
 
     pub async fn cluster(&self, patch: Value) -> Result<Value> {
@@ -70,7 +90,11 @@ impl Layout {
     }
 
     pub fn go_provider(&self) -> GoProvider<'_> {
-        GoProvider { api: &self.api, infra: &self.infra, secret: self.secret.clone() }
+        GoProvider {
+            api: &self.api,
+            infra: &self.infra,
+            secret: self.secret.clone(),
+        }
     }
 
     fn pointed(&self, patch: Value) -> Value {
@@ -82,11 +106,15 @@ pub async fn planes_apart() -> Result<(&'static Plane, &'static Plane)> {
     static SHARED: OnceCell<(Management, Management)> = OnceCell::const_new();
     let start = async || {
         let plane = Management::plane("without-kubevirt", &[&CLUSTER_API, &CERT_MANAGER]).await?;
-        plane.apply_kustomization("config/default", PROVIDER_NAMESPACE).await?;
+        plane
+            .apply_kustomization("config/default", PROVIDER_NAMESPACE)
+            .await?;
         let management = Management::run_pods(plane)?;
         let mut infra = Management::run_pods(Management::plane("infra", &[&KUBEVIRT, &CERT_MANAGER]).await?)?;
         infra.run_vms(None);
-        management.until_available(PROVIDER_NAMESPACE, "capk-controller-manager").await?;
+        management
+            .until_available(PROVIDER_NAMESPACE, "capk-controller-manager")
+            .await?;
         anyhow::Ok((management, infra))
     };
     let (management, infra) = SHARED.get_or_try_init(start).await?;

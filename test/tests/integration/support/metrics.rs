@@ -11,16 +11,26 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn of_provider() -> Self {
-        Self { port: next_port(), scheme: "http" }
+        Self {
+            port: next_port(),
+            scheme: "http",
+        }
     }
 
     pub fn of_ccm() -> Self {
-        Self { port: next_port(), scheme: "https" }
+        Self {
+            port: next_port(),
+            scheme: "https",
+        }
     }
 
     /// Those that have the program serve them.
     pub fn flags(&self) -> String {
-        let option = if self.scheme == "http" { "--diagnostics-address=:" } else { "--secure-port=" };
+        let option = if self.scheme == "http" {
+            "--diagnostics-address=:"
+        } else {
+            "--secure-port="
+        };
         format!("{option}{} --insecure-diagnostics", self.port)
     }
 
@@ -29,7 +39,9 @@ impl Metrics {
         let text = network::get(&format!("{}://127.0.0.1:{}/metrics", self.scheme, self.port)).await?;
         let lines = text.lines().filter(|line| line.starts_with(series));
         let values = lines.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok());
-        values.reduce(|sum, value| sum + value).with_context(|| format!("no {series} in {text}"))
+        values
+            .reduce(|sum, value| sum + value)
+            .with_context(|| format!("no {series} in {text}"))
     }
 
     pub async fn until(&self, series: &str, holds: impl Fn(u64) -> bool) -> Result<()> {

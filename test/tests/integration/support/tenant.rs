@@ -29,14 +29,23 @@ impl Tenant {
         let infra = management.namespace(&unique("test")).await?;
         management
             .apply(
-                &std::fs::read_to_string(sandbox::repository().join("config/ccm/rbac.yaml"))?
-                    .replace("\nmetadata:\n", &format!("\nmetadata:\n  namespace: {}\n", infra.namespace)),
+                &std::fs::read_to_string(sandbox::repository().join("config/ccm/rbac.yaml"))?.replace(
+                    "\nmetadata:\n",
+                    &format!("\nmetadata:\n  namespace: {}\n", infra.namespace),
+                ),
             )
             .await?;
-        let infra_kubeconfig =
-            sandbox::write(&unique("infra"), management.kubeconfig_of(&infra.namespace, "ccm").await?)?;
+        let infra_kubeconfig = sandbox::write(
+            &unique("infra"),
+            management.kubeconfig_of(&infra.namespace, "ccm").await?,
+        )?;
         let plane = Plane::start(&unique("tenant")).await?;
-        Ok(Self { api: plane.api.within("default"), plane, infra, infra_kubeconfig })
+        Ok(Self {
+            api: plane.api.within("default"),
+            plane,
+            infra,
+            infra_kubeconfig,
+        })
     }
 
     /// Starts a CCM with the shipped role. `config` is added to its cloud-config.
@@ -64,7 +73,10 @@ impl Tenant {
             { "apiGroups": ["kubevirt.io"], "resources": ["virtualmachines", "virtualmachineinstances"], "verbs": ["get", "list", "watch"] },
             { "apiGroups": [""], "resources": ["services"], "verbs": ["*"] },
         ]);
-        self.infra.patch(ROLE, "ccm", json!({ "rules": rules })).await.map(|_| shipped)
+        self.infra
+            .patch(ROLE, "ccm", json!({ "rules": rules }))
+            .await
+            .map(|_| shipped)
     }
 
     /// Makes the mirror that the Go CCM would have made for a Service.
@@ -80,8 +92,14 @@ impl Tenant {
         let ports = json!([{ "name": "http", "port": 80, "targetPort": node_port(service) }]);
         let selector = json!({ CLUSTER_NAME: "c", "cluster.x-k8s.io/role": "worker" });
         let mirror = json!({ "metadata": { "labels": labels }, "spec": { "type": "LoadBalancer", "ports": ports, "selector": selector } });
-        self.infra.create(SERVICE, &mirror_of(service), merged(mirror, patch)).await?;
-        self.infra.until(SERVICE, &mirror_of(service), |service| !ingress(service).is_empty()).await
+        self.infra
+            .create(SERVICE, &mirror_of(service), merged(mirror, patch))
+            .await?;
+        self.infra
+            .until(SERVICE, &mirror_of(service), |service| {
+                !ingress(service).is_empty()
+            })
+            .await
     }
 
     /// Says that a Service's Pods are at these addresses, on these Nodes, and whether each is ready.
@@ -99,7 +117,8 @@ impl Tenant {
 
     /// Runs a worker VM, and returns its address.
     pub async fn vm(&self, name: &str, metadata: Value) -> Result<String> {
-        self.vm_with(name, [json!({ "template": { "metadata": metadata } })]).await
+        self.vm_with(name, [json!({ "template": { "metadata": metadata } })])
+            .await
     }
 
     /// Like [`Self::vm`], with these patches for the VM's spec.
@@ -114,13 +133,21 @@ impl Tenant {
     /// Waits for the VM to run on another address than `previous`.
     pub async fn address_of(&self, vm: &str, previous: &str) -> Result<String> {
         let address = |vmi: &Value| text(&vmi["status"]["interfaces"][0]["ipAddress"]).to_owned();
-        Ok(address(&self.infra.until(VMI, vm, |vmi| is_ready(vmi) && address(vmi) != previous).await?))
+        Ok(address(
+            &self
+                .infra
+                .until(VMI, vm, |vmi| is_ready(vmi) && address(vmi) != previous)
+                .await?,
+        ))
     }
 
     /// Runs a worker VM with a ready Node, and returns its address.
     pub async fn worker(&self, name: &str) -> Result<String> {
         let address = self.vm(name, json!({})).await?;
-        self.plane.api.create(NODE, name, json!({ "status": readiness("True") })).await?;
+        self.plane
+            .api
+            .create(NODE, name, json!({ "status": readiness("True") }))
+            .await?;
         Ok(address)
     }
 }
@@ -138,7 +165,10 @@ pub fn node_port(service: &Value) -> &Value {
 }
 
 pub fn load_balancer(patch: Value) -> Value {
-    merged(json!({ "spec": { "type": "LoadBalancer", "ports": [{ "name": "http", "port": 80 }] } }), patch)
+    merged(
+        json!({ "spec": { "type": "LoadBalancer", "ports": [{ "name": "http", "port": 80 }] } }),
+        patch,
+    )
 }
 
 /// Makes a LoadBalancer Service, and returns it with the name that its mirror should have.
@@ -154,9 +184,12 @@ pub async fn until_backends(tenant: &Tenant, mirror: &str, addresses: &[&str], p
 
 pub async fn until_endpoints(infra: &Api, service: &str, addresses: &[&str], port: &Value) -> Result<()> {
     eventually(|| async {
-        let slices = infra.list(SLICE, &format!("kubernetes.io/service-name={service}")).await?;
-        let aimed =
-            slices.iter().filter(|slice| items(&slice["ports"]).iter().any(|entry| entry["port"] == *port));
+        let slices = infra
+            .list(SLICE, &format!("kubernetes.io/service-name={service}"))
+            .await?;
+        let aimed = slices
+            .iter()
+            .filter(|slice| items(&slice["ports"]).iter().any(|entry| entry["port"] == *port));
         let mut found: Vec<_> = aimed
             .flat_map(|slice| items(&slice["endpoints"]))
             .map(|endpoint| text(&endpoint["addresses"][0]))

@@ -34,7 +34,9 @@ pub struct RemoteVms {
 }
 
 pub fn unseen_vms(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> BTreeSet<String> {
-    let serving = nodes.iter().filter(|node| node.is_ready() && !node.has_taint(AUTOSCALER_TAINT));
+    let serving = nodes
+        .iter()
+        .filter(|node| node.is_ready() && !node.has_taint(AUTOSCALER_TAINT));
     let unmatched = serving.filter(|node| instance::find(node, vmis).is_err());
     unmatched
         .filter_map(|node| Some(instance::stated_name(node).ok()?.unwrap_or(node.name()).into()))
@@ -60,15 +62,22 @@ impl Candidates {
 
         // More likely the control plane has lost sight of its Nodes than that all have failed.
         if nodes.iter().all(|node| !node.is_ready()) {
-            let node_of: BTreeMap<_, _> =
-                nodes.iter().filter_map(|node| Some((running(node)?.name(), node.name()))).collect();
+            let node_of: BTreeMap<_, _> = nodes
+                .iter()
+                .filter_map(|node| Some((running(node)?.name(), node.name())))
+                .collect();
             let candidate = |vmi: &Arc<VirtualMachineInstance>| Candidate {
                 node: node_of.get(vmi.name()).map(|name| (*name).into()),
                 vmi: vmi.clone(),
                 is_booting: false,
                 is_last_resort: vmi.label(label::ROLE) == Some(role::CONTROL_PLANE),
             };
-            return Self(vmis.iter().filter(|vmi| vmi.is_running()).map(candidate).collect());
+            return Self(
+                vmis.iter()
+                    .filter(|vmi| vmi.is_running())
+                    .map(candidate)
+                    .collect(),
+            );
         }
 
         let candidate = |node: &Arc<Node>| {
@@ -80,7 +89,11 @@ impl Candidates {
                 is_last_resort: node.spec.unschedulable,
             })
         };
-        let included: Vec<_> = nodes.iter().filter(|node| !is_excluded(node)).filter_map(candidate).collect();
+        let included: Vec<_> = nodes
+            .iter()
+            .filter(|node| !is_excluded(node))
+            .filter_map(candidate)
+            .collect();
         // kubeadm gives control-plane Nodes the exclusion label, which would leave a cluster with no working worker nothing.
         Self(if included.is_empty() {
             nodes
@@ -117,9 +130,16 @@ impl Candidates {
     /// `hosting` makes the choice for `externalTrafficPolicy: Local`, where a Node's own Pods need it.
     pub fn select(&self, hosting: Option<&BTreeSet<&str>>) -> Vec<&VirtualMachineInstance> {
         let hosts_pod = |candidate: &&Candidate| {
-            hosting.is_none_or(|hosting| candidate.node.as_deref().is_some_and(|node| hosting.contains(node)))
+            hosting.is_none_or(|hosting| {
+                candidate
+                    .node
+                    .as_deref()
+                    .is_some_and(|node| hosting.contains(node))
+            })
         };
-        let booted = prefer(self.0.iter().filter(hosts_pod).collect(), |candidate| !candidate.is_booting);
+        let booted = prefer(self.0.iter().filter(hosts_pod).collect(), |candidate| {
+            !candidate.is_booting
+        });
         prefer(booted, |candidate| hosting.is_some() || !candidate.is_last_resort)
             .into_iter()
             .map(|candidate| candidate.vmi.as_ref())
@@ -156,26 +176,38 @@ mod tests {
             } else if name.contains("excluded") {
                 labels = json!({ EXCLUSION_LABEL: "true" });
             }
-            let taints =
-                name.contains("doomed").then(|| json!([{ "key": AUTOSCALER_TAINT, "effect": "NoSchedule" }]));
+            let taints = name
+                .contains("doomed")
+                .then(|| json!([{ "key": AUTOSCALER_TAINT, "effect": "NoSchedule" }]));
             let ready = if name.contains("sick") { "Unknown" } else { "True" };
             nodes.push(json!({
                 "metadata": { "name": name, "labels": labels },
                 "spec": { "unschedulable": name.contains("cordoned"), "taints": taints },
                 "status": { "conditions": [{ "type": "Ready", "status": ready, "lastHeartbeatTime": "2026-01-02T00:00:00Z" }] },
             }));
-            let role = if name.contains("cp") { role::CONTROL_PLANE } else { role::WORKER };
-            let started =
-                if name.contains("rebooting") { "2026-01-03T00:00:00Z" } else { "2026-01-01T00:00:00Z" };
+            let role = if name.contains("cp") {
+                role::CONTROL_PLANE
+            } else {
+                role::WORKER
+            };
+            let started = if name.contains("rebooting") {
+                "2026-01-03T00:00:00Z"
+            } else {
+                "2026-01-01T00:00:00Z"
+            };
             vmis.push(json!({
                 "metadata": { "name": name, "labels": { label::ROLE: role }, "creationTimestamp": started },
                 "status": { "phase": if name.contains("stopped") { "Succeeded" } else { "Running" } },
             }));
         }
-        let nodes: Vec<_> =
-            nodes.into_iter().map(|node| Arc::new(serde_json::from_value(node).unwrap())).collect();
-        let vmis: Vec<_> =
-            vmis.into_iter().map(|vmi| Arc::new(serde_json::from_value(vmi).unwrap())).collect();
+        let nodes: Vec<_> = nodes
+            .into_iter()
+            .map(|node| Arc::new(serde_json::from_value(node).unwrap()))
+            .collect();
+        let vmis: Vec<_> = vmis
+            .into_iter()
+            .map(|vmi| Arc::new(serde_json::from_value(vmi).unwrap()))
+            .collect();
         let hosting = hosting.map(|names| names.iter().copied().collect());
         Candidates::of(&nodes, &vmis)
             .select(hosting.as_ref())
@@ -186,7 +218,16 @@ mod tests {
 
     #[test]
     fn only_healthy_workers_get_traffic() {
-        let all = ["cordoned", "cp", "doomed", "excluded", "fine", "rebooting", "sick", "stopped"];
+        let all = [
+            "cordoned",
+            "cp",
+            "doomed",
+            "excluded",
+            "fine",
+            "rebooting",
+            "sick",
+            "stopped",
+        ];
         assert_eq!(selected(&all, None), ["fine"]);
     }
 
@@ -200,7 +241,10 @@ mod tests {
 
     #[test]
     fn local_traffic_goes_only_where_the_pods_are() {
-        assert_eq!(selected(&["a", "b", "cordoned"], Some(&["b", "cordoned"])), ["b", "cordoned"]);
+        assert_eq!(
+            selected(&["a", "b", "cordoned"], Some(&["b", "cordoned"])),
+            ["b", "cordoned"]
+        );
         assert_eq!(selected(&["a", "rebooting"], Some(&["a", "rebooting"])), ["a"]);
         assert_eq!(selected(&["a"], Some(&[])), [""; 0]);
     }

@@ -14,7 +14,9 @@ pub fn refresh_candidates(state: &State<'_>, pass: &Pass) {
     let mut vmis = Vec::new();
     for (vmi, target) in state.context.instances(pass) {
         if let Some(domain) = &target.domain {
-            remote.is_believed.insert(vmi.name().to_owned(), domain.is_believed);
+            remote
+                .is_believed
+                .insert(vmi.name().to_owned(), domain.is_believed);
             let provider_id = names::provider_id(vmi.name());
             if !proven.contains(&domain.name)
                 && nodes.iter().any(|node| node.provider_id() == Some(&provider_id))
@@ -28,11 +30,14 @@ pub fn refresh_candidates(state: &State<'_>, pass: &Pass) {
     let mut doubtful = nodes.clone();
     if !state.context.has_unseen_domain(pass) {
         doubtful.retain(|node| {
-            node.annotation(annotation::FAILURE_DOMAIN).is_some_and(|domain| !proven.contains(domain))
+            node.annotation(annotation::FAILURE_DOMAIN)
+                .is_some_and(|domain| !proven.contains(domain))
         });
     }
     remote.unseen = unseen_vms(&doubtful, &vmis);
     state.remote_vms.set(remote);
     let previous = state.candidates.get(&Pass::unwatched());
-    state.candidates.set(Candidates::of(&nodes, &vmis).remembering(&previous));
+    state
+        .candidates
+        .set(Candidates::of(&nodes, &vmis).remembering(&previous));
 }

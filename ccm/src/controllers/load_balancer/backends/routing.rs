@@ -51,8 +51,11 @@ pub fn keeps_selector(mirror: &Service, may_drop_selectors: bool, policy: &Polic
 }
 
 pub fn decide<'a>(mirror: &'a Service, facts: &'a Facts, policy: &Policy) -> Result<Routed<'a>, Error> {
-    let (ours, from_selector): (Vec<_>, Vec<_>) =
-        facts.slices.iter().map(Arc::as_ref).partition(|slice| slices::is_ours(slice));
+    let (ours, from_selector): (Vec<_>, Vec<_>) = facts
+        .slices
+        .iter()
+        .map(Arc::as_ref)
+        .partition(|slice| slices::is_ours(slice));
     let mut routed = Routed::default();
     if keeps_selector(mirror, facts.may_drop_selectors, policy) {
         if from_selector.iter().any(|slice| !slice.endpoints.is_empty()) {
@@ -72,9 +75,23 @@ pub fn decide<'a>(mirror: &'a Service, facts: &'a Facts, policy: &Policy) -> Res
         }
     };
     let backends = facts.candidates.select(hosting.as_ref());
-    routed.actions = slices::plan(mirror, &ours, &backends, &facts.remote_vms, &policy.config.load_balancer);
-    let created = routed.actions.iter().filter(|action| matches!(action, Action::CreateSlice(_))).count();
-    let deleted = routed.actions.iter().filter(|action| matches!(action, Action::DeleteSlice(_))).count();
+    routed.actions = slices::plan(
+        mirror,
+        &ours,
+        &backends,
+        &facts.remote_vms,
+        &policy.config.load_balancer,
+    );
+    let created = routed
+        .actions
+        .iter()
+        .filter(|action| matches!(action, Action::CreateSlice(_)))
+        .count();
+    let deleted = routed
+        .actions
+        .iter()
+        .filter(|action| matches!(action, Action::DeleteSlice(_)))
+        .count();
     if ours.len() + created == deleted {
         routed.unavailable = Some(if backends.is_empty() { NO_NODE } else { NO_ADDRESS });
         return Ok(routed);
@@ -87,7 +104,9 @@ pub fn decide<'a>(mirror: &'a Service, facts: &'a Facts, policy: &Policy) -> Res
     }
     if facts.may_drop_selectors && (has_selector(mirror) || !from_selector.is_empty()) {
         routed.actions.push(Action::DeleteEndpoints(mirror));
-        routed.actions.extend(from_selector.into_iter().map(Action::DeleteSlice));
+        routed
+            .actions
+            .extend(from_selector.into_iter().map(Action::DeleteSlice));
     }
     Ok(routed)
 }

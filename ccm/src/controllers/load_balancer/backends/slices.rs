@@ -17,15 +17,21 @@ use crate::controllers::load_balancer::action::Action;
 
 const MANAGER: &str = "capkv-ccm";
 const GO_MANAGER: &str = "kubevirt-eps-controller";
-const KUBERNETES_MANAGERS: [&str; 2] =
-    ["endpointslice-controller.k8s.io", "endpointslicemirroring-controller.k8s.io"];
+const KUBERNETES_MANAGERS: [&str; 2] = [
+    "endpointslice-controller.k8s.io",
+    "endpointslicemirroring-controller.k8s.io",
+];
 /// Only an endpoint in another infra cluster names its VM.
 const REMOTE_KIND: &str = "VirtualMachine";
 const MAX_ENDPOINTS: usize = 100;
 
 /// Selects a cluster's slices that are ours to write, and those that Kubernetes makes for a selector.
 pub fn selector(cluster: &str) -> String {
-    let managers = [MANAGER, GO_MANAGER].into_iter().chain(KUBERNETES_MANAGERS).map(String::from).collect();
+    let managers = [MANAGER, GO_MANAGER]
+        .into_iter()
+        .chain(KUBERNETES_MANAGERS)
+        .map(String::from)
+        .collect();
     let expressions = [
         Expression::Equal(label::CLUSTER_NAME.into(), cluster.into()),
         Expression::In(label::SLICE_MANAGER.into(), managers),
@@ -50,24 +56,43 @@ pub fn plan<'a>(
     remote: &RemoteVms,
     config: &LoadBalancer,
 ) -> Vec<Action<'a>> {
-    let families = mirror.spec.as_ref().and_then(|spec| spec.ip_families.as_deref()).unwrap_or_default();
+    let families = mirror
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.ip_families.as_deref())
+        .unwrap_or_default();
     let mut writes = Vec::new();
-    let mut unwanted: Vec<_> =
-        existing.iter().copied().filter(|slice| !families.contains(&slice.address_type)).collect();
+    let mut unwanted: Vec<_> = existing
+        .iter()
+        .copied()
+        .filter(|slice| !families.contains(&slice.address_type))
+        .collect();
     for family in families {
         let mut unplaced = endpoints(backends, family, remote, config);
         let mut slices = Vec::new();
-        for slice in existing.iter().copied().filter(|slice| slice.address_type == *family) {
+        for slice in existing
+            .iter()
+            .copied()
+            .filter(|slice| slice.address_type == *family)
+        {
             let staying = slice.endpoints.iter().filter_map(|old| {
                 let address = old.addresses.first()?;
-                let is_unseen = old.target(REMOTE_KIND).is_some_and(|name| remote.unseen.contains(name));
-                unplaced.remove(address).or_else(|| is_unseen.then(|| old.clone()))
+                let is_unseen = old
+                    .target(REMOTE_KIND)
+                    .is_some_and(|name| remote.unseen.contains(name));
+                unplaced
+                    .remove(address)
+                    .or_else(|| is_unseen.then(|| old.clone()))
             });
             slices.push((slice, staying.collect::<Vec<_>>()));
         }
         let mut unplaced = unplaced.into_values();
         for (slice, mut endpoints) in slices {
-            endpoints.extend(unplaced.by_ref().take(MAX_ENDPOINTS.saturating_sub(endpoints.len())));
+            endpoints.extend(
+                unplaced
+                    .by_ref()
+                    .take(MAX_ENDPOINTS.saturating_sub(endpoints.len())),
+            );
             if endpoints.is_empty() {
                 unwanted.push(slice);
                 continue;
@@ -132,7 +157,10 @@ mod tests {
     fn converge(slices: &mut Vec<Arc<EndpointSlice>>, hosts: &BTreeSet<u8>) -> usize {
         let mirror = json!({ "metadata": { "name": "m", "uid": "u" }, "spec": { "ipFamilies": ["IPv4"] } });
         let vmi = |host| json!({ "status": { "interfaces": [{ "name": "n", "ipAddress": format!("10.0.0.{host}") }] } });
-        let vmis: Vec<_> = hosts.iter().map(|host| serde_json::from_value(vmi(host)).unwrap()).collect();
+        let vmis: Vec<_> = hosts
+            .iter()
+            .map(|host| serde_json::from_value(vmi(host)).unwrap())
+            .collect();
         let before = slices.clone();
         let writes = plan(
             &serde_json::from_value(mirror).unwrap(),
@@ -187,7 +215,10 @@ mod tests {
         ]);
         let slice = serde_json::json!({ "addressType": "IPv4", "endpoints": endpoints });
         let existing = [&serde_json::from_value(slice).unwrap()];
-        let remote = RemoteVms { unseen: ["far".into(), "near".into()].into(), ..RemoteVms::default() };
+        let remote = RemoteVms {
+            unseen: ["far".into(), "near".into()].into(),
+            ..RemoteVms::default()
+        };
         let writes = plan(&mirror, &existing, &[], &remote, &LoadBalancer::default());
         assert!(
             matches!(&writes[..], [Action::UpdateSlice(old, new)] if new.endpoints == old.endpoints[..1])

@@ -16,8 +16,12 @@ use crate::controllers::load_balancer::policy::tests::policy;
 
 const SOME_TIME: &str = "2026-01-01T00:00:00Z";
 /// The cluster's name and the tenant's stamp on a mirror, and whether that makes it ours.
-const MIRRORS: [(&str, Option<&str>, bool); 4] =
-    [("c", Some("t"), true), ("c", None, true), ("c", Some("other"), false), ("d", None, false)];
+const MIRRORS: [(&str, Option<&str>, bool); 4] = [
+    ("c", Some("t"), true),
+    ("c", None, true),
+    ("c", Some("other"), false),
+    ("d", None, false),
+];
 
 fn parse<T: DeserializeOwned>(value: Value) -> Arc<T> {
     Arc::new(serde_json::from_value(value).unwrap())
@@ -64,13 +68,18 @@ impl World {
                 json!({ "metadata": metadata, "addressType": "IPv4", "endpoints": [{ "addresses": ["10.0.0.9"] }] }),
             )
         };
-        let slices =
-            [self.has_our_slice.then(|| slice("capkv-ccm")), self.has_selector.then(|| slice("kubernetes"))];
+        let slices = [
+            self.has_our_slice.then(|| slice("capkv-ccm")),
+            self.has_selector.then(|| slice("kubernetes")),
+        ];
         let vmi = json!({ "status": { "phase": "Running", "interfaces": [{ "name": "n", "ipAddress": "10.0.0.1" }] } });
         let routing = routing::Facts {
             slices: slices.into_iter().flatten().collect(),
             may_drop_selectors: self.may_drop_selectors,
-            candidates: Arc::new(Candidates::of(&[], &Vec::from_iter(self.has_backend.then(|| parse(vmi))))),
+            candidates: Arc::new(Candidates::of(
+                &[],
+                &Vec::from_iter(self.has_backend.then(|| parse(vmi))),
+            )),
             ..routing::Facts::default()
         };
         Facts {
@@ -89,13 +98,21 @@ impl World {
 fn only_a_live_read_deletes_and_only_our_own_mirror() {
     let policy = policy(json!({}));
     for mirror @ (.., is_ours) in MIRRORS {
-        let facts = World { finalizer: true, mirror: Some(mirror), ..World::default() }.facts();
+        let facts = World {
+            finalizer: true,
+            mirror: Some(mirror),
+            ..World::default()
+        }
+        .facts();
         let expected = if is_ours {
             Action::DeleteMirror(facts.mirror.as_ref().unwrap())
         } else {
             Action::RemoveFinalizer
         };
-        assert_eq!(Vec::from_iter(decide(&facts, &policy).actions.iter()), [&expected]);
+        assert_eq!(
+            Vec::from_iter(decide(&facts, &policy).actions.iter()),
+            [&expected]
+        );
         assert!(facts.stage(&policy).needs_live_facts());
     }
 }
@@ -103,33 +120,54 @@ fn only_a_live_read_deletes_and_only_our_own_mirror() {
 #[test]
 fn a_patch_that_something_undoes_is_not_repeated_at_once() {
     let policy = policy(json!({}));
-    let world =
-        World { is_load_balancer: true, finalizer: true, mirror: Some(MIRRORS[0]), ..World::default() };
+    let world = World {
+        is_load_balancer: true,
+        finalizer: true,
+        mirror: Some(MIRRORS[0]),
+        ..World::default()
+    };
     let first = world.facts();
     let plan = decide(&first, &policy);
-    let Some(Action::UpdateMirror(_, update)) = plan.actions.iter().next() else { panic!("{plan:?}") };
+    let Some(Action::UpdateMirror(_, update)) = plan.actions.iter().next() else {
+        panic!("{plan:?}")
+    };
     for (seconds, is_repeated) in [(1, false), (31, true)] {
-        let facts =
-            Facts { last_patch: Some((update.digest(), Duration::from_secs(seconds))), ..world.facts() };
+        let facts = Facts {
+            last_patch: Some((update.digest(), Duration::from_secs(seconds))),
+            ..world.facts()
+        };
         let plan = decide(&facts, &policy);
         let names: Vec<&str> = plan.actions.iter().map(Into::into).collect();
-        assert_eq!((names.contains(&"UpdateMirror"), plan.wake_after.is_none()), (is_repeated, is_repeated));
+        assert_eq!(
+            (names.contains(&"UpdateMirror"), plan.wake_after.is_none()),
+            (is_repeated, is_repeated)
+        );
         assert!(names.contains(&"PublishAddress"));
     }
 }
 
 #[test]
 fn no_state_destroys_or_leaks_a_mirror_or_leaves_it_without_backends() {
-    let config = ProptestConfig { cases: 5_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+    let config = ProptestConfig {
+        cases: 5_000,
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    };
     let worlds = (
         any::<[bool; 5]>(),
         [weighted(0.7); 2],
         [weighted(0.2); 3],
         proptest::option::of(select(&MIRRORS[..])),
     );
-    let worlds =
-        worlds.prop_map(|(even, [is_load_balancer, finalizer], [deleting, at_limit, pending], mirror)| {
-            let [has_address, has_selector, may_drop_selectors, has_our_slice, has_backend] = even;
+    let worlds = worlds.prop_map(
+        |(even, [is_load_balancer, finalizer], [deleting, at_limit, pending], mirror)| {
+            let [
+                has_address,
+                has_selector,
+                may_drop_selectors,
+                has_our_slice,
+                has_backend,
+            ] = even;
             World {
                 is_load_balancer,
                 deleting,
@@ -143,7 +181,8 @@ fn no_state_destroys_or_leaks_a_mirror_or_leaves_it_without_backends() {
                 has_our_slice,
                 has_backend,
             }
-        });
+        },
+    );
     let (policy, kinds) = (policy(json!({})), RefCell::new(BTreeSet::<&str>::new()));
     let check = |world: World| {
         let facts = world.facts();

@@ -75,11 +75,18 @@ pub fn extent<'a>(object: &'a KubevirtCluster, stage: &Stage<'a>) -> Option<Exte
         _ => return None,
     };
     let infra_namespace = placement.map(|placement| placement.namespace.as_str());
-    Some(Extent { cluster: cluster_name(object)?, infra_namespace })
+    Some(Extent {
+        cluster: cluster_name(object)?,
+        infra_namespace,
+    })
 }
 
 pub fn decide<'a>(object: &KubevirtCluster, extent: &Extent, leftovers: &'a Leftovers) -> Cleanup<'a> {
-    let mut cleanup = Cleanup { actions: Vec::new(), notices: Vec::new(), progress: Progress::Finished };
+    let mut cleanup = Cleanup {
+        actions: Vec::new(),
+        notices: Vec::new(),
+        progress: Progress::Finished,
+    };
     if let Err(progress) = walk(object, extent, leftovers, &mut cleanup) {
         cleanup.progress = progress;
     }
@@ -100,14 +107,19 @@ fn walk<'a>(
     }
     let Some(namespace) = extent.infra_namespace else {
         if is_abandoned(object) {
-            cleanup
-                .notices
-                .push(Verdict::problem(Reason::Abandoned, "Left whatever was made in the infra cluster"));
+            cleanup.notices.push(Verdict::problem(
+                Reason::Abandoned,
+                "Left whatever was made in the infra cluster",
+            ));
         }
         return Ok(());
     };
     // A CCM that runs on them could bring its mirrors back.
-    if is_ours && need(&leftovers.machines, Part::Machines)?.iter().any(|machine| machine.is_deleting()) {
+    if is_ours
+        && need(&leftovers.machines, Part::Machines)?
+            .iter()
+            .any(|machine| machine.is_deleting())
+    {
         return Err(waiting("Waiting for the machines to go"));
     }
     delete_mirrors(object, leftovers, cleanup)?;
@@ -125,7 +137,9 @@ fn delete_extra_resources<'a>(leftovers: &'a Leftovers, cleanup: &mut Cleanup<'a
         return Err(waiting("Waiting for the cluster's extra Deployments to go"));
     }
     let others = need(&leftovers.extra_resources, Part::ExtraResources)?;
-    cleanup.actions.extend(others.iter().map(Action::DeleteExtraResource));
+    cleanup
+        .actions
+        .extend(others.iter().map(Action::DeleteExtraResource));
     Ok(())
 }
 
@@ -138,9 +152,10 @@ fn delete_mirrors<'a>(
     let listed = match need(&leftovers.mirrors, Part::Mirrors)? {
         Ok(listed) => listed,
         Err(error) => {
-            cleanup
-                .notices
-                .push(Verdict::problem(Reason::MirrorsLeft, format!("Cannot look for mirrors: {error}")));
+            cleanup.notices.push(Verdict::problem(
+                Reason::MirrorsLeft,
+                format!("Cannot look for mirrors: {error}"),
+            ));
             return Ok(());
         }
     };
@@ -148,15 +163,25 @@ fn delete_mirrors<'a>(
         listed.iter().partition(|mirror| mirrors::is_ours(mirror, object));
     if let Some(last) = ours.last() {
         let message = format!("Waiting for the mirror {} to go", Key::of(*last));
-        cleanup
-            .actions
-            .extend(ours.into_iter().filter(|mirror| !mirror.is_deleting()).map(Action::DeleteMirror));
+        cleanup.actions.extend(
+            ours.into_iter()
+                .filter(|mirror| !mirror.is_deleting())
+                .map(Action::DeleteMirror),
+        );
         return Err(waiting(message));
     }
     if !doubtful.is_empty() {
-        let keys: Vec<_> = doubtful.into_iter().map(|mirror| Key::of(mirror).to_string()).collect();
-        let message = format!("These mirrors may be another cluster's, and are left: {}", keys.join(", "));
-        cleanup.notices.push(Verdict::problem(Reason::MirrorsLeft, message));
+        let keys: Vec<_> = doubtful
+            .into_iter()
+            .map(|mirror| Key::of(mirror).to_string())
+            .collect();
+        let message = format!(
+            "These mirrors may be another cluster's, and are left: {}",
+            keys.join(", ")
+        );
+        cleanup
+            .notices
+            .push(Verdict::problem(Reason::MirrorsLeft, message));
     }
     Ok(())
 }
@@ -191,15 +216,20 @@ fn settle_volumes<'a>(
         return Ok(());
     }
     let users = need(&leftovers.volume_users, Part::VolumeUsers)?;
-    let (ours, doubtful): (Vec<_>, Vec<_>) =
-        candidates.into_iter().partition(|volume| volumes::is_ours(volume, object, &place.name, users));
+    let (ours, doubtful): (Vec<_>, Vec<_>) = candidates
+        .into_iter()
+        .partition(|volume| volumes::is_ours(volume, object, &place.name, users));
     if !ours.is_empty() {
         cleanup.actions.push(Action::DeleteVolumes(ours));
     }
     if !doubtful.is_empty() {
-        let message =
-            format!("These are older than this cluster, or may be other VMs': {}", volumes::names(&doubtful));
-        cleanup.notices.push(Verdict::problem(Reason::VolumesKept, message));
+        let message = format!(
+            "These are older than this cluster, or may be other VMs': {}",
+            volumes::names(&doubtful)
+        );
+        cleanup
+            .notices
+            .push(Verdict::problem(Reason::VolumesKept, message));
     }
     Ok(())
 }

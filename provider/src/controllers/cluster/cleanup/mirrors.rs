@@ -26,7 +26,10 @@ pub struct TenantFacts {
 
 /// Every UID that the cluster's tenant has had, the latest first.
 pub fn tenant_uids(object: &KubevirtCluster) -> Vec<&str> {
-    let former = object.annotation(annotation::FORMER_TENANT_UIDS).unwrap_or_default().split(',');
+    let former = object
+        .annotation(annotation::FORMER_TENANT_UIDS)
+        .unwrap_or_default()
+        .split(',');
     object
         .annotation(annotation::TENANT_UID)
         .into_iter()
@@ -36,13 +39,18 @@ pub fn tenant_uids(object: &KubevirtCluster) -> Vec<&str> {
 }
 
 pub fn is_ours(mirror: &Service, object: &KubevirtCluster) -> bool {
-    mirror.label(label::TENANT_UID).is_some_and(|stamp| tenant_uids(object).contains(&stamp))
+    mirror
+        .label(label::TENANT_UID)
+        .is_some_and(|stamp| tenant_uids(object).contains(&stamp))
 }
 
 /// The tenant's Service that a mirror with no stamp names.
 pub fn service_of_unstamped(mirror: &Service) -> Option<Key> {
     let named = |key| mirror.label(key).filter(|name| is_dns_label(name));
-    let key = Key::new(named(label::TENANT_SERVICE_NAMESPACE)?, named(label::TENANT_SERVICE_NAME)?);
+    let key = Key::new(
+        named(label::TENANT_SERVICE_NAMESPACE)?,
+        named(label::TENANT_SERVICE_NAME)?,
+    );
     mirror.label(label::TENANT_UID).is_none().then_some(key)
 }
 
@@ -59,8 +67,11 @@ pub fn recognise(facts: &TenantFacts) -> Actions<Action<'_>> {
     if !(known.is_empty() || facts.has_our_node) || !is_label_value(&facts.uid) {
         return Actions::default();
     }
-    let former: Vec<_> =
-        known.into_iter().filter(|former| *former != facts.uid).take(MAX_FORMER_UIDS).collect();
+    let former: Vec<_> = known
+        .into_iter()
+        .filter(|former| *former != facts.uid)
+        .take(MAX_FORMER_UIDS)
+        .collect();
     let former = (!former.is_empty()).then(|| former.join(","));
     let patch = Patch::new()
         .annotation(annotation::TENANT_UID, facts.uid.as_str())

@@ -42,7 +42,9 @@ pub async fn leftovers(scope: &Scope<'_>, extent: &Extent<'_>) -> Result<Leftove
             Part::Volumes => {
                 let infra = scope.services()?.client();
                 let list = async {
-                    infra.list_if_served(namespace, &volumes::selector(object, extent.cluster)?).await
+                    infra
+                        .list_if_served(namespace, &volumes::selector(object, extent.cluster)?)
+                        .await
                 };
                 leftovers.volumes = Some(list.await);
             }
@@ -57,7 +59,10 @@ pub async fn leftovers(scope: &Scope<'_>, extent: &Extent<'_>) -> Result<Leftove
 }
 
 fn extra_labels(cluster: &str) -> String {
-    selector([(label::CLUSTER_NAME, Some(cluster)), (label::TEMPLATE_KIND, Some("extra-resource"))])
+    selector([
+        (label::CLUSTER_NAME, Some(cluster)),
+        (label::TEMPLATE_KIND, Some("extra-resource")),
+    ])
 }
 
 async fn deployments(scope: &Scope<'_>, cluster: &str) -> Result<Vec<Deployment>> {
@@ -79,8 +84,14 @@ async fn extra_resources(scope: &Scope<'_>, cluster: &str) -> Result<Vec<ExtraRe
         cluster: &Key,
         wrap: fn(K) -> ExtraResource,
     ) -> Result<Vec<ExtraResource>> {
-        let listed = client.list::<K>(&cluster.namespace, &extra_labels(&cluster.name)).await?;
-        Ok(listed.into_iter().filter(|object| !object.is_deleting()).map(wrap).collect())
+        let listed = client
+            .list::<K>(&cluster.namespace, &extra_labels(&cluster.name))
+            .await?;
+        Ok(listed
+            .into_iter()
+            .filter(|object| !object.is_deleting())
+            .map(wrap)
+            .collect())
     }
     let client = scope.context.client;
     let cluster = Key::new(scope.object().ns(), cluster);
@@ -102,14 +113,24 @@ fn machines_of(scope: &Scope<'_>, cluster: &str) -> Vec<Arc<KubevirtMachine>> {
 /// `place` is the infra namespace and the cluster's name.
 async fn list_mirrors(scope: &Scope<'_>, place: &Key) -> Result<Vec<Service>> {
     let services = scope.services()?;
-    let labels =
-        selector([(label::CLUSTER_NAME, Some(place.name.as_str())), (label::TENANT_SERVICE_NAME, None)]);
+    let labels = selector([
+        (label::CLUSTER_NAME, Some(place.name.as_str())),
+        (label::TENANT_SERVICE_NAME, None),
+    ]);
     let mut mirrors = Vec::new();
-    for mirror in services.client().list::<Service>(&place.namespace, &labels).await? {
+    for mirror in services
+        .client()
+        .list::<Service>(&place.namespace, &labels)
+        .await?
+    {
         // One that is waited for is followed and then read again, or its end could wake nobody.
         if mirror.is_deleting() && mirrors::is_ours(&mirror, scope.object()) {
             let is_live = true;
-            if services.read(scope.pass, &Key::of(&mirror), is_live).await?.is_none() {
+            if services
+                .read(scope.pass, &Key::of(&mirror), is_live)
+                .await?
+                .is_none()
+            {
                 continue;
             }
         }
@@ -120,14 +141,18 @@ async fn list_mirrors(scope: &Scope<'_>, place: &Key) -> Result<Vec<Service>> {
 
 /// Asks the tenant, if its UID is not known yet or some mirror with the cluster's name is not known to be its own.
 pub async fn tenant(scope: &Scope<'_>) -> Result<std::result::Result<Option<TenantFacts>, Blocked>> {
-    let Scope { context, pass, seen, .. } = scope;
+    let Scope {
+        context, pass, seen, ..
+    } = scope;
     // As it is since its status was written.
     let object = context.kubevirt_clusters.get(pass, &Key::of(scope.object()));
     let (Some(object), Some(cluster), Ok(infra)) = (object, &seen.cluster, &seen.infra) else {
         return Ok(Ok(None));
     };
     let known = mirrors::tenant_uids(&object);
-    let mut unknown = scope.services()?.group(pass, &Key::new(&infra.placement.namespace, cluster.name()));
+    let mut unknown = scope
+        .services()?
+        .group(pass, &Key::new(&infra.placement.namespace, cluster.name()));
     unknown.retain(|mirror| !mirrors::is_ours(mirror, &object));
     if unknown.is_empty() && !(known.is_empty() && cluster.initialization().control_plane_initialized) {
         return Ok(Ok(None));
@@ -150,7 +175,12 @@ pub async fn tenant(scope: &Scope<'_>) -> Result<std::result::Result<Option<Tena
             |machine: &Arc<KubevirtMachine>| node_of(pass, &tenant.nodes, machine.name()).is_some();
         has_our_node = machines_of(scope, cluster.name()).iter().any(has_node);
     }
-    Ok(Ok(Some(TenantFacts { object, uid, has_our_node, unstamped })))
+    Ok(Ok(Some(TenantFacts {
+        object,
+        uid,
+        has_our_node,
+        unstamped,
+    })))
 }
 
 async fn services_of(tenant: &Client, mirrors: Vec<Arc<Service>>) -> Result<Vec<(Arc<Service>, Service)>> {

@@ -93,8 +93,15 @@ impl World {
             (annotation::ABANDON, self.abandoned.then_some("true")),
             (annotation::REMOTE_BACKENDS, self.has_slice.map(|_| "")),
         ];
-        let annotations: Value = annotations.into_iter().filter(|(_, value)| value.is_some()).collect();
-        let finalizer = if self.managed { finalizer::MIRRORS } else { finalizer::CLUSTER };
+        let annotations: Value = annotations
+            .into_iter()
+            .filter(|(_, value)| value.is_some())
+            .collect();
+        let finalizer = if self.managed {
+            finalizer::MIRRORS
+        } else {
+            finalizer::CLUSTER
+        };
         let owner =
             json!({ "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "c", "uid": "" });
         parse(json!({
@@ -128,9 +135,16 @@ impl World {
                 (json!("10.0.0.1"), json!(["IPv4"]));
             Arc::new(parse(service))
         });
-        let refusal = self.refused.then(|| Verdict::problem(Reason::NamespaceNotAllowed, ""));
+        let refusal = self
+            .refused
+            .then(|| Verdict::problem(Reason::NamespaceNotAllowed, ""));
         let infra = Infra {
-            placement: Placement { cluster: "here".into(), namespace: "vms".into(), secret: None, refusal },
+            placement: Placement {
+                cluster: "here".into(),
+                namespace: "vms".into(),
+                secret: None,
+                refusal,
+            },
             service,
             selects_our_vms: self.selects_our_vms,
             has_mirrors: self.mirror.is_some(),
@@ -147,7 +161,9 @@ impl World {
 
     fn mirror(&self) -> Option<Service> {
         let labels = self.mirror?.map(|stamp| json!({ label::TENANT_UID: stamp }));
-        Some(parse(json!({ "metadata": { "name": names::mirror("web"), "labels": labels } })))
+        Some(parse(
+            json!({ "metadata": { "name": names::mirror("web"), "labels": labels } }),
+        ))
     }
 
     /// Of its volumes, only `data` is surely the cluster's.
@@ -164,7 +180,10 @@ impl World {
             volume("attached", json!({})),
             volume("hot-plugged", json!({})),
             volume("root", json!({ "ownerReferences": [owner] })),
-            volume("foreign", json!({ "labels": { label::CLUSTER_NAMESPACE: "other" } })),
+            volume(
+                "foreign",
+                json!({ "labels": { label::CLUSTER_NAMESPACE: "other" } }),
+            ),
         ];
         let using = |name: &str| json!({ "volumes": [{ "dataVolume": { "name": name } }] });
         let labels = json!({ label::CLUSTER_NAME: if self.has_namesake { "c" } else { "d" } });
@@ -186,14 +205,22 @@ impl World {
             }),
         };
         let slice = || {
-            Arc::new(parse(json!({ "addressType": "IPv4", "endpoints": [{ "addresses": ["192.0.2.99"] }] })))
+            Arc::new(parse(
+                json!({ "addressType": "IPv4", "endpoints": [{ "addresses": ["192.0.2.99"] }] }),
+            ))
         };
         let backends = backends::Facts {
             control_plane: control_plane(self.members),
-            slices: self.has_slice.map(|has_slice| Ok(Vec::from_iter(has_slice.then(slice)))),
+            slices: self
+                .has_slice
+                .map(|has_slice| Ok(Vec::from_iter(has_slice.then(slice)))),
             ..backends::Facts::default()
         };
-        Facts { is_creation_pending: self.pending, backends: Some(backends), leftovers: Some(Ok(leftovers)) }
+        Facts {
+            is_creation_pending: self.pending,
+            backends: Some(backends),
+            leftovers: Some(Ok(leftovers)),
+        }
     }
 
     fn owns_service(&self) -> bool {
@@ -206,7 +233,12 @@ impl World {
 
     fn actions(&self) -> String {
         let (seen, facts) = (self.seen(), self.facts());
-        decide(&seen, &facts).actions.iter().map(<&str>::from).collect::<Vec<_>>().join(" ")
+        decide(&seen, &facts)
+            .actions
+            .iter()
+            .map(<&str>::from)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 
@@ -220,9 +252,18 @@ fn only_our_own_service_is_deleted() {
         (None, Some(true), true, true),
         (None, Some(false), false, false),
     ] {
-        let world = World { service: Some(stamp), selects_our_vms, refused, ..DELETING };
+        let world = World {
+            service: Some(stamp),
+            selects_our_vms,
+            refused,
+            ..DELETING
+        };
         assert!(
-            world.actions().ends_with(if deleted { "DeleteService" } else { "RemoveFinalizer" }),
+            world.actions().ends_with(if deleted {
+                "DeleteService"
+            } else {
+                "RemoveFinalizer"
+            }),
             "{world:?}"
         );
         assert!(lifecycle::needs_live_facts(&world.seen()), "{world:?}");
@@ -231,15 +272,57 @@ fn only_our_own_service_is_deleted() {
 
 #[test]
 fn each_part_of_a_cluster_waits_for_the_one_before() {
-    let all = World { mirror: Some(Some("tenant")), deletes_volumes: true, ..DELETING };
+    let all = World {
+        mirror: Some(Some("tenant")),
+        deletes_volumes: true,
+        ..DELETING
+    };
     for (world, expected) in [
-        (World { has_deployment: true, ..all.clone() }, "DeleteDeployment"),
-        (World { machine: Some(true), ..all.clone() }, "DeleteExtraResource"),
+        (
+            World {
+                has_deployment: true,
+                ..all.clone()
+            },
+            "DeleteDeployment",
+        ),
+        (
+            World {
+                machine: Some(true),
+                ..all.clone()
+            },
+            "DeleteExtraResource",
+        ),
         (all.clone(), "DeleteExtraResource DeleteMirror"),
-        (World { mirror: None, machine: Some(false), ..all.clone() }, "DeleteExtraResource"),
-        (World { mirror: Some(None), ..all.clone() }, "DeleteExtraResource DeleteVolumes RemoveFinalizer"),
-        (World { managed: true, ..all.clone() }, "DeleteMirror"),
-        (World { managed: true, mirror: None, ..all }, "RemoveFinalizer"),
+        (
+            World {
+                mirror: None,
+                machine: Some(false),
+                ..all.clone()
+            },
+            "DeleteExtraResource",
+        ),
+        (
+            World {
+                mirror: Some(None),
+                ..all.clone()
+            },
+            "DeleteExtraResource DeleteVolumes RemoveFinalizer",
+        ),
+        (
+            World {
+                managed: true,
+                ..all.clone()
+            },
+            "DeleteMirror",
+        ),
+        (
+            World {
+                managed: true,
+                mirror: None,
+                ..all
+            },
+            "RemoveFinalizer",
+        ),
     ] {
         assert_eq!(world.actions(), expected, "{world:?}");
     }
@@ -251,7 +334,16 @@ fn worlds() -> impl Strategy<Value = World> {
     (
         (any::<[bool; 3]>(), [weighted(0.85); 4], [weighted(0.15); 7]),
         select(&[None, Some("here"), Some("here"), Some("here"), Some("there")][..]),
-        select(&[None, None, Some(None), Some(Some("ns")), Some(Some("ns")), Some(Some("namesake"))][..]),
+        select(
+            &[
+                None,
+                None,
+                Some(None),
+                Some(Some("ns")),
+                Some(Some("ns")),
+                Some(Some("namesake")),
+            ][..],
+        ),
         select(&[None, None, Some(None), Some(Some("tenant")), Some(Some("other"))][..]),
         select(members),
         [bit(), bit(), bit()],
@@ -267,7 +359,15 @@ fn worlds() -> impl Strategy<Value = World> {
             )| {
                 let [deleting, narrowed, deletes_volumes] = even;
                 let [finalizer, reachable, service_is_current, published] = usual;
-                let [managed, paused, refused, abandoned, pending, has_deployment, has_namesake] = rare;
+                let [
+                    managed,
+                    paused,
+                    refused,
+                    abandoned,
+                    pending,
+                    has_deployment,
+                    has_namesake,
+                ] = rare;
                 World {
                     deleting,
                     managed,
@@ -297,7 +397,11 @@ fn worlds() -> impl Strategy<Value = World> {
 
 #[test]
 fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
-    let config = ProptestConfig { cases: 5_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+    let config = ProptestConfig {
+        cases: 5_000,
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    };
     let kinds = RefCell::new(BTreeSet::<&str>::new());
     let check = |(world, tenant_uid, has_our_node): (World, &str, bool)| {
         let (seen, facts) = (world.seen(), world.facts());
@@ -311,7 +415,11 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
             has_our_node,
             unstamped: Vec::from_iter(unstamped),
         };
-        let recognition = if plan.is_working() { mirrors::recognise(&tenant) } else { Actions::default() };
+        let recognition = if plan.is_working() {
+            mirrors::recognise(&tenant)
+        } else {
+            Actions::default()
+        };
 
         let is_in_place = world.reachable && world.recorded == Some("here");
         let may_serve = is_in_place && !world.deleting && world.finalizer && world.owns_service();
@@ -374,6 +482,11 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
         }
         Ok(())
     };
-    TestRunner::new(config).run(&(worlds(), select(&["tenant", "other"][..]), any::<bool>()), check).unwrap();
+    TestRunner::new(config)
+        .run(
+            &(worlds(), select(&["tenant", "other"][..]), any::<bool>()),
+            check,
+        )
+        .unwrap();
     assert_eq!(kinds.take(), Action::VARIANTS.iter().copied().collect());
 }

@@ -57,10 +57,16 @@ pub fn decide<'a>(
         return routing;
     }
     let mut backends = routing::backends(control_plane);
-    let local: Vec<_> = control_plane.members.iter().filter(|member| !is_remote(member, home)).collect();
+    let local: Vec<_> = control_plane
+        .members
+        .iter()
+        .filter(|member| !is_remote(member, home))
+        .collect();
 
     let stored = service.spec.as_ref().and_then(|spec| spec.selector.as_ref());
-    let current = stored.and_then(|selector| selector.get(label::MACHINE_NAME)).map(String::as_str);
+    let current = stored
+        .and_then(|selector| selector.get(label::MACHINE_NAME))
+        .map(String::as_str);
     let is_tenant_silent = control_plane.tenant == Visibility::None;
     let turn = (facts.now.as_second().unsigned_abs() / TURN.as_secs()) as usize;
     let wanted = match routing::selector(&local, &backends, current.filter(|_| !is_tenant_silent), turn) {
@@ -80,7 +86,9 @@ pub fn decide<'a>(
 
     // The mark outlasts the slices, so that they are found even after the last such member has gone.
     if object.annotation(annotation::REMOTE_BACKENDS).is_none() {
-        routing.actions.extend((!backends.is_empty()).then_some(Action::MarkSlices(true)));
+        routing
+            .actions
+            .extend((!backends.is_empty()).then_some(Action::MarkSlices(true)));
         return routing;
     }
     match &facts.slices {
@@ -92,9 +100,13 @@ pub fn decide<'a>(
         Some(Ok(slices)) if backends.is_empty() && slices.is_empty() => {
             routing.actions.push(Action::MarkSlices(false))
         }
-        Some(Ok(slices)) => {
-            list(&Addresses::of(object, home, facts), service, &backends, slices, &mut routing)
-        }
+        Some(Ok(slices)) => list(
+            &Addresses::of(object, home, facts),
+            service,
+            &backends,
+            slices,
+            &mut routing,
+        ),
     }
     routing
 }
@@ -107,28 +119,47 @@ fn list<'a>(
     slices: &'a [Arc<EndpointSlice>],
     routing: &mut Routing<'a>,
 ) {
-    let families = service.spec.as_ref().and_then(|spec| spec.ip_families.as_deref()).unwrap_or_default();
+    let families = service
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.ip_families.as_deref())
+        .unwrap_or_default();
     let mut served = Vec::new();
     for family in ["IPv4", "IPv6"] {
-        let old = slices.iter().map(Arc::as_ref).find(|slice| slice.address_type == family);
+        let old = slices
+            .iter()
+            .map(Arc::as_ref)
+            .find(|slice| slice.address_type == family);
         let old_endpoints = old.map_or(&[][..], |slice| &slice.endpoints);
         let has_family = families.iter().any(|listed| listed == family);
         let mut endpoints = Vec::new();
         for member in backends.iter().filter(|_| has_family) {
             let endpoint = match member.vm_state() {
                 // A VM outlives its cluster's API server, and the credentials that led there.
-                VmState::Unseen => {
-                    old_endpoints.iter().find(|old| old.target(TARGET_KIND) == Some(member.name())).cloned()
-                }
+                VmState::Unseen => old_endpoints
+                    .iter()
+                    .find(|old| old.target(TARGET_KIND) == Some(member.name()))
+                    .cloned(),
                 _ => addresses.endpoint(member, family),
             };
             served.extend(endpoint.as_ref().map(|_| member.name()));
             endpoints.extend(endpoint);
         }
         let control_plane = &addresses.facts.control_plane;
-        endpoints.extend(old_endpoints.iter().filter(|old| is_awaited(old, control_plane)).cloned());
+        endpoints.extend(
+            old_endpoints
+                .iter()
+                .filter(|old| is_awaited(old, control_plane))
+                .cloned(),
+        );
         let name = format!("{}-remote-{}", service.name(), family.to_lowercase());
-        let new = Box::new(EndpointSlice::of(service, SLICE_MANAGER, &name, family, endpoints));
+        let new = Box::new(EndpointSlice::of(
+            service,
+            SLICE_MANAGER,
+            &name,
+            family,
+            endpoints,
+        ));
         routing.actions.extend(match old {
             None if new.endpoints.is_empty() => None,
             None => Some(Action::CreateSlice(service, new)),
@@ -147,7 +178,10 @@ fn list<'a>(
              --backend-cidrs naming the network that is routed between the clusters",
             member.name()
         );
-        routing.trouble = Some(Blocked::UntilChange(Verdict::problem(Reason::BackendNotAllowed, message)));
+        routing.trouble = Some(Blocked::UntilChange(Verdict::problem(
+            Reason::BackendNotAllowed,
+            message,
+        )));
     }
 }
 
@@ -162,7 +196,11 @@ impl<'a> Addresses<'a> {
     fn of(object: &KubevirtCluster, home: &'a Placement, facts: &'a Facts) -> Self {
         let may_choose =
             facts.allow_cross_namespace || may_choose_backends(object.ns(), home.secret.as_ref());
-        Self { home, facts, believes_other_clusters: facts.backend_cidrs.is_empty() && may_choose }
+        Self {
+            home,
+            facts,
+            believes_other_clusters: facts.backend_cidrs.is_empty() && may_choose,
+        }
     }
 
     fn endpoint(&self, member: &Member, family: &str) -> Option<Endpoint> {
@@ -178,7 +216,11 @@ impl<'a> Addresses<'a> {
         )?;
         // Some load balancers announce an address only from a host that has a backend.
         let node_name = vmi.host().filter(|_| is_local).map(Into::into);
-        Some(Endpoint::ready(ip).with_target(TARGET_KIND, member.name()).on_node(node_name))
+        Some(
+            Endpoint::ready(ip)
+                .with_target(TARGET_KIND, member.name())
+                .on_node(node_name),
+        )
     }
 }
 
@@ -190,20 +232,33 @@ fn is_remote(member: &Member, home: &Placement) -> bool {
 /// Until the watches have started, the backends stay as they are.
 fn is_loading(control_plane: &ControlPlane, home: &Placement) -> bool {
     let is_loading = |member: &Member| {
-        member.seen.as_ref().is_some_and(|seen| matches!(seen.infra, Err(Blocked::Loading)))
+        member
+            .seen
+            .as_ref()
+            .is_some_and(|seen| matches!(seen.infra, Err(Blocked::Loading)))
     };
     control_plane.tenant == Visibility::Loading
-        || control_plane.members.iter().any(|member| is_loading(member) && !is_remote(member, home))
+        || control_plane
+            .members
+            .iter()
+            .any(|member| is_loading(member) && !is_remote(member, home))
 }
 
 /// Whether a backend still answers though its Machine is missing, as it is in the middle of a restore.
 fn is_awaited(endpoint: &Endpoint, control_plane: &ControlPlane) -> bool {
-    let is_listed =
-        |text: &String| text.parse().is_ok_and(|address| control_plane.api_servers.contains(&address));
-    endpoint.target(TARGET_KIND).is_some_and(|name| control_plane.member(name).is_none())
+    let is_listed = |text: &String| {
+        text.parse()
+            .is_ok_and(|address| control_plane.api_servers.contains(&address))
+    };
+    endpoint
+        .target(TARGET_KIND)
+        .is_some_and(|name| control_plane.member(name).is_none())
         && endpoint.addresses.iter().any(is_listed)
 }
 
 pub fn failed(error: &Error) -> Verdict {
-    Verdict::problem(Reason::BackendsFailed, format!("Cannot write the Service's backends: {error}"))
+    Verdict::problem(
+        Reason::BackendsFailed,
+        format!("Cannot write the Service's backends: {error}"),
+    )
 }

@@ -36,7 +36,9 @@ impl Source {
 
     pub fn recorded(object: &KubevirtCluster) -> Option<Self> {
         let is_current = object.annotation(annotation::SERVICE_ADDRESS) == object.spec.endpoint_host();
-        let recorded = object.annotation(annotation::ENDPOINT_SOURCE).filter(|_| is_current)?;
+        let recorded = object
+            .annotation(annotation::ENDPOINT_SOURCE)
+            .filter(|_| is_current)?;
         [Self::ClusterIp, Self::NodePort, Self::LoadBalancer]
             .into_iter()
             .find(|kind| kind.as_str() == recorded)
@@ -68,7 +70,9 @@ pub fn request(object: &KubevirtCluster, spec: &mut ServiceSpec, port: &mut Serv
             _ => {}
         }
     }
-    let Some(number) = object.spec.endpoint_port() else { return };
+    let Some(number) = object.spec.endpoint_port() else {
+        return;
+    };
     // The API server says what is wrong with a number that is no port.
     let number = i32::try_from(number).unwrap_or(i32::MAX);
     let wants_node_port = object.spec.service_type() == "NodePort" && USUAL_NODE_PORTS.contains(&number);
@@ -82,8 +86,14 @@ pub fn request(object: &KubevirtCluster, spec: &mut ServiceSpec, port: &mut Serv
 
 /// MetalLB refuses a Service that asks for an address both in an annotation and in its spec.
 fn is_pinned(object: &KubevirtCluster, ip: &str) -> bool {
-    let annotations = object.spec.service_metadata().and_then(|metadata| metadata.annotations.as_ref());
-    let mut pins = annotations.into_iter().flatten().filter(|(key, _)| key.to_lowercase().ends_with("ips"));
+    let annotations = object
+        .spec
+        .service_metadata()
+        .and_then(|metadata| metadata.annotations.as_ref());
+    let mut pins = annotations
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| key.to_lowercase().ends_with("ips"));
     pins.any(|(_, value)| value.split(',').any(|listed| listed.trim() == ip))
 }
 
@@ -104,8 +114,11 @@ pub fn decide(object: &KubevirtCluster, service: &Service) -> Endpoint {
     let key = Key::of(service);
     let service_type = service.spec.as_ref().and_then(|spec| spec.type_.as_deref());
     let (stated_host, stated_port) = (object.spec.endpoint_host(), object.spec.endpoint_port());
-    let own_address =
-        if service_type == Some("LoadBalancer") { ingress(service).next() } else { cluster_ip(service) };
+    let own_address = if service_type == Some("LoadBalancer") {
+        ingress(service).next()
+    } else {
+        cluster_ip(service)
+    };
     let Some(host) = stated_host.or(own_address) else {
         let message =
             format!("Service {key} has no address yet. Is there a load balancer in the infra cluster?");
@@ -120,11 +133,16 @@ pub fn decide(object: &KubevirtCluster, service: &Service) -> Endpoint {
     };
     let (source, recorded) = (Source::of(service, host, port), Source::recorded(object));
     if stated_host.is_none() || stated_port.is_none() || (recorded.is_none() && source.is_some()) {
-        let endpoint = cluster::Endpoint { host: Some(host.into()), port: Some(port) };
+        let endpoint = cluster::Endpoint {
+            host: Some(host.into()),
+            port: Some(port),
+        };
         let patch = Patch::new()
             .annotation(annotation::SERVICE_ADDRESS, source.map(|_| host))
             .annotation(annotation::ENDPOINT_SOURCE, source.map(Source::as_str));
-        return Endpoint::Unpublished(patch.spec(Published { control_plane_endpoint: endpoint }));
+        return Endpoint::Unpublished(patch.spec(Published {
+            control_plane_endpoint: endpoint,
+        }));
     }
     if recorded.is_some() && source.is_none() {
         let message = format!(
@@ -136,7 +154,12 @@ pub fn decide(object: &KubevirtCluster, service: &Service) -> Endpoint {
 }
 
 fn cluster_ip(service: &Service) -> Option<&str> {
-    service.spec.as_ref()?.cluster_ip.as_deref().filter(|ip| !["", "None"].contains(ip))
+    service
+        .spec
+        .as_ref()?
+        .cluster_ip
+        .as_deref()
+        .filter(|ip| !["", "None"].contains(ip))
 }
 
 fn ingress(service: &Service) -> impl Iterator<Item = &str> {
@@ -171,7 +194,10 @@ mod tests {
     fn an_address_is_asked_for_only_once() {
         for (annotations, asked) in [
             (json!({}), json!("192.0.2.1")),
-            (json!({ "metallb.io/loadBalancerIPs": "192.0.2.1, fd00::1" }), Value::Null),
+            (
+                json!({ "metallb.io/loadBalancerIPs": "192.0.2.1, fd00::1" }),
+                Value::Null,
+            ),
         ] {
             let object = json!({
                 "metadata": { "annotations": { annotation::SERVICE_ADDRESS: "192.0.2.1", annotation::ENDPOINT_SOURCE: "LoadBalancer" } },
@@ -181,7 +207,11 @@ mod tests {
                 },
             });
             let mut spec = ServiceSpec::default();
-            request(&serde_json::from_value(object).unwrap(), &mut spec, &mut ServicePort::default());
+            request(
+                &serde_json::from_value(object).unwrap(),
+                &mut spec,
+                &mut ServicePort::default(),
+            );
             assert_eq!(json!(spec)["loadBalancerIP"], asked);
         }
     }

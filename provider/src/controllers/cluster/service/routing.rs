@@ -24,9 +24,15 @@ pub fn backends(control_plane: &ControlPlane) -> Vec<&Member> {
         &|member| !member.is_leaving(),
         &|_| true,
     ];
-    let intact = || control_plane.members.iter().filter(|member| member.vm_state() != VmState::DiskLost);
-    let mut choices =
-        preferences.iter().map(|fits| intact().filter(|member| fits(member)).collect::<Vec<_>>());
+    let intact = || {
+        control_plane
+            .members
+            .iter()
+            .filter(|member| member.vm_state() != VmState::DiskLost)
+    };
+    let mut choices = preferences
+        .iter()
+        .map(|fits| intact().filter(|member| fits(member)).collect::<Vec<_>>());
     choices.find(|members| !members.is_empty()).unwrap_or_default()
 }
 
@@ -61,20 +67,35 @@ mod tests {
         for (names, expected, selected) in [
             (&["a", "b", "c"][..], &["a", "b", "c"][..], Selector::Every),
             (&["booting"], &["booting"], Selector::Every),
-            (&["booting-a", "booting-b"], &["booting-a", "booting-b"], Selector::Every),
+            (
+                &["booting-a", "booting-b"],
+                &["booting-a", "booting-b"],
+                Selector::Every,
+            ),
             (&["leaving"], &["leaving"], Selector::Every),
             (&["booting", "a"], &["a"], Selector::Only("a")),
             (&["joining", "a", "b"], &["a", "b"], Selector::Only("a")),
             (&["leaving", "a", "unseen"], &["a", "unseen"], Selector::Only("a")),
             (&["leaving", "booting"], &["leaving"], Selector::Only("leaving")),
-            (&["hung", "persistent-restarted", "a"], &["a"], Selector::Only("a")),
-            (&["booting", "unlisted"], &["unlisted"], Selector::Only("unlisted")),
+            (
+                &["hung", "persistent-restarted", "a"],
+                &["a"],
+                Selector::Only("a"),
+            ),
+            (
+                &["booting", "unlisted"],
+                &["unlisted"],
+                Selector::Only("unlisted"),
+            ),
             (&["wiped", "a", "b"], &["a", "b"], Selector::Only("a")),
             (&["wiped"], &[], Selector::Nobody),
         ] {
             let control_plane = control_plane(names);
             let backends = backends(&control_plane);
-            assert_eq!(backends.iter().map(|member| member.name()).collect::<Vec<_>>(), expected);
+            assert_eq!(
+                backends.iter().map(|member| member.name()).collect::<Vec<_>>(),
+                expected
+            );
             let local: Vec<_> = control_plane.members.iter().collect();
             assert_eq!(selector(&local, &backends, None, 0), selected, "{names:?}");
         }

@@ -24,9 +24,15 @@ pub fn plain_name(cluster: &str) -> Option<String> {
 
 /// A Cluster's name may have dots, a leading digit or 63 characters, and a Service's may not.
 pub fn name(cluster: &str) -> String {
-    plain_name(cluster).filter(|name| name.starts_with(char::is_alphabetic)).unwrap_or_else(|| {
-        format!("api-{:.40}-{}-lb", cluster.replace('.', "-"), digest::hex(&[cluster.as_bytes()], 8))
-    })
+    plain_name(cluster)
+        .filter(|name| name.starts_with(char::is_alphabetic))
+        .unwrap_or_else(|| {
+            format!(
+                "api-{:.40}-{}-lb",
+                cluster.replace('.', "-"),
+                digest::hex(&[cluster.as_bytes()], 8)
+            )
+        })
 }
 
 /// The part of the Service that follows the template. An annotation of the Service holds it as it was last applied.
@@ -53,7 +59,10 @@ impl Templated {
         annotations.remove(annotation::APPLIED_TEMPLATE);
         let mut spec = object.spec.service_spec().cloned().unwrap_or_default();
         spec.service_type = Some(object.spec.service_type().into());
-        Self { metadata: TemplatedMetadata { labels, annotations }, spec }
+        Self {
+            metadata: TemplatedMetadata { labels, annotations },
+            spec,
+        }
     }
 
     fn to_json(&self) -> String {
@@ -106,8 +115,14 @@ impl SpecChanges {
 pub fn build(object: &KubevirtCluster, cluster: &str, api_server_port: Option<i32>) -> Service {
     let templated = Templated::of(object);
     let applied = templated.to_json();
-    let TemplatedMetadata { mut labels, mut annotations } = templated.metadata;
-    labels.extend(string_map([(label::CLUSTER_NAME, cluster), (label::CLUSTER_NAMESPACE, object.ns())]));
+    let TemplatedMetadata {
+        mut labels,
+        mut annotations,
+    } = templated.metadata;
+    labels.extend(string_map([
+        (label::CLUSTER_NAME, cluster),
+        (label::CLUSTER_NAMESPACE, object.ns()),
+    ]));
     annotations.insert(annotation::APPLIED_TEMPLATE.into(), applied);
     let metadata = ObjectMeta {
         name: Some(name(cluster)),
@@ -139,7 +154,11 @@ pub fn build(object: &KubevirtCluster, cluster: &str, api_server_port: Option<i3
     };
     endpoint::request(object, &mut spec, &mut port);
     spec.ports = Some(vec![port]);
-    Service { metadata, spec: Some(spec), status: None }
+    Service {
+        metadata,
+        spec: Some(spec),
+        status: None,
+    }
 }
 
 /// The patch that brings the Service up to date with its template, if it needs one.
@@ -171,12 +190,19 @@ pub fn edit(object: &KubevirtCluster, service: &Service) -> Result<Option<Patch<
         patch = patch.annotation(key, value);
     }
     let patch = patch.label(label::CLUSTER_NAMESPACE, object.ns());
-    Ok(Some(patch.annotation(annotation::APPLIED_TEMPLATE, wanted.to_json().as_str()).spec(spec)))
+    Ok(Some(
+        patch
+            .annotation(annotation::APPLIED_TEMPLATE, wanted.to_json().as_str())
+            .spec(spec),
+    ))
 }
 
 /// Each key whose value has changed, with its new value if it has one.
 fn differences<'a>(old: &'a Strings, new: &'a Strings) -> impl Iterator<Item = (&'a str, Option<&'a str>)> {
-    let changed = old.keys().chain(new.keys()).filter(|key| old.get(*key) != new.get(*key));
+    let changed = old
+        .keys()
+        .chain(new.keys())
+        .filter(|key| old.get(*key) != new.get(*key));
     changed.map(|key| (key.as_str(), new.get(key).map(String::as_str)))
 }
 
@@ -189,8 +215,19 @@ pub enum Ownership {
 }
 
 pub fn ownership(service: &Service, object: &KubevirtCluster, cluster: &str) -> Ownership {
-    let selects = |key: &str| service.spec.as_ref()?.selector.as_ref()?.get(key).map(String::as_str);
-    match (service.label(label::CLUSTER_NAME) == Some(cluster), service.label(label::CLUSTER_NAMESPACE)) {
+    let selects = |key: &str| {
+        service
+            .spec
+            .as_ref()?
+            .selector
+            .as_ref()?
+            .get(key)
+            .map(String::as_str)
+    };
+    match (
+        service.label(label::CLUSTER_NAME) == Some(cluster),
+        service.label(label::CLUSTER_NAMESPACE),
+    ) {
         (true, Some(stamp)) if stamp == object.ns() => Ownership::Ours,
         (true, None) if object.spec.wants_service() && selects(label::CLUSTER_NAME) == Some(cluster) => {
             Ownership::Unstamped
@@ -217,7 +254,10 @@ mod tests {
             json!(edit(&serde_json::from_value(object).unwrap(), &service).unwrap())
         };
         assert_eq!(
-            patch(json!({ "old": "1" }), json!({ "loadBalancerSourceRanges": ["10.0.0.0/8"] })),
+            patch(
+                json!({ "old": "1" }),
+                json!({ "loadBalancerSourceRanges": ["10.0.0.0/8"] })
+            ),
             json!(null)
         );
         let mut edited = patch(json!({ "new": "2" }), json!({ "type": "NodePort" }));
@@ -239,7 +279,10 @@ mod tests {
         let (long, longer) = ("a".repeat(61), "a".repeat(63));
         let names = ["a.b", "a-b", "1", "1.2", &long, &longer].map(name);
         for (index, name) in names.iter().enumerate() {
-            assert!(is_dns_label(name) && name.starts_with(char::is_alphabetic), "{name}");
+            assert!(
+                is_dns_label(name) && name.starts_with(char::is_alphabetic),
+                "{name}"
+            );
             assert!(!names[..index].contains(name), "{name}");
         }
     }

@@ -30,7 +30,10 @@ pub async fn write(scope: &Scope<'_>, UserData { source, target }: &UserData, is
         }
         update(scope, &existing, &data, is_unused).await?;
     }
-    *scope.machine_state.user_data_sync.lock() = Some(UserDataSync { source: staleness, instance: None });
+    *scope.machine_state.user_data_sync.lock() = Some(UserDataSync {
+        source: staleness,
+        instance: None,
+    });
     Ok(())
 }
 
@@ -53,20 +56,39 @@ pub async fn refresh(
         Err(Blocked::UntilChange(_)) => {}
         Err(blocked) => return Err(blocked.into()),
     }
-    *scope.machine_state.user_data_sync.lock() = Some(UserDataSync { source: staleness, instance });
+    *scope.machine_state.user_data_sync.lock() = Some(UserDataSync {
+        source: staleness,
+        instance,
+    });
     Ok(())
 }
 
 async fn read(scope: &Scope<'_>, key: &Key) -> Result<Option<Secret>> {
-    scope.infra_client()?.get(key).await.map_err(|error| failed(key, &error))
+    scope
+        .infra_client()?
+        .get(key)
+        .await
+        .map_err(|error| failed(key, &error))
 }
 
 /// Returns false if the name is taken.
 async fn create(scope: &Scope<'_>, key: &Key, source: &[u8]) -> Result<bool> {
-    let owner = scope.seen.owner.as_deref().ok_or_else(|| Error::other("the machine has no Machine"))?;
-    let secret =
-        user_data::new_secret(scope.machine(), owner, &key.name, source, render(scope, source).await?);
-    match scope.track(scope.infra_client()?.create::<Secret>(&key.namespace, &secret)).await {
+    let owner = scope
+        .seen
+        .owner
+        .as_deref()
+        .ok_or_else(|| Error::other("the machine has no Machine"))?;
+    let secret = user_data::new_secret(
+        scope.machine(),
+        owner,
+        &key.name,
+        source,
+        render(scope, source).await?,
+    );
+    match scope
+        .track(scope.infra_client()?.create::<Secret>(&key.namespace, &secret))
+        .await
+    {
         Ok(_) => Ok(true),
         Err(error) if error.is_conflict() => Ok(false),
         Err(error) => Err(failed(key, &error)),
@@ -87,7 +109,9 @@ async fn update(scope: &Scope<'_>, existing: &Secret, source: &[u8], is_unused: 
         .map_err(|error| failed(&Key::of(existing), &error))?;
     if existing.annotation(annotation::SOURCE_DIGEST).is_some() {
         let message = "The VM's next start has the new bootstrap data";
-        scope.context.tell(scope.machine(), Reason::UserDataUpdated, message);
+        scope
+            .context
+            .tell(scope.machine(), Reason::UserDataUpdated, message);
     }
     Ok(())
 }
@@ -111,5 +135,9 @@ async fn render(scope: &Scope<'_>, source: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn failed(key: &Key, error: &Error) -> Failure {
-    Verdict::problem(Reason::UserDataFailed, format!("Cannot write Secret {key}: {error}")).into()
+    Verdict::problem(
+        Reason::UserDataFailed,
+        format!("Cannot write Secret {key}: {error}"),
+    )
+    .into()
 }

@@ -31,7 +31,10 @@ pub struct UserData {
 impl UserData {
     pub fn new(namespace: &str, bootstrap_secret: &str, infra_namespace: &str) -> Self {
         let target = Key::new(infra_namespace, &names::user_data_secret(bootstrap_secret));
-        Self { source: Key::new(namespace, bootstrap_secret), target }
+        Self {
+            source: Key::new(namespace, bootstrap_secret),
+            target,
+        }
     }
 }
 
@@ -46,8 +49,11 @@ pub struct LastSync {
 /// As the machine's Machine names it, if it does.
 pub fn of_owner(seen: &MachineFacts, infra_namespace: &str) -> Option<UserData> {
     let owner = seen.owner.as_deref()?;
-    let user_data =
-        UserData::new(owner.ns(), owner.spec.bootstrap.data_secret_name.as_deref()?, infra_namespace);
+    let user_data = UserData::new(
+        owner.ns(),
+        owner.spec.bootstrap.data_secret_name.as_deref()?,
+        infra_namespace,
+    );
     names::is_object_name(&user_data.target.name).then_some(user_data)
 }
 
@@ -58,12 +64,16 @@ pub fn of_vm(seen: &MachineFacts) -> Option<UserData> {
 }
 
 pub fn recorded_name(machine: &KubevirtMachine) -> Option<&str> {
-    machine.annotation(annotation::USER_DATA_SECRET).filter(|name| names::is_object_name(name))
+    machine
+        .annotation(annotation::USER_DATA_SECRET)
+        .filter(|name| names::is_object_name(name))
 }
 
 /// The VM's Secret, if it has a name that the Go provider would have given it.
 pub fn adoptable(vm: &VirtualMachine) -> Option<Key> {
-    let name = vm.user_data_secret().filter(|name| name.ends_with(&names::user_data_secret("")))?;
+    let name = vm
+        .user_data_secret()
+        .filter(|name| name.ends_with(&names::user_data_secret("")))?;
     Some(Key::new(vm.ns(), name))
 }
 
@@ -71,8 +81,9 @@ pub fn adoptable(vm: &VirtualMachine) -> Option<Key> {
 /// has changed, and when a VM that has run before starts, as it could not if the Secret had been deleted.
 pub fn refresh(seen: &MachineFacts, last: Option<&LastSync>) -> Option<(UserData, Option<String>)> {
     let user_data = of_vm(seen)?;
-    let starting =
-        seen.our_vmi().filter(|vmi| seen.machine.is_provisioned() && !vmi.is_running() && !vmi.is_deleting());
+    let starting = seen
+        .our_vmi()
+        .filter(|vmi| seen.machine.is_provisioned() && !vmi.is_running() && !vmi.is_deleting());
     let instance = starting.map(|vmi| vmi.unique_id().to_owned());
     let is_current = last
         .is_some_and(|last| !last.has_source_changed && (instance.is_none() || instance == last.instance));
@@ -140,7 +151,10 @@ pub fn new_secret(
 pub fn update(machine: &KubevirtMachine, source: &[u8], data: Option<Vec<u8>>) -> Secret {
     let metadata = ObjectMeta {
         labels: Some(string_map([(label::CLUSTER_NAMESPACE, machine.ns())])),
-        annotations: Some(string_map([(annotation::SOURCE_DIGEST, digest_of(source).as_str())])),
+        annotations: Some(string_map([(
+            annotation::SOURCE_DIGEST,
+            digest_of(source).as_str(),
+        )])),
         ..ObjectMeta::default()
     };
     Secret {
@@ -179,7 +193,11 @@ mod tests {
             (machine("other", None), true, false),
             (machine("ns", Some("far")), false, true),
         ] {
-            assert_eq!(conflict(&secret, &user, was_left_by_go).is_some(), is_refused, "{user:?}");
+            assert_eq!(
+                conflict(&secret, &user, was_left_by_go).is_some(),
+                is_refused,
+                "{user:?}"
+            );
         }
     }
 

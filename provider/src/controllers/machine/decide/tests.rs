@@ -12,11 +12,18 @@ use crate::controllers::machine::orphans::decide as orphans;
 impl World {
     /// The reason that is reported of the VM, or else the name of the last action that is not upkeep.
     fn outcome(&self) -> &'static str {
-        let (seen, facts) = (self.seen(), Facts { upkeep: None, ..self.facts() });
+        let (seen, facts) = (
+            self.seen(),
+            Facts {
+                upkeep: None,
+                ..self.facts()
+            },
+        );
         let plan = decide(&seen, &facts);
-        plan.findings
-            .vm
-            .map_or_else(|| plan.actions.iter().last().unwrap().into(), |verdict| verdict.reason.as_str())
+        plan.findings.vm.map_or_else(
+            || plan.actions.iter().last().unwrap().into(),
+            |verdict| verdict.reason.as_str(),
+        )
     }
 }
 
@@ -24,31 +31,179 @@ impl World {
 fn each_state_has_its_step() {
     for (world, expected) in [
         (World { owned: false, ..NEW }, "WaitingForMachine"),
-        (World { cluster_ready: false, ..NEW }, "WaitingForClusterInfrastructure"),
-        (World { bootstrap_data: false, ..NEW }, "WaitingForControlPlaneAvailable"),
+        (
+            World {
+                cluster_ready: false,
+                ..NEW
+            },
+            "WaitingForClusterInfrastructure",
+        ),
+        (
+            World {
+                bootstrap_data: false,
+                ..NEW
+            },
+            "WaitingForControlPlaneAvailable",
+        ),
         (World { refused: true, ..NEW }, "NamespaceNotAllowed"),
-        (World { vm: Thing::Foreign, ..NEW }, "VMNameConflict"),
-        (World { vm: Thing::Foreign, refused: true, ..NEW }, "NamespaceNotAllowed"),
+        (
+            World {
+                vm: Thing::Foreign,
+                ..NEW
+            },
+            "VMNameConflict",
+        ),
+        (
+            World {
+                vm: Thing::Foreign,
+                refused: true,
+                ..NEW
+            },
+            "NamespaceNotAllowed",
+        ),
         (NEW, "RecordPlacement"),
-        (World { provisioned: false, ..GONE }, "CreateVm"),
-        (World { provisioned: false, address: false, ..RUNNING }, "WaitingForAddress"),
-        (World { provisioned: false, ..RUNNING }, "SetProviderId"),
-        (World { provisioned: false, ssh: true, ..RUNNING }, "VMProvisioned"),
-        (World { address: false, refused: true, cluster_ready: false, ..RUNNING }, "VMProvisioned"),
-        (World { vmi: Thing::Absent, ..RUNNING }, "VMNotReady"),
-        (World { recorded: None, ..RUNNING }, "RecordPlacement"),
+        (
+            World {
+                provisioned: false,
+                ..GONE
+            },
+            "CreateVm",
+        ),
+        (
+            World {
+                provisioned: false,
+                address: false,
+                ..RUNNING
+            },
+            "WaitingForAddress",
+        ),
+        (
+            World {
+                provisioned: false,
+                ..RUNNING
+            },
+            "SetProviderId",
+        ),
+        (
+            World {
+                provisioned: false,
+                ssh: true,
+                ..RUNNING
+            },
+            "VMProvisioned",
+        ),
+        (
+            World {
+                address: false,
+                refused: true,
+                cluster_ready: false,
+                ..RUNNING
+            },
+            "VMProvisioned",
+        ),
+        (
+            World {
+                vmi: Thing::Absent,
+                ..RUNNING
+            },
+            "VMNotReady",
+        ),
+        (
+            World {
+                recorded: None,
+                ..RUNNING
+            },
+            "RecordPlacement",
+        ),
         (GONE, "VMNotFound"),
-        (World { deleting: true, owned: false, ..RUNNING }, "DeleteVm"),
-        (World { deleting: true, vm: Thing::OursTerminating, ..RUNNING }, "Deleting"),
-        (World { deleting: true, vm: Thing::Absent, ..RUNNING }, "DeleteVmi"),
-        (World { deleting: true, ..GONE }, "RemoveFinalizer"),
-        (World { deleting: true, vm: Thing::Foreign, ..GONE }, "RemoveFinalizer"),
-        (World { deleting: true, recorded: Some("there"), ..GONE }, "InfraClusterChanged"),
-        (World { deleting: true, pending: true, ..GONE }, "Deleting"),
-        (World { deleting: true, reachable: false, abandoned: Some("parent"), ..RUNNING }, "Abandon"),
-        (World { provisioned: false, parent: Some("other"), ..GONE }, "NamespaceConflict"),
-        (World { provisioned: false, has_namesake: true, ..GONE }, "ClusterNameConflict"),
-        (World { provisioned: false, claim: Some(Claim::Waiting), ..GONE }, "WaitingForIPAddress"),
+        (
+            World {
+                deleting: true,
+                owned: false,
+                ..RUNNING
+            },
+            "DeleteVm",
+        ),
+        (
+            World {
+                deleting: true,
+                vm: Thing::OursTerminating,
+                ..RUNNING
+            },
+            "Deleting",
+        ),
+        (
+            World {
+                deleting: true,
+                vm: Thing::Absent,
+                ..RUNNING
+            },
+            "DeleteVmi",
+        ),
+        (
+            World {
+                deleting: true,
+                ..GONE
+            },
+            "RemoveFinalizer",
+        ),
+        (
+            World {
+                deleting: true,
+                vm: Thing::Foreign,
+                ..GONE
+            },
+            "RemoveFinalizer",
+        ),
+        (
+            World {
+                deleting: true,
+                recorded: Some("there"),
+                ..GONE
+            },
+            "InfraClusterChanged",
+        ),
+        (
+            World {
+                deleting: true,
+                pending: true,
+                ..GONE
+            },
+            "Deleting",
+        ),
+        (
+            World {
+                deleting: true,
+                reachable: false,
+                abandoned: Some("parent"),
+                ..RUNNING
+            },
+            "Abandon",
+        ),
+        (
+            World {
+                provisioned: false,
+                parent: Some("other"),
+                ..GONE
+            },
+            "NamespaceConflict",
+        ),
+        (
+            World {
+                provisioned: false,
+                has_namesake: true,
+                ..GONE
+            },
+            "ClusterNameConflict",
+        ),
+        (
+            World {
+                provisioned: false,
+                claim: Some(Claim::Waiting),
+                ..GONE
+            },
+            "WaitingForIPAddress",
+        ),
     ] {
         assert_eq!(world.outcome(), expected, "{world:?}");
     }
@@ -58,9 +213,17 @@ fn each_state_has_its_step() {
 #[test]
 fn a_deletion_names_the_host_and_the_way_out_if_it_is_lost() {
     for vm in [Thing::OursTerminating, Thing::Absent] {
-        let world = World { deleting: true, vm, vmi: Thing::OursTerminating, ..RUNNING };
+        let world = World {
+            deleting: true,
+            vm,
+            vmi: Thing::OursTerminating,
+            ..RUNNING
+        };
         let message = decide(&world.seen(), &world.facts()).findings.vm.unwrap().message;
-        assert!(message.contains("host rack-1") && message.contains("out-of-service"), "{message}");
+        assert!(
+            message.contains("host rack-1") && message.contains("out-of-service"),
+            "{message}"
+        );
     }
 }
 
@@ -133,7 +296,11 @@ fn is_right(action: &Action, world: &World, is_live: bool) -> bool {
 
 #[test]
 fn no_state_destroys_or_leaks_a_vm() {
-    let config = ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+    let config = ProptestConfig {
+        cases: 20_000,
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    };
     let kinds = RefCell::new(BTreeSet::<&str>::new());
     let check = |world: World| {
         let (seen, facts) = (world.seen(), world.facts());
@@ -141,18 +308,26 @@ fn no_state_destroys_or_leaks_a_vm() {
         // The same world, had the machine gone in spite of its finalizer.
         let leftovers = world.leftovers(true);
         let has_vanished = world.deleting && !world.pending;
-        let orphaned = if has_vanished { orphans::clean_up(&seen, Some(&leftovers)).0 } else { Vec::new() };
+        let orphaned = if has_vanished {
+            orphans::clean_up(&seen, Some(&leftovers)).0
+        } else {
+            Vec::new()
+        };
         let is_live = lifecycle::needs_live_facts(&seen);
         for action in plan.actions.iter().chain(&orphaned) {
             kinds.borrow_mut().insert(action.into());
-            prop_assert!(world.pause.is_none() && is_right(action, &world, is_live), "{action:?}");
+            prop_assert!(
+                world.pause.is_none() && is_right(action, &world, is_live),
+                "{action:?}"
+            );
         }
         let names: Vec<&str> = plan.actions.iter().map(Into::into).collect();
         if names.contains(&"RemoveFinalizer") {
             let leaves_secrets =
                 world.secrets == Some("ns") && world.vm == Thing::Absent && !names.contains(&"DeleteSecret");
-            let holds_claim =
-                world.claim.is_some_and(|claim| ![Claim::Absent, Claim::Foreign].contains(&claim));
+            let holds_claim = world
+                .claim
+                .is_some_and(|claim| ![Claim::Absent, Claim::Foreign].contains(&claim));
             prop_assert!(!leaves_secrets && holds_claim == names.contains(&"ReleaseClaim"));
             prop_assert_eq!(names.last(), Some(&"RemoveFinalizer"));
         }
@@ -194,13 +369,23 @@ impl World {
     }
 
     fn has_vm(&self) -> bool {
-        [self.vm, self.vmi].iter().any(|thing| matches!(thing, Thing::Ours | Thing::OursTerminating))
+        [self.vm, self.vmi]
+            .iter()
+            .any(|thing| matches!(thing, Thing::Ours | Thing::OursTerminating))
     }
 
     /// Runs one pass that starts from the `cached` VM and VMI, and applies its actions.
     fn pass(&mut self, (vm, vmi): (Thing, Thing)) {
-        let cached = World { vm, vmi, ..self.clone() };
-        let observed = if lifecycle::needs_live_facts(&cached.seen()) { self.clone() } else { cached };
+        let cached = World {
+            vm,
+            vmi,
+            ..self.clone()
+        };
+        let observed = if lifecycle::needs_live_facts(&cached.seen()) {
+            self.clone()
+        } else {
+            cached
+        };
         let (seen, facts) = (observed.seen(), observed.facts());
         let may_destroy = self.deleting && self.pause.is_none();
         for action in decide(&seen, &facts).actions.iter() {
@@ -220,7 +405,10 @@ impl World {
                 _ => {}
             }
         }
-        assert!(self.finalizer || !self.has_vm(), "a VM has no finalizer to guard it: {self:?}");
+        assert!(
+            self.finalizer || !self.has_vm(),
+            "a VM has no finalizer to guard it: {self:?}"
+        );
     }
 }
 

@@ -98,8 +98,17 @@ pub const RUNNING: World = World {
     secrets: None,
     user_data_in_use: false,
 };
-pub const GONE: World = World { vm: Thing::Absent, vmi: Thing::Absent, ..RUNNING };
-pub const NEW: World = World { finalizer: false, recorded: None, provisioned: false, ..GONE };
+pub const GONE: World = World {
+    vm: Thing::Absent,
+    vmi: Thing::Absent,
+    ..RUNNING
+};
+pub const NEW: World = World {
+    finalizer: false,
+    recorded: None,
+    provisioned: false,
+    ..GONE
+};
 const SOME_TIME: &str = "2026-01-01T00:00:00Z";
 
 fn parse<T: DeserializeOwned>(value: Value) -> T {
@@ -133,10 +142,19 @@ impl World {
             (annotation::INFRA_CLUSTER, self.recorded),
             (annotation::INFRA_NAMESPACE, if_recorded("ns")),
             (annotation::USER_DATA_SECRET, if_recorded("boot-userdata")),
-            (annotation::NETWORK_DATA_SECRET, self.claim.and(if_recorded("m-networkdata"))),
+            (
+                annotation::NETWORK_DATA_SECRET,
+                self.claim.and(if_recorded("m-networkdata")),
+            ),
             (annotation::MEMBER_INSTANCE, self.member.flatten()),
-            (annotation::ABANDON, (self.abandoned == Some("machine")).then_some("true")),
-            (self.pause.unwrap_or_default(), self.pause.filter(|pause| *pause != "cluster")),
+            (
+                annotation::ABANDON,
+                (self.abandoned == Some("machine")).then_some("true"),
+            ),
+            (
+                self.pause.unwrap_or_default(),
+                self.pause.filter(|pause| *pause != "cluster"),
+            ),
         ]);
         let instance = json!({
             "domain": { "devices": { "interfaces": [{ "name": "n" }] } },
@@ -170,8 +188,10 @@ impl World {
         });
         let parent = self.parent.map(|namespace| {
             let abandon = (self.abandoned == Some("parent")).then_some("true");
-            let annotations =
-                strings([(annotation::INFRA_NAMESPACE, Some(namespace)), (annotation::ABANDON, abandon)]);
+            let annotations = strings([
+                (annotation::INFRA_NAMESPACE, Some(namespace)),
+                (annotation::ABANDON, abandon),
+            ]);
             Arc::new(parse(json!({ "metadata": { "annotations": annotations } })))
         });
         let volumes = json!([{ "containerDisk": {} }, { "cloudInitNoCloud": { "secretRef": { "name": "boot-userdata" } } }]);
@@ -183,9 +203,16 @@ impl World {
             "conditions": [{ "type": "Ready", "status": "True" }],
             "interfaces": [{ "name": "default", "ipAddress": if self.address { "192.0.2.1" } else { "" } }],
         } });
-        let refusal = self.refused.then(|| Verdict::problem(Reason::NamespaceNotAllowed, ""));
+        let refusal = self
+            .refused
+            .then(|| Verdict::problem(Reason::NamespaceNotAllowed, ""));
         let infra = Infra {
-            placement: Placement { cluster: "here".into(), namespace: "ns".into(), secret: None, refusal },
+            placement: Placement {
+                cluster: "here".into(),
+                namespace: "ns".into(),
+                secret: None,
+                refusal,
+            },
             vm: self.thing(self.vm, vm),
             vmi: self.thing(self.vmi, vmi),
             data_volumes: Vec::new(),
@@ -209,7 +236,9 @@ impl World {
             (label::MACHINE_NAMESPACE, stamp),
             (label::MACHINE_NAME, Some("m")),
         ]);
-        Some(parse(json!({ "metadata": { "name": name, "labels": labels }, "type": user_data::SECRET_TYPE })))
+        Some(parse(
+            json!({ "metadata": { "name": name, "labels": labels }, "type": user_data::SECRET_TYPE }),
+        ))
     }
 
     fn address_claim<T: DeserializeOwned>(&self) -> Option<T> {
@@ -241,14 +270,22 @@ impl World {
         let claim = network::Claim {
             key: Key::new("ns", "m-0"),
             found: self.address_claim().map(Arc::new),
-            address: Some(Ok(Some(parse(json!({ "spec": { "address": "192.0.2.9", "prefix": 24 } }))))),
+            address: Some(Ok(Some(parse(
+                json!({ "spec": { "address": "192.0.2.9", "prefix": 24 } }),
+            )))),
         };
-        let network =
-            network::Facts { stated: None, claims: vec![claim], stored: self.secret("m-networkdata") };
+        let network = network::Facts {
+            stated: None,
+            claims: vec![claim],
+            stored: self.secret("m-networkdata"),
+        };
         let node = json!({ "spec": { "providerID": if self.node_has_id { "kubevirt://m" } else { "" } } });
         let upkeep = upkeep::Facts {
             node: Some(Ok(Some(Arc::new(parse(node))))),
-            control_plane: self.member.filter(|_| !seen.is_unreachable()).map(|_| control_plane(&["b", "c"])),
+            control_plane: self
+                .member
+                .filter(|_| !seen.is_unreachable())
+                .map(|_| control_plane(&["b", "c"])),
             claims: Vec::from_iter(self.address_claim().map(Arc::new)),
             ..upkeep::Facts::default()
         };
@@ -270,13 +307,26 @@ impl World {
 pub fn worlds() -> impl Strategy<Value = World> {
     let things = || {
         select(
-            &[Thing::Absent, Thing::Absent, Thing::Foreign, Thing::Ours, Thing::Ours, Thing::OursTerminating]
-                [..],
+            &[
+                Thing::Absent,
+                Thing::Absent,
+                Thing::Foreign,
+                Thing::Ours,
+                Thing::Ours,
+                Thing::OursTerminating,
+            ][..],
         )
     };
     let rarely = |values: &'static [&'static str]| proptest::option::weighted(0.15, select(values));
     let claims = select(
-        &[Claim::Absent, Claim::Waiting, Claim::Bound, Claim::Bound, Claim::Deleting, Claim::Foreign][..],
+        &[
+            Claim::Absent,
+            Claim::Waiting,
+            Claim::Bound,
+            Claim::Bound,
+            Claim::Deleting,
+            Claim::Foreign,
+        ][..],
     );
     (
         (any::<[bool; 5]>(), [weighted(0.9); 7], [weighted(0.1); 4]),
@@ -304,8 +354,15 @@ pub fn worlds() -> impl Strategy<Value = World> {
                 [vm, vmi],
             )| {
                 let [deleting, provisioned, ssh, node_has_id, user_data_in_use] = even;
-                let [finalizer, owned, cluster_ready, bootstrap_data, reachable, address, made_for_it] =
-                    usual;
+                let [
+                    finalizer,
+                    owned,
+                    cluster_ready,
+                    bootstrap_data,
+                    reachable,
+                    address,
+                    made_for_it,
+                ] = usual;
                 let [refused, has_namesake, pending, has_turn] = rare;
                 World {
                     deleting,

@@ -67,21 +67,35 @@ pub async fn act(
 async fn take_turn(scope: &Scope<'_>) -> std::result::Result<Outcome, Failure> {
     let machine = scope.machine();
     let cluster = scope.seen.cluster.as_deref().map_or(machine.name(), Meta::name);
-    let _lock = scope.context.lock_cluster(scope.pass, Key::new(machine.ns(), cluster)).await;
+    let _lock = scope
+        .context
+        .lock_cluster(scope.pass, Key::new(machine.ns(), cluster))
+        .await;
     let labels = selector([(label::EVACUATING, Some(cluster))]);
-    let holders = scope.context.client.list::<KubevirtMachine>(machine.ns(), &labels).await?;
+    let holders = scope
+        .context
+        .client
+        .list::<KubevirtMachine>(machine.ns(), &labels)
+        .await?;
     if let Some(holder) = holders.iter().find(|holder| holder.name() != machine.name()) {
         let message = format!("Waiting to leave its host: it is the turn of {}", holder.name());
-        return Err(Failure::Deferred(Verdict::waiting(Reason::EvacuationQueued, message)));
+        return Err(Failure::Deferred(Verdict::waiting(
+            Reason::EvacuationQueued,
+            message,
+        )));
     }
-    Ok(scope.patch_machine(&Patch::new().label(label::EVACUATING, cluster)).await?)
+    Ok(scope
+        .patch_machine(&Patch::new().label(label::EVACUATING, cluster))
+        .await?)
 }
 
 async fn end_turn(scope: &Scope<'_>) -> Result<Outcome> {
     *scope.machine_state.eviction_round.lock() = None;
     scope
         .patch_machine(
-            &Patch::new().label(label::EVACUATING, None).annotation(annotation::DRAIN_DEADLINE, None),
+            &Patch::new()
+                .label(label::EVACUATING, None)
+                .annotation(annotation::DRAIN_DEADLINE, None),
         )
         .await
 }
@@ -89,7 +103,9 @@ async fn end_turn(scope: &Scope<'_>) -> Result<Outcome> {
 async fn start_migration(scope: &Scope<'_>) -> Result<Outcome> {
     let machine = scope.machine();
     let vmi = instance(scope)?;
-    let Some(key) = decide::migration_key(&scope.seen) else { return Ok(Outcome::Settled) };
+    let Some(key) = decide::migration_key(&scope.seen) else {
+        return Ok(Outcome::Settled);
+    };
     let metadata = ObjectMeta {
         name: Some(key.name),
         labels: Some(string_map([
@@ -104,7 +120,11 @@ async fn start_migration(scope: &Scope<'_>) -> Result<Outcome> {
     let migrations = scope.infra()?.connection.migrations(scope.pass, &key.namespace);
     match migrations.create(scope.pass, &key.namespace, &migration).await {
         Err(error) if error.is_forbidden() => {
-            scope.context.warn(machine, Reason::MigrationRefused, &format!("Draining instead: {error}"));
+            scope.context.warn(
+                machine,
+                Reason::MigrationRefused,
+                &format!("Draining instead: {error}"),
+            );
             scope.patch_machine(&decide::give_up_migration()).await
         }
         Err(error) if !error.is_conflict() => Err(error),
@@ -113,8 +133,14 @@ async fn start_migration(scope: &Scope<'_>) -> Result<Outcome> {
 }
 
 async fn abort_migration(scope: &Scope<'_>, subjects: &Subjects) -> Result<Outcome> {
-    let Some(migration) = subjects.migration.as_deref() else { return Ok(Outcome::Settled) };
-    match scope.infra_client()?.delete(migration, DeleteParams::background()).await {
+    let Some(migration) = subjects.migration.as_deref() else {
+        return Ok(Outcome::Settled);
+    };
+    match scope
+        .infra_client()?
+        .delete(migration, DeleteParams::background())
+        .await
+    {
         Ok(()) => {
             scope.context.warn(
                 scope.machine(),
@@ -129,17 +155,32 @@ async fn abort_migration(scope: &Scope<'_>, subjects: &Subjects) -> Result<Outco
 }
 
 async fn set_cordon(scope: &Scope<'_>, subjects: &Subjects, is_cordoned: bool) -> Result<Outcome> {
-    let node = subjects.node.as_deref().ok_or_else(|| Error::other("there is no Node"))?;
-    let patch =
-        Patch::new().spec(NodeSpecPatch { unschedulable: Some(is_cordoned), ..NodeSpecPatch::default() });
+    let node = subjects
+        .node
+        .as_deref()
+        .ok_or_else(|| Error::other("there is no Node"))?;
+    let patch = Patch::new().spec(NodeSpecPatch {
+        unschedulable: Some(is_cordoned),
+        ..NodeSpecPatch::default()
+    });
     with_tenant_timeout(scope.tenant()?.nodes.merge(scope.pass, node, &patch)).await?;
-    let reason = if is_cordoned { Reason::Cordoned } else { Reason::Uncordoned };
-    scope.context.tell(scope.machine(), reason, &format!("{} Node {}", reason.as_str(), node.name()));
+    let reason = if is_cordoned {
+        Reason::Cordoned
+    } else {
+        Reason::Uncordoned
+    };
+    scope.context.tell(
+        scope.machine(),
+        reason,
+        &format!("{} Node {}", reason.as_str(), node.name()),
+    );
     Ok(Outcome::Changed)
 }
 
 async fn evict(scope: &Scope<'_>, subjects: &Subjects) -> Result<Outcome> {
-    let Some(remaining) = &subjects.pods else { return Ok(Outcome::Settled) };
+    let Some(remaining) = &subjects.pods else {
+        return Ok(Outcome::Settled);
+    };
     let remaining = remaining.as_ref().map_err(Clone::clone)?;
     let due: Vec<&Pod> = {
         let now = Instant::now();
@@ -154,7 +195,13 @@ async fn evict(scope: &Scope<'_>, subjects: &Subjects) -> Result<Outcome> {
         .map(async |pod| client.evict(pod).await.map_err(|error| error.about(Key::of(pod))))
         .buffered(EVICTIONS_AT_ONCE);
     // Every Pod is tried before the first refusal is told.
-    let all = async { evictions.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>() };
+    let all = async {
+        evictions
+            .collect::<Vec<_>>()
+            .await
+            .into_iter()
+            .collect::<Result<()>>()
+    };
     with_tenant_timeout(all).await?;
     Ok(Outcome::Settled)
 }
@@ -162,11 +209,17 @@ async fn evict(scope: &Scope<'_>, subjects: &Subjects) -> Result<Outcome> {
 async fn restart(scope: &Scope<'_>) -> Result<Outcome> {
     let vmi = instance(scope)?;
     control_plane::restart_vm(scope.context, scope.pass, &scope.seen, scope.infra_client()?, vmi).await?;
-    let message = format!("Asked KubeVirt to restart the VM off host {}", vmi.host().unwrap_or_default());
+    let message = format!(
+        "Asked KubeVirt to restart the VM off host {}",
+        vmi.host().unwrap_or_default()
+    );
     scope.context.tell(scope.machine(), Reason::VMRestarted, &message);
     Ok(Outcome::Settled)
 }
 
 fn instance<'a>(scope: &'a Scope<'_>) -> Result<&'a VirtualMachineInstance> {
-    scope.seen.our_vmi().ok_or_else(|| Error::other("the VM has no instance"))
+    scope
+        .seen
+        .our_vmi()
+        .ok_or_else(|| Error::other("the VM has no instance"))
 }

@@ -27,10 +27,19 @@ use crate::vm::readiness::{shortened, waiting_for_stop};
 const MIGRATION_TIMEOUT_SECONDS: u32 = 900;
 const DRAIN_TIMEOUT_SECONDS: u32 = 600;
 const CATCH_UP_TIME: SignedDuration = SignedDuration::from_mins(5);
-const MIGRATION_DEADLINES: [&str; 3] = [MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE, MIGRATION_RUN_DEADLINE];
+const MIGRATION_DEADLINES: [&str; 3] = [
+    MIGRATION_DEADLINE,
+    MIGRATION_QUOTA_DEADLINE,
+    MIGRATION_RUN_DEADLINE,
+];
 /// The annotations that belong to one evacuation.
-const PROGRESS: [&str; 5] =
-    [EVACUATION, MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE, MIGRATION_RUN_DEADLINE, DRAIN_DEADLINE];
+const PROGRESS: [&str; 5] = [
+    EVACUATION,
+    MIGRATION_DEADLINE,
+    MIGRATION_QUOTA_DEADLINE,
+    MIGRATION_RUN_DEADLINE,
+    DRAIN_DEADLINE,
+];
 
 #[derive(Debug, PartialEq)]
 #[cfg_attr(test, derive(strum::IntoStaticStr, strum::VariantNames))]
@@ -57,13 +66,19 @@ pub struct Plan {
 
 impl From<Action> for Plan {
     fn from(action: Action) -> Self {
-        Self { action: Some(action), ..Self::default() }
+        Self {
+            action: Some(action),
+            ..Self::default()
+        }
     }
 }
 
 impl Plan {
     fn resting(verdict: Verdict) -> Self {
-        Self { verdict: Some(verdict), ..Self::default() }
+        Self {
+            verdict: Some(verdict),
+            ..Self::default()
+        }
     }
 }
 
@@ -78,7 +93,11 @@ pub fn concerns(seen: &MachineFacts) -> bool {
 /// For a machine that has no VM which is leaving. One whose VM has gone must not keep the turn.
 pub fn without_evacuation(seen: &MachineFacts) -> Plan {
     let is_gone = seen.our_vm().is_none() && !seen.is_unreachable();
-    if is_gone && seen.machine.label(EVACUATING).is_some() { Action::EndTurn.into() } else { Plan::default() }
+    if is_gone && seen.machine.label(EVACUATING).is_some() {
+        Action::EndTurn.into()
+    } else {
+        Plan::default()
+    }
 }
 
 /// The name is new for each evacuation and the same in each of its passes, so exactly one is made.
@@ -86,14 +105,21 @@ pub fn migration_key(seen: &MachineFacts) -> Option<Key> {
     let vmi = seen.our_vmi()?;
     let deadline = seen.machine.annotation(MIGRATION_DEADLINE)?;
     let suffix = digest::hex(&[identity(vmi)?.as_bytes(), deadline.as_bytes()], 10);
-    Some(Key::new(vmi.ns(), &format!("{:.50}-{suffix}", vmi.name().replace('.', "-"))))
+    Some(Key::new(
+        vmi.ns(),
+        &format!("{:.50}-{suffix}", vmi.name().replace('.', "-")),
+    ))
 }
 
 /// Until when a Machine that shows no health check may yet show one. One that is younger than its VM was restored
 /// or moved, and has its conditions only once Cluster API has caught up.
 pub fn awaits_health_check_until(owner: &Machine, vm: &VirtualMachine) -> Option<Timestamp> {
     let created = owner.metadata.creation_timestamp.as_ref()?;
-    let is_copy = vm.metadata.creation_timestamp.as_ref().is_some_and(|vm_created| vm_created < created);
+    let is_copy = vm
+        .metadata
+        .creation_timestamp
+        .as_ref()
+        .is_some_and(|vm_created| vm_created < created);
     created.0.checked_add(CATCH_UP_TIME).ok().filter(|_| is_copy)
 }
 
@@ -143,23 +169,36 @@ fn get_turn(facts: &Facts, way: Way, host: &str) -> Option<Plan> {
     if facts.has_turn() {
         return None;
     }
-    let Some(wait) = facts.peers.wait(way, facts.now) else { return Some(Action::TakeTurn.into()) };
+    let Some(wait) = facts.peers.wait(way, facts.now) else {
+        return Some(Action::TakeTurn.into());
+    };
     let mut message = format!("Waiting to leave host {host}: {}", wait.cause);
     if !facts.is_protected_member() {
         message += &format!(". To replace it without waiting, run `{}`", facts.delete_command);
     }
-    Some(Plan { deadline: wait.until, ..Plan::resting(Verdict::waiting(Reason::EvacuationQueued, message)) })
+    Some(Plan {
+        deadline: wait.until,
+        ..Plan::resting(Verdict::waiting(Reason::EvacuationQueued, message))
+    })
 }
 
 /// `None` once migration is out of the question.
 fn migrate(facts: &Facts, host: &str) -> Option<Plan> {
-    let timeout = facts.limits.migration_timeout_seconds.unwrap_or(MIGRATION_TIMEOUT_SECONDS);
+    let timeout = facts
+        .limits
+        .migration_timeout_seconds
+        .unwrap_or(MIGRATION_TIMEOUT_SECONDS);
     if deadline(facts, DRAIN_DEADLINE).is_some() {
         return None;
     }
-    let (queue_deadline, is_made) =
-        (deadline(facts, MIGRATION_DEADLINE), facts.migration != Migration::Absent);
-    let earliest = MIGRATION_DEADLINES.into_iter().filter_map(|key| deadline(facts, key)).min();
+    let (queue_deadline, is_made) = (
+        deadline(facts, MIGRATION_DEADLINE),
+        facts.migration != Migration::Absent,
+    );
+    let earliest = MIGRATION_DEADLINES
+        .into_iter()
+        .filter_map(|key| deadline(facts, key))
+        .min();
     if !is_made && earliest.is_some_and(|earliest| facts.now >= earliest) {
         return None;
     }
@@ -175,7 +214,12 @@ fn migrate(facts: &Facts, host: &str) -> Option<Plan> {
         return Some(set_deadline(facts, MIGRATION_DEADLINE, timeout));
     };
     let plan = |action, verdict, deadline| {
-        Some(Plan { action, verdict: Some(verdict), deadline, wants_replacement: false })
+        Some(Plan {
+            action,
+            verdict: Some(verdict),
+            deadline,
+            wants_replacement: false,
+        })
     };
     let queued = || {
         Verdict::waiting(
@@ -209,7 +253,9 @@ fn migrate(facts: &Facts, host: &str) -> Option<Plan> {
         Migration::OverQuota => MIGRATION_QUOTA_DEADLINE,
         Migration::UnderWay => MIGRATION_RUN_DEADLINE,
     };
-    let Some(deadline) = deadline(facts, stage) else { return Some(set_deadline(facts, stage, timeout)) };
+    let Some(deadline) = deadline(facts, stage) else {
+        return Some(set_deadline(facts, stage, timeout));
+    };
     let verdict = if facts.migration == Migration::OverQuota {
         let message = format!(
             "A ResourceQuota refuses the second Pod that the migration off host {host} needs \
@@ -222,14 +268,26 @@ fn migrate(facts: &Facts, host: &str) -> Option<Plan> {
             format!("Migrating off host {host}, until {deadline} at the latest"),
         )
     };
-    plan((facts.now >= deadline).then_some(Action::AbortMigration), verdict, Some(deadline))
+    plan(
+        (facts.now >= deadline).then_some(Action::AbortMigration),
+        verdict,
+        Some(deadline),
+    )
 }
 
 fn leave_without_migration(facts: &Facts, host: &str) -> Plan {
-    let way = Guest { can_migrate: false, ..facts.guest }.way_out(facts.quorum);
+    let way = Guest {
+        can_migrate: false,
+        ..facts.guest
+    }
+    .way_out(facts.quorum);
     if let Way::Wait(obstacle) = way {
         // A member that is down may be the one that can go.
-        return if facts.has_turn() { Action::EndTurn.into() } else { blocked(facts, obstacle, host) };
+        return if facts.has_turn() {
+            Action::EndTurn.into()
+        } else {
+            blocked(facts, obstacle, host)
+        };
     }
     // A worker with no Node runs nothing, so it need not wait for the others.
     let needs_turn = facts.is_protected_member() || facts.node != NodeState::Absent;
@@ -281,8 +339,14 @@ fn drain(facts: &Facts, host: &str) -> Plan {
     // Its join token has expired, so after a restart it could not be this Node again.
     let wants_replacement = facts.guest.forgets_on_restart && facts.node != NodeState::Absent;
     let Some(deadline) = deadline(facts, DRAIN_DEADLINE) else {
-        let timeout = facts.limits.drain_timeout_seconds.unwrap_or(DRAIN_TIMEOUT_SECONDS);
-        return Plan { wants_replacement, ..set_deadline(facts, DRAIN_DEADLINE, timeout) };
+        let timeout = facts
+            .limits
+            .drain_timeout_seconds
+            .unwrap_or(DRAIN_TIMEOUT_SECONDS);
+        return Plan {
+            wants_replacement,
+            ..set_deadline(facts, DRAIN_DEADLINE, timeout)
+        };
     };
     let action = match facts.node {
         _ if facts.now >= deadline => Some(Action::Restart),
@@ -334,11 +398,17 @@ fn drain(facts: &Facts, host: &str) -> Plan {
     } else {
         format!("{doing}. The VM is restarted off host {host} by {deadline}")
     };
-    let migration = facts.vmi.as_deref().and_then(|vmi| vmi.status.as_ref()?.migration_state.as_ref());
+    let migration = facts
+        .vmi
+        .as_deref()
+        .and_then(|vmi| vmi.status.as_ref()?.migration_state.as_ref());
     if let Some(failed) =
         migration.filter(|migration| migration.failed && !migration.failure_reason.is_empty())
     {
-        message += &format!(". Its last migration failed: {}", shortened(&failed.failure_reason));
+        message += &format!(
+            ". Its last migration failed: {}",
+            shortened(&failed.failure_reason)
+        );
     }
     Plan {
         action,
@@ -362,7 +432,10 @@ fn settle(facts: &Facts) -> Plan {
         let limit = down_since(&facts.machine).and_then(|since| since.checked_add(START_TIME).ok());
         return match limit.filter(|_| facts.has_turn()) {
             Some(limit) if facts.now >= limit => Action::EndTurn.into(),
-            deadline => Plan { deadline, ..Plan::default() },
+            deadline => Plan {
+                deadline,
+                ..Plan::default()
+            },
         };
     }
     match facts.node {
@@ -377,11 +450,19 @@ fn settle(facts: &Facts) -> Plan {
 
 fn down_since(machine: &KubevirtMachine) -> Option<Timestamp> {
     let ready = condition::find(&machine.status.as_ref()?.conditions, READY)?;
-    Some(ready.last_transition_time.as_ref().filter(|_| ready.status != Truth::True)?.0)
+    Some(
+        ready
+            .last_transition_time
+            .as_ref()
+            .filter(|_| ready.status != Truth::True)?
+            .0,
+    )
 }
 
 fn no_progress() -> Patch {
-    PROGRESS.into_iter().fold(Patch::new(), |patch, key| patch.annotation(key, None))
+    PROGRESS
+        .into_iter()
+        .fold(Patch::new(), |patch, key| patch.annotation(key, None))
 }
 
 /// One that cannot be read counts as not set, and is replaced.
@@ -390,8 +471,10 @@ fn deadline(facts: &Facts, key: &str) -> Option<Timestamp> {
 }
 
 fn set_deadline(facts: &Facts, key: &str, seconds: u32) -> Plan {
-    let deadline =
-        facts.now.saturating_add(SignedDuration::from_secs(seconds.into())).unwrap_or(Timestamp::MAX);
+    let deadline = facts
+        .now
+        .saturating_add(SignedDuration::from_secs(seconds.into()))
+        .unwrap_or(Timestamp::MAX);
     Action::Record(Patch::new().annotation(key, format!("{deadline:.0}").as_str())).into()
 }
 

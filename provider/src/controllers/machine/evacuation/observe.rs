@@ -64,22 +64,31 @@ pub async fn observe(
         None if may_have_node => NodeState::Unseen,
         None => NodeState::Absent,
         Some(node) if !node.spec.unschedulable => NodeState::Schedulable,
-        Some(_) => {
-            NodeState::Cordoned { is_empty: matches!(&subjects.pods, Some(Ok(pods)) if pods.is_empty()) }
-        }
+        Some(_) => NodeState::Cordoned {
+            is_empty: matches!(&subjects.pods, Some(Ok(pods)) if pods.is_empty()),
+        },
     };
 
     let vmi = seen.our_vmi().cloned().map(Arc::new);
-    let start = vmi.as_ref().and_then(|vmi| vmi.metadata.creation_timestamp.as_ref());
-    let provider =
-        seen.cluster.as_ref().map(|cluster| cluster.spec.control_plane_ref.clone()).unwrap_or_default();
+    let start = vmi
+        .as_ref()
+        .and_then(|vmi| vmi.metadata.creation_timestamp.as_ref());
+    let provider = seen
+        .cluster
+        .as_ref()
+        .map(|cluster| cluster.spec.control_plane_ref.clone())
+        .unwrap_or_default();
     let facts = Facts {
         machine: seen.machine.clone(),
         guest: seen.guest().unwrap_or_default(),
         starts_by_itself: vm.starts_by_itself(),
         is_owner_deleting: seen.owner.as_deref().is_some_and(Meta::is_deleting),
         has_health_check: has_health_check(scope, vm).await,
-        limits: seen.parent.as_ref().and_then(|parent| parent.spec.evacuation.clone()).unwrap_or_default(),
+        limits: seen
+            .parent
+            .as_ref()
+            .and_then(|parent| parent.spec.evacuation.clone())
+            .unwrap_or_default(),
         migration,
         node: node_state,
         is_rebooting: node.is_some_and(|node| node.is_ready_only_from_before(start)),
@@ -96,7 +105,9 @@ pub async fn observe(
 async fn find_migration(scope: &Scope<'_>) -> Result<Option<Arc<VirtualMachineInstanceMigration>>> {
     let machine = scope.machine();
     let is_draining = machine.annotation(annotation::DRAIN_DEADLINE).is_some();
-    let Some(key) = decide::migration_key(&scope.seen).filter(|_| !is_draining) else { return Ok(None) };
+    let Some(key) = decide::migration_key(&scope.seen).filter(|_| !is_draining) else {
+        return Ok(None);
+    };
     let migrations = scope.infra()?.connection.migrations(scope.pass, &key.namespace);
     match migrations.health(scope.pass) {
         Health::Loading => return Err(Error::other("the watch is starting")),
@@ -117,12 +128,21 @@ async fn remaining_pods(scope: &Scope<'_>, node: &Node) -> Result<Option<Remaini
     }
     let tenant = &scope.tenant()?.connection;
     let pods = all_of(scope, &tenant.pods_to_drain(scope.pass, node.name()))?;
-    let Some((pods, rules)) = pods.zip(drain_rules(scope).await?) else { return Ok(None) };
-    let namespaces =
-        if rules.is_empty() { Some(Vec::new()) } else { all_of(scope, &tenant.namespaces(scope.pass))? };
-    let Some(namespaces) = namespaces else { return Ok(None) };
-    let labels: HashMap<&str, &Labels> =
-        namespaces.iter().map(|namespace| (namespace.name(), namespace.labels())).collect();
+    let Some((pods, rules)) = pods.zip(drain_rules(scope).await?) else {
+        return Ok(None);
+    };
+    let namespaces = if rules.is_empty() {
+        Some(Vec::new())
+    } else {
+        all_of(scope, &tenant.namespaces(scope.pass))?
+    };
+    let Some(namespaces) = namespaces else {
+        return Ok(None);
+    };
+    let labels: HashMap<&str, &Labels> = namespaces
+        .iter()
+        .map(|namespace| (namespace.name(), namespace.labels()))
+        .collect();
     Ok(Some(Remaining::of(pods.into_iter().map(|pod| {
         let drain = pods::treatment(&pod, labels.get(pod.ns()).unwrap_or(&&Labels::new()), &rules);
         (pod, drain)
@@ -134,12 +154,17 @@ async fn drain_rules(scope: &Scope<'_>) -> Result<Option<Vec<Arc<MachineDrainRul
     let client = scope.context.client;
     let namespace = scope.machine().ns();
     let start = || Cache::namespaced(client, Some(namespace), Watch::all());
-    let mut rules =
-        match all_of(scope, &scope.state.drain_rules.get_or_start(scope.pass, namespace.into(), start)) {
-            Ok(Some(rules)) => rules,
-            Err(error) if error.is_forbidden() => Vec::new(),
-            other => return other,
-        };
+    let mut rules = match all_of(
+        scope,
+        &scope
+            .state
+            .drain_rules
+            .get_or_start(scope.pass, namespace.into(), start),
+    ) {
+        Ok(Some(rules)) => rules,
+        Err(error) if error.is_forbidden() => Vec::new(),
+        other => return other,
+    };
     // The cache keeps few of a Machine's labels.
     let needs_labels = rules.iter().any(|rule| !rule.spec.machines.is_empty());
     let owner = match scope.seen.owner.as_deref() {
@@ -163,7 +188,9 @@ fn all_of<K: Kind + PartialEq>(scope: &Scope<'_>, cache: &Cache<K>) -> Result<Op
 /// Whether a MachineHealthCheck looks after the Machine, or may. It matters only once that is marked for replacement.
 async fn has_health_check(scope: &Scope<'_>, vm: &VirtualMachine) -> bool {
     // In the middle of a restore a machine has no Machine, and nothing could replace it.
-    let Some(owner) = scope.seen.owner.as_deref() else { return true };
+    let Some(owner) = scope.seen.owner.as_deref() else {
+        return true;
+    };
     let awaited =
         decide::awaits_health_check_until(owner, vm).map(|time| Timestamp::now().duration_until(time));
     if let Some(left) = awaited.filter(SignedDuration::is_positive) {
@@ -177,18 +204,28 @@ async fn has_health_check(scope: &Scope<'_>, vm: &VirtualMachine) -> bool {
         scope.pass.wake_after(RETRY_DELAY);
         return true;
     };
-    let conditions = owner.and_then(|owner| owner.status).unwrap_or_default().conditions;
+    let conditions = owner
+        .and_then(|owner| owner.status)
+        .unwrap_or_default()
+        .conditions;
     condition::find(&conditions, "HealthCheckSucceeded").is_some()
 }
 
 fn peers(scope: &Scope<'_>, own_node: Option<&Node>, is_worker: bool) -> Peers {
     let machine = scope.machine();
     let is_waiting = machine.label(label::EVACUATING).is_none();
-    let Some(cluster) = scope.seen.cluster.as_deref().filter(|_| is_waiting) else { return Peers::default() };
+    let Some(cluster) = scope.seen.cluster.as_deref().filter(|_| is_waiting) else {
+        return Peers::default();
+    };
     let mut others = scope.context.kubevirt_machines.all(scope.pass);
     others.retain(|other| other.ns() == machine.ns() && other.name() != machine.name());
-    let holder = others.iter().find(|other| other.label(label::EVACUATING) == Some(cluster.name()));
-    let mut peers = Peers { has_turn: holder.map(|holder| holder.name().into()), ..Peers::default() };
+    let holder = others
+        .iter()
+        .find(|other| other.label(label::EVACUATING) == Some(cluster.name()));
+    let mut peers = Peers {
+        has_turn: holder.map(|holder| holder.name().into()),
+        ..Peers::default()
+    };
     if !is_worker {
         return peers;
     }
@@ -200,7 +237,10 @@ fn peers(scope: &Scope<'_>, own_node: Option<&Node>, is_worker: bool) -> Peers {
             && !owner.is_control_plane()
             && !owner.is_deleting()
     });
-    let desired = cluster.status.as_ref().map_or(0, |status| status.workers.desired_replicas);
+    let desired = cluster
+        .status
+        .as_ref()
+        .map_or(0, |status| status.workers.desired_replicas);
     peers.missing = desired.saturating_sub(owners.len());
     // With no network plugin no Node is Ready, and there is nothing to wait for.
     let can_be_ready = own_node.is_some_and(Node::is_ready);
@@ -208,7 +248,9 @@ fn peers(scope: &Scope<'_>, own_node: Option<&Node>, is_worker: bool) -> Peers {
         let reference = &owner.spec.infrastructure_ref;
         if reference.kind == "KubevirtMachine" && reference.name != machine.name() {
             let other = others.iter().find(|other| other.name() == reference.name);
-            peers.workers.push(worker(scope, &owner, other.map(Arc::as_ref), can_be_ready));
+            peers
+                .workers
+                .push(worker(scope, &owner, other.map(Arc::as_ref), can_be_ready));
         }
     }
     peers
@@ -221,14 +263,23 @@ fn worker(
     can_be_ready: bool,
 ) -> Worker {
     let name = &owner.spec.infrastructure_ref.name;
-    let node = scope.tenant.as_ref().and_then(|tenant| node_of(scope.pass, &tenant.nodes, name));
+    let node = scope
+        .tenant
+        .as_ref()
+        .and_then(|tenant| node_of(scope.pass, &tenant.nodes, name));
     let ready = machine.and_then(|machine| condition::find(&machine.status.as_ref()?.conditions, READY));
-    let changed_at = ready.and_then(|ready| ready.last_transition_time.as_ref()).map(|time| time.0);
+    let changed_at = ready
+        .and_then(|ready| ready.last_transition_time.as_ref())
+        .map(|time| time.0);
     let is_unready = can_be_ready && node.as_ref().is_some_and(|node| !node.is_ready());
     Worker {
         name: name.clone(),
         is_to_be_replaced: owner.annotation(annotation::REMEDIATE_MACHINE).is_some(),
-        lacks_node: if scope.tenant.is_some() { node.is_none() } else { !owner.has_joined() },
+        lacks_node: if scope.tenant.is_some() {
+            node.is_none()
+        } else {
+            !owner.has_joined()
+        },
         unready_since: changed_at.filter(|_| is_unready),
     }
 }

@@ -35,9 +35,19 @@ pub fn treatment(pod: &Pod, namespace: &Labels, rules: &[Arc<MachineDrainRule>])
             })
     };
     match pod.label(label::POD_DRAIN).map(str::to_lowercase).as_deref() {
-        Some("skip") => Drain { behavior: Behavior::Skip, order: 0 },
-        Some("wait-completed" | "waitcompleted") => Drain { behavior: Behavior::WaitCompleted, order: 0 },
-        _ => rules.iter().find(fits).map(|rule| rule.spec.drain).unwrap_or_default(),
+        Some("skip") => Drain {
+            behavior: Behavior::Skip,
+            order: 0,
+        },
+        Some("wait-completed" | "waitcompleted") => Drain {
+            behavior: Behavior::WaitCompleted,
+            order: 0,
+        },
+        _ => rules
+            .iter()
+            .find(fits)
+            .map(|rule| rule.spec.drain)
+            .unwrap_or_default(),
     }
 }
 
@@ -51,7 +61,11 @@ pub struct Remaining(Vec<(Arc<Pod>, Drain)>);
 
 impl Remaining {
     pub fn of(pods: impl IntoIterator<Item = (Arc<Pod>, Drain)>) -> Self {
-        Self(pods.into_iter().filter(|(_, drain)| drain.behavior != Behavior::Skip).collect())
+        Self(
+            pods.into_iter()
+                .filter(|(_, drain)| drain.behavior != Behavior::Skip)
+                .collect(),
+        )
     }
 
     pub fn is_empty(&self) -> bool {
@@ -77,7 +91,14 @@ pub struct Round {
 
 impl Round {
     pub fn begin(remaining: &Remaining, now: Instant) -> Self {
-        Self { start: now, uids: remaining.0.iter().map(|(pod, _)| pod.unique_id().to_owned()).collect() }
+        Self {
+            start: now,
+            uids: remaining
+                .0
+                .iter()
+                .map(|(pod, _)| pod.unique_id().to_owned())
+                .collect(),
+        }
     }
 
     pub fn includes(&self, pod: &Pod) -> bool {
@@ -123,7 +144,10 @@ mod tests {
             let drain = treatment(&pod, &string_map([("team", "a")]), &rules);
             (pod, drain)
         }));
-        (remaining.due().map(|pod| pod.name().to_owned()).collect(), remaining.is_empty())
+        (
+            remaining.due().map(|pod| pod.name().to_owned()).collect(),
+            remaining.is_empty(),
+        )
     }
 
     #[test]

@@ -53,8 +53,15 @@ impl Peers {
             }
         }
         self.workers.iter().find_map(|worker| {
-            let until = worker.unready_since?.checked_add(START_TIME).ok().filter(|until| now < *until)?;
-            Some(Wait { cause: format!("the Node of {} is not Ready yet", worker.name), until: Some(until) })
+            let until = worker
+                .unready_since?
+                .checked_add(START_TIME)
+                .ok()
+                .filter(|until| now < *until)?;
+            Some(Wait {
+                cause: format!("the Node of {} is not Ready yet", worker.name),
+                until: Some(until),
+            })
         })
     }
 }
@@ -66,17 +73,48 @@ mod tests {
     #[test]
     fn a_worker_waits_until_the_last_one_is_made_good() {
         let now: Timestamp = "2026-01-01T01:00:00Z".parse().unwrap();
-        let with = |worker| Peers { workers: vec![Worker::default(), worker], ..Peers::default() };
+        let with = |worker| Peers {
+            workers: vec![Worker::default(), worker],
+            ..Peers::default()
+        };
         let unready = |minutes| Worker {
             unready_since: Some(now - SignedDuration::from_mins(minutes)),
             ..Worker::default()
         };
         for (peers, to_be_replaced, to_restart) in [
             (with(Worker::default()), false, false),
-            (Peers { has_turn: Some("other".into()), ..Peers::default() }, true, true),
-            (Peers { missing: 1, ..Peers::default() }, true, false),
-            (with(Worker { is_to_be_replaced: true, ..Worker::default() }), true, false),
-            (with(Worker { lacks_node: true, ..Worker::default() }), true, false),
+            (
+                Peers {
+                    has_turn: Some("other".into()),
+                    ..Peers::default()
+                },
+                true,
+                true,
+            ),
+            (
+                Peers {
+                    missing: 1,
+                    ..Peers::default()
+                },
+                true,
+                false,
+            ),
+            (
+                with(Worker {
+                    is_to_be_replaced: true,
+                    ..Worker::default()
+                }),
+                true,
+                false,
+            ),
+            (
+                with(Worker {
+                    lacks_node: true,
+                    ..Worker::default()
+                }),
+                true,
+                false,
+            ),
             (with(unready(9)), true, true),
             (with(unready(10)), false, false),
         ] {

@@ -56,7 +56,13 @@ pub fn decide<'a>(
             // Every claim is made before any is waited for.
             let mut addresses = Vec::new();
             for (request, claim) in machine.spec.static_addresses().iter().zip(&facts.claims) {
-                addresses.push(assign(machine, &new.owner.spec.cluster_name, request, claim, actions));
+                addresses.push(assign(
+                    machine,
+                    &new.owner.spec.cluster_name,
+                    request,
+                    claim,
+                    actions,
+                ));
             }
             let addresses = addresses.into_iter().collect::<Result<Vec<_>, _>>()?;
             network_config::render(vm.cloud_init, &vm.interfaces, &addresses).into_bytes()
@@ -88,7 +94,9 @@ fn assign<'a, 'r>(
         Blocked::UntilChange(Verdict::waiting(Reason::WaitingForIPAddress, message))
     };
     let Some(claim) = found.as_deref() else {
-        actions.push(Action::CreateClaim(new_claim(machine, cluster, &key.name, request)));
+        actions.push(Action::CreateClaim(new_claim(
+            machine, cluster, &key.name, request,
+        )));
         return Err(waiting());
     };
     if claim.is_deleting() && is_held_for(claim, machine) {
@@ -97,7 +105,9 @@ fn assign<'a, 'r>(
         return Err(waiting());
     }
     if !is_usable(claim, machine) {
-        return Err(claim_failed(format!("IPAddressClaim {key} is another machine's, or is being deleted")));
+        return Err(claim_failed(format!(
+            "IPAddressClaim {key} is another machine's, or is being deleted"
+        )));
     }
     let Some((address_key, address)) = address_of(claim, machine).zip(address.as_ref()) else {
         return Err(refusal(claim, request).unwrap_or_else(waiting));
@@ -108,13 +118,21 @@ fn assign<'a, 'r>(
         Ok(None) => return Err(unusable("does not exist")),
         Err(error) => return Err(unusable(&format!("cannot be read: {error}"))),
     };
-    let network = spec.address.parse().ok().and_then(|ip| IpNet::new(ip, spec.prefix).ok());
+    let network = spec
+        .address
+        .parse()
+        .ok()
+        .and_then(|ip| IpNet::new(ip, spec.prefix).ok());
     let address = network.ok_or_else(|| unusable("has no valid address and prefix"))?;
     let gateway = match spec.gateway.as_str() {
         "" => None,
         text => Some(text.parse().map_err(|_| unusable("has an invalid gateway"))?),
     };
-    Ok(AssignedAddress { request, address, gateway })
+    Ok(AssignedAddress {
+        request,
+        address,
+        gateway,
+    })
 }
 
 /// The IPAddress that a claim of the machine's has been given.
@@ -133,7 +151,10 @@ fn refusal(claim: &IPAddressClaim, request: &StaticAddress) -> Option<Blocked> {
         ready.reason.as_deref().unwrap_or_default(),
         ready.message.as_deref().unwrap_or_default(),
     );
-    Some(Blocked::UntilChange(Verdict::problem(Reason::IPAddressUnavailable, message)))
+    Some(Blocked::UntilChange(Verdict::problem(
+        Reason::IPAddressUnavailable,
+        message,
+    )))
 }
 
 /// The machine owns its claims, so they move with it. Their finalizer keeps them while its VM may use their addresses.
@@ -145,23 +166,35 @@ fn new_claim(
 ) -> Box<NewObject<ClaimSpec>> {
     let metadata = ObjectMeta {
         name: Some(name.into()),
-        labels: Some(string_map([(label::CLUSTER_NAME, cluster), (label::MACHINE_NAME, machine.name())])),
+        labels: Some(string_map([
+            (label::CLUSTER_NAME, cluster),
+            (label::MACHINE_NAME, machine.name()),
+        ])),
         owner_references: Some(owners(machine)),
         finalizers: Some(vec![finalizer::MACHINE.into()]),
         ..ObjectMeta::default()
     };
-    let spec = ClaimSpec { cluster_name: cluster.into(), pool_ref: request.pool_ref.clone() };
+    let spec = ClaimSpec {
+        cluster_name: cluster.into(),
+        pool_ref: request.pool_ref.clone(),
+    };
     Box::new(NewObject::of::<IPAddressClaim>(metadata, spec))
 }
 
 fn new_secret(machine: &KubevirtMachine, data: Vec<u8>) -> Box<Secret> {
-    let mut labels =
-        string_map([(label::MACHINE_NAME, machine.name()), (label::MACHINE_NAMESPACE, machine.ns())]);
+    let mut labels = string_map([
+        (label::MACHINE_NAME, machine.name()),
+        (label::MACHINE_NAMESPACE, machine.ns()),
+    ]);
     if let Some(destination) = machine.annotation(annotation::DESTINATION) {
         labels.insert(label::DESTINATION.into(), destination.into());
     }
     let name = names::network_data_secret(machine.name());
-    let metadata = ObjectMeta { name: Some(name), labels: Some(labels), ..ObjectMeta::default() };
+    let metadata = ObjectMeta {
+        name: Some(name),
+        labels: Some(labels),
+        ..ObjectMeta::default()
+    };
     Box::new(Secret {
         metadata,
         data: Some([(DATA_KEY.into(), ByteString(data))].into()),
@@ -171,7 +204,10 @@ fn new_secret(machine: &KubevirtMachine, data: Vec<u8>) -> Box<Secret> {
 
 pub fn owners(machine: &KubevirtMachine) -> Vec<OwnerReference> {
     let owner = machine.controller_owner_ref(&());
-    Vec::from_iter(owner.map(|owner| OwnerReference { block_owner_deletion: Some(true), ..owner }))
+    Vec::from_iter(owner.map(|owner| OwnerReference {
+        block_owner_deletion: Some(true),
+        ..owner
+    }))
 }
 
 /// An earlier machine of this name has taken our finalizer off its claims.
@@ -189,7 +225,12 @@ fn is_usable(claim: &IPAddressClaim, machine: &KubevirtMachine) -> bool {
 }
 
 fn is_owned_by(claim: &IPAddressClaim, machine: &KubevirtMachine) -> bool {
-    claim.metadata.owner_references.iter().flatten().any(|owner| owner.uid == machine.unique_id())
+    claim
+        .metadata
+        .owner_references
+        .iter()
+        .flatten()
+        .any(|owner| owner.uid == machine.unique_id())
 }
 
 pub fn claim_failed(message: String) -> Blocked {
@@ -197,5 +238,8 @@ pub fn claim_failed(message: String) -> Blocked {
 }
 
 pub fn write_failed(secret: &Key, cause: impl std::fmt::Display) -> Verdict {
-    Verdict::problem(Reason::NetworkDataFailed, format!("Cannot write Secret {secret}: {cause}"))
+    Verdict::problem(
+        Reason::NetworkDataFailed,
+        format!("Cannot write Secret {secret}: {cause}"),
+    )
 }

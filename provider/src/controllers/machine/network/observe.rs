@@ -23,21 +23,33 @@ pub async fn observe(scope: &Scope<'_>, namespace: &str) -> Result<Facts, Blocke
     if facts.claims.iter().all(|claim| claim.address.is_some()) {
         let key = Key::new(namespace, &names::network_data_secret(machine.name()));
         let read = async { scope.infra_client()?.get(&key).await };
-        facts.stored = read.await.map_err(|error| Blocked::UntilRetry(write_failed(&key, error)))?;
+        facts.stored = read
+            .await
+            .map_err(|error| Blocked::UntilRetry(write_failed(&key, error)))?;
     }
     Ok(facts)
 }
 
 /// Those that exist.
 pub fn claims_of_machine(scope: &Scope<'_>) -> Vec<Arc<IPAddressClaim>> {
-    claim_keys(scope).filter_map(|key| claims(scope).get(scope.pass, &key)).collect()
+    claim_keys(scope)
+        .filter_map(|key| claims(scope).get(scope.pass, &key))
+        .collect()
 }
 
 pub fn claims(scope: &Scope<'_>) -> Arc<Cache<IPAddressClaim>> {
     let namespace = scope.machine().ns();
-    let start =
-        || Cache::namespaced(scope.context.client, Some(namespace), Watch::labelled(label::MACHINE_NAME));
-    scope.state.address_claims.get_or_start(scope.pass, namespace.into(), start)
+    let start = || {
+        Cache::namespaced(
+            scope.context.client,
+            Some(namespace),
+            Watch::labelled(label::MACHINE_NAME),
+        )
+    };
+    scope
+        .state
+        .address_claims
+        .get_or_start(scope.pass, namespace.into(), start)
 }
 
 fn claim_keys(scope: &Scope<'_>) -> impl Iterator<Item = Key> {
@@ -56,7 +68,10 @@ async fn read_claims(scope: &Scope<'_>) -> Result<Vec<Claim>, Blocked> {
     let mut claims = Vec::new();
     for key in claim_keys(scope) {
         let found = cache.get(scope.pass, &key);
-        let address = match found.as_deref().and_then(|claim| address_of(claim, scope.machine())) {
+        let address = match found
+            .as_deref()
+            .and_then(|claim| address_of(claim, scope.machine()))
+        {
             Some(address) => Some(cache.client().get(&address).await),
             None => None,
         };
@@ -72,11 +87,16 @@ async fn read_stated(scope: &Scope<'_>, key: &Key) -> Result<Vec<u8>, Blocked> {
         read.map_err(|error| Blocked::UntilRetry(invalid(format!("Cannot read Secret {key}: {error}"))))?;
     let Some(source) = source else {
         let message = format!("Waiting for Secret {key} to exist");
-        return Err(Blocked::UntilChange(Verdict::waiting(Reason::WaitingForNetworkData, message)));
+        return Err(Blocked::UntilChange(Verdict::waiting(
+            Reason::WaitingForNetworkData,
+            message,
+        )));
     };
     // KubeVirt takes either spelling.
     match secret::value(&source, DATA_KEY).or(secret::value(&source, "networkData")) {
         Some(data) if !data.is_empty() => Ok(data.to_vec()),
-        _ => Err(Blocked::UntilChange(invalid(format!("Secret {key} has no data under the key {DATA_KEY}")))),
+        _ => Err(Blocked::UntilChange(invalid(format!(
+            "Secret {key} has no data under the key {DATA_KEY}"
+        )))),
     }
 }

@@ -19,7 +19,9 @@ use crate::controllers::machine::scope::Scope;
 use crate::vm::hostname;
 
 pub async fn observe(scope: &mut Scope<'_>, new: &NewMachine<'_>) -> Result<Facts> {
-    let Scope { context, state, pass, .. } = *scope;
+    let Scope {
+        context, state, pass, ..
+    } = *scope;
     let machine = scope.seen.machine.clone();
     // Whatever is made from here on would be left behind if the machine vanished.
     state.recent.note_creation(machine.clone());
@@ -30,13 +32,20 @@ pub async fn observe(scope: &mut Scope<'_>, new: &NewMachine<'_>) -> Result<Fact
     // Once the cluster has a VM here its machines need not wait for each other.
     if !neighbours.contains(machine.ns()) {
         let name = Key::new(&new.placement.namespace, cluster);
-        scope.locks.cluster_name =
-            Some(state.name_locks.get_or_start(pass, name, Mutex::default).lock_owned().await);
+        scope.locks.cluster_name = Some(
+            state
+                .name_locks
+                .get_or_start(pass, name, Mutex::default)
+                .lock_owned()
+                .await,
+        );
         neighbours = self::neighbours(&context.kubevirt_machines, &vms, new);
     }
     // Of two machines that state one hostname, at least the later one finds the other in the cache.
     let has_hostname_rival = hostname::stated(&machine).is_some_and(|stated| {
-        context.kubevirt_machines.any(|other| hostname::is_rival(other, &machine, cluster, &stated))
+        context
+            .kubevirt_machines
+            .any(|other| hostname::is_rival(other, &machine, cluster, &stated))
     });
     let mut network = None;
     if machine.spec.has_network_data() {
@@ -44,10 +53,17 @@ pub async fn observe(scope: &mut Scope<'_>, new: &NewMachine<'_>) -> Result<Fact
     }
 
     let user_data = UserData::new(machine.ns(), new.bootstrap_secret, &new.placement.namespace).target;
-    let lock = state.user_data_locks.get_or_start(pass, user_data.clone(), RwLock::default);
+    let lock = state
+        .user_data_locks
+        .get_or_start(pass, user_data.clone(), RwLock::default);
     scope.locks.using_user_data = Some(lock.read_owned().await);
     let is_user_data_unused = !vms.is_polled(pass) && vms.group(&Pass::unwatched(), &user_data).is_empty();
-    Ok(Facts { has_hostname_rival, neighbours, network, is_user_data_unused })
+    Ok(Facts {
+        has_hostname_rival,
+        neighbours,
+        network,
+        is_user_data_unused,
+    })
 }
 
 /// The management namespaces whose cluster of this name has a VM in this place.
@@ -69,7 +85,9 @@ fn neighbours(
     }
     let mut vms = vms.all(&pass);
     vms.retain(|vm| vm.ns() == new.placement.namespace && vm.label(label::CLUSTER_NAME) == cluster);
-    let namespaces: BTreeSet<&str> =
-        vms.iter().map(|vm| vm.label(label::MACHINE_NAMESPACE).unwrap_or_default()).collect();
+    let namespaces: BTreeSet<&str> = vms
+        .iter()
+        .map(|vm| vm.label(label::MACHINE_NAMESPACE).unwrap_or_default())
+        .collect();
     namespaces.into_iter().map(String::from).collect()
 }

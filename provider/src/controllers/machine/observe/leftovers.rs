@@ -16,8 +16,13 @@ use crate::controllers::machine::scope::Scope;
 
 /// With no placement, only the management cluster is read.
 pub async fn observe(scope: &mut Scope<'_>, placement: Option<&Placement>) -> Result<Leftovers> {
-    let mut leftovers = Leftovers { claims: claims(scope).await?, ..Leftovers::default() };
-    let Some(placement) = placement else { return Ok(leftovers) };
+    let mut leftovers = Leftovers {
+        claims: claims(scope).await?,
+        ..Leftovers::default()
+    };
+    let Some(placement) = placement else {
+        return Ok(leftovers);
+    };
     let in_place = |name: &str| Key::new(&placement.namespace, name);
     if let Some(name) = scope.machine().annotation(annotation::NETWORK_DATA_SECRET)
         && names::is_object_name(name)
@@ -34,14 +39,19 @@ pub async fn observe(scope: &mut Scope<'_>, placement: Option<&Placement>) -> Re
     let Some(key) = recorded.or(unrecorded.as_ref().map(|user_data| user_data.target.clone())) else {
         return Ok(leftovers);
     };
-    let lock = scope.state.user_data_locks.get_or_start(scope.pass, key.clone(), RwLock::default);
+    let lock = scope
+        .state
+        .user_data_locks
+        .get_or_start(scope.pass, key.clone(), RwLock::default);
     scope.locks.deleting_user_data = Some(lock.write_owned().await);
     leftovers.is_user_data_in_use = is_in_use(scope, &key).await?;
     if !leftovers.is_user_data_in_use || unrecorded.is_some() {
         leftovers.user_data = scope.infra_client()?.get::<Secret>(&key).await?;
     }
     if let Some((secret, user_data)) = leftovers.user_data.as_ref().zip(unrecorded) {
-        let data = source::read(scope, &user_data.source, &Staleness::default()).await.unwrap_or_default();
+        let data = source::read(scope, &user_data.source, &Staleness::default())
+            .await
+            .unwrap_or_default();
         leftovers.was_user_data_left_by_go = source::was_left_by_go(scope, secret, &data).await;
     }
     Ok(leftovers)
@@ -68,7 +78,9 @@ async fn is_in_use(scope: &Scope<'_>, secret: &Key) -> Result<bool> {
     let candidates: Vec<Key> = if vms.is_polled(scope.pass) {
         let may_share = |other: &KubevirtMachine| {
             other.ns() == scope.machine().ns()
-                && other.annotation(annotation::USER_DATA_SECRET).is_none_or(|name| name == secret.name)
+                && other
+                    .annotation(annotation::USER_DATA_SECRET)
+                    .is_none_or(|name| name == secret.name)
         };
         let machines = scope.context.kubevirt_machines.all(&Pass::unwatched());
         machines
@@ -77,7 +89,10 @@ async fn is_in_use(scope: &Scope<'_>, secret: &Key) -> Result<bool> {
             .map(|other| Key::new(&secret.namespace, other.name()))
             .collect()
     } else {
-        vms.group(scope.pass, secret).iter().map(|vm| Key::of(vm.as_ref())).collect()
+        vms.group(scope.pass, secret)
+            .iter()
+            .map(|vm| Key::of(vm.as_ref()))
+            .collect()
     };
     for candidate in candidates {
         let vm = vms.get_live(scope.pass, &candidate).await?;

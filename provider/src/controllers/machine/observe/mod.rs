@@ -35,7 +35,10 @@ pub async fn observe<'a>(
         (seen, infra) = look_up(context, pass, machine, Source::Live).await?;
     }
     let mut scope = Scope::new(context, state, pass, seen.clone(), infra);
-    let mut facts = Facts { is_creation_pending, ..Facts::default() };
+    let mut facts = Facts {
+        is_creation_pending,
+        ..Facts::default()
+    };
     if let Ok(infra) = scope.infra() {
         facts.startup = Startup {
             check: ssh::check::follow(&scope, &infra.connection.client).await,

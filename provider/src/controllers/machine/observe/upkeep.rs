@@ -23,7 +23,12 @@ pub async fn observe(scope: &mut Scope<'_>) -> Result<Facts> {
         && (scope.machine().is_provisioned() || is_evacuating)
     {
         let tenant = context.tenant(pass, &cluster).await;
-        facts.node = Some(tenant.as_ref().map(|tenant| node(scope, tenant)).map_err(Clone::clone));
+        facts.node = Some(
+            tenant
+                .as_ref()
+                .map(|tenant| node(scope, tenant))
+                .map_err(Clone::clone),
+        );
         scope.tenant = tenant.ok();
     }
 
@@ -45,8 +50,12 @@ pub async fn observe(scope: &mut Scope<'_>) -> Result<Facts> {
     if let Some(user_data) = user_data::of_vm(seen) {
         context.secrets.follow(pass, &user_data.source);
     }
-    facts.user_data_sync =
-        scope.machine_state.user_data_sync.lock().as_ref().map(|sync| LastSync {
+    facts.user_data_sync = scope
+        .machine_state
+        .user_data_sync
+        .lock()
+        .as_ref()
+        .map(|sync| LastSync {
             has_source_changed: sync.source.is_stale(),
             instance: sync.instance.clone(),
         });

@@ -30,7 +30,14 @@ use crate::vm::look_up::look_up;
 use decide::Then;
 
 pub async fn reconcile(context: &Context<'_>, state: &State, key: &Key, pass: &Pass) -> Result<Next> {
-    let Some(Record { machine, phase, until }) = state.recent.missing(key) else { return Ok(Next::Forget) };
+    let Some(Record {
+        machine,
+        phase,
+        until,
+    }) = state.recent.missing(key)
+    else {
+        return Ok(Next::Forget);
+    };
     if let Phase::Released(placement, clients) = phase {
         pass.wake_after(until.saturating_duration_since(Instant::now()));
         let vm_key = Key::new(&placement.namespace, machine.name());
@@ -38,8 +45,21 @@ pub async fn reconcile(context: &Context<'_>, state: &State, key: &Key, pass: &P
             Some(cached) if !cached.is_deleting() => clients.vms.get_live(pass, &vm_key).await?,
             _ => None,
         };
-        let infra = Ok(Infra { placement, vm, vmi: None, data_volumes: Vec::new(), destinations: None });
-        let seen = MachineFacts { machine, owner: None, cluster: None, parent: None, infra, is_live: true };
+        let infra = Ok(Infra {
+            placement,
+            vm,
+            vmi: None,
+            data_volumes: Vec::new(),
+            destinations: None,
+        });
+        let seen = MachineFacts {
+            machine,
+            owner: None,
+            cluster: None,
+            parent: None,
+            infra,
+            is_live: true,
+        };
         let scope = Scope::new(context, state, pass, seen, Some(clients));
         return perform(&scope, decide::delete_vm(&scope.seen)).await?.next();
     }
@@ -64,7 +84,9 @@ pub async fn reconcile(context: &Context<'_>, state: &State, key: &Key, pass: &P
     match then {
         Then::LookAgain => Ok(Next::Retry),
         Then::Watch(placement) => {
-            state.recent.note_release(&machine, placement.clone(), scope.infra()?.clone());
+            state
+                .recent
+                .note_release(&machine, placement.clone(), scope.infra()?.clone());
             tracing::warn!("cleaned up after a machine that went in spite of its finalizer");
             Ok(Next::Now)
         }
@@ -79,7 +101,11 @@ async fn perform<'a>(scope: &Scope<'_>, actions: impl IntoIterator<Item = Action
     let actions = Actions::in_order(actions);
     let performed = actions.perform(async |action| act(scope, action).await).await;
     // There is no object left that could have a condition.
-    for verdict in performed.failures.iter().filter_map(|(_, failure)| failure.verdict()) {
+    for verdict in performed
+        .failures
+        .iter()
+        .filter_map(|(_, failure)| failure.verdict())
+    {
         tracing::warn!(detail = verdict.message, "cannot clean up after a machine yet");
     }
     conclude(Outcome::Settled, &performed)

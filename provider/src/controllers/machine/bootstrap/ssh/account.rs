@@ -9,7 +9,9 @@ pub const NAME: &str = "capk";
 
 pub fn is_cloud_config(data: &[u8]) -> bool {
     let lines = data.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
-    let mut header = lines.filter(|line| !line.is_empty()).take_while(|line| line.starts_with(b"#"));
+    let mut header = lines
+        .filter(|line| !line.is_empty())
+        .take_while(|line| line.starts_with(b"#"));
     header.any(|line| line.split(u8::is_ascii_whitespace).next() == Some(b"#cloud-config"))
 }
 
@@ -33,21 +35,28 @@ pub fn add(data: &[u8], authorized_key: &str, token: &str) -> Result<String, &'s
     // With no list cloud-init makes the image's default user, so a new list must ask for it.
     let new_list = format!("\n{margin}- {account}\n{margin}- default");
 
-    let users = lines.iter().enumerate().rev().find_map(|(index, (offset, line))| {
-        let line_end = offset + line.len();
-        let keyed = ["users", "\"users\"", "'users'"]
-            .iter()
-            .find_map(|key| line.strip_prefix(margin)?.strip_prefix(key))?;
-        let value = keyed.trim_start().strip_prefix(':')?;
-        Some((index, line_end - value.len(), value))
-    });
+    let users = lines
+        .iter()
+        .enumerate()
+        .rev()
+        .find_map(|(index, (offset, line))| {
+            let line_end = offset + line.len();
+            let keyed = ["users", "\"users\"", "'users'"]
+                .iter()
+                .find_map(|key| line.strip_prefix(margin)?.strip_prefix(key))?;
+            let value = keyed.trim_start().strip_prefix(':')?;
+            Some((index, line_end - value.len(), value))
+        });
     let Some((index, value_start, value)) = users else {
         let line_break = if text[..start].ends_with('\n') { "" } else { "\n" };
         return Ok(insert(start, format!("{line_break}{margin}users:{new_list}\n")));
     };
     let is_blank = value.trim().is_empty() || value.trim_start().starts_with('#');
-    let (offset, value) =
-        if is_blank { lines.get(index + 1).copied().unwrap_or_default() } else { (value_start, value) };
+    let (offset, value) = if is_blank {
+        lines.get(index + 1).copied().unwrap_or_default()
+    } else {
+        (value_start, value)
+    };
     let indent = indentation(value);
     match value.trim_start() {
         flow if flow.starts_with('[') => Ok(insert(offset + indent.len() + 1, format!("{account}, "))),
@@ -141,7 +150,11 @@ mod tests {
     #[test]
     fn jinja_stays_as_it_is() {
         let body = "hostname: {{ ds.meta_data.hostname }}\n{% if a %}\nmode: 0644\n{% endif %}\n";
-        assert!(add(format!("{HEADER}{body}").as_bytes(), "key", "token").unwrap().ends_with(body));
+        assert!(
+            add(format!("{HEADER}{body}").as_bytes(), "key", "token")
+                .unwrap()
+                .ends_with(body)
+        );
     }
 
     #[test]
@@ -154,7 +167,9 @@ mod tests {
             (b"users:\n{% for a in b %}\n- a\n{% endfor %}", "plain list"),
         ] {
             assert!(
-                add(&[HEADER.as_bytes(), body].concat(), "key", "token").unwrap_err().contains(cause),
+                add(&[HEADER.as_bytes(), body].concat(), "key", "token")
+                    .unwrap_err()
+                    .contains(cause),
                 "{cause}"
             );
         }
@@ -180,10 +195,17 @@ mod tests {
             "## template: jinja\n#cloud-config\n---\nhostname: '{{ a }}'\nusers: [a, {name: b}]\n",
         ];
         capkv_fuzz::run(&samples, |input| {
-            let Some(text) = is_cloud_config(input).then(|| add(input, "key", "token").ok()).flatten() else {
+            let Some(text) = is_cloud_config(input)
+                .then(|| add(input, "key", "token").ok())
+                .flatten()
+            else {
                 return false;
             };
-            let same_start = input.iter().zip(text.bytes()).take_while(|(a, b)| *a == b).count();
+            let same_start = input
+                .iter()
+                .zip(text.bytes())
+                .take_while(|(a, b)| *a == b)
+                .count();
             assert!(
                 text.as_bytes().ends_with(&input[same_start..]) && text.contains("token"),
                 "text was lost"

@@ -30,14 +30,25 @@ pub struct KeyPair {
 impl KeyPair {
     fn parse(pem: &[u8]) -> Option<Self> {
         let pem = String::from_utf8(pem.to_vec()).ok()?;
-        let private = decode_secret_key(&pem, None).ok().filter(|key| !key.algorithm().is_rsa())?;
-        let authorized = PublicKey::from(private.public_key().key_data().clone()).to_openssh().ok()?;
-        Some(Self { private: Arc::new(private), authorized, pem })
+        let private = decode_secret_key(&pem, None)
+            .ok()
+            .filter(|key| !key.algorithm().is_rsa())?;
+        let authorized = PublicKey::from(private.public_key().key_data().clone())
+            .to_openssh()
+            .ok()?;
+        Some(Self {
+            private: Arc::new(private),
+            authorized,
+            pem,
+        })
     }
 
     /// YAML may fold a line at the space, so only the key's second word is sought.
     pub fn is_in(&self, user_data: &str) -> bool {
-        self.authorized.split(' ').nth(1).is_some_and(|key| user_data.contains(key))
+        self.authorized
+            .split(' ')
+            .nth(1)
+            .is_some_and(|key| user_data.contains(key))
     }
 
     /// A secret that only the private key's holder can compute.
@@ -52,7 +63,11 @@ pub async fn read(
     pass: &Pass,
     cluster: &KubevirtCluster,
 ) -> Result<Option<KeyPair>, Blocked> {
-    read_secret(context, pass, cluster).await?.as_ref().map(keys_in).transpose()
+    read_secret(context, pass, cluster)
+        .await?
+        .as_ref()
+        .map(keys_in)
+        .transpose()
 }
 
 async fn read_secret(
@@ -66,15 +81,20 @@ async fn read_secret(
             Err(Blocked::UntilChange(invalid(&key, "does not exist")))
         }
         Ok(secret) => Ok(secret),
-        Err(error) => Err(Blocked::UntilRetry(invalid(&key, &format!("cannot be read: {error}")))),
+        Err(error) => Err(Blocked::UntilRetry(invalid(
+            &key,
+            &format!("cannot be read: {error}"),
+        ))),
     }
 }
 
 fn keys_in(secret: &Secret) -> Result<KeyPair, Blocked> {
-    secret::value(secret, "key").and_then(KeyPair::parse).ok_or_else(|| {
-        let fault = "has no unencrypted ECDSA or Ed25519 private key under the key `key`";
-        Blocked::UntilChange(invalid(&Key::of(secret), fault))
-    })
+    secret::value(secret, "key")
+        .and_then(KeyPair::parse)
+        .ok_or_else(|| {
+            let fault = "has no unencrypted ECDSA or Ed25519 private key under the key `key`";
+            Blocked::UntilChange(invalid(&Key::of(secret), fault))
+        })
 }
 
 /// Also has `clusterctl move` take a user's own Secret along.
@@ -103,20 +123,29 @@ pub async fn read_or_make(
         .ok_or_else(|| failed("no key could be generated"))?;
     let metadata = ObjectMeta {
         name: Some(key.name.clone()),
-        labels: cluster.label(label::CLUSTER_NAME).map(|name| string_map([(label::CLUSTER_NAME, name)])),
+        labels: cluster
+            .label(label::CLUSTER_NAME)
+            .map(|name| string_map([(label::CLUSTER_NAME, name)])),
         owner_references: cluster.owner_ref(&()).map(|owner| vec![owner]),
         ..ObjectMeta::default()
     };
-    let data = [("key", keys.pem.clone()), ("pub", format!("{}\n", keys.authorized))]
-        .map(|(name, text)| (name.to_owned(), ByteString(text.into())));
-    let secret =
-        Secret { metadata, type_: Some(SECRET_TYPE.into()), data: Some(data.into()), ..Secret::default() };
+    let data = [
+        ("key", keys.pem.clone()),
+        ("pub", format!("{}\n", keys.authorized)),
+    ]
+    .map(|(name, text)| (name.to_owned(), ByteString(text.into())));
+    let secret = Secret {
+        metadata,
+        type_: Some(SECRET_TYPE.into()),
+        data: Some(data.into()),
+        ..Secret::default()
+    };
     match context.client.create::<Secret>(&key.namespace, &secret).await {
         Ok(_) => Ok(keys),
         // Another machine was first.
-        Err(error) if error.is_conflict() => {
-            read(context, pass, cluster).await?.ok_or_else(|| failed("it was just deleted"))
-        }
+        Err(error) if error.is_conflict() => read(context, pass, cluster)
+            .await?
+            .ok_or_else(|| failed("it was just deleted")),
         Err(error) => Err(failed(&error.to_string())),
     }
 }
@@ -126,10 +155,22 @@ fn default_name(cluster: &KubevirtCluster) -> String {
 }
 
 fn secret_of(cluster: &KubevirtCluster) -> Key {
-    let stated = cluster.spec.ssh_keys.as_ref().and_then(|keys| keys.data_secret_name.clone());
-    Key::new(cluster.ns(), &stated.filter(|name| !name.is_empty()).unwrap_or_else(|| default_name(cluster)))
+    let stated = cluster
+        .spec
+        .ssh_keys
+        .as_ref()
+        .and_then(|keys| keys.data_secret_name.clone());
+    Key::new(
+        cluster.ns(),
+        &stated
+            .filter(|name| !name.is_empty())
+            .unwrap_or_else(|| default_name(cluster)),
+    )
 }
 
 fn invalid(key: &Key, fault: &str) -> Verdict {
-    Verdict::problem(Reason::InvalidSSHKeys, format!("The ssh check's Secret {key} {fault}"))
+    Verdict::problem(
+        Reason::InvalidSSHKeys,
+        format!("The ssh check's Secret {key} {fault}"),
+    )
 }

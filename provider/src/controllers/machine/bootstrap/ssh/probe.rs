@@ -92,7 +92,12 @@ async fn ask(socket: TcpStream, keys: &KeyPair) -> Result<Option<String>, russh:
         return Ok(None);
     }
     let mut channel = session.channel_open_session().await?;
-    channel.exec(true, format!("test -e {SENTINEL} && echo {FOUND}; grep '^{NAME}:' /etc/passwd")).await?;
+    channel
+        .exec(
+            true,
+            format!("test -e {SENTINEL} && echo {FOUND}; grep '^{NAME}:' /etc/passwd"),
+        )
+        .await?;
     let mut output = Vec::new();
     while output.len() < MAX_OUTPUT_BYTES {
         match channel.wait().await {

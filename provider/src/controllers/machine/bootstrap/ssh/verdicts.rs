@@ -35,7 +35,10 @@ pub fn of_machine(seen: &MachineFacts, running: Option<&Verdict>) -> Verdict {
     if !machine.is_provisioned() {
         return running.cloned().unwrap_or_else(not_yet);
     }
-    match machine.annotation(annotation::BOOTSTRAP_CHECK).and_then(|recorded| recorded.parse().ok()) {
+    match machine
+        .annotation(annotation::BOOTSTRAP_CHECK)
+        .and_then(|recorded| recorded.parse().ok())
+    {
         Some(Reason::BootstrapExecSucceeded) => passed(),
         Some(Reason::BootstrapCheckSkipped) => no_account(),
         _ => skipped("The machine was already provisioned"),

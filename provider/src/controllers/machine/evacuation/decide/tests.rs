@@ -70,10 +70,29 @@ const MARKED: World = World {
     is_rebooting: false,
     down_since: None,
 };
-const MIGRATING: World = World { migratable: true, migration_deadline: Some(FUTURE), ..MARKED };
-const DRAINING: World = World { drain_deadline: Some(FUTURE), our_cordon: true, ..MARKED };
-const OVERDUE: World = World { drain_deadline: Some(PAST), forgets: true, node: BUSY, ..MARKED };
-const BACK: World = World { marked: false, recorded: None, has_turn: false, node: BUSY, ..MARKED };
+const MIGRATING: World = World {
+    migratable: true,
+    migration_deadline: Some(FUTURE),
+    ..MARKED
+};
+const DRAINING: World = World {
+    drain_deadline: Some(FUTURE),
+    our_cordon: true,
+    ..MARKED
+};
+const OVERDUE: World = World {
+    drain_deadline: Some(PAST),
+    forgets: true,
+    node: BUSY,
+    ..MARKED
+};
+const BACK: World = World {
+    marked: false,
+    recorded: None,
+    has_turn: false,
+    node: BUSY,
+    ..MARKED
+};
 
 impl World {
     fn plan(&self) -> Plan {
@@ -86,7 +105,10 @@ impl World {
             NODE_CORDONED: self.our_cordon.then_some("true"),
             ALLOW_DATA_LOSS: self.may_lose_data.then_some("true"),
         });
-        annotations.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        annotations
+            .as_object_mut()
+            .unwrap()
+            .retain(|_, value| !value.is_null());
         let conditions = json!([
             { "type": "Ready", "status": "True" },
             { "type": "LiveMigratable", "status": if self.migratable { "True" } else { "False" } },
@@ -101,7 +123,11 @@ impl World {
             vmi["status"]["migrationState"] = json!({ "failed": true, "failureReason": "no target" });
         }
         let ready = json!({ "type": "Ready", "status": "False", "lastTransitionTime": self.down_since });
-        let labels = if self.has_turn { json!({ EVACUATING: "c" }) } else { json!({}) };
+        let labels = if self.has_turn {
+            json!({ EVACUATING: "c" })
+        } else {
+            json!({})
+        };
         let machine = json!({ "metadata": { "annotations": annotations, "labels": labels }, "status": { "conditions": [ready] } });
         decide(&Facts {
             machine: Arc::new(serde_json::from_value(machine).unwrap()),
@@ -126,7 +152,10 @@ impl World {
                 steady,
                 answers: true,
             }),
-            peers: Peers { has_turn: self.another_has_turn.then(|| "other".into()), ..Peers::default() },
+            peers: Peers {
+                has_turn: self.another_has_turn.then(|| "other".into()),
+                ..Peers::default()
+            },
             delete_command: "the deletion".into(),
             rollout_command: "the rollout".into(),
             now: NOW.parse().unwrap(),
@@ -141,53 +170,273 @@ fn record(key: &str, value: &str) -> Option<Action> {
 #[test]
 fn each_state_has_its_step() {
     let drain_begins = || record(DRAIN_DEADLINE, "2026-01-01T01:10:00Z");
-    let reset = [MIGRATION_DEADLINE, MIGRATION_QUOTA_DEADLINE, MIGRATION_RUN_DEADLINE, DRAIN_DEADLINE]
-        .into_iter()
-        .fold(Patch::new().annotation(EVACUATION, "uid/host"), |patch, key| patch.annotation(key, None));
+    let reset = [
+        MIGRATION_DEADLINE,
+        MIGRATION_QUOTA_DEADLINE,
+        MIGRATION_RUN_DEADLINE,
+        DRAIN_DEADLINE,
+    ]
+    .into_iter()
+    .fold(Patch::new().annotation(EVACUATION, "uid/host"), |patch, key| {
+        patch.annotation(key, None)
+    });
     for (world, expected) in [
-        (World { recorded: None, ..DRAINING }, record(EVACUATION, "uid/host")),
-        (World { recorded: Some("uid/earlier"), ..OVERDUE }, Some(Action::Record(reset))),
-        (World { migratable: true, ..MARKED }, record(MIGRATION_DEADLINE, "2026-01-01T01:15:00Z")),
-        (MIGRATING, Some(Action::Migrate)),
-        (World { migration: Migration::UnderWay, run_deadline: Some(FUTURE), ..MIGRATING }, None),
         (
-            World { migration: Migration::UnderWay, run_deadline: Some(PAST), ..MIGRATING },
+            World {
+                recorded: None,
+                ..DRAINING
+            },
+            record(EVACUATION, "uid/host"),
+        ),
+        (
+            World {
+                recorded: Some("uid/earlier"),
+                ..OVERDUE
+            },
+            Some(Action::Record(reset)),
+        ),
+        (
+            World {
+                migratable: true,
+                ..MARKED
+            },
+            record(MIGRATION_DEADLINE, "2026-01-01T01:15:00Z"),
+        ),
+        (MIGRATING, Some(Action::Migrate)),
+        (
+            World {
+                migration: Migration::UnderWay,
+                run_deadline: Some(FUTURE),
+                ..MIGRATING
+            },
+            None,
+        ),
+        (
+            World {
+                migration: Migration::UnderWay,
+                run_deadline: Some(PAST),
+                ..MIGRATING
+            },
             Some(Action::AbortMigration),
         ),
-        (World { migration: Migration::Failed, ..MIGRATING }, drain_begins()),
-        (World { migration_deadline: Some(PAST), ..MIGRATING }, drain_begins()),
-        (World { drain_deadline: Some("soon"), ..MARKED }, drain_begins()),
-        (World { our_cordon: false, ..DRAINING }, record(NODE_CORDONED, "true")),
-        (DRAINING, Some(Action::Cordon)),
-        (World { our_cordon: false, node: BUSY, ..DRAINING }, Some(Action::Evict)),
-        (World { node: NodeState::Unseen, ..DRAINING }, None),
-        (World { node: EMPTY, ..DRAINING }, Some(Action::Restart)),
-        (World { node: EMPTY, forgets: true, ..DRAINING }, None),
-        (World { node: NodeState::Absent, forgets: true, ..DRAINING }, Some(Action::Restart)),
-        (OVERDUE, Some(Action::Restart)),
-        (World { has_health_check: true, ..OVERDUE }, None),
-        (World { has_health_check: true, is_owner_deleting: true, ..OVERDUE }, Some(Action::Restart)),
-        (World { has_turn: false, ..OVERDUE }, Some(Action::TakeTurn)),
-        (World { has_turn: false, another_has_turn: true, ..OVERDUE }, None),
-        (World { has_turn: false, another_has_turn: true, ..MIGRATING }, Some(Action::Migrate)),
-        (World { control_plane: Some((1, 0)), has_turn: false, ..OVERDUE }, None),
-        (World { control_plane: Some((3, 1)), ..OVERDUE }, Some(Action::EndTurn)),
-        (World { control_plane: Some((3, 2)), ..OVERDUE }, None),
-        (World { control_plane: Some((3, 2)), forgets: false, ..OVERDUE }, None),
         (
-            World { control_plane: Some((3, 2)), forgets: false, keeps_address: true, ..OVERDUE },
+            World {
+                migration: Migration::Failed,
+                ..MIGRATING
+            },
+            drain_begins(),
+        ),
+        (
+            World {
+                migration_deadline: Some(PAST),
+                ..MIGRATING
+            },
+            drain_begins(),
+        ),
+        (
+            World {
+                drain_deadline: Some("soon"),
+                ..MARKED
+            },
+            drain_begins(),
+        ),
+        (
+            World {
+                our_cordon: false,
+                ..DRAINING
+            },
+            record(NODE_CORDONED, "true"),
+        ),
+        (DRAINING, Some(Action::Cordon)),
+        (
+            World {
+                our_cordon: false,
+                node: BUSY,
+                ..DRAINING
+            },
+            Some(Action::Evict),
+        ),
+        (
+            World {
+                node: NodeState::Unseen,
+                ..DRAINING
+            },
+            None,
+        ),
+        (
+            World {
+                node: EMPTY,
+                ..DRAINING
+            },
             Some(Action::Restart),
         ),
-        (World { control_plane: Some((3, 2)), ..MIGRATING }, None),
-        (World { control_plane: Some((3, 2)), keeps_address: true, ..MIGRATING }, Some(Action::Migrate)),
-        (World { control_plane: Some((1, 0)), may_lose_data: true, ..OVERDUE }, Some(Action::Restart)),
+        (
+            World {
+                node: EMPTY,
+                forgets: true,
+                ..DRAINING
+            },
+            None,
+        ),
+        (
+            World {
+                node: NodeState::Absent,
+                forgets: true,
+                ..DRAINING
+            },
+            Some(Action::Restart),
+        ),
+        (OVERDUE, Some(Action::Restart)),
+        (
+            World {
+                has_health_check: true,
+                ..OVERDUE
+            },
+            None,
+        ),
+        (
+            World {
+                has_health_check: true,
+                is_owner_deleting: true,
+                ..OVERDUE
+            },
+            Some(Action::Restart),
+        ),
+        (
+            World {
+                has_turn: false,
+                ..OVERDUE
+            },
+            Some(Action::TakeTurn),
+        ),
+        (
+            World {
+                has_turn: false,
+                another_has_turn: true,
+                ..OVERDUE
+            },
+            None,
+        ),
+        (
+            World {
+                has_turn: false,
+                another_has_turn: true,
+                ..MIGRATING
+            },
+            Some(Action::Migrate),
+        ),
+        (
+            World {
+                control_plane: Some((1, 0)),
+                has_turn: false,
+                ..OVERDUE
+            },
+            None,
+        ),
+        (
+            World {
+                control_plane: Some((3, 1)),
+                ..OVERDUE
+            },
+            Some(Action::EndTurn),
+        ),
+        (
+            World {
+                control_plane: Some((3, 2)),
+                ..OVERDUE
+            },
+            None,
+        ),
+        (
+            World {
+                control_plane: Some((3, 2)),
+                forgets: false,
+                ..OVERDUE
+            },
+            None,
+        ),
+        (
+            World {
+                control_plane: Some((3, 2)),
+                forgets: false,
+                keeps_address: true,
+                ..OVERDUE
+            },
+            Some(Action::Restart),
+        ),
+        (
+            World {
+                control_plane: Some((3, 2)),
+                ..MIGRATING
+            },
+            None,
+        ),
+        (
+            World {
+                control_plane: Some((3, 2)),
+                keeps_address: true,
+                ..MIGRATING
+            },
+            Some(Action::Migrate),
+        ),
+        (
+            World {
+                control_plane: Some((1, 0)),
+                may_lose_data: true,
+                ..OVERDUE
+            },
+            Some(Action::Restart),
+        ),
         (BACK, None),
-        (World { our_cordon: true, has_turn: true, ..BACK }, Some(Action::Uncordon)),
-        (World { our_cordon: true, is_rebooting: true, ..BACK }, None),
-        (World { has_turn: true, is_rebooting: true, ..BACK }, None),
-        (World { has_turn: true, is_rebooting: true, down_since: Some(NOW), ..BACK }, None),
-        (World { has_turn: true, is_rebooting: true, down_since: Some(PAST), ..BACK }, Some(Action::EndTurn)),
-        (World { has_turn: true, ..BACK }, Some(Action::EndTurn)),
+        (
+            World {
+                our_cordon: true,
+                has_turn: true,
+                ..BACK
+            },
+            Some(Action::Uncordon),
+        ),
+        (
+            World {
+                our_cordon: true,
+                is_rebooting: true,
+                ..BACK
+            },
+            None,
+        ),
+        (
+            World {
+                has_turn: true,
+                is_rebooting: true,
+                ..BACK
+            },
+            None,
+        ),
+        (
+            World {
+                has_turn: true,
+                is_rebooting: true,
+                down_since: Some(NOW),
+                ..BACK
+            },
+            None,
+        ),
+        (
+            World {
+                has_turn: true,
+                is_rebooting: true,
+                down_since: Some(PAST),
+                ..BACK
+            },
+            Some(Action::EndTurn),
+        ),
+        (
+            World {
+                has_turn: true,
+                ..BACK
+            },
+            Some(Action::EndTurn),
+        ),
     ] {
         assert_eq!(world.plan().action, expected, "{world:?}");
     }
@@ -196,24 +445,66 @@ fn each_state_has_its_step() {
 #[test]
 fn waiting_spends_none_of_a_migrations_time() {
     use Migration::*;
-    let late = |migration| World { migration, migration_deadline: Some(PAST), ..MIGRATING };
+    let late = |migration| World {
+        migration,
+        migration_deadline: Some(PAST),
+        ..MIGRATING
+    };
     let starts = |key: &str| record(key, "2026-01-01T01:15:00Z");
     let drain_begins = record(DRAIN_DEADLINE, "2026-01-01T01:10:00Z");
     for (world, step, reason) in [
-        (World { migration: Queued, ..MIGRATING }, None, Some("Migrating")),
+        (
+            World {
+                migration: Queued,
+                ..MIGRATING
+            },
+            None,
+            Some("Migrating"),
+        ),
         (late(Queued), None, Some("MigrationNotStarted")),
         (late(Unseen), None, Some("Migrating")),
         (late(UnderWay), starts(MIGRATION_RUN_DEADLINE), None),
-        (World { run_deadline: Some(FUTURE), ..late(UnderWay) }, None, Some("Migrating")),
-        (late(OverQuota), starts(MIGRATION_QUOTA_DEADLINE), None),
-        (World { quota_deadline: Some(FUTURE), ..late(OverQuota) }, None, Some("MigrationOverQuota")),
         (
-            World { quota_deadline: Some(PAST), ..late(OverQuota) },
+            World {
+                run_deadline: Some(FUTURE),
+                ..late(UnderWay)
+            },
+            None,
+            Some("Migrating"),
+        ),
+        (late(OverQuota), starts(MIGRATION_QUOTA_DEADLINE), None),
+        (
+            World {
+                quota_deadline: Some(FUTURE),
+                ..late(OverQuota)
+            },
+            None,
+            Some("MigrationOverQuota"),
+        ),
+        (
+            World {
+                quota_deadline: Some(PAST),
+                ..late(OverQuota)
+            },
             Some(Action::AbortMigration),
             Some("MigrationOverQuota"),
         ),
-        (World { quota_deadline: Some(PAST), ..late(UnderWay) }, starts(MIGRATION_RUN_DEADLINE), None),
-        (World { run_deadline: Some(PAST), ..MIGRATING }, drain_begins, None),
+        (
+            World {
+                quota_deadline: Some(PAST),
+                ..late(UnderWay)
+            },
+            starts(MIGRATION_RUN_DEADLINE),
+            None,
+        ),
+        (
+            World {
+                run_deadline: Some(PAST),
+                ..MIGRATING
+            },
+            drain_begins,
+            None,
+        ),
     ] {
         let plan = world.plan();
         assert_eq!(
@@ -222,7 +513,11 @@ fn waiting_spends_none_of_a_migrations_time() {
             "{world:?}"
         );
     }
-    assert_eq!(late(Queued).plan().deadline, None, "a deadline in the past would wake it again and again");
+    assert_eq!(
+        late(Queued).plan().deadline,
+        None,
+        "a deadline in the past would wake it again and again"
+    );
 }
 
 #[test]
@@ -231,8 +526,14 @@ fn a_migrations_status_gives_its_stage() {
     for (status, expected) in [
         (json!(null), Migration::Queued),
         (json!({ "phase": "Pending" }), Migration::Queued),
-        (json!({ "phase": "Pending", "conditions": refused }), Migration::OverQuota),
-        (json!({ "phase": "Scheduling", "conditions": refused }), Migration::UnderWay),
+        (
+            json!({ "phase": "Pending", "conditions": refused }),
+            Migration::OverQuota,
+        ),
+        (
+            json!({ "phase": "Scheduling", "conditions": refused }),
+            Migration::UnderWay,
+        ),
         (json!({ "phase": "Succeeded" }), Migration::UnderWay),
         (json!({ "phase": "Failed" }), Migration::Failed),
     ] {
@@ -243,31 +544,88 @@ fn a_migrations_status_gives_its_stage() {
 
 #[test]
 fn the_message_claims_only_what_will_happen() {
-    let manual = World { starts_by_itself: false, ..DRAINING };
+    let manual = World {
+        starts_by_itself: false,
+        ..DRAINING
+    };
     for (world, reason, words) in [
         (DRAINING, "Draining", "is restarted off host host"),
-        (World { migration: Migration::Failed, ..DRAINING }, "Draining", "migration failed: no target"),
-        (World { is_stopping: true, ..DRAINING }, "Restarting", "If that host is lost"),
-        (World { has_health_check: true, ..OVERDUE }, "EvacuationBlocked", "the deletion"),
         (
-            World { control_plane: Some((1, 0)), has_turn: false, ..MARKED },
+            World {
+                migration: Migration::Failed,
+                ..DRAINING
+            },
+            "Draining",
+            "migration failed: no target",
+        ),
+        (
+            World {
+                is_stopping: true,
+                ..DRAINING
+            },
+            "Restarting",
+            "If that host is lost",
+        ),
+        (
+            World {
+                has_health_check: true,
+                ..OVERDUE
+            },
+            "EvacuationBlocked",
+            "the deletion",
+        ),
+        (
+            World {
+                control_plane: Some((1, 0)),
+                has_turn: false,
+                ..MARKED
+            },
             "EvacuationBlocked",
             "the rollout",
         ),
-        (World { control_plane: Some((3, 2)), ..MARKED }, "WaitingForReplacement", "the deletion"),
+        (
+            World {
+                control_plane: Some((3, 2)),
+                ..MARKED
+            },
+            "WaitingForReplacement",
+            "the deletion",
+        ),
         (manual.clone(), "Draining", "will need `virtctl restart`"),
-        (World { node: EMPTY, ..manual.clone() }, "EvacuationBlocked", "it would stay off"),
-        (World { is_stopping: true, ..manual }, "Stopping", "to stop on host host"),
+        (
+            World {
+                node: EMPTY,
+                ..manual.clone()
+            },
+            "EvacuationBlocked",
+            "it would stay off",
+        ),
+        (
+            World {
+                is_stopping: true,
+                ..manual
+            },
+            "Stopping",
+            "to stop on host host",
+        ),
     ] {
         let verdict = world.plan().verdict.unwrap();
-        assert!(verdict.reason.as_str() == reason && verdict.message.contains(words), "{verdict:?}");
+        assert!(
+            verdict.reason.as_str() == reason && verdict.message.contains(words),
+            "{verdict:?}"
+        );
     }
 }
 
 fn worlds() -> impl Strategy<Value = World> {
     let deadlines = || select(&[None, Some(PAST), Some(FUTURE), Some("soon")][..]);
     (
-        (any::<[bool; 5]>(), any::<[bool; 5]>(), [proptest::bool::weighted(0.2); 3], deadlines()),
+        (
+            any::<[bool; 5]>(),
+            any::<[bool; 5]>(),
+            [proptest::bool::weighted(0.2); 3],
+            deadlines(),
+        ),
         select(&[None, Some("uid/host"), Some("uid/host"), Some("other/host")][..]),
         [deadlines(), deadlines(), deadlines(), deadlines()],
         select(
@@ -280,13 +638,27 @@ fn worlds() -> impl Strategy<Value = World> {
                 Migration::Failed,
             ][..],
         ),
-        select(&[NodeState::Unseen, NodeState::Absent, NodeState::Schedulable, EMPTY, BUSY][..]),
+        select(
+            &[
+                NodeState::Unseen,
+                NodeState::Absent,
+                NodeState::Schedulable,
+                EMPTY,
+                BUSY,
+            ][..],
+        ),
         proptest::option::of((1..6_usize).prop_flat_map(|members| (Just(members), 0..members))),
     )
         .prop_map(|(flags, recorded, deadlines, migration, node, control_plane)| {
             let [migration_deadline, quota_deadline, run_deadline, drain_deadline] = deadlines;
             let [marked, migratable, forgets, may_lose_data, our_cordon] = flags.0;
-            let [keeps_address, has_turn, another_has_turn, has_health_check, is_owner_deleting] = flags.1;
+            let [
+                keeps_address,
+                has_turn,
+                another_has_turn,
+                has_health_check,
+                is_owner_deleting,
+            ] = flags.1;
             let [stays_off, is_stopping, is_rebooting] = flags.2;
             World {
                 keeps_address,
@@ -317,7 +689,11 @@ fn worlds() -> impl Strategy<Value = World> {
 
 #[test]
 fn no_state_restarts_or_uncordons_what_it_should_not() {
-    let config = ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+    let config = ProptestConfig {
+        cases: 20_000,
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    };
     let seen = RefCell::new(BTreeSet::<&str>::new());
     let check = |world: World| {
         let (plan, member) = (world.plan(), world.control_plane.filter(|_| !world.may_lose_data));
@@ -346,12 +722,19 @@ fn no_state_restarts_or_uncordons_what_it_should_not() {
                 );
             }
             Some(Action::TakeTurn) => {
-                let next = World { has_turn: true, ..world.clone() }.plan().action;
+                let next = World {
+                    has_turn: true,
+                    ..world.clone()
+                }
+                .plan()
+                .action;
                 prop_assert!(!world.another_has_turn && next != Some(Action::EndTurn));
             }
             Some(Action::AbortMigration) => {
-                let overdue =
-                    [(Migration::UnderWay, world.run_deadline), (Migration::OverQuota, world.quota_deadline)];
+                let overdue = [
+                    (Migration::UnderWay, world.run_deadline),
+                    (Migration::OverQuota, world.quota_deadline),
+                ];
                 prop_assert!(overdue.contains(&(world.migration, Some(PAST))));
             }
             Some(Action::Cordon) => prop_assert!(world.marked && world.our_cordon && world.has_turn),
@@ -382,6 +765,9 @@ fn only_a_machine_that_is_younger_than_its_vm_is_given_time_to_show_a_health_che
             serde_json::from_value(made_at(created)).unwrap(),
             serde_json::from_value(made_at(NOW)).unwrap(),
         );
-        assert_eq!(awaits_health_check_until(&owner, &vm), expected.map(|time| time.parse().unwrap()));
+        assert_eq!(
+            awaits_health_check_until(&owner, &vm),
+            expected.map(|time| time.parse().unwrap())
+        );
     }
 }
