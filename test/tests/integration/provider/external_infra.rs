@@ -5,6 +5,7 @@ use capkv_lab::api::*;
 use capkv_lab::kinds::*;
 use capkv_lab::network::{GATEWAY, next_port};
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
+use capkv_lab::relay::Relay;
 use serde_json::{Value, json};
 
 use crate::support::fixtures::*;
@@ -20,6 +21,7 @@ capkv_lab::tests![
     the_clusters_namespace_holds_everything,
     namesakes_cannot_share_an_infra_namespace,
     of_two_namesakes_that_start_together_one_wins,
+    a_namesake_is_found_though_the_watch_lags,
     a_broken_secret_says_what_is_wrong,
     a_secret_outside_the_watched_namespace_is_reloaded,
 ];
@@ -327,6 +329,44 @@ async fn of_two_namesakes_that_start_together_one_wins() -> Result<()> {
     }
     assert_eq!((winners.len(), both[0].infra.list(VM, "").await?.len()), (1, 1));
     ready_machine(winners[0], "next").await.map(drop)
+}
+
+async fn a_namesake_is_found_though_the_watch_lags() -> Result<()> {
+    let first = Layout::apart().await?;
+    let second = first.neighbour().await?;
+    let relay = Relay::to(first.infra_plane).await?;
+    let relayed = relay
+        .kubeconfig_text(&first.infra.namespace, "capkv-infra")
+        .await?;
+    set_kubeconfig(&second.api, &relayed).await?;
+    let without_service = crate::provider::cluster::service_template(json!({}), "None");
+    second.cluster(without_service.clone()).await?;
+    machine(&second.api, "late", json!({})).await?;
+    second
+        .api
+        .until_reason(KV_MACHINE, "late", "WaitingForClusterInfrastructure")
+        .await?;
+
+    relay.hold(true);
+    first.ready_cluster(without_service).await?;
+    machine(&first.api, "early", json!({})).await?;
+    first.infra.until(VM, "early", |_| true).await?;
+    reach(&second.api, "infrastructureProvisioned").await?;
+    // The finalizer is the last write before the VM's.
+    second
+        .api
+        .until(KV_MACHINE, "late", |machine| {
+            machine["metadata"]["finalizers"].is_array()
+        })
+        .await?;
+    relay.hold(false);
+
+    second
+        .api
+        .until_reason(KV_MACHINE, "late", "ClusterNameConflict")
+        .await?;
+    assert_eq!(first.infra.find(VM, "late").await?, None);
+    Ok(())
 }
 
 async fn a_broken_secret_says_what_is_wrong() -> Result<()> {

@@ -6,7 +6,7 @@ use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
-use capkv_runtime::client::{Key, Result};
+use capkv_runtime::client::{Key, Result, selector};
 use capkv_runtime::controller::cache::Cache;
 use capkv_runtime::controller::pass::Pass;
 use tokio::sync::{Mutex, RwLock};
@@ -40,6 +40,15 @@ pub async fn observe(scope: &mut Scope<'_>, new: &NewMachine<'_>) -> Result<Fact
                 .await,
         );
         neighbours = self::neighbours(&context.kubevirt_machines, &vms, new);
+        // A namesake's credentials have a cache of their own, so this one may not yet show its first VM.
+        if neighbours.is_empty() && !vms.is_polled(pass) {
+            let labels = selector([
+                (label::CLUSTER_NAME, Some(cluster.as_str())),
+                (label::MACHINE_NAME, None),
+            ]);
+            let listed = vms.client().list(&new.placement.namespace, &labels).await?;
+            neighbours = listed.iter().map(machine_namespace).collect();
+        }
     }
     // Of two machines that state one hostname, at least the later one finds the other in the cache.
     let has_hostname_rival = hostname::stated(&machine).is_some_and(|stated| {
@@ -85,9 +94,9 @@ fn neighbours(
     }
     let mut vms = vms.all(&pass);
     vms.retain(|vm| vm.ns() == new.placement.namespace && vm.label(label::CLUSTER_NAME) == cluster);
-    let namespaces: BTreeSet<&str> = vms
-        .iter()
-        .map(|vm| vm.label(label::MACHINE_NAMESPACE).unwrap_or_default())
-        .collect();
-    namespaces.into_iter().map(String::from).collect()
+    vms.iter().map(|vm| machine_namespace(vm)).collect()
+}
+
+fn machine_namespace(vm: &VirtualMachine) -> String {
+    vm.label(label::MACHINE_NAMESPACE).unwrap_or_default().into()
 }
