@@ -35,14 +35,18 @@ pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Act
     };
     match action {
         Action::AddFinalizer => {
-            state
+            let finalizer = finalizer_for(service);
+            let patch = Patch::new().add_finalizer(service, finalizer);
+            if !state
                 .services
-                .merge(
-                    pass,
-                    service,
-                    &Patch::new().add_finalizer(service, finalizer_for(service)),
-                )
-                .await?;
+                .merge(pass, service, &patch)
+                .await?
+                .has_finalizer(finalizer)
+            {
+                return Err(Error::other(format!(
+                    "the tenant's API server dropped the finalizer {finalizer}"
+                )));
+            }
             return Ok(Outcome::Changed);
         }
         Action::CreateMirror(mirror) => return create_mirror(state, pass, service, mirror).await,

@@ -136,7 +136,7 @@ async fn create_vm(scope: &Scope<'_>, vm: &NewObject<Map<String, Value>>) -> Res
     }
 }
 
-/// No failure here holds up the status, since a tenant may answer whatever it likes.
+/// No answer holds up the status or another action, since a tenant may answer whatever it likes.
 async fn set_node_provider_id(scope: &Scope<'_>, node: &Node) -> Result<Outcome> {
     let machine = scope.machine();
     let spec = NodeSpecPatch {
@@ -146,14 +146,15 @@ async fn set_node_provider_id(scope: &Scope<'_>, node: &Node) -> Result<Outcome>
     let patch = Patch::new().spec(spec);
     let name = node.name();
     match with_tenant_timeout(scope.tenant()?.nodes.merge(scope.pass, node, &patch)).await {
-        Ok(_) => {
+        Ok(written) if node::verdict(machine, Some(&written)).is_good() => {
             scope.context.tell(
                 machine,
                 Reason::NodeUpdated,
                 &format!("Set the provider ID of Node {name}"),
             );
-            Ok(Outcome::Changed)
+            Ok(Outcome::Settled)
         }
+        Ok(written) => Err(Failure::Deferred(node::verdict(machine, Some(&written)))),
         Err(error) if error.is_conflict() => Err(Failure::Deferred(node::verdict(machine, Some(node)))),
         Err(error) => {
             let message = format!("Cannot set the provider ID of Node {name} yet: {error}");

@@ -13,7 +13,7 @@ use super::network::decide::needs_owner;
 use super::plan::Plan;
 use super::replacement::{self, Change};
 use super::{member, node};
-use crate::status::{Blocked, Verdict};
+use crate::status::{Blocked, Reason, Verdict};
 use crate::vm::control_plane::ControlPlane;
 use crate::vm::facts::MachineFacts;
 
@@ -83,7 +83,6 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
     }
 }
 
-/// Comes first, so that one status tells of both the machine and its Node.
 fn identify_node<'a>(seen: &MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>) {
     match &facts.node {
         None => {}
@@ -94,8 +93,12 @@ fn identify_node<'a>(seen: &MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
         Some(Ok(node)) => {
             let node = node.as_deref();
             plan.findings.node = node;
-            plan.findings.node_verdict = Some(node::verdict(&seen.machine, node));
             let unidentified = node.filter(|node| node::needs_provider_id(seen, node));
+            plan.findings.node_verdict = Some(match unidentified {
+                // If the write fails, its verdict takes the place of this one.
+                Some(_) => Verdict::good(Reason::ProviderIDSet, ""),
+                None => node::verdict(&seen.machine, node),
+            });
             plan.actions.add_each(unidentified.map(Action::SetNodeProviderId));
         }
     }

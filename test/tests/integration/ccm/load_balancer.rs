@@ -7,6 +7,7 @@ use capkv_lab::stand_in::addresses::MANUAL;
 use capkv_lab::stand_in::kubevirt::steer;
 use serde_json::json;
 
+use crate::support::admission::plane_that_drops;
 use crate::support::fixtures::*;
 use crate::support::tenant::*;
 
@@ -28,6 +29,7 @@ capkv_lab::tests![
     changed_files_are_loaded_without_a_restart,
     each_ip_family_has_its_slices_or_is_refused,
     the_control_plane_serves_until_a_worker_can,
+    no_mirror_is_made_for_a_service_that_cannot_keep_the_finalizer,
 ];
 
 async fn a_mirror_follows_its_service_to_the_end() -> Result<()> {
@@ -734,4 +736,16 @@ async fn the_control_plane_serves_until_a_worker_can() -> Result<()> {
     let doomed = json!({ "spec": { "taints": [{ "key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule" }] } });
     nodes.patch(NODE, "w", doomed).await?;
     until_backends(&tenant, &mirror, &[&second], node_port(&service)).await
+}
+
+async fn no_mirror_is_made_for_a_service_that_cannot_keep_the_finalizer() -> Result<()> {
+    let sample = json!({ "spec": { "clusterIP": "None" } });
+    let plane = plane_that_drops(SERVICE, sample, "/metadata/finalizers", json!(["example.com/a"])).await?;
+    let tenant = Tenant::of(plane, management().await?).await?;
+    let _ccm = tenant.ccm("", "")?;
+    let (_, mirror) = expose(&tenant, "web", json!({})).await?;
+    let message = tenant.api.until_event("web", "SyncLoadBalancerFailed").await?;
+    assert!(message.contains("dropped the finalizer"), "{message}");
+    assert_eq!(tenant.infra.find(SERVICE, &mirror).await?, None);
+    Ok(())
 }

@@ -7,12 +7,14 @@ use capkv_lab::stand_in::cluster_api::{is_provisioned, reference};
 use capkv_lab::vm_specs;
 use serde_json::{Value, json};
 
+use crate::support::admission::plane_that_drops;
 use crate::support::fixtures::*;
 use crate::support::layout::Layout;
 
 capkv_lab::tests![
     any_bytes_reach_the_vm_and_nothing_else,
     the_tenant_node_gets_its_provider_id,
+    a_tenant_that_drops_the_provider_id_holds_up_nothing,
 ];
 in_both_layouts![
     it_waits_in_order_and_then_makes_a_vm,
@@ -220,4 +222,30 @@ async fn the_tenant_node_gets_its_provider_id() -> Result<()> {
         .create(NODE, "m", json!({ "spec": { "providerID": "other://m" } }))
         .await?;
     until("ForeignProviderID").await.map(drop)
+}
+
+async fn a_tenant_that_drops_the_provider_id_holds_up_nothing() -> Result<()> {
+    let tenant = plane_that_drops(NODE, json!({}), "/spec/providerID", json!("a://b")).await?;
+    tenant.api.create(NODE, "m", json!({})).await?;
+
+    let api = namespace().await?;
+    ready_cluster(&api, json!({})).await?;
+    api.create_secret(
+        "c-kubeconfig",
+        "value",
+        tenant.kubeconfig_text(ADMIN_TOKEN, "default", None),
+    )
+    .await?;
+    ready_machine(&api, "m").await?;
+    api.until(KV_MACHINE, "m", |machine| {
+        condition(machine, "NodeProviderIDSet")["reason"] == "SettingProviderID"
+    })
+    .await?;
+    api.patch(VM, "m", json!({ "spec": { "runStrategy": "Halted" } }))
+        .await?;
+    api.until(KV_MACHINE, "m", |machine| {
+        condition(machine, "Ready")["status"] == "False"
+    })
+    .await
+    .map(drop)
 }

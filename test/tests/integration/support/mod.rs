@@ -3,6 +3,7 @@
 #[macro_use]
 pub mod layout;
 
+pub mod admission;
 pub mod command;
 pub mod drill;
 pub mod fixtures;

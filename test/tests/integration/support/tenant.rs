@@ -26,6 +26,10 @@ impl Tenant {
     }
 
     pub async fn start_in(management: &Plane) -> Result<Self> {
+        Self::of(Plane::start(&unique("tenant")).await?, management).await
+    }
+
+    pub async fn of(plane: Plane, management: &Plane) -> Result<Self> {
         let infra = management.namespace(&unique("test")).await?;
         management
             .apply(
@@ -39,7 +43,6 @@ impl Tenant {
             &unique("infra"),
             management.kubeconfig_of(&infra.namespace, "ccm").await?,
         )?;
-        let plane = Plane::start(&unique("tenant")).await?;
         Ok(Self {
             api: plane.api.within("default"),
             plane,
