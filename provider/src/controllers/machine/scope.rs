@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use capkv_api::machine::KubevirtMachine;
-use capkv_api::meta::Meta;
 use capkv_runtime::client::{Client, Error, Result};
 use capkv_runtime::controller::actions::Outcome;
 use capkv_runtime::controller::pass::Pass;
@@ -43,10 +42,7 @@ impl<'a> Scope<'a> {
         seen: MachineFacts,
         infra: Option<InfraClients>,
     ) -> Self {
-        let machine_state =
-            state
-                .machines
-                .get_or_start(pass, seen.machine.unique_id().into(), MachineState::default);
+        let machine_state = state.of_machine(pass, &seen.machine);
         Self {
             context,
             state,

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use capkv_api::drain_rule::MachineDrainRule;
 use capkv_api::ipam::IPAddressClaim;
+use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::finalizer;
 use capkv_runtime::client::Key;
@@ -27,7 +28,7 @@ pub struct State {
     pub pending_creates: PendingCreates,
     pub recent: RecentMachines,
     /// By the machine's UID.
-    pub machines: Shared<String, MachineState>,
+    machines: Shared<String, MachineState>,
     /// Keeps one machine from deleting a shared user-data Secret while another starts to use it.
     pub user_data_locks: Shared<Key, RwLock<()>>,
     /// By infra namespace and cluster name. Keeps two clusters of one name from both making a first VM there.
@@ -72,5 +73,11 @@ impl State {
             }
         }
         state
+    }
+
+    /// It lasts for as long as each pass over the machine asks for it.
+    pub fn of_machine(&self, pass: &Pass, machine: &KubevirtMachine) -> Arc<MachineState> {
+        self.machines
+            .get_or_start(pass, machine.unique_id().into(), MachineState::default)
     }
 }

@@ -27,6 +27,8 @@ pub async fn observe<'a>(
     pass: &'a Pass,
     machine: &Arc<KubevirtMachine>,
 ) -> Result<(Scope<'a>, Facts)> {
+    // A pass that fails below must not lose the machine's state.
+    state.of_machine(pass, machine);
     // Asked first, so that whatever lands until then is found by the reads below.
     let is_creation_pending =
         machine.is_deleting() && state.pending_creates.delays_deletion(pass, machine.as_ref());
