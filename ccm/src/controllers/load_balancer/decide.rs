@@ -43,6 +43,12 @@ impl Facts {
     pub fn stage(&self, policy: &Policy) -> Stage<'_> {
         lifecycle::stage(&self.service, self.mirror.as_deref(), self.is_at_limit, policy)
     }
+
+    fn was_just_patched(&self) -> bool {
+        self.last_patch
+            .as_ref()
+            .is_some_and(|(_, age)| *age < REPEAT_INTERVAL)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -76,6 +82,12 @@ pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
             );
         }
         Stage::Creating(ports) => plan.actions.add_each([create(ports)]),
+        // An update puts off what follows it. Something that undoes each one must not keep the backends stale.
+        Stage::Serving(mirror, Some(ports)) if facts.was_just_patched() => {
+            serve(facts, mirror, policy, &mut plan);
+            update(facts, mirror, ports, policy, &mut plan);
+            return plan;
+        }
         Stage::Serving(mirror, Some(ports)) => update(facts, mirror, ports, policy, &mut plan),
         Stage::Deleting(_) | Stage::Releasing if facts.is_creation_pending => {}
         Stage::Deleting(mirror) => plan.actions.add_each([Action::DeleteMirror(mirror)]),

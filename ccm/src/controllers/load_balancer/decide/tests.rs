@@ -147,6 +147,24 @@ fn a_patch_that_something_undoes_is_not_repeated_at_once() {
 }
 
 #[test]
+fn updates_that_never_end_keep_no_address_or_backend_waiting() {
+    let world = World {
+        is_load_balancer: true,
+        finalizer: true,
+        mirror: Some(MIRRORS[0]),
+        has_backend: true,
+        ..World::default()
+    };
+    let facts = Facts {
+        last_patch: Some((b"another".to_vec(), Duration::ZERO)),
+        ..world.facts()
+    };
+    let plan = decide(&facts, &policy(json!({})));
+    let names: Vec<&str> = plan.actions.iter().map(Into::into).collect();
+    assert_eq!(names, ["CreateSlice", "PublishAddress", "UpdateMirror"]);
+}
+
+#[test]
 fn no_state_destroys_or_leaks_a_mirror_or_leaves_it_without_backends() {
     let config = ProptestConfig {
         cases: 5_000,
