@@ -59,7 +59,9 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
         }
         Action::MarkSlices(may_exist) => {
             let patch = Patch::new().annotation(annotation::REMOTE_BACKENDS, may_exist.then_some(""));
-            return patch_cluster(scope, object, &patch).await;
+            let marked = context.kubevirt_clusters.merge(pass, object, &patch).await;
+            marked.map_err(backends_failed)?;
+            return Ok(Outcome::Changed);
         }
         Action::CreateSlice(service, slice) => {
             slices(service.ns())?

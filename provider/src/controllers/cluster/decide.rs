@@ -23,7 +23,7 @@ use crate::status::{Blocked, Verdict};
 pub struct Facts {
     /// A creation that got no clear answer may still land.
     pub is_creation_pending: bool,
-    pub backends: Option<backends::Facts>,
+    pub backends: Option<Result<backends::Facts, Error>>,
     pub leftovers: Option<Result<cleanup::Leftovers, Error>>,
 }
 
@@ -124,8 +124,14 @@ fn serve<'a>(
         Endpoint::Unpublished(patch) => return plan.actions.add_each([Action::PublishEndpoint(patch)]),
         Endpoint::Judged(verdict) => plan.findings.service = Some(verdict),
     }
-    let Some(facts) = &facts.backends else { return };
-    let routing = backends::decide(object, home, service, facts);
+    let routing = match &facts.backends {
+        None => return,
+        Some(Ok(facts)) => backends::decide(object, home, service, facts),
+        Some(Err(error)) => backends::Routing {
+            trouble: Some(Blocked::UntilRetry(backends::failed(error))),
+            ..backends::Routing::default()
+        },
+    };
     plan.actions.add_each(routing.actions);
     plan.wake_after = routing.wake_after;
     if let Some(trouble) = routing.trouble {

@@ -11,13 +11,13 @@ mod scope;
 mod service;
 mod status;
 
-use capkv_runtime::client::{Key, Result};
+use capkv_runtime::client::{Error, Key, Result};
 use capkv_runtime::controller::actions::Outcome;
 use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::controller::queue::Next;
 
 use crate::context::Context;
-use crate::status::conclude;
+use crate::status::{Blocked, conclude};
 use act::act;
 use cleanup::mirrors;
 use decide::decide;
@@ -49,6 +49,8 @@ async fn recognise_mirrors(scope: &Scope<'_>) -> Result<Outcome> {
     let facts = match cleanup::observe::tenant(scope).await? {
         Ok(Some(facts)) => facts,
         Ok(None) => return Ok(Outcome::Settled),
+        // No condition tells of this, so the queue logs it.
+        Err(Blocked::UntilRetry(verdict)) => return Err(Error::other(verdict.message)),
         Err(blocked) => return Ok(blocked.outcome()),
     };
     let actions = mirrors::recognise(&facts);

@@ -50,7 +50,7 @@ pub async fn observe<'a>(
     };
     let stage = lifecycle::stage(&scope.seen);
     if let Stage::Serving(_, service) = stage {
-        facts.backends = observe_backends(&scope, service).await?;
+        facts.backends = observe_backends(&scope, service).await.transpose();
     }
     if let Some(extent) = cleanup::decide::extent(object, &stage) {
         facts.leftovers = Some(cleanup::observe::leftovers(&scope, &extent).await);

@@ -3,7 +3,7 @@
 use capkv_api::cluster::KubevirtClusterStatus;
 use capkv_api::condition::READY;
 use capkv_api::meta::Meta;
-use capkv_runtime::client::Result;
+use capkv_runtime::client::{Error, Result};
 use capkv_runtime::controller::actions::{Outcome, Performed};
 use jiff::Timestamp;
 
@@ -34,10 +34,11 @@ pub async fn report(
         // Its status is not ours, so only an Event can say what holds up its deletion.
         let is_trouble =
             |verdict: &&Verdict| matches!(verdict.severity, Severity::Problem | Severity::Unknown);
-        if let Some(trouble) = findings.service.as_ref().filter(is_trouble)
-            && object.is_deleting()
-        {
-            notify(scope, trouble);
+        match findings.service.as_ref().filter(is_trouble) {
+            Some(trouble) if object.is_deleting() => notify(scope, trouble),
+            // The queue logs this, so that no pass counts as failed without a word.
+            Some(trouble) if plan.outcome == Outcome::Failed => return Err(Error::other(&trouble.message)),
+            _ => {}
         }
     } else if plan.is_paused {
         write_status(scope, &status::paused(object, Timestamp::now())).await?;
@@ -52,6 +53,7 @@ fn condition_of<'a>(action: &Action, findings: &'a mut Findings) -> &'a mut Opti
     match action {
         Action::UpdateService(..) => &mut findings.template,
         Action::SetSelector(..)
+        | Action::MarkSlices(_)
         | Action::CreateSlice(..)
         | Action::UpdateSlice(..)
         | Action::DeleteSlice(_) => &mut findings.backends,

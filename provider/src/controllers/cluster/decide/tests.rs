@@ -218,7 +218,7 @@ impl World {
         };
         Facts {
             is_creation_pending: self.pending,
-            backends: Some(backends),
+            backends: Some(Ok(backends)),
             leftovers: Some(Ok(leftovers)),
         }
     }
@@ -240,6 +240,24 @@ impl World {
             .collect::<Vec<_>>()
             .join(" ")
     }
+}
+
+#[test]
+fn members_that_cannot_be_read_hold_up_only_the_backends() {
+    let seen = World {
+        deleting: false,
+        service: Some(Some("ns")),
+        ..DELETING
+    }
+    .seen();
+    let facts = Facts {
+        backends: Some(Err(Error::other("no answer"))),
+        ..Facts::default()
+    };
+    let plan = decide(&seen, &facts);
+    assert!(plan.is_working());
+    assert_eq!(plan.outcome, Outcome::Failed);
+    assert_eq!(plan.findings.backends.unwrap().reason, Reason::BackendsFailed);
 }
 
 #[test]
