@@ -1,6 +1,8 @@
 //! Limits for YAML, in which a few lines of aliases can stand for gigabytes.
 
 use serde::de::IgnoredAny;
+use serde_saphyr::granit_parser::ErrorKind;
+use serde_saphyr::{Error, ExternalMessageSource};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error(
@@ -15,11 +17,25 @@ pub fn check_size(text: &str) -> Result<(), TooComplex> {
         duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
         budget: serde_saphyr::budget! { max_depth: 32, max_nodes: 50_000, max_total_scalar_bytes: 2 * 1024 * 1024 },
     };
-    match serde_saphyr::from_multiple_with_options::<IgnoredAny>(text, options)
-        .map_err(|error| error.to_string())
-    {
-        Err(cause) if ["budget", "limit"].iter().any(|word| cause.contains(word)) => Err(TooComplex),
+    match serde_saphyr::from_multiple_with_options::<IgnoredAny>(text, options) {
+        Err(error) if is_over_a_limit(&error) => Err(TooComplex),
         _ => Ok(()),
+    }
+}
+
+fn is_over_a_limit(error: &Error) -> bool {
+    match error {
+        Error::AliasError { error, .. } => is_over_a_limit(error),
+        Error::ExternalMessage { source, .. } => matches!(
+            source.as_ref(),
+            ExternalMessageSource::Parser(cause) if *cause.kind() == ErrorKind::RecursionLimitExceeded
+        ),
+        Error::Budget { .. }
+        | Error::AliasReplayCounterOverflow { .. }
+        | Error::AliasReplayLimitExceeded { .. }
+        | Error::AliasExpansionLimitExceeded { .. }
+        | Error::AliasReplayStackDepthExceeded { .. } => true,
+        _ => false,
     }
 }
 
@@ -34,6 +50,7 @@ mod tests {
         let repeated = |kib: usize| format!("[&a {}, {}]", "b".repeat(kib * 1024 / 8), "*a,".repeat(7));
         for (within, beyond) in [
             (nested(32), nested(33)),
+            (nested(32), nested(100_000)),
             (values(50_000), values(50_001)),
             (repeated(2048), repeated(2049)),
         ] {
