@@ -107,15 +107,20 @@ mod tests {
                 serde_json::from_value(json!({ "metadata": metadata })).unwrap(),
             ))
         };
-        for (stamp, service, tenant_uid, is_deleted) in [
-            (Some("t"), None, "t", true),
-            (Some("t"), service("successor", true), "t", true),
-            (Some("t"), service("1", false), "t", true),
-            (Some("t"), service("1", true), "t", false),
-            (Some("t"), None, "other", false),
-            (Some("other"), None, "t", false),
-            (None, None, "t", false),
-        ] {
+        let services = [
+            (None, true),
+            (service("successor", true), true),
+            (service("1", false), true),
+            (service("1", true), false),
+        ];
+        let stamps = [Some("t"), Some("other"), None];
+        let places = stamps
+            .into_iter()
+            .flat_map(|stamp| [(stamp, "t"), (stamp, "other")]);
+        for ((stamp, tenant_uid), (service, has_gone)) in
+            places.flat_map(|place| services.clone().map(|service| (place, service)))
+        {
+            let is_deleted = has_gone && stamp == Some("t") && tenant_uid == "t";
             let metadata =
                 json!({ "name": "a1", "labels": stamp.map(|stamp| json!({ label::TENANT_UID: stamp })) });
             let mirror = Arc::new(serde_json::from_value(json!({ "metadata": metadata })).unwrap());

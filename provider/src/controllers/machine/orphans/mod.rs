@@ -82,13 +82,13 @@ pub async fn reconcile(context: &Context<'_>, state: &State, key: &Key, pass: &P
         return Outcome::Failed.next();
     }
     match then {
-        Then::LookAgain => Ok(Next::Retry),
+        Then::LookAgain => Outcome::Waiting.next(),
         Then::Watch(placement) => {
             state
                 .recent
                 .note_release(&machine, placement.clone(), scope.infra()?.clone());
             tracing::warn!("cleaned up after a machine that went in spite of its finalizer");
-            Ok(Next::Now)
+            Outcome::Changed.next()
         }
         Then::Forget => {
             state.recent.forget(key);
