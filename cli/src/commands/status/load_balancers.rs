@@ -14,7 +14,7 @@ use crate::read::reader::{Obstacle, known};
 use crate::read::survey::{InfraSnapshot, Survey, TenantSnapshot, ingress, is_mirror};
 
 pub fn tenant(survey: &Survey, cluster: &Cluster, object: &KubevirtCluster) -> Line {
-    let line = Line::new("TenantSnapshot", cluster.name());
+    let line = Line::new("Tenant", cluster.name());
     let home = survey.site(&survey.home(object));
     let line = match survey.tenant(cluster) {
         Ok(tenant) => match (&tenant.nodes, &tenant.services) {
