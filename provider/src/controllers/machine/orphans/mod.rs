@@ -38,6 +38,8 @@ pub async fn reconcile(context: &Context<'_>, state: &State, key: &Key, pass: &P
     else {
         return Ok(Next::Forget);
     };
+    // The record keeps the machine's state alive, but the machine no longer counts.
+    state.of_machine(pass, &machine).gauge.set(None);
     if let Phase::Released(placement, clients) = phase {
         pass.wake_after(until.saturating_duration_since(Instant::now()));
         let vm_key = Key::new(&placement.namespace, machine.name());
