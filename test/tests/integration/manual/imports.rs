@@ -51,15 +51,23 @@ impl File {
             paths: BTreeSet::new(),
             words: BTreeSet::new(),
         };
-        let mut items = syn::parse_file(text)?.items;
-        items.retain(|item| !is_for_tests(item));
-        for item in items {
-            if let Item::Use(import) = &item {
-                file.add_tree(module, Vec::new(), &import.tree);
-            }
-            file.add_tokens(module, item.to_token_stream());
-        }
+        file.add_items(module, &syn::parse_file(text)?.items);
         Ok(file)
+    }
+
+    fn add_items(&mut self, module: &Module, items: &[Item]) {
+        for item in items.iter().filter(|item| !is_for_tests(item)) {
+            if let Item::Mod(inline) = item
+                && let Some((_, items)) = &inline.content
+            {
+                self.add_items(&[module.clone(), vec![inline.ident.to_string()]].concat(), items);
+                continue;
+            }
+            if let Item::Use(import) = item {
+                self.add_tree(module, Vec::new(), &import.tree);
+            }
+            self.add_tokens(module, item.to_token_stream());
+        }
     }
 
     fn add_tree(&mut self, module: &Module, mut path: Module, tree: &UseTree) {
@@ -248,6 +256,7 @@ fn may_import(layers: &str, from: &Module, to: &Module) -> bool {
 }
 
 async fn imports_run_in_one_direction() -> Result<()> {
+    let mut found = Vec::new();
     for (name, layers) in LAYERS {
         let folder = sandbox::repository().join(name).join("src");
         let root = if folder.join("lib.rs").exists() {
@@ -257,9 +266,14 @@ async fn imports_run_in_one_direction() -> Result<()> {
         };
         let mut texts = BTreeMap::new();
         read(&folder, Module::new(), &folder.join(root), &mut texts)?;
-        let breaches = breaches(layers, &texts)?;
-        ensure!(texts.len() > 10 && breaches.is_empty(), "{name}: {breaches:#?}");
+        ensure!(texts.len() > 10, "{name} has only {} files", texts.len());
+        found.extend(
+            breaches(layers, &texts)?
+                .iter()
+                .map(|breach| format!("{name}: {breach}")),
+        );
     }
+    ensure!(found.is_empty(), "{found:#?}");
     Ok(())
 }
 
@@ -276,6 +290,7 @@ async fn each_kind_of_wrong_import_is_found() -> Result<()> {
             "fn f() { m!(super::high::b::f()); }",
             "low may not import high::b",
         ),
+        ("low", "mod inner { use super::Item; }", ""),
         ("high::b", "use super::a::Item;", "high::b may not import high::a"),
         (
             "high::a::part",
