@@ -23,7 +23,7 @@ pub struct Relay<'a> {
 
 impl<'a> Relay<'a> {
     pub async fn to(plane: &'a Plane) -> Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let listener = TcpListener::bind((GATEWAY, 0)).await?;
         let address = listener.local_addr()?;
         let server = SocketAddr::from((GATEWAY, plane.port));
         let reset = Arc::<Notify>::default();

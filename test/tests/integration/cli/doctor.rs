@@ -46,7 +46,8 @@ async fn versions(api: &Api, vms: &Api, tenant: &Api) -> Result<Vec<String>> {
 }
 
 async fn before_a_takeover_it_lists_what_would_be_affected_and_changes_nothing() -> Result<()> {
-    let plane = unattended().await?;
+    // Any cluster of this name whose infra namespace is unknown could own the mirrors.
+    let (plane, _stand_ins) = &start_unattended(&unique("takeover")).await?;
     let (api, vms) = (
         plane.namespace(&unique("test")).await?,
         plane.namespace(&unique("vms")).await?,

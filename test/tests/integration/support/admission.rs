@@ -1,7 +1,7 @@
 //! An API server that accepts a write and undoes a part of it, as a tenant's own admission rules may.
 
 use anyhow::{Result, ensure};
-use capkv_lab::kinds::Kind;
+use capkv_lab::kinds::{Kind, NODE};
 use capkv_lab::network::SERVICE_RANGE;
 use capkv_lab::plane::Plane;
 use capkv_lab::wait::eventually;
@@ -40,7 +40,9 @@ spec: {{policyName: drop}}
     );
     plane.apply(&policy).await?;
 
-    let api = plane.api.within("default");
+    let api = plane
+        .api
+        .within(if kind.name == NODE.name { "" } else { "default" });
     let patch = path
         .rsplit('/')
         .filter(|key| !key.is_empty())

@@ -30,12 +30,19 @@ pub async fn management() -> Result<&'static Plane> {
 pub async fn unattended() -> Result<&'static Plane> {
     static SHARED: OnceCell<Plane> = OnceCell::const_new();
     let start = async || {
-        let mut plane = provider_plane("unattended", &[&CLUSTER_API, &KUBEVIRT]).await?;
-        plane.start_controllers()?;
-        std::mem::forget((kubevirt::start(&plane.api, None), addresses::start(&plane.api)));
+        let (plane, stand_ins) = start_unattended("unattended").await?;
+        std::mem::forget(stand_ins);
         Ok(plane)
     };
     SHARED.get_or_try_init(start).await
+}
+
+/// For a test that other tests' objects would disturb. The stand-ins run until they are dropped.
+pub async fn start_unattended(name: &str) -> Result<(Plane, impl Sized + use<>)> {
+    let mut plane = provider_plane(name, &[&CLUSTER_API, &KUBEVIRT]).await?;
+    plane.start_controllers()?;
+    let stand_ins = (kubevirt::start(&plane.api, None), addresses::start(&plane.api));
+    Ok((plane, stand_ins))
 }
 
 /// A tenant with no controllers. Its Nodes are shared, so give machines [`unique`] names.
