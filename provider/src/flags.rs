@@ -44,6 +44,9 @@ pub struct Flags {
     /// The routed networks in which control-plane VMs of other infra clusters may become backends
     #[arg(long, value_delimiter = ',', value_name = "CIDR")]
     pub backend_cidrs: Vec<IpNet>,
+    /// How long a host drain leaves a cluster's workers alone after one of its control-plane machines has gone
+    #[arg(long, default_value = "1m", value_parser = duration, value_name = "DURATION")]
+    pub tenant_reconnect_time: Duration,
     /// How many objects of each kind to work on at once
     #[arg(long, default_value = "10", value_name = "COUNT")]
     pub concurrency: NonZeroUsize,

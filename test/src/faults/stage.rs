@@ -136,7 +136,9 @@ impl Stage {
             self.proxy
                 .kubeconfig(Side::Management, &token, PROVIDER_NAMESPACE),
         )?;
-        let provider = format!("--kubeconfig={own} --diagnostics-address=0 --health-addr=0 --webhook-port=0");
+        let provider = format!(
+            "--kubeconfig={own} --diagnostics-address=0 --health-addr=0 --webhook-port=0 --tenant-reconnect-time=1s"
+        );
         let [infra, tenant] =
             [Credential::CcmInfra, Credential::CcmTenant].map(|credential| credential.file(self));
         let token = self.api(Side::Infra).within(FAR).token("ccm").await?;

@@ -18,6 +18,7 @@ use crate::connections::target::infra_unreachable;
 use crate::connections::tenant::with_tenant_timeout;
 use crate::status::{Blocked, Failure, Reason, Verdict};
 use crate::vm::facts::owns;
+use crate::vm::member::is_member;
 
 type Result<T> = std::result::Result<T, Failure>;
 
@@ -97,6 +98,10 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
                 .state
                 .recent
                 .note_release(machine, (*placement).clone(), scope.infra()?.clone());
+            if let Some(cluster) = scope.seen.cluster.as_deref().filter(|_| is_member(&scope.seen)) {
+                let duration = scope.context.flags.tenant_reconnect_time;
+                scope.state.reconnections.begin(Key::of(cluster), duration);
+            }
             remove_finalizer(scope).await?;
         }
         Action::Abandon => {

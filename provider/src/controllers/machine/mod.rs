@@ -17,6 +17,7 @@ mod observe;
 mod orphans;
 mod plan;
 mod recent;
+mod reconnection;
 mod replacement;
 mod report;
 mod scope;

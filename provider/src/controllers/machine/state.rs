@@ -20,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::evacuation::pods::Round;
 use super::metrics::MachineGauge;
 use super::recent::RecentMachines;
+use super::reconnection::Reconnections;
 use crate::context::Context;
 use crate::status::Verdict;
 
@@ -27,6 +28,7 @@ use crate::status::Verdict;
 pub struct State {
     pub pending_creates: PendingCreates,
     pub recent: RecentMachines,
+    pub reconnections: Reconnections,
     /// By the machine's UID.
     machines: Shared<String, MachineState>,
     /// Keeps one machine from deleting a shared user-data Secret while another starts to use it.

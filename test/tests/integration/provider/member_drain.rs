@@ -18,6 +18,7 @@ capkv_lab::tests![
     a_member_migrates_only_if_its_address_stays,
     a_remediation_spares_the_address_and_the_quorum,
     status_foretells_a_drain,
+    no_worker_is_drained_straight_after_a_member_has_gone,
 ];
 in_both_layouts![the_only_member_stays_unless_the_operator_says_so];
 
@@ -267,5 +268,25 @@ async fn status_foretells_a_drain() -> Result<()> {
     run(plane, drill.api, "status --host elsewhere")
         .await?
         .assert(0, "No machine's VM");
+    Ok(())
+}
+
+async fn no_worker_is_drained_straight_after_a_member_has_gone() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    let [member, _, _] = drill.members(with_disk(None)).await?;
+    let worker = drill.bridged_machine(with_disk(RWO)).await?;
+    drill.evict(&member).await?;
+    drill.until_marked(&member).await?;
+    drill.evict(&worker).await?;
+    drill
+        .until_told(&worker, "EvacuationQueued", name(&member))
+        .await?;
+
+    drill.remove(&member).await?;
+    drill
+        .until_told(&worker, "EvacuationQueued", "reconnecting")
+        .await?;
+    assert!(!drill.is_cordoned(&worker).await?);
     Ok(())
 }

@@ -230,6 +230,7 @@ fn peers(scope: &Scope<'_>, own_node: Option<&Node>, is_worker: bool) -> Peers {
         return peers;
     }
 
+    peers.reconnecting_until = scope.state.reconnections.end(&Key::of(cluster));
     let mut owners = scope.context.machines.all(scope.pass);
     owners.retain(|owner| {
         owner.ns() == cluster.ns()

@@ -16,6 +16,8 @@ pub struct Peers {
     pub workers: Vec<Worker>,
     /// How many fewer workers there are than the cluster asks for.
     pub missing: usize,
+    /// Until when the tenant's clients may be cut off by a member that has gone. Only a worker waits for that.
+    pub reconnecting_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -40,6 +42,12 @@ impl Peers {
         let wait = |cause: String| Some(Wait { cause, until: None });
         if let Some(name) = &self.has_turn {
             return wait(format!("it is the turn of {name}"));
+        }
+        if let Some(until) = self.reconnecting_until.filter(|until| now < *until) {
+            return Some(Wait {
+                cause: "a member of the control plane has just gone, and its clients are reconnecting".into(),
+                until: Some(until),
+            });
         }
         if way == Way::Replace {
             if let Some(worker) = self.workers.iter().find(|worker| worker.is_to_be_replaced) {
@@ -81,6 +89,10 @@ mod tests {
             unready_since: Some(now - SignedDuration::from_mins(minutes)),
             ..Worker::default()
         };
+        let reconnecting = |seconds| Peers {
+            reconnecting_until: Some(now + SignedDuration::from_secs(seconds)),
+            ..Peers::default()
+        };
         for (peers, to_be_replaced, to_restart) in [
             (with(Worker::default()), false, false),
             (
@@ -115,6 +127,8 @@ mod tests {
                 true,
                 false,
             ),
+            (reconnecting(1), true, true),
+            (reconnecting(0), false, false),
             (with(unready(9)), true, true),
             (with(unready(10)), false, false),
         ] {
