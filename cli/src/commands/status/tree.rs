@@ -310,7 +310,7 @@ mod tests {
                     survey.inventory.machines[0].status = status(conditions("NodeReady", "True", ""));
                 },
                 true,
-                "TenantSnapshot c  Unknown: Unreachable",
+                "Tenant c  Unknown: Unreachable",
             ),
             (
                 |survey| {
