@@ -112,7 +112,7 @@ async fn a_delivered_vm_is_known_by_its_status_and_its_node() -> Result<()> {
     let config = format!(
         "failureDomains: [{{name: edge-1, kubeconfig: {file}, kubeStellar: true}}]\nloadBalancer: {{backendCIDRs: [192.0.2.0/24]}}"
     );
-    let _ccm = tenant.ccm(&config, "")?;
+    let ccm = tenant.ccm(&config, "")?;
     let taints = json!([{ "key": "node.cloudprovider.kubernetes.io/uninitialized", "effect": "NoSchedule" }]);
     let at = |address| json!({ "addresses": [{ "type": "InternalIP", "address": address }] });
     let nodes = &tenant.plane.api;
@@ -144,7 +144,10 @@ async fn a_delivered_vm_is_known_by_its_status_and_its_node() -> Result<()> {
     nodes.patch_status(NODE, WORKER, at("203.0.113.9")).await?;
     until_backends(&tenant, &mirror, &[], node_port(&web)).await?;
 
+    // The provider stops a flavor's CCM first. It cannot stop this one, which would make the mirror again.
+    drop(ccm);
     api.delete(CLUSTER, "c").await?;
     api.until_gone(CLUSTER, "c").await?;
+    assert_eq!(api.find(SERVICE, &mirror).await?, None);
     vms.until_none(&[VM, SECRET], CLUSTER_NAME).await
 }
