@@ -71,7 +71,11 @@ impl Tally {
         self.pending.borrow_mut().remove(&sent);
         match &outcome {
             Ok(()) => self.slowest_success.update(|slowest| slowest.max(sent.elapsed())),
-            Err(error) => self.failures.borrow_mut().push((sent, format!("{error:#}"))),
+            Err(error) => {
+                let (now, waited) = (jiff::Timestamp::now(), sent.elapsed());
+                let how = format!("at {now:.3}, having waited {waited:.1?}: {error:#}");
+                self.failures.borrow_mut().push((sent, how));
+            }
         }
         outcome.is_ok()
     }

@@ -11,6 +11,8 @@ use capkv_lab::kubevirt::{HOSTS, LAN, NODE_IMAGE};
 use capkv_lab::network;
 use capkv_lab::wait::{eventually, within};
 use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
 
 use crate::fixtures::*;
 
@@ -122,9 +124,28 @@ async fn a_bridged_guest_reads_its_config_drive_and_passes_the_ssh_check() -> Re
                 .iter()
                 .any(|entry| entry["address"] == lan_address)
         };
-        cluster.api.until(KV_MACHINE, machine, shows_lan).await.map(drop)
+        cluster.api.until(KV_MACHINE, machine, shows_lan).await?;
+        ensure_deletion_closes_connections(cluster, &vmi).await
     })
     .await
+}
+
+/// The stand-in's guests do the same. Otherwise the clients of a member that is replaced would hang for 45 seconds.
+async fn ensure_deletion_closes_connections(cluster: &Cluster, vmi: &Value) -> Result<()> {
+    let mut connection = TcpStream::connect((address(vmi), NODE_PORT)).await?;
+    let opened = Instant::now();
+    cluster.api.delete(VM, name(vmi)).await?;
+    // The server would give up an idle connection after a minute, and would say so first.
+    let read = tokio::time::timeout(Duration::from_secs(55), connection.read(&mut [0])).await;
+    ensure!(
+        matches!(read, Ok(Ok(0) | Err(_))),
+        "the connection fell silent: {read:?}"
+    );
+    println!(
+        "The guest closed a connection {:.1?} after its VM was deleted.",
+        opened.elapsed()
+    );
+    Ok(())
 }
 
 async fn a_masqueraded_guest_reads_nocloud_and_migrates_under_traffic() -> Result<()> {
@@ -204,13 +225,25 @@ async fn migrate_under_traffic(cluster: &Cluster, vmi: &Value, report: &str) -> 
     );
     let ready_before = condition(&api.get(KV_MACHINE, machine).await?, "Ready").clone();
 
-    let answers = RefCell::new(vec![Instant::now()]);
+    // For comparison, a Service as the Go CCM would make it.
+    let selector = json!({ CLUSTER_NAME: NAME, "cluster.x-k8s.io/role": "worker" });
+    let spec = json!({ "type": "LoadBalancer", "selector": selector, "ports": [{ "port": 80, "targetPort": NODE_PORT }] });
+    api.create(SERVICE, "selector", json!({ "spec": spec })).await?;
+    let selected = api
+        .until(SERVICE, "selector", |service| !ingress(service).is_empty())
+        .await?;
+    let urls = [url, format!("http://{}/", ingress(&selected))];
+    eventually(|| network::get(&urls[1])).await?;
+
+    let answers = [(); 2].map(|()| RefCell::new(vec![Instant::now()]));
     let is_other_guest = Cell::new(false);
-    let requests = async {
+    let requests = async |index: usize| {
         loop {
-            if let Ok(Ok(answer)) = tokio::time::timeout(Duration::from_secs(1), network::get(&url)).await {
+            if let Ok(Ok(answer)) =
+                tokio::time::timeout(Duration::from_secs(1), network::get(&urls[index])).await
+            {
                 is_other_guest.set(is_other_guest.get() || answer != report);
-                answers.borrow_mut().push(Instant::now());
+                answers[index].borrow_mut().push(Instant::now());
             }
             tokio::time::sleep(REQUEST_INTERVAL).await;
         }
@@ -226,24 +259,29 @@ async fn migrate_under_traffic(cluster: &Cluster, vmi: &Value, report: &str) -> 
             uid(&moved) == uid(vmi) && moved["status"]["nodeName"] == HOSTS[0],
             "it did not migrate"
         );
-        let so_far = answers.borrow().len();
-        capkv_lab::wait::until("answers after the migration", || {
-            answers.borrow().len() > so_far + 5
-        })
-        .await
+        for answers in &answers {
+            let so_far = answers.borrow().len();
+            capkv_lab::wait::until("answers after the migration", || {
+                answers.borrow().len() > so_far + 5
+            })
+            .await?;
+        }
+        Ok(())
     };
     tokio::select! {
         migrated = migration => migrated?,
-        () = requests => {}
+        () = requests(0) => {}
+        () = requests(1) => {}
     }
     ensure!(!is_other_guest.get(), "the guest was restarted");
-    let gap = answers
-        .borrow()
-        .windows(2)
-        .map(|pair| pair[1] - pair[0])
-        .max()
-        .unwrap_or_default();
-    println!("The longest time without an answer was {gap:.1?}.");
+    let [mirrored, selected] = answers.map(|answers| {
+        let gaps = answers.take().windows(2).map(|pair| pair[1] - pair[0]).max();
+        gaps.unwrap_or_default()
+    });
+    println!(
+        "The longest time without an answer was {mirrored:.1?} through the mirror, and {selected:.1?} through a selector."
+    );
+    api.delete(SERVICE, "selector").await?;
 
     let settled = api
         .until(KV_MACHINE, machine, |machine| {

@@ -22,7 +22,7 @@ pub struct Guest {
     pub user_data: Vec<u8>,
     /// Names the root disk, if that outlives the VMI.
     pub persistent_disk: Option<String>,
-    pub host: Host,
+    pub host: Arc<Host>,
 }
 
 pub trait Hypervisor: Send + Sync {
@@ -38,7 +38,7 @@ pub trait Hypervisor: Send + Sync {
 pub struct Guests {
     hypervisor: Option<Arc<dyn Hypervisor>>,
     /// By namespace and name.
-    running: Mutex<HashMap<(String, String), Task>>,
+    running: Mutex<HashMap<(String, String), (Arc<Host>, Task)>>,
 }
 
 impl Guests {
@@ -75,27 +75,33 @@ impl Guests {
             None => Vec::new(),
         };
         let vm_uid = text(&vmi["metadata"]["ownerReferences"][0]["uid"]);
+        let host = Arc::new(Host::attach(address.parse()?).await?);
         let guest = hypervisor.run(Guest {
             hostname: hostname.clone(),
             user_data,
             persistent_disk: storage::claim_of(boot_volume).map(|_| vm_uid.into()),
-            host: Host::attach(address.parse()?).await?,
+            host: host.clone(),
         });
         let task =
             tokio::spawn(async move { sandbox::log(format!("guest {hostname} ended: {:?}", guest.await)) });
-        self.running.lock().insert(key(objects), Task::new(task));
+        self.running.lock().insert(key(objects), (host, Task::new(task)));
         Ok(())
     }
 
+    /// As in a real guest, its programs end before its network does, so their connections are closed.
     pub async fn shut_down(&self, objects: &Objects) {
         let guest = self.running.lock().remove(&key(objects));
-        if let (Some(_running), Some(hypervisor)) = (guest, &self.hypervisor) {
+        if let (Some((_network, programs)), Some(hypervisor)) = (guest, &self.hypervisor) {
             tokio::time::sleep(hypervisor.shutdown_time()).await;
+            drop(programs);
+            tokio::time::sleep(hypervisor.shutdown_time() / 2).await;
         }
     }
 
+    /// As in a crash, its connections fall silent.
     pub fn switch_off(&self, objects: &Objects) {
-        self.running.lock().remove(&key(objects));
+        let guest = self.running.lock().remove(&key(objects));
+        guest.inspect(|(network, _)| network.unplug());
     }
 }
 
