@@ -1,6 +1,6 @@
 //! Stable values derived from names and contents.
 
-use ring::digest::{Context, SHA256};
+use aws_lc_rs::digest::{Context, SHA256};
 
 pub fn bytes(parts: &[&[u8]]) -> Vec<u8> {
     let mut context = Context::new(&SHA256);

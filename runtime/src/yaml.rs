@@ -1,4 +1,6 @@
-//! Limits for YAML, in which a few lines of aliases can stand for gigabytes.
+//! The text of a YAML file, and its limits: a few lines of aliases can stand for gigabytes.
+
+use std::borrow::Cow;
 
 use serde::de::IgnoredAny;
 use serde_saphyr::granit_parser::ErrorKind;
@@ -9,6 +11,15 @@ use serde_saphyr::{Error, ExternalMessageSource};
     "it is nested more than 32 deep, or has more than 50,000 values or 2 MiB of text once its aliases are expanded"
 )]
 pub struct TooComplex;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("it is not UTF-8 text, nor UTF-16 with a byte order mark")]
+pub struct NotText;
+
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed { Err(NotText) } else { Ok(text) }
+}
 
 /// Other faults are left to the real parser, which stops at the same place and can say more.
 pub fn check_size(text: &str) -> Result<(), TooComplex> {

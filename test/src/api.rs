@@ -59,6 +59,20 @@ impl Api {
             .await?)
     }
 
+    /// As [`Self::dry_run`], by server-side apply.
+    pub async fn dry_run_apply(&self, kind: Kind, name: &str, object: Value) -> Result<Value> {
+        let target = format!("/{name}?dryRun=All&fieldManager=lab");
+        Ok(self
+            .send_as(
+                "application/apply-patch+yaml",
+                Method::PATCH,
+                kind,
+                &target,
+                Some(named(kind, name, object)),
+            )
+            .await?)
+    }
+
     /// Returns the object of this name, creating it if need be.
     pub async fn ensure(&self, kind: Kind, name: &str, object: Value) -> Result<Value> {
         match self.find(kind, name).await? {
@@ -263,6 +277,22 @@ impl Api {
     }
 
     async fn send(&self, method: Method, kind: Kind, rest: &str, body: Option<Value>) -> kube::Result<Value> {
+        let content_type = if method == Method::PATCH {
+            "application/merge-patch+json"
+        } else {
+            "application/json"
+        };
+        self.send_as(content_type, method, kind, rest, body).await
+    }
+
+    async fn send_as(
+        &self,
+        content_type: &str,
+        method: Method,
+        kind: Kind,
+        rest: &str,
+        body: Option<Value>,
+    ) -> kube::Result<Value> {
         let root = if kind.api_version.contains('/') {
             "apis"
         } else {
@@ -272,11 +302,6 @@ impl Api {
             String::new()
         } else {
             format!("/namespaces/{}", self.namespace)
-        };
-        let content_type = if method == Method::PATCH {
-            "application/merge-patch+json"
-        } else {
-            "application/json"
         };
         let request = http::Request::builder()
             .method(method)

@@ -1,12 +1,12 @@
 //! Live calls to one API server. Each has a deadline, and each change a precondition.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use capkv_api::meta::Meta;
 use capkv_api::names::{is_dns_label, is_object_name};
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview};
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::policy::v1::Eviction;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
@@ -37,6 +37,8 @@ pub(crate) const PAGE_SIZE: u32 = 250;
 /// So that endless empty pages end too.
 const LEAST_PAGE_BYTES: usize = 64 * 1024;
 const FIELD_MANAGER: &str = "capkv";
+/// A role that was written for the Go programs may allow `update` of these, and not `patch`.
+const UPDATED_IN_GO: [&str; 3] = ["leases", "secrets", "services"];
 
 #[derive(Clone)]
 pub struct Client {
@@ -45,6 +47,8 @@ pub struct Client {
     /// Also for the text of a whole list.
     answer_bytes: usize,
     reachability: Arc<Mutex<Reachability>>,
+    /// Those that have been warned of.
+    pub(super) missing_rights: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Client {
@@ -87,6 +91,7 @@ impl Client {
             server,
             answer_bytes,
             reachability,
+            missing_rights: Arc::default(),
         })
     }
 
@@ -98,28 +103,6 @@ impl Client {
     pub fn in_role(self, role: Role) -> Self {
         self.reachability.lock().role = role;
         self
-    }
-
-    /// Whether the credentials allow all of `verbs`. A resource of another group than the core one is
-    /// given as `resource.group`.
-    pub async fn may(&self, verbs: &[&str], resource: &str, namespace: &str) -> Result<bool> {
-        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
-        for verb in verbs {
-            let attributes = ResourceAttributes {
-                namespace: Some(namespace.into()),
-                group: Some(group.into()),
-                resource: Some(resource.into()),
-                verb: Some((*verb).into()),
-                ..ResourceAttributes::default()
-            };
-            let mut question = SelfSubjectAccessReview::default();
-            question.spec.resource_attributes = Some(attributes);
-            let review: SelfSubjectAccessReview = self.create("", &question).await?;
-            if !review.status.is_some_and(|status| status.allowed) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
     }
 
     /// The namespace of the kubeconfig's context or, in a Pod, the Pod's.
@@ -137,6 +120,17 @@ impl Client {
         namespace
             .and_then(|found| found.metadata.uid)
             .ok_or_else(|| Error::other("kube-system does not exist yet"))
+    }
+
+    /// As [`Self::cluster_uid`], but `None`, with a warning, if the credentials may not read it.
+    pub async fn cluster_uid_or_warn(&self, fallback: &str) -> Result<Option<String>> {
+        match self.cluster_uid().await {
+            Err(error) if error.is_forbidden() => {
+                self.warn_of_missing("get namespaces", fallback);
+                Ok(None)
+            }
+            answer => answer.map(Some),
+        }
     }
 
     /// Whether the API server serves this kind.
@@ -201,6 +195,13 @@ impl Client {
         }
     }
 
+    /// As [`Self::get`], for credentials that may list and not get.
+    pub async fn get_by_listing<K: Kind>(&self, key: &Key) -> Result<Option<K>> {
+        let params = ListParams::default().fields(&format!("metadata.name={}", key.name));
+        let list: ObjectList<K> = self.send(object_request::<K>(key)?.list(&params)).await?;
+        Ok(list.items.into_iter().find(|object| object.name() == key.name))
+    }
+
     /// Reads in pages, which get smaller if one is too large.
     pub async fn list<K: Kind>(&self, namespace: &str, labels: &str) -> Result<Vec<K>> {
         let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(PAGE_SIZE));
@@ -251,14 +252,49 @@ impl Client {
     /// Applies a JSON merge patch, provided that the object is still as it was `seen`.
     pub async fn patch<K: Kind>(&self, seen: &K, patch: Value) -> Result<K> {
         let request = object_request::<K>(&Key::of(seen))?;
-        self.send(request.patch(seen.name(), &patch_params(), &guarded(seen, patch)))
+        let patch = guarded(seen, patch);
+        match self
+            .send(request.patch(seen.name(), &patch_params(), &Patch::Merge(&patch)))
             .await
+        {
+            Err(refusal) if refusal.is_forbidden() && UPDATED_IN_GO.contains(&&*K::plural(&())) => {
+                match self.update(&request, seen.name(), &patch).await {
+                    Err(error) if error.is_forbidden() => Err(refusal),
+                    updated => updated,
+                }
+            }
+            patched => patched,
+        }
+    }
+
+    /// Has the effect of a patch. The object is read as plain JSON, since our types lack fields.
+    async fn update<K: Kind>(&self, request: &Request, name: &str, patch: &Value) -> Result<K> {
+        let mut object: Value = self.send(request.get(name, &GetParams::default())).await?;
+        json_patch::merge(&mut object, patch);
+        let params = PostParams {
+            field_manager: Some(FIELD_MANAGER.into()),
+            ..PostParams::default()
+        };
+        let updated = self
+            .send(request.replace(name, &params, object.to_string().into_bytes()))
+            .await?;
+        self.warn_of_missing(
+            &format!("patch {}", K::plural(&())),
+            "each change takes a read and an update",
+        );
+        Ok(updated)
     }
 
     /// Like [`Self::patch`], for the fields of `status`.
     pub async fn patch_status<K: Kind>(&self, seen: &K, status: Value) -> Result<K> {
+        self.merge_through_status(seen, &json!({ "status": status }))
+            .await
+    }
+
+    /// Sends a whole patch to the `status` subresource, through which a Service's finalizers can be changed too.
+    pub async fn merge_through_status<K: Kind>(&self, seen: &K, patch: &impl Serialize) -> Result<K> {
         let request = object_request::<K>(&Key::of(seen))?;
-        let patch = guarded(seen, json!({ "status": status }));
+        let patch = Patch::Merge(guarded(seen, to_json(patch)?));
         self.send(request.patch_subresource("status", seen.name(), &patch_params(), &patch))
             .await
     }
@@ -401,9 +437,9 @@ fn patch_params() -> PatchParams {
     }
 }
 
-fn guarded(seen: &impl Resource, mut patch: Value) -> Patch<Value> {
+fn guarded(seen: &impl Resource, mut patch: Value) -> Value {
     patch["metadata"]["resourceVersion"] = json!(seen.meta().resource_version);
-    Patch::Merge(patch)
+    patch
 }
 
 #[cfg(test)]

@@ -6,10 +6,6 @@ pub fn install_crypto() {
     let _ = provider().install_default();
 }
 
-#[expect(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but is far smaller than aws-lc"
-)]
 pub(crate) fn provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    rustls::crypto::aws_lc_rs::default_provider()
 }

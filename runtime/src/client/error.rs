@@ -70,6 +70,11 @@ impl Error {
         self.kind == ErrorKind::Status && self.code == Some(403)
     }
 
+    /// The object does not pass validation.
+    pub fn is_invalid(&self) -> bool {
+        self.kind == ErrorKind::Status && self.code == Some(422)
+    }
+
     pub(crate) fn is_too_large(&self) -> bool {
         self.kind == ErrorKind::TooLarge
     }

@@ -5,8 +5,10 @@ use std::path::Path;
 use anyhow::{Context, anyhow};
 use kube::Config;
 use kube::config::{AuthInfo, Cluster, Kubeconfig, KubeconfigError};
+use secrecy::ExposeSecret;
 
 use super::calls::Client;
+use super::proxy;
 
 /// A real kubeconfig with inline certificates is a few kilobytes.
 const MAX_UNTRUSTED_BYTES: usize = 256 * 1024;
@@ -26,37 +28,107 @@ fn load(path: Option<&Path>, server: Option<&http::Uri>) -> anyhow::Result<Confi
     let in_pod =
         std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && std::env::var_os("KUBECONFIG").is_none();
     let load = |read: Result<Kubeconfig, _>| {
-        read.and_then(Config::try_from)
+        read.and_then(|file| resolve(file, server))
             .map_err(|error| anyhow!(describe(error)))
     };
-    let mut config = match path {
+    Ok(match path {
         Some(path) => {
             load(Kubeconfig::read_from(path)).with_context(|| format!("kubeconfig {}", path.display()))?
         }
-        None if in_pod => in_cluster()?,
+        None if in_pod => in_cluster(server)?,
         None => load(Kubeconfig::read()).context("not in a Pod, and no --kubeconfig given")?,
-    };
+    })
+}
+
+/// The settings of the file's current context, as kubectl would read them. `server` overrides the address.
+pub fn resolve(mut file: Kubeconfig, server: Option<&http::Uri>) -> Result<Config, KubeconfigError> {
+    tidy(&mut file);
+    let context = file
+        .contexts
+        .iter()
+        .find(|named| Some(&named.name) == file.current_context.as_ref());
+    let name = context
+        .and_then(|named| named.context.as_ref())
+        .map(|context| &context.cluster);
+    let cluster = file.clusters.iter().find(|named| Some(&named.name) == name);
+    let stated_proxy = cluster.and_then(|named| named.cluster.as_ref()?.proxy_url.clone());
+
+    let mut config = Config::try_from(file)?;
     config.cluster_url = server.cloned().unwrap_or(config.cluster_url);
+    let proxy = stated_proxy
+        .or_else(|| proxy::from_environment(&config.cluster_url, |name| std::env::var(name).ok()));
+    config.proxy_url = proxy
+        .map(|url| url.parse())
+        .transpose()
+        .map_err(KubeconfigError::ParseProxyUrl)?;
     Ok(config)
+}
+
+/// In Go an empty text is no setting, and base64 may have line breaks.
+fn tidy(file: &mut Kubeconfig) {
+    let unwrapped = |text: &str| text.replace(['\r', '\n'], "");
+    let (mut texts, mut paths) = (Vec::new(), Vec::new());
+    for cluster in file.clusters.iter_mut().flat_map(|named| &mut named.cluster) {
+        cluster.certificate_authority_data = cluster.certificate_authority_data.as_deref().map(unwrapped);
+        paths.push(&mut cluster.certificate_authority);
+        texts.extend([
+            &mut cluster.certificate_authority_data,
+            &mut cluster.proxy_url,
+            &mut cluster.tls_server_name,
+        ]);
+    }
+    for user in file.auth_infos.iter_mut().flat_map(|named| &mut named.auth_info) {
+        user.client_certificate_data = user.client_certificate_data.as_deref().map(unwrapped);
+        user.client_key_data = user
+            .client_key_data
+            .take()
+            .map(|key| unwrapped(key.expose_secret()).into());
+        for secret in [&mut user.client_key_data, &mut user.password, &mut user.token] {
+            secret.take_if(|secret| secret.expose_secret().is_empty());
+        }
+        user.impersonate_groups.take_if(|groups| groups.is_empty());
+        paths.extend([
+            &mut user.client_certificate,
+            &mut user.client_key,
+            &mut user.token_file,
+        ]);
+        texts.extend([
+            &mut user.client_certificate_data,
+            &mut user.impersonate,
+            &mut user.impersonate_uid,
+            &mut user.username,
+        ]);
+    }
+    let contexts = file.contexts.iter_mut().flat_map(|named| &mut named.context);
+    for text in texts
+        .into_iter()
+        .chain(contexts.map(|context| &mut context.namespace))
+    {
+        text.take_if(|text| text.is_empty());
+    }
+    // kube has put the file's folder before each relative path, and so before an empty one.
+    for path in paths {
+        path.take_if(|path| path.is_empty() || path.ends_with('/'));
+    }
 }
 
 /// Connects with a kubeconfig that the operator wrote into a configuration file.
 pub fn connect_inline(text: &str) -> anyhow::Result<Client> {
     let config = Kubeconfig::from_yaml(text)
-        .and_then(Config::try_from)
+        .and_then(|file| resolve(file, None))
         .map_err(|error| anyhow!(describe(error)));
     Ok(Client::new(config.context("inline kubeconfig")?)?)
 }
 
 /// Connects with the Pod's ServiceAccount.
 pub fn connect_in_cluster(server: Option<&http::Uri>) -> anyhow::Result<Client> {
-    let mut config = in_cluster()?;
-    config.cluster_url = server.cloned().unwrap_or(config.cluster_url);
-    Ok(Client::new(config)?)
+    Ok(Client::new(in_cluster(server)?)?)
 }
 
-fn in_cluster() -> anyhow::Result<Config> {
-    Config::incluster().map_err(|error| anyhow!("no in-cluster credentials: {error}"))
+fn in_cluster(server: Option<&http::Uri>) -> anyhow::Result<Config> {
+    let mut config = Config::incluster().map_err(|error| anyhow!("no in-cluster credentials: {error}"))?;
+    config.cluster_url = server.cloned().unwrap_or(config.cluster_url);
+    Ok(config)
 }
 
 /// Why a kubeconfig from a Secret is not used. It never quotes a credential.
@@ -75,9 +147,10 @@ pub fn untrusted(bytes: &[u8]) -> Result<Config, Refusal> {
     if bytes.len() > MAX_UNTRUSTED_BYTES {
         return Err(invalid("it is larger than 256 KiB"));
     }
-    let text = std::str::from_utf8(bytes).map_err(|_| invalid("it is not UTF-8 text"))?;
-    crate::yaml::check_size(text).map_err(|error| invalid(&error.to_string()))?;
-    let mut file = Kubeconfig::from_yaml(text).map_err(|error| invalid(&describe(error)))?;
+    let text = crate::yaml::decode(bytes).map_err(|error| invalid(&error.to_string()))?;
+    crate::yaml::check_size(&text).map_err(|error| invalid(&error.to_string()))?;
+    let mut file = Kubeconfig::from_yaml(&text).map_err(|error| invalid(&describe(error)))?;
+    tidy(&mut file);
 
     let current = file.current_context.clone().filter(|name| !name.is_empty());
     let current = current.ok_or_else(|| invalid("it has no current-context"))?;
@@ -99,7 +172,7 @@ pub fn untrusted(bytes: &[u8]) -> Result<Config, Refusal> {
     for entry in &mut file.auth_infos {
         entry.auth_info = entry.auth_info.take().map(inline_user).transpose()?;
     }
-    Config::try_from(file).map_err(|error| invalid(&describe(error)))
+    resolve(file, None).map_err(|error| invalid(&describe(error)))
 }
 
 fn inline_cluster(cluster: Cluster) -> Result<Cluster, Refusal> {
@@ -208,6 +281,24 @@ mod tests {
                 ("vms", Some("api"))
             );
             assert!(config.auth_info.token.is_some());
+        }
+    }
+
+    #[test]
+    fn empty_settings_wrapped_base64_and_utf_16_are_read_as_kubectl_reads_them() {
+        let cluster = r#"proxy-url: '', certificate-authority: '', certificate-authority-data: "YW\r\nJj\n""#;
+        let text = kubeconfig(
+            cluster,
+            "client-key: '', tokenFile: '', as: '', client-key-data: ''",
+        );
+        let utf_16: Vec<u8> = format!("\u{feff}{text}")
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
+        for bytes in [text.as_bytes(), &utf_16] {
+            let config = untrusted(bytes).unwrap();
+            assert!(config.proxy_url.is_none() && config.root_cert.is_some());
+            assert!(config.auth_info.client_key_data.is_none() && config.auth_info.token.is_some());
         }
     }
 

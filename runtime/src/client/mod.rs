@@ -9,8 +9,10 @@ pub mod kubeconfig;
 mod proxy;
 mod request_metrics;
 mod retry;
+mod rights;
 pub mod secret;
 mod size_limit;
+mod tls;
 mod transport;
 
 pub use body::{Changes, NewObject, Patch, finalizers, selector};

@@ -19,6 +19,7 @@ use tower::{BoxError, ServiceBuilder};
 
 use super::proxy::{self, FirstHop};
 use super::retry::{Pauses, RetryPolicy};
+use super::tls;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(8);
 /// For an answer to begin, retries included. A watch that cannot start must not pass for a quiet one.
@@ -33,14 +34,15 @@ type Connection = Arc<hyper_util::client::legacy::Client<Connector, Body>>;
 type Stack = BoxService<Request<Body>, Response<Box<DynBody>>, BoxError>;
 
 pub fn builder(config: kube::Config) -> Result<ClientBuilder<Stack>, BoxError> {
-    let mut tls = HttpsConnectorBuilder::new()
-        .with_tls_config(config.rustls_client_config()?)
+    let mut https = HttpsConnectorBuilder::new()
+        .with_tls_config(tls::settings(&config)?)
         .https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
-        tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
+        https = https.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
     let mut connector = TimeoutConnector::new(
-        tls.enable_all_versions()
+        https
+            .enable_all_versions()
             .wrap_connector(proxy::first_hop(&config)?),
     );
     connector.set_connect_timeout(Some(CONNECT_DEADLINE));

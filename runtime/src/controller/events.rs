@@ -30,6 +30,10 @@ impl Events {
         let delivery = queued.for_each_concurrent(SENDERS, async |event| {
             if let Err(error) = client.create::<Event>(event.ns(), &event).await {
                 tracing::debug!(error = error.to_string(), "dropped an Event");
+                // A namespace that is being deleted refuses them too.
+                if error.is_forbidden() && error.to_string().contains("cannot create resource") {
+                    client.warn_of_missing("create events", "what would be an Event is only in this log");
+                }
             }
         });
         (

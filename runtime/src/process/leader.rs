@@ -14,7 +14,7 @@ use anyhow::{anyhow, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use kube::core::ObjectMeta;
-use ring::rand::SystemRandom;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::flags::duration;
@@ -55,6 +55,8 @@ pub struct Election {
     lease: Key,
     identity: String,
     timing: LeaseFlags,
+    /// This process does not lead, and cannot see whether another does.
+    is_out_of_reach: watch::Sender<bool>,
 }
 
 enum Attempt {
@@ -66,17 +68,36 @@ impl Election {
     pub fn new(client: &Client, lease: Key, timing: LeaseFlags) -> anyhow::Result<Self> {
         // One for the process, so that it keeps its lease when it reconnects with new credentials.
         static IDENTITY: OnceLock<String> = OnceLock::new();
-        let random =
-            ring::rand::generate(&SystemRandom::new()).map_err(|_| anyhow!("no source of randomness"))?;
+        let mut random = [0; 16];
+        aws_lc_rs::rand::fill(&mut random).map_err(|_| anyhow!("no source of randomness"))?;
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "capkv".into());
-        let identity =
-            IDENTITY.get_or_init(|| format!("{host}_{:032x}", u128::from_be_bytes(random.expose())));
+        let identity = IDENTITY.get_or_init(|| format!("{host}_{:032x}", u128::from_be_bytes(random)));
         Ok(Self {
             client: client.clone(),
             lease,
             identity: identity.clone(),
             timing,
+            is_out_of_reach: watch::Sender::new(false),
         })
+    }
+
+    /// Never returns. Runs `work` whenever the lease cannot be read, so that maybe nobody leads. Several processes
+    /// may then run it at once.
+    pub async fn while_out_of_reach(&self, work: impl AsyncFn()) {
+        let mut is_out_of_reach = self.is_out_of_reach.subscribe();
+        loop {
+            // The sender lives as long as `self`.
+            let _ = is_out_of_reach.wait_for(|is_out| *is_out).await;
+            let work = async {
+                work().await;
+                std::future::pending::<()>().await
+            };
+            tokio::select! {
+                biased;
+                _ = is_out_of_reach.wait_for(|is_out| !is_out) => {}
+                () = work => {}
+            }
+        }
     }
 
     pub(crate) async fn lead(
@@ -127,7 +148,11 @@ impl Election {
             let asked_at = Instant::now();
             let expired =
                 |lease: &Lease| standby.finds_expired(lease, self.timing.lease_duration, Instant::now());
-            let obstacle = match self.attempt(None, expired).await {
+            let attempt = self.attempt(None, expired).await;
+            // A conflict shows that another process is at work.
+            self.is_out_of_reach
+                .send_replace(attempt.as_ref().is_err_and(|error| !error.is_conflict()));
+            let obstacle = match attempt {
                 Ok(Attempt::Won(lease)) => return (*lease, asked_at),
                 Ok(Attempt::HeldBy(leader)) => {
                     standing_by();
@@ -159,7 +184,10 @@ impl Election {
                     (known, last_error) = (Some(*lease), None);
                 }
                 Ok((_, Err(error))) => last_error = Some(error),
-                _ => return last_error.map_or("not renewed in time".into(), |error| error.to_string()),
+                _ => {
+                    self.is_out_of_reach.send_replace(true);
+                    return last_error.map_or("not renewed in time".into(), |error| error.to_string());
+                }
             }
         }
     }

@@ -109,10 +109,20 @@ impl<K: Kind + PartialEq> Cache<K> {
 
     /// Waits until the cache is full.
     pub async fn synced(&self) {
+        self.until(|pass| self.health(pass) == Health::Synced).await;
+    }
+
+    /// Waits until the cache is full, or is known to be [polled](Self::is_polled).
+    pub async fn synced_or_polled(&self) {
+        self.until(|pass| self.health(pass) == Health::Synced || self.is_polled(pass))
+            .await;
+    }
+
+    async fn until(&self, holds: impl Fn(&Pass) -> bool) {
         let changed = Arc::new(tokio::sync::Notify::new());
         let notifier = changed.clone();
         let pass = Pass::new(move || notifier.notify_one());
-        while self.health(&pass) != Health::Synced {
+        while !holds(&pass) {
             changed.notified().await;
         }
     }
@@ -198,6 +208,12 @@ impl<K: Kind + PartialEq> Cache<K> {
     /// As [`Self::patch_status`], with a typed body.
     pub async fn merge_status(&self, pass: &Pass, seen: &K, status: &impl Serialize) -> Result<K> {
         self.write(pass, self.client.merge_status(seen, status)).await
+    }
+
+    /// See [`Client::merge_through_status`].
+    pub async fn merge_through_status(&self, pass: &Pass, seen: &K, patch: &impl Serialize) -> Result<K> {
+        self.write(pass, self.client.merge_through_status(seen, patch))
+            .await
     }
 
     async fn write(&self, pass: &Pass, call: impl Future<Output = Result<K>>) -> Result<K> {

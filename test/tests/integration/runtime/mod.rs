@@ -1,5 +1,6 @@
 //! What both controllers share: their life as processes, their limits, and what they survive.
 
+mod connections;
 mod faults;
 mod limits;
 mod process;
@@ -9,6 +10,7 @@ use capkv_lab::suite::Test;
 
 pub fn tests() -> Vec<Test> {
     [
+        connections::tests(),
         faults::tests(),
         limits::tests(),
         process::tests(),
