@@ -138,9 +138,9 @@ pub fn backend_ip(
         .find_map(|interface| {
             let mut ips = usable_ips(interface).filter(|ip| ip.is_ipv6() == ipv6);
             // On the pod network KubeVirt prefers the Pod's own address to the agent's.
-            if is_believed
-                && (is_on_pod_network(vmi, interface) || !interface.info_source.contains("guest-agent"))
-            {
+            let mut networks = vmi.spec.networks.iter();
+            let is_pods = networks.any(|network| network.name == interface.name && network.is_primary());
+            if is_believed && (is_pods || !interface.info_source.contains("guest-agent")) {
                 ips.next()
             } else {
                 ips.find(&vouched_for)

@@ -184,6 +184,24 @@ pub struct ServiceTemplateSpec {
     pub ip_families: Option<Vec<String>>,
     /// SingleStack, PreferDualStack or RequireDualStack.
     pub ip_family_policy: Option<String>,
+    /// Further ports of the control-plane VMs, such as RKE2's 9345. An entry with the API's own port gives
+    /// that one's name and targetPort.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ports: Option<Vec<TemplatePort>>,
+}
+
+/// A port of a Service.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TemplatePort {
+    /// Defaults to its protocol and number, as in tcp-9345.
+    pub name: Option<String>,
+    /// The port of the Service.
+    pub port: i32,
+    /// The port of the VMs. Defaults to port.
+    pub target_port: Option<i32>,
+    /// TCP (the default), UDP or SCTP.
+    pub protocol: Option<String>,
 }
 
 /// Where an SSH key pair is kept.

@@ -99,9 +99,12 @@ pub fn merge(
     }
     for condition in &mut merged {
         condition.last_transition_time.get_or_insert(Time(now));
-        condition.message.get_or_insert_default();
         if condition.reason.as_deref().is_none_or(str::is_empty) {
             condition.reason = Some("NoReasonReported".into());
+        }
+        // Some CRDs require a message, and others refuse an empty one.
+        if condition.message.as_deref().is_none_or(str::is_empty) {
+            condition.message.clone_from(&condition.reason);
         }
     }
     merged
@@ -131,7 +134,7 @@ mod tests {
         let old = serde_json::from_str(r#"{"type":"Other","status":"True","severity":"Info"}"#).unwrap();
         let merged = merge(&[old], [], None, at(5));
         assert_eq!(merged[0].reason.as_deref(), Some("NoReasonReported"));
-        assert_eq!(merged[0].message.as_deref(), Some(""));
+        assert_eq!(merged[0].message.as_deref(), Some("NoReasonReported"));
         assert_eq!(merged[0].last_transition_time, Some(Time(at(5))));
     }
 

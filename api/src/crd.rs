@@ -83,23 +83,25 @@ fn schema<K: JsonSchema>() -> Value {
     if let Some(spec) = schema["properties"]["spec"].as_object_mut() {
         spec.remove("default");
     }
-    tidy(&mut schema);
+    tidy(&mut schema, false);
     schema
 }
 
 /// Unwraps descriptions, which `kubectl explain` wraps itself, and has the API server drop a null
-/// field, as it does under the Go provider's definitions, where only metadata is nullable.
-fn tidy(schema: &mut Value) {
+/// field, as it does under the Go provider's definitions. There only free-form metadata, and all in it, may be null.
+fn tidy(schema: &mut Value, is_in_metadata: bool) {
     if let Some(Value::String(description)) = schema.get_mut("description") {
         *description = description.replace('\n', " ");
     }
-    let free_form_metadata = schema.get("x-kubernetes-preserve-unknown-fields").is_some()
-        && schema.pointer("/properties/labels").is_some();
+    let is_in_metadata = is_in_metadata
+        || (schema.get("x-kubernetes-preserve-unknown-fields").is_some()
+            && schema.pointer("/properties/labels").is_some());
     if let Some(fields) = schema.as_object_mut() {
-        if !free_form_metadata {
-            fields.remove("nullable");
+        fields.remove("nullable");
+        if is_in_metadata && fields.contains_key("type") {
+            fields.insert("nullable".into(), json!(true));
         }
-        fields.values_mut().for_each(tidy);
+        fields.values_mut().for_each(|field| tidy(field, is_in_metadata));
     }
 }
 

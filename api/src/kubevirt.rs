@@ -311,6 +311,21 @@ pub struct Firmware {
 pub struct Network {
     pub name: String,
     pub pod: Option<Present>,
+    pub multus: Option<Multus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Multus {
+    /// It takes the place of the pod network.
+    pub default: bool,
+}
+
+impl Network {
+    /// Whether the launcher Pod's address is on it.
+    pub fn is_primary(&self) -> bool {
+        self.pod.is_some() || self.multus.as_ref().is_some_and(|multus| multus.default)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -122,9 +122,21 @@ pub struct InfraMetadata {
     /// such a Secret, to this object's own.
     pub namespace: Option<String>,
     /// Labels to add. The provider's ownership labels take precedence.
+    #[serde(default, deserialize_with = "texts", skip_serializing_if = "Option::is_none")]
     pub labels: Option<BTreeMap<String, String>>,
     /// Annotations to add.
+    #[serde(default, deserialize_with = "texts", skip_serializing_if = "Option::is_none")]
     pub annotations: Option<BTreeMap<String, String>>,
+}
+
+/// As in Go, a null value is the empty text.
+fn texts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<BTreeMap<String, String>>, D::Error> {
+    let map = Option::<BTreeMap<String, Option<String>>>::deserialize(deserializer)?;
+    Ok(map.map(|map| {
+        map.into_iter()
+            .map(|(key, text)| (key, text.unwrap_or_default()))
+            .collect()
+    }))
 }
 
 /// Metadata that Cluster API puts on each object made from a template.

@@ -8,7 +8,7 @@ pub mod label {
     /// The management namespace of the cluster that a Service or Secret belongs to.
     pub const CLUSTER_NAMESPACE: &str = "capk.cluster.x-k8s.io/cluster-namespace";
     pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
-    /// On the DataVolumes that KubeVirt makes for a VM.
+    /// On the DataVolumes that KubeVirt makes for a VM, and on an instance's launcher Pods.
     pub const CREATED_BY: &str = "kubevirt.io/created-by";
     pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
     /// Tells a KubeStellar BindingPolicy where to send a VM and its Secrets.
@@ -24,6 +24,8 @@ pub mod label {
     /// Has `clusterctl move` take along an object that no Cluster owns.
     pub const MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
     pub const ROLE: &str = "cluster.x-k8s.io/role";
+    /// Keeps Kubernetes from making EndpointSlices from a Service's Endpoints.
+    pub const SKIP_MIRROR: &str = "endpointslice.kubernetes.io/skip-mirror";
     pub const SLICE_MANAGER: &str = "endpointslice.kubernetes.io/managed-by";
     pub const SLICE_SERVICE: &str = "kubernetes.io/service-name";
     pub const TEMPLATE_KIND: &str = "capk.cluster.x-k8s.io/template-kind";
@@ -86,6 +88,10 @@ pub mod annotation {
     /// On a MachineDeployment: the Machines for which the autoscaler has lowered its replicas.
     pub const SCALED_DOWN: &str = "capk.cluster.x-k8s.io/scaled-down";
     pub const SERVICE_ADDRESS: &str = "capk.cluster.x-k8s.io/service-address";
+    /// On a mirror: when it last lost an EndpointSlice.
+    pub const SLICE_DELETED: &str = "capk.cluster.x-k8s.io/slice-deleted";
+    /// On a mirror's EndpointSlice: the VMs, separated by commas, that were chosen when the tenant was last seen.
+    pub const SLICE_VMS: &str = "capk.cluster.x-k8s.io/vms";
     pub const SOURCE_DIGEST: &str = "capk.cluster.x-k8s.io/source-digest";
     /// On a VM that the provider has set to `Manual`: the run strategy that it had before.
     pub const STATED_RUN_STRATEGY: &str = "capk.cluster.x-k8s.io/stated-run-strategy";
@@ -103,7 +109,7 @@ pub mod finalizer {
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/in-use";
     pub const LOAD_BALANCER: &str = "service.kubernetes.io/load-balancer-cleanup";
     pub const MACHINE: &str = "kubevirtmachine.infrastructure.cluster.x-k8s.io";
-    /// On a KubevirtCluster that something else manages, once it has had a mirror.
+    /// On a KubevirtCluster that something else manages, once it has something to clean up, such as a mirror.
     pub const MIRRORS: &str = "capk.cluster.x-k8s.io/mirrors";
 }
 
@@ -117,6 +123,9 @@ pub mod role {
 
 /// The taint that tells Kubernetes that a Node is off, so that it lets go of its Pods and volumes.
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute";
+
+/// Begins a value of [`annotation::INFRA_CLUSTER`] that is the UID of the provider's ServiceAccount there.
+pub const KNOWN_BY_ACCOUNT: &str = "account:";
 
 const PROVIDER_ID_SCHEME: &str = "kubevirt://";
 

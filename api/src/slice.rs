@@ -41,6 +41,8 @@ pub struct Endpoint {
 struct Target {
     kind: String,
     name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    namespace: String,
 }
 
 impl EndpointSlice {
@@ -118,9 +120,36 @@ impl Endpoint {
             target_ref: Some(Box::new(Target {
                 kind: kind.into(),
                 name: name.into(),
+                namespace: String::new(),
             })),
             ..self
         }
+    }
+
+    pub fn with_pod(self, namespace: &str, name: &str) -> Self {
+        let pod = Target {
+            kind: "Pod".into(),
+            name: name.into(),
+            namespace: namespace.into(),
+        };
+        Self {
+            target_ref: Some(Box::new(pod)),
+            ..self
+        }
+    }
+
+    /// It keeps its open connections, and gets new ones only if no endpoint is ready.
+    pub fn terminating(self) -> Self {
+        let conditions = EndpointConditions {
+            ready: Some(false),
+            serving: Some(true),
+            terminating: Some(true),
+        };
+        Self { conditions, ..self }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.conditions.ready != Some(false)
     }
 
     pub fn on_node(self, node_name: Option<String>) -> Self {

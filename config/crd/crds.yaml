@@ -83,18 +83,23 @@ spec:
                     properties:
                       annotations:
                         additionalProperties:
+                          nullable: true
                           type: string
                         description: Annotations to add.
+                        nullable: true
                         type: object
                       labels:
                         additionalProperties:
+                          nullable: true
                           type: string
                         description: Labels to add. The provider's ownership labels take precedence.
+                        nullable: true
                         type: object
                       namespace:
                         description: >-
                           Namespace in the infra cluster. Defaults to the one that the infra Secret gives
                           or, without such a Secret, to this object's own.
+                        nullable: true
                         type: string
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
@@ -118,6 +123,31 @@ spec:
                           the VMs.
                         items:
                           type: string
+                        type: array
+                      ports:
+                        description: >-
+                          Further ports of the control-plane VMs, such as RKE2's 9345. An entry with the
+                          API's own port gives that one's name and targetPort.
+                        items:
+                          description: A port of a Service.
+                          properties:
+                            name:
+                              description: Defaults to its protocol and number, as in tcp-9345.
+                              type: string
+                            port:
+                              description: The port of the Service.
+                              format: int32
+                              type: integer
+                            protocol:
+                              description: TCP (the default), UDP or SCTP.
+                              type: string
+                            targetPort:
+                              description: The port of the VMs. Defaults to port.
+                              format: int32
+                              type: integer
+                          required:
+                          - port
+                          type: object
                         type: array
                       type:
                         description: >-
@@ -495,18 +525,23 @@ spec:
                             properties:
                               annotations:
                                 additionalProperties:
+                                  nullable: true
                                   type: string
                                 description: Annotations to add.
+                                nullable: true
                                 type: object
                               labels:
                                 additionalProperties:
+                                  nullable: true
                                   type: string
                                 description: Labels to add. The provider's ownership labels take precedence.
+                                nullable: true
                                 type: object
                               namespace:
                                 description: >-
                                   Namespace in the infra cluster. Defaults to the one that the infra Secret gives
                                   or, without such a Secret, to this object's own.
+                                nullable: true
                                 type: string
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
@@ -530,6 +565,31 @@ spec:
                                   the VMs.
                                 items:
                                   type: string
+                                type: array
+                              ports:
+                                description: >-
+                                  Further ports of the control-plane VMs, such as RKE2's 9345. An entry with the
+                                  API's own port gives that one's name and targetPort.
+                                items:
+                                  description: A port of a Service.
+                                  properties:
+                                    name:
+                                      description: Defaults to its protocol and number, as in tcp-9345.
+                                      type: string
+                                    port:
+                                      description: The port of the Service.
+                                      format: int32
+                                      type: integer
+                                    protocol:
+                                      description: TCP (the default), UDP or SCTP.
+                                      type: string
+                                    targetPort:
+                                      description: The port of the VMs. Defaults to port.
+                                      format: int32
+                                      type: integer
+                                  required:
+                                  - port
+                                  type: object
                                 type: array
                               type:
                                 description: >-
@@ -952,18 +1012,23 @@ spec:
                     properties:
                       annotations:
                         additionalProperties:
+                          nullable: true
                           type: string
                         description: Annotations to add.
+                        nullable: true
                         type: object
                       labels:
                         additionalProperties:
+                          nullable: true
                           type: string
                         description: Labels to add. The provider's ownership labels take precedence.
+                        nullable: true
                         type: object
                       namespace:
                         description: >-
                           Namespace in the infra cluster. Defaults to the one that the infra Secret gives
                           or, without such a Secret, to this object's own.
+                        nullable: true
                         type: string
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
@@ -1287,18 +1352,23 @@ spec:
                             properties:
                               annotations:
                                 additionalProperties:
+                                  nullable: true
                                   type: string
                                 description: Annotations to add.
+                                nullable: true
                                 type: object
                               labels:
                                 additionalProperties:
+                                  nullable: true
                                   type: string
                                 description: Labels to add. The provider's ownership labels take precedence.
+                                nullable: true
                                 type: object
                               namespace:
                                 description: >-
                                   Namespace in the infra cluster. Defaults to the one that the infra Secret gives
                                   or, without such a Secret, to this object's own.
+                                nullable: true
                                 type: string
                             type: object
                             x-kubernetes-preserve-unknown-fields: true

@@ -2,7 +2,7 @@ use anyhow::{Context, Result};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
 use capkv_lab::plane::upstream;
-use capkv_lab::process::run;
+use capkv_lab::process::{feed, run};
 use capkv_lab::wait::eventually;
 use capkv_lab::{network, pki, sandbox, suite};
 use serde_json::{Value, json};
@@ -15,6 +15,7 @@ capkv_lab::tests![
     a_cluster_template_is_immutable,
     a_machine_template_is_open_only_to_the_topology_dry_run,
     the_webhook_serves_a_renewed_certificate,
+    a_template_with_empty_labels_can_be_applied_again_and_used,
 ];
 
 async fn every_go_field_and_default_is_kept() -> Result<()> {
@@ -136,6 +137,43 @@ async fn a_machine_template_is_open_only_to_the_topology_dry_run() -> Result<()>
             Err(refusal) => assert!(!allowed && refusal.to_string().contains("immutable"), "{refusal}"),
         }
     }
+    Ok(())
+}
+
+async fn a_template_with_empty_labels_can_be_applied_again_and_used() -> Result<()> {
+    let (plane, api) = (management().await?, namespace().await?);
+    let mut spec = kubevirt_machine_spec();
+    spec["virtualMachineTemplate"]["metadata"] = json!({ "labels": null, "annotations": { "a": "b" } });
+    for (name, how) in [("client", ""), ("server", "--server-side")] {
+        let template = json!({
+            "apiVersion": KV_MACHINE_TEMPLATE.api_version, "kind": KV_MACHINE_TEMPLATE.name,
+            "metadata": { "namespace": api.namespace, "name": name }, "spec": { "template": { "spec": spec } },
+        });
+        for _ in 0..2 {
+            feed(
+                &mut plane.kubectl(&format!("apply {how} -f -")),
+                &template.to_string(),
+            )
+            .await?;
+        }
+    }
+    ready_cluster(&api, json!({})).await?;
+    machine(&api, "m", json!({})).await?;
+    api.until_reason(KV_MACHINE, "m", "Ready").await?;
+    let object = json!({
+        "apiVersion": KV_MACHINE.api_version, "kind": KV_MACHINE.name, "metadata": { "namespace": api.namespace, "name": "m" },
+        "spec": { "virtualMachineTemplate": { "metadata": { "labels": { "empty": null }, "annotations": null } } },
+    });
+    feed(
+        &mut plane.kubectl("apply --server-side --force-conflicts -f -"),
+        &object.to_string(),
+    )
+    .await?;
+    let seen = poke(&api, "m").await?;
+    assert_eq!(
+        seen["spec"]["virtualMachineTemplate"]["metadata"]["labels"],
+        json!({ "empty": null })
+    );
     Ok(())
 }
 
