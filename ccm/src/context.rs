@@ -111,6 +111,11 @@ impl<'a> Context<'a> {
         all
     }
 
+    /// The VMs where the mirrors are.
+    pub fn home(&self) -> &InfraVms<'a> {
+        &self.vms[0]
+    }
+
     /// Whether a VM could be running in a failure domain that cannot be seen.
     pub fn has_unseen_domain(&self, pass: &Pass) -> bool {
         self.has_unusable_domain

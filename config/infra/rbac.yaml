@@ -56,6 +56,10 @@ rules:
 - apiGroups: [""]
   resources: [endpoints]
   verbs: [get, delete]
+# Optional: a VM's Pod has its new address as soon as it has migrated.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

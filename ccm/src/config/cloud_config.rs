@@ -5,37 +5,17 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
+use capkv_api::addresses::AddressRule;
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
 use capkv_runtime::yaml;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::keys;
 
 /// A ConfigMap holds no more.
 const MAX_BYTES: u64 = 1024 * 1024;
-const KEYS: [&str; 22] = [
-    "kubeconfig",
-    "namespace",
-    "namespaceFile",
-    "failureDomains",
-    "infraLabels",
-    "infraAnnotations",
-    "loadBalancer",
-    "loadBalancer.enabled",
-    "loadBalancer.selectorless",
-    "loadBalancer.useSelector",
-    "loadBalancer.backendCIDRs",
-    "loadBalancer.enableEPSController",
-    "loadBalancer.network",
-    "loadBalancer.allowedAnnotations",
-    "loadBalancer.deniedAnnotations",
-    "loadBalancer.classes",
-    "loadBalancer.maxMirrors",
-    "loadBalancer.readableNames",
-    "instancesV2",
-    "instancesV2.enabled",
-    "instancesV2.zoneAndRegionEnabled",
-    "instancesV2.syncLabels",
-];
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -49,9 +29,9 @@ pub struct CloudConfig {
     namespace_file: Option<PathBuf>,
     #[serde(deserialize_with = "or_default")]
     pub failure_domains: Vec<FailureDomain>,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "texts")]
     pub infra_labels: BTreeMap<String, String>,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "texts")]
     pub infra_annotations: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
     pub load_balancer: LoadBalancer,
@@ -67,21 +47,25 @@ pub struct FailureDomain {
     pub kubeconfig: String,
     #[serde(deserialize_with = "or_default")]
     pub namespace: String,
+    #[serde(deserialize_with = "or_default")]
     pub kube_stellar: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct LoadBalancer {
+    #[serde(deserialize_with = "or_true")]
     pub enabled: bool,
     /// A third party writes the EndpointSlices.
+    #[serde(deserialize_with = "or_default")]
     pub selectorless: bool,
     /// Mirrors select launcher Pods, and we write no EndpointSlices.
+    #[serde(deserialize_with = "or_default")]
     pub use_selector: bool,
     #[serde(rename = "backendCIDRs", deserialize_with = "or_default")]
     pub backend_cidrs: Vec<IpNet>,
     /// The Go CCM's way to say that, though `selectorless`, it writes the slices itself.
-    #[serde(rename = "enableEPSController")]
+    #[serde(rename = "enableEPSController", deserialize_with = "or_default")]
     pub enable_eps_controller: bool,
     pub network: Option<String>,
     /// Keys, or their beginnings followed by `*`. With no list, all are allowed.
@@ -89,15 +73,40 @@ pub struct LoadBalancer {
     #[serde(deserialize_with = "or_default")]
     pub denied_annotations: Vec<String>,
     /// Infra classes by tenant class. The empty text stands for no class, on either side.
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "texts")]
     pub classes: BTreeMap<String, String>,
     max_mirrors: Option<usize>,
+    #[serde(deserialize_with = "or_default")]
     pub readable_names: bool,
+    /// Of every mirror, whatever its Service says.
+    pub external_traffic_policy: Option<TrafficPolicy>,
+    /// Of every address that is published, whatever its mirror says.
+    pub ip_mode: Option<IpMode>,
+    #[serde(deserialize_with = "or_default")]
+    pub copy_conditions: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, strum::IntoStaticStr)]
+pub enum TrafficPolicy {
+    Cluster,
+    Local,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, strum::IntoStaticStr)]
+pub enum IpMode {
+    #[serde(rename = "VIP")]
+    #[strum(serialize = "VIP")]
+    Vip,
+    Proxy,
 }
 
 impl LoadBalancer {
     pub fn max_mirrors(&self) -> usize {
         self.max_mirrors.unwrap_or(2000)
+    }
+
+    pub fn leaves_slices_to_others(&self) -> bool {
+        self.selectorless && !self.enable_eps_controller
     }
 }
 
@@ -115,6 +124,9 @@ impl Default for LoadBalancer {
             classes: BTreeMap::new(),
             max_mirrors: None,
             readable_names: false,
+            external_traffic_policy: None,
+            ip_mode: None,
+            copy_conditions: false,
         }
     }
 }
@@ -122,9 +134,17 @@ impl Default for LoadBalancer {
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Instances {
+    #[serde(deserialize_with = "or_true")]
     pub enabled: bool,
+    #[serde(deserialize_with = "or_true")]
     pub zone_and_region_enabled: bool,
+    #[serde(deserialize_with = "or_true")]
     pub sync_labels: bool,
+    /// For VMs that have no rules of their own.
+    #[serde(deserialize_with = "or_default")]
+    pub address_rules: Vec<AddressRule>,
+    #[serde(deserialize_with = "or_default")]
+    pub ignored_addresses: Vec<IpNet>,
 }
 
 impl Default for Instances {
@@ -133,6 +153,8 @@ impl Default for Instances {
             enabled: true,
             zone_and_region_enabled: true,
             sync_labels: true,
+            address_rules: Vec::new(),
+            ignored_addresses: Vec::new(),
         }
     }
 }
@@ -146,10 +168,9 @@ impl CloudConfig {
             read.context("cannot read it")? as u64 <= MAX_BYTES,
             "it is larger than 1 MiB"
         );
-        let (mut config, unused) =
-            Self::parse(&String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text"))?)?;
+        let (mut config, unused) = Self::parse(&yaml::decode(&bytes)?)?;
         for key in unused {
-            match nearest_key(&key) {
+            match keys::nearest(&key) {
                 Some(nearest) => tracing::warn!(key, "unknown cloud-config key; did you mean {nearest}?"),
                 None => tracing::warn!(key, "this cloud-config key has no effect in capkv"),
             }
@@ -176,17 +197,24 @@ impl CloudConfig {
 
     /// Also returns the keys that were not used.
     fn parse(text: &str) -> anyhow::Result<(Self, Vec<String>)> {
-        let mut unused = Vec::new();
         // A snippet could quote an inline kubeconfig.
-        let options = serde_saphyr::options! { with_snippet: false };
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let options = || serde_saphyr::options! { with_snippet: false };
+        let text = without_empty_last_documents(text);
         yaml::check_size(text)?;
-        let config: Option<Self> =
-            serde_saphyr::with_deserializer_from_str_with_options(text, options, |input| {
+        serde_saphyr::from_str_with_options::<Value>(text, options())
+            .map_err(|error| anyhow!(keys::explain_syntax(&error)))?;
+
+        let mut unused = Vec::new();
+        let mut fault = serde_path_to_error::Track::new();
+        let config: Result<Option<Self>, _> =
+            serde_saphyr::with_deserializer_from_str_with_options(text, options(), |input| {
+                let input = serde_path_to_error::Deserializer::new(input, &mut fault);
                 serde_ignored::deserialize(input, |path| unused.push(path.to_string().replace("?.", "")))
-            })
-            .map_err(|error| anyhow!("{error}"))?;
-        let config = config.unwrap_or_default();
+            });
+        let config =
+            config.map_err(|error| anyhow!(keys::explain_value(&fault.path().to_string(), &error)))?;
+        let mut config = config.unwrap_or_default();
+        config.load_balancer.network.take_if(|name| name.is_empty());
         config.validate()?;
         Ok((config, unused))
     }
@@ -244,6 +272,12 @@ impl CloudConfig {
                 "loadBalancer.classes: {class:?} is not a valid class"
             );
         }
+        for cidr in self.instances_v2.address_rules.iter().flat_map(|rule| &rule.cidr) {
+            ensure!(
+                cidr.parse::<IpNet>().is_ok(),
+                "instancesV2.addressRules: {cidr:?} is not a range such as 192.0.2.0/24"
+            );
+        }
         ensure!(
             !(self.load_balancer.selectorless && self.load_balancer.use_selector),
             "loadBalancer: selectorless and useSelector exclude each other"
@@ -278,23 +312,37 @@ pub fn as_file(kubeconfig: &str) -> Option<&Path> {
         .map(Path::new)
 }
 
-/// The key that was probably meant, whether misspelt or put at the wrong level.
-fn nearest_key(unknown: &str) -> Option<&'static str> {
-    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
-    let distance = |known: &str| {
-        (
-            strsim::osa_distance(&last(unknown), &last(known)),
-            strsim::osa_distance(unknown, known),
-        )
-    };
-    KEYS.into_iter()
-        .min_by_key(|known| distance(known))
-        .filter(|known| distance(known).0 <= last(known).len() / 3)
-}
-
 /// A key with nothing after it, as when all below it is commented out, means the default.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(yaml)?.unwrap_or_default())
+}
+
+fn or_true<'de, D: Deserializer<'de>>(yaml: D) -> Result<bool, D::Error> {
+    Ok(Option::deserialize(yaml)?.unwrap_or(true))
+}
+
+/// A key of the map with nothing after it has the empty text.
+fn texts<'de, D: Deserializer<'de>>(yaml: D) -> Result<BTreeMap<String, String>, D::Error> {
+    let map: BTreeMap<String, Option<String>> = or_default(yaml)?;
+    Ok(map
+        .into_iter()
+        .map(|(key, text)| (key, text.unwrap_or_default()))
+        .collect())
+}
+
+/// Templates leave a `---` at the end of a file.
+fn without_empty_last_documents(text: &str) -> &str {
+    let mut end = text.len();
+    let mut start = end;
+    for line in text.split_inclusive('\n').rev() {
+        start -= line.len();
+        match line.split('#').next().unwrap_or_default().trim_end() {
+            "---" => end = start,
+            "" | "..." => {}
+            _ => break,
+        }
+    }
+    &text[..end]
 }
 
 #[cfg(test)]
@@ -311,9 +359,10 @@ mod tests {
             SAMPLE.into(),
             SAMPLE.replace('\n', "\r\n"),
             format!("\u{feff}---\n{SAMPLE}# end"),
+            format!("{SAMPLE}---\n# Source: a\n\n--- # b\r\n"),
             quoted,
         ] {
-            let (config, unused) = CloudConfig::parse(&text).unwrap();
+            let (config, unused) = CloudConfig::parse(&yaml::decode(text.as_bytes()).unwrap()).unwrap();
             assert_eq!(
                 (config.namespace.as_str(), config.infra_labels["tier"].as_str()),
                 ("vms", "1")
@@ -337,9 +386,9 @@ mod tests {
             ("selectorless", Some("loadBalancer.selectorless")),
             ("loadBalancer.creationPollInterval", None),
         ] {
-            assert_eq!(nearest_key(unknown), expected);
+            assert_eq!(keys::nearest(unknown), expected);
         }
-        for key in KEYS {
+        for (key, _) in keys::KEYS {
             let text = format!("{}: []", key.replace('.', ":\n  "));
             assert!(
                 CloudConfig::parse(&text).map_or(true, |(_, unused)| unused.is_empty()),
@@ -350,7 +399,9 @@ mod tests {
 
     #[test]
     fn nothing_means_the_defaults() {
-        for text in ["", "# nothing\n", "{}", "loadBalancer:\nnamespace:\n"] {
+        let empty_keys = keys::KEYS.map(|(key, _)| format!("{}:\n", key.replace('.', ":\n  ")));
+        let others = ["", "# nothing\n", "{}", "---\n", "loadBalancer: {network: ''}"];
+        for text in empty_keys.iter().map(String::as_str).chain(others) {
             assert_eq!(
                 CloudConfig::parse(text).unwrap().0,
                 CloudConfig::default(),
@@ -362,10 +413,29 @@ mod tests {
     #[test]
     fn a_fault_is_named_on_one_line() {
         for (text, cause) in [
-            ("namespace: a\nloadBalancer:\n  enabled: maybe\n", "line 3"),
+            (
+                "namespace: a\nloadBalancer:\n  enabled: maybe\n",
+                "line 3: loadBalancer.enabled must be true or false",
+            ),
+            (
+                "loadBalancer:\n  ipMode: proxy\n",
+                "loadBalancer.ipMode must be VIP or Proxy",
+            ),
+            ("loadBalancer: true", "loadBalancer must be a section"),
+            ("infraLabels: [hush]", "infraLabels must be a map"),
+            ("kubeconfig: {token: hush}", "kubeconfig must be a text"),
+            ("hush", "the file must be a set of keys"),
+            ("namespace: a\n---\nnamespace: b\n", "document"),
+            (
+                "instancesV2: {addressRules: [{type: InternalIP, cidr: a}]}",
+                "not a range",
+            ),
             ("kubeconfig: |\n  token: hush\nloadBalancer: [\n", "line 3"),
             ("namespace: a\nnamespace: b\n", "namespace"),
-            ("loadBalancer: {backendCIDRs: [10.0.0.1]}", "line 1"),
+            (
+                "loadBalancer: {backendCIDRs: [10.0.0.1]}",
+                "backendCIDRs must be a list of ranges",
+            ),
             ("namespace: A/B", "namespace"),
             ("infraLabels: {a: b c}", "infraLabels"),
             ("infraAnnotations: {a b: c}", "infraAnnotations"),
@@ -390,7 +460,7 @@ mod tests {
             let Ok((config, unused)) = CloudConfig::parse(&String::from_utf8_lossy(input)) else {
                 return false;
             };
-            unused.iter().for_each(|key| _ = nearest_key(key));
+            unused.iter().for_each(|key| _ = keys::nearest(key));
             let namespaces = config
                 .failure_domains
                 .iter()

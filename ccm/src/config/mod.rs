@@ -2,3 +2,4 @@
 
 pub mod cloud_config;
 pub mod files;
+mod keys;

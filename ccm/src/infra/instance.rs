@@ -26,9 +26,36 @@ pub fn stated_name(node: &Node) -> Result<Option<&str>, NoMatch> {
     }
 }
 
+/// The name that the Node's VM has, if nothing else is known.
+pub fn likely_name(node: &Node) -> &str {
+    stated_name(node).ok().flatten().unwrap_or(node.name())
+}
+
 /// A provider ID or instance label settles it; otherwise the Node has a VMI's name, system UUID or hostname.
 /// `vmis` must be ordered by name.
 pub fn find<'a>(
+    node: &Node,
+    vmis: &'a [Arc<VirtualMachineInstance>],
+) -> Result<&'a Arc<VirtualMachineInstance>, NoMatch> {
+    find_by(stated_name(node)?, node, vmis)
+}
+
+/// As [`find`], also for a Node that a distribution has given a provider ID of its own, such as `k3s://name`.
+/// That is enough to send traffic to its VM, and not to change the Node.
+pub fn find_for_traffic<'a>(
+    node: &Node,
+    vmis: &'a [Arc<VirtualMachineInstance>],
+) -> Option<&'a Arc<VirtualMachineInstance>> {
+    find_by(
+        stated_name(node).unwrap_or(node.label(INSTANCE_ID_LABEL)),
+        node,
+        vmis,
+    )
+    .ok()
+}
+
+fn find_by<'a>(
+    stated: Option<&str>,
     node: &Node,
     vmis: &'a [Arc<VirtualMachineInstance>],
 ) -> Result<&'a Arc<VirtualMachineInstance>, NoMatch> {
@@ -37,7 +64,7 @@ pub fn find<'a>(
             .map(|index| &vmis[index])
             .map_err(|_| NoMatch::Missing)
     };
-    if let Some(name) = stated_name(node)? {
+    if let Some(name) = stated {
         return named(name);
     }
     let only = |fits: &dyn Fn(&VirtualMachineInstance) -> bool| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_api::kubestellar::presumed_instance;
 use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstance};
 use capkv_api::names::label;
-use capkv_runtime::client::{Error, Key, Result, selector};
+use capkv_runtime::client::{self, Error, Key, selector};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
 use capkv_runtime::controller::pass::{Pass, Shared};
 use capkv_runtime::infra::leads_to;
@@ -19,12 +19,17 @@ pub struct InfraVms<'a> {
     instances: Instances,
     /// Watched only while some Node has no running instance.
     vms: Shared<(), Cache<VirtualMachine>>,
+    /// Watched only while some Node has none of the cluster's instances.
+    unlabelled: Shared<(), Cache<VirtualMachineInstance>>,
 }
 
 enum Instances {
     Watched(Cache<VirtualMachineInstance>),
     Presumed(Cache<VirtualMachine>),
 }
+
+/// The end of the wait wakes the pass.
+pub struct Loading;
 
 /// What a live look for a VM has found.
 pub enum VmLookup {
@@ -60,6 +65,7 @@ impl<'a> InfraVms<'a> {
             budget,
             instances,
             vms: Shared::default(),
+            unlabelled: Shared::default(),
         }
     }
 
@@ -102,7 +108,26 @@ impl<'a> InfraVms<'a> {
         }
     }
 
-    pub async fn look_for(&self, pass: &Pass, name: &str) -> Result<VmLookup> {
+    /// The instance of this name that no cluster's label claims. Platforms without Cluster API make such VMs.
+    pub fn unlabelled(
+        &self,
+        pass: &Pass,
+        name: &str,
+    ) -> Result<Option<Arc<VirtualMachineInstance>>, Loading> {
+        let InfraTarget {
+            client, namespace, ..
+        } = self.target;
+        let cache = self.unlabelled.get_or_start(pass, (), || {
+            let watch = Watch::labelled(format!("!{}", label::CLUSTER_NAME));
+            Cache::namespaced(client, Some(namespace), watch.within_budget(self.budget))
+        });
+        match cache.health(pass) {
+            Health::Loading => Err(Loading),
+            Health::Synced | Health::Failing(_) => Ok(cache.get(pass, &Key::new(namespace, name))),
+        }
+    }
+
+    pub async fn look_for(&self, pass: &Pass, name: &str) -> client::Result<VmLookup> {
         let InfraTarget {
             client,
             namespace,

@@ -8,7 +8,7 @@ use capkv_runtime::client::kubeconfig;
 use capkv_runtime::process::Process;
 
 use super::probes;
-use super::tenant::{control, election};
+use super::tenant::{election, serve};
 use crate::config::cloud_config::CloudConfig;
 use crate::config::files::Files;
 use crate::flags::Flags;
@@ -27,15 +27,11 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     let mut files = Files::default();
     let loaded = load(flags, path, &mut files)?;
     probes::serve(flags, process)?;
-    let serve = async |(config, tenant): &(CloudConfig, Tenant)| {
+    let work = async |(config, tenant): &(CloudConfig, Tenant)| {
         let election = flags.leader_elect.then(|| election(tenant, flags)).transpose()?;
-        process
-            .lead(election, control(tenant, flags, config, process))
-            .await
+        serve(tenant, election, flags, config, process).await
     };
-    files
-        .follow(loaded, |files| load(flags, path, files), serve)
-        .await
+    files.follow(loaded, |files| load(flags, path, files), work).await
 }
 
 fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudConfig, Tenant)> {

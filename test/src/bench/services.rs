@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::report::Column;
 use super::stage::{Moments, Stage, WORK, many, readiness, running, unlimited};
 use super::{Contender, Tuning, bare};
-use crate::api::{CLUSTER_NAME, ingress};
+use crate::api::{CLUSTER_NAME, ingress, items, name};
 use crate::kinds::*;
 use crate::network::next_port;
 use crate::process::{Daemon, command};
@@ -55,11 +55,52 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
         times.push(time_many(&stage, &served, &format!("round{round}"), COUNT).await?);
     }
     column.add_median(&format!("{COUNT} Services at once"), times);
+    if matches!(contender, Contender::Capkv) {
+        column.add_median(
+            "VM not ready to gone from the backends",
+            time_departures(&stage).await?,
+        );
+    }
     if let Some((memory, time)) = usage {
         column.add("CCM peak memory", memory, "MiB");
         column.add("CCM CPU", time, "s");
     }
     Ok(())
+}
+
+/// With one Service left, as every mirror's slice is written in turn. From the API server's answer to KubeVirt.
+async fn time_departures(stage: &Stage) -> Result<Vec<Duration>> {
+    let services = stage.tenant.api.within("default");
+    for service in services.list(SERVICE, "").await? {
+        if !["first", "kubernetes"].contains(&name(&service)) {
+            services.delete(SERVICE, name(&service)).await?;
+        }
+    }
+    let set_ready = |is_ready| {
+        stage
+            .api
+            .patch(VMI, "worker-0", json!({ "status": readiness(is_ready) }))
+    };
+    let mut times = Vec::new();
+    for _ in 0..Contender::Capkv.samples() {
+        let (left, _watch) = Moments::watch(&stage.api, SLICE, |slice| items(&slice["endpoints"]).len() == 2);
+        stage.take_requests_until_quiet().await?;
+        let slice = stage
+            .api
+            .list(SLICE, "kubernetes.io/service-name")
+            .await?
+            .pop()
+            .context("no slice")?;
+        set_ready(false).await?;
+        let start = Instant::now();
+        times.push(left.of(name(&slice)).await?.saturating_duration_since(start));
+        set_ready(true).await?;
+        stage
+            .api
+            .until(SLICE, name(&slice), |slice| items(&slice["endpoints"]).len() == 3)
+            .await?;
+    }
+    Ok(times)
 }
 
 /// Makes running workers, and watches for Services to get their addresses.

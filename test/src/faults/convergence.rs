@@ -167,6 +167,7 @@ async fn check_services(stage: &Stage, wishes: &Wishes, backends: &BTreeSet<Stri
             found.extend(
                 items(&slice["endpoints"])
                     .iter()
+                    .filter(|endpoint| endpoint["conditions"]["ready"] == true)
                     .map(|endpoint| text(&endpoint["addresses"][0]).to_owned()),
             );
         }

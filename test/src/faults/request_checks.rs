@@ -62,6 +62,23 @@ impl Call {
         }
     }
 
+    /// Any CCM keeps backends with their VMs while it cannot read the lease. It then changes nothing else.
+    fn only_follows_vms(&self) -> bool {
+        let body: Value = serde_json::from_slice(&self.body).unwrap_or_default();
+        let keys = |value: &Value| {
+            Vec::from_iter(
+                value
+                    .as_object()
+                    .into_iter()
+                    .flat_map(|fields| fields.keys().cloned()),
+            )
+        };
+        self.method == Method::PATCH
+            && self.path().contains("/endpointslices/")
+            && keys(&body) == ["endpoints", "metadata"]
+            && keys(&body["metadata"]) == ["annotations", "resourceVersion"]
+    }
+
     fn repeats(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.wire, &other.wire)
             && (&self.method, &self.target, &self.body) == (&other.method, &other.target, &other.body)
@@ -126,7 +143,7 @@ impl RequestChecks {
             let leader = self.leaders.lock().get(&author.program).copied();
             leader.is_some_and(|(leader, since)| leader == author || call.sent_at < since)
         };
-        if !call.wire.author.is_some_and(may_write) {
+        if !call.wire.author.is_some_and(may_write) && !call.only_follows_vms() {
             self.breaches.report(format!("a write without the lease: {call}"));
         }
         if purpose == Purpose::Change && !call.has_precondition() {

@@ -3,19 +3,21 @@
 use std::time::Instant;
 
 use capkv_api::meta::Meta;
-use capkv_runtime::client::{Error, Key, Patch, Result};
+use capkv_api::names::{annotation, label};
+use capkv_api::slice::EndpointSlice;
+use capkv_runtime::client::{Error, Key, Patch, Result, selector};
 use capkv_runtime::controller::actions::Outcome;
 use capkv_runtime::controller::pass::Pass;
-use k8s_openapi::api::core::v1::{
-    Endpoints, LoadBalancerIngress, LoadBalancerStatus, Service, ServiceStatus,
-};
+use k8s_openapi::api::core::v1::{Endpoints, Service, ServiceStatus};
+use k8s_openapi::jiff::Timestamp;
 use kube::api::DeleteParams;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::action::Action;
-use super::lifecycle::{at_limit, finalizer_for};
-use super::mirror::Update;
+use super::backends::slices;
+use super::lifecycle::{at_limit, finalizer_for, ingress};
+use super::mirror::{self, Update};
 use super::state::State;
 use crate::reason::Reason;
 
@@ -37,9 +39,7 @@ pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Act
         Action::AddFinalizer => {
             let finalizer = finalizer_for(service);
             let patch = Patch::new().add_finalizer(service, finalizer);
-            if !state
-                .services
-                .merge(pass, service, &patch)
+            if !set_finalizers(state, pass, service, &patch)
                 .await?
                 .has_finalizer(finalizer)
             {
@@ -53,7 +53,19 @@ pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Act
         Action::UpdateMirror(mirror, update) => {
             return update_mirror(state, pass, service, mirror, update).await;
         }
-        Action::PublishAddress(ingress) => set_address(state, pass, service, ingress).await?,
+        Action::TouchMirror(mirror) => {
+            let patch =
+                Patch::new().annotation(annotation::SLICE_DELETED, Timestamp::now().to_string().as_str());
+            state.mirrors.merge(pass, mirror, &patch).await?;
+            state
+                .slice_deletions
+                .lock()
+                .entry(Key::of(service))
+                .or_default()
+                .touched();
+            return Ok(Outcome::Changed);
+        }
+        Action::PublishAddress(status) => set_status(state, pass, service, status).await?,
         Action::CreateSlice(slice) => {
             let too_many =
                 |excess| Error::other(format!("{excess} in the infra cluster, so no more are made"));
@@ -77,6 +89,23 @@ pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Act
             context.infra.delete(*slice, DeleteParams::background()).await?;
             tracing::info!(slice = slice.name(), "deleted an EndpointSlice");
         }
+        Action::HandOverSlice(slice) => {
+            slices()?
+                .merge(
+                    pass,
+                    slice,
+                    &Patch::new().label(label::SLICE_MANAGER, slices::SELECTOR_MANAGER),
+                )
+                .await?;
+            tracing::info!(slice = slice.name(), "handed an EndpointSlice over to Kubernetes");
+        }
+        Action::StopMirroringEndpoints(mirror) => {
+            state
+                .mirrors
+                .merge(pass, mirror, &Patch::new().label(label::SKIP_MIRROR, "true"))
+                .await?;
+            return Ok(Outcome::Changed);
+        }
         Action::DropSelector(mirror) => {
             state
                 .mirrors
@@ -97,19 +126,13 @@ pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Act
                 &format!("Deleting infra Service {}", mirror.name()),
             );
         }
-        Action::ClearAddress => {
-            set_address(state, pass, service, &[]).await?;
+        Action::ClearAddress(status) => {
+            set_status(state, pass, service, status).await?;
             return Ok(Outcome::Changed);
         }
         Action::RemoveFinalizer => {
-            state
-                .services
-                .merge(
-                    pass,
-                    service,
-                    &Patch::new().remove_finalizer(service, finalizer_for(service)),
-                )
-                .await?;
+            let patch = Patch::new().remove_finalizer(service, finalizer_for(service));
+            set_finalizers(state, pass, service, &patch).await?;
             context.tell(service, Reason::DeletedLoadBalancer, "The load balancer is gone");
         }
     }
@@ -122,7 +145,13 @@ async fn create_mirror(state: &State<'_>, pass: &Pass, service: &Service, mirror
         return Err(Error::other(at_limit(&state.policy)));
     }
     let _under_way = state.creations.clone();
-    let creation = state.mirrors.create(pass, state.context.namespace, mirror);
+    let create = async |mirror: &Value| state.mirrors.create(pass, state.context.namespace, mirror).await;
+    let creation = async {
+        match (create(mirror).await, mirror::in_any_family(mirror)) {
+            (Err(error), Some(other)) if error.is_invalid() => create(&other).await,
+            (created, _) => created,
+        }
+    };
     let created = state.pending_creates.track(service, creation).await?;
     state.orphan_check.add(Key::of(&created));
     let message = format!(
@@ -142,6 +171,9 @@ async fn update_mirror(
     mirror: &Service,
     update: &Update,
 ) -> Result<Outcome> {
+    if mirror.label(label::CLUSTER_NAME) != Some(state.policy.cluster) {
+        rename_slices(state, pass, mirror).await?;
+    }
     // A patch that seems to fail may have been applied, and then the last one is no longer the last.
     state.last_patches.lock().remove(&Key::of(service));
     state.mirrors.merge(pass, mirror, &update.patch).await?;
@@ -166,29 +198,46 @@ async fn update_mirror(
     Ok(Outcome::Changed)
 }
 
-async fn set_address(
-    state: &State<'_>,
-    pass: &Pass,
-    service: &Service,
-    ingress: &[LoadBalancerIngress],
-) -> Result<()> {
-    let load_balancer = LoadBalancerStatus {
-        ingress: Some(ingress.to_vec()),
+/// Our slices are watched by the cluster's name, so those of a misnamed mirror would not be found.
+async fn rename_slices(state: &State<'_>, pass: &Pass, mirror: &Service) -> Result<()> {
+    let Some(cache) = &state.slices else {
+        return Ok(());
     };
-    state
-        .services
-        .merge_status(
-            pass,
-            service,
-            &ServiceStatus {
-                load_balancer: Some(load_balancer),
-                conditions: None,
-            },
-        )
-        .await?;
-    if let Some(address) = ingress
+    let labels = selector([(label::SLICE_SERVICE, Some(mirror.name()))]);
+    for slice in cache.client().list::<EndpointSlice>(mirror.ns(), &labels).await? {
+        if slices::is_ours(&slice) {
+            cache
+                .merge(
+                    pass,
+                    &slice,
+                    &Patch::new().label(label::CLUSTER_NAME, state.policy.cluster),
+                )
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+async fn set_finalizers(state: &State<'_>, pass: &Pass, service: &Service, patch: &Patch) -> Result<Service> {
+    match state.services.merge(pass, service, patch).await {
+        Err(refusal) if refusal.is_forbidden() => {
+            let patched = state.services.merge_through_status(pass, service, patch).await?;
+            state
+                .context
+                .tenant
+                .warn_of_missing("patch services", "finalizers are set through services/status");
+            Ok(patched)
+        }
+        patched => patched,
+    }
+}
+
+async fn set_status(state: &State<'_>, pass: &Pass, service: &Service, status: &ServiceStatus) -> Result<()> {
+    let addresses = ingress(&state.services.merge_status(pass, service, status).await?);
+    if let Some(address) = addresses
         .first()
         .and_then(|first| first.ip.as_ref().or(first.hostname.as_ref()))
+        && addresses != ingress(service)
     {
         state.context.tell(
             service,

@@ -1,7 +1,7 @@
 //! Every write that the Service controller can make, but for its Events. No I/O.
 
 use capkv_api::slice::EndpointSlice;
-use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service};
+use k8s_openapi::api::core::v1::{Service, ServiceStatus};
 use serde_json::Value;
 
 use super::mirror::Update;
@@ -13,17 +13,23 @@ pub enum Action<'a> {
     /// Most of it is copied from the Service, whatever fields that has.
     CreateMirror(Value),
     UpdateMirror(&'a Service, Update),
-    /// Writes the mirror's address into the Service's status.
-    PublishAddress(Vec<LoadBalancerIngress>),
+    /// Changes an annotation, so that a load balancer looks at the mirror again.
+    TouchMirror(&'a Service),
+    /// Writes the mirror's address, and perhaps its conditions, into the Service's status.
+    PublishAddress(ServiceStatus),
 
     CreateSlice(Box<EndpointSlice>),
     UpdateSlice(&'a EndpointSlice, Box<EndpointSlice>),
     DeleteSlice(&'a EndpointSlice),
+    /// Labels the slice as Kubernetes' own.
+    HandOverSlice(&'a EndpointSlice),
+    /// Gives the mirror the label, which its Endpoints inherit, by which Kubernetes makes no slices of them.
+    StopMirroringEndpoints(&'a Service),
     DropSelector(&'a Service),
     /// Deletes the Endpoints that Kubernetes made from this mirror's selector.
     DeleteEndpoints(&'a Service),
 
     DeleteMirror(&'a Service),
-    ClearAddress,
+    ClearAddress(ServiceStatus),
     RemoveFinalizer,
 }

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use capkv_api::meta::Meta;
-use capkv_api::mirror::FOLLOWED;
+use capkv_api::mirror::{FOLLOWED, asked_by};
 use capkv_api::names::annotation;
 use capkv_runtime::digest;
 use k8s_openapi::api::core::v1::Service;
@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::policy::Policy;
+use crate::config::cloud_config::TrafficPolicy;
+
+const TRAFFIC_POLICY: &str = "externalTrafficPolicy";
 
 /// By key: nothing if the setting is ours to enforce. The Go CCM did not pass on edits, and applying an old
 /// one now could move the address, so such a setting is held back, with its digest, until it changes again.
@@ -43,10 +46,15 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
     let is_adoption = mirror.is_some() && stored.is_none();
     let forced = &policy.config.infra_annotations;
 
-    let mut tenant_spec = json!(service.spec);
+    let mut tenant_spec = json!(asked_by(service));
     // Under Local, a host sends only to its own VMs, and so never to another cluster's.
-    if policy.spans_clusters {
-        tenant_spec["externalTrafficPolicy"] = json!("Cluster");
+    let operators = policy.config.load_balancer.external_traffic_policy;
+    if let Some(forced) = policy
+        .spans_clusters
+        .then_some(TrafficPolicy::Cluster)
+        .or(operators)
+    {
+        tenant_spec[TRAFFIC_POLICY] = json!(<&str>::from(forced));
     }
     let fields = FOLLOWED.into_iter().chain(["externalIPs"]).map(|field| {
         (
@@ -58,7 +66,11 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
         )
     });
     let current = json!(mirror.and_then(|mirror| mirror.spec.as_ref()));
-    let (spec, spec_keys) = compare(fields, &current, &old.spec, |_| is_adoption);
+    let mut enforced = old.spec;
+    enforced.extend(operators.map(|_| (TRAFFIC_POLICY.into(), String::new())));
+    let (spec, spec_keys) = compare(fields, &current, &enforced, |key| {
+        is_adoption && (key != TRAFFIC_POLICY || operators.is_none())
+    });
 
     let asked = service
         .metadata

@@ -12,8 +12,8 @@ use k8s_openapi::jiff::Timestamp;
 use super::action::Action;
 use super::backends::routing;
 use super::lifecycle::{self, Stage, ingress};
-use super::mirror;
 use super::policy::{Policy, Routing};
+use super::{mirror, status};
 use crate::reason::Reason;
 
 /// The same patch is needed twice running only if something undoes it, and that must not become a race.
@@ -25,6 +25,12 @@ pub struct Facts {
     pub mirror_name: String,
     /// Whatever has that name.
     pub mirror: Option<Arc<Service>>,
+    /// It has another cluster name, which a CCM was once given by mistake.
+    pub is_misnamed: bool,
+    /// It is to have a selector, or to keep the one that it has.
+    pub wants_selector: bool,
+    /// How long it is until it must be touched.
+    pub touch_in: Option<Duration>,
     /// The tenant may have no more mirrors.
     pub is_at_limit: bool,
     /// A creation that got no clear answer may still land.
@@ -41,7 +47,13 @@ pub struct Facts {
 
 impl Facts {
     pub fn stage(&self, policy: &Policy) -> Stage<'_> {
-        lifecycle::stage(&self.service, self.mirror.as_deref(), self.is_at_limit, policy)
+        lifecycle::stage(
+            &self.service,
+            self.mirror.as_deref(),
+            self.is_misnamed,
+            self.is_at_limit,
+            policy,
+        )
     }
 
     fn was_just_patched(&self) -> bool {
@@ -59,6 +71,12 @@ pub struct Plan<'a> {
     pub failure: Option<Error>,
     pub wake_after: Option<Duration>,
     pub outcome: Outcome,
+}
+
+impl Plan<'_> {
+    fn wake_within(&mut self, delay: Duration) {
+        self.wake_after = Some(self.wake_after.map_or(delay, |earlier| earlier.min(delay)));
+    }
 }
 
 pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
@@ -91,7 +109,9 @@ pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
         Stage::Serving(mirror, Some(ports)) => update(facts, mirror, ports, policy, &mut plan),
         Stage::Deleting(_) | Stage::Releasing if facts.is_creation_pending => {}
         Stage::Deleting(mirror) => plan.actions.add_each([Action::DeleteMirror(mirror)]),
-        Stage::ClearingAddress => plan.actions.add_each([Action::ClearAddress]),
+        Stage::ClearingAddress => plan.actions.add_each(
+            status::change(&facts.service, None, &policy.config.load_balancer).map(Action::ClearAddress),
+        ),
         Stage::Releasing => plan.actions.add_each([Action::RemoveFinalizer]),
     }
     if let Some(mirror) = stage.served_mirror() {
@@ -101,23 +121,30 @@ pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
 }
 
 fn update<'a>(
-    facts: &Facts,
+    facts: &'a Facts,
     mirror: &'a Service,
     ports: &[ServicePort],
     policy: &Policy,
     plan: &mut Plan<'a>,
 ) {
-    let Some(update) = mirror::update(mirror, &facts.service, ports, policy) else {
+    let Some(update) = mirror::update(mirror, &facts.service, ports, facts.wants_selector, policy) else {
         return;
     };
     let repeated = facts
         .last_patch
         .as_ref()
         .filter(|(digest, _)| *digest == update.digest());
-    plan.wake_after = repeated.and_then(|(_, age)| REPEAT_INTERVAL.checked_sub(*age));
-    if plan.wake_after.is_none() {
-        plan.actions.add_each([Action::UpdateMirror(mirror, update)]);
+    if let Some(delay) = repeated.and_then(|(_, age)| REPEAT_INTERVAL.checked_sub(*age)) {
+        return plan.wake_within(delay);
     }
+    let gains_selector = facts.wants_selector && !mirror::has_selector(mirror);
+    let handovers = facts
+        .routing
+        .iter()
+        .filter(|_| gains_selector)
+        .flat_map(routing::hand_over);
+    plan.actions
+        .add_in_order(handovers.chain([Action::UpdateMirror(mirror, update)]));
 }
 
 /// A refused update keeps no backends stale, and a failure of the backends keeps no address from the tenant.
@@ -126,14 +153,20 @@ fn serve<'a>(facts: &'a Facts, mirror: &'a Service, policy: &Policy, plan: &mut 
         let message = "The CCM gives mirrors a selector, which reaches no VM in another infra cluster";
         plan.warnings.push((Reason::DomainsNotServed, message.into()));
     }
-    match facts
-        .routing
-        .as_ref()
-        .map(|routing| routing::decide(mirror, routing, policy))
-    {
+    let route = |routing| {
+        if facts.wants_selector {
+            Ok(routing::beside_selector(routing))
+        } else {
+            routing::decide(mirror, routing, policy)
+        }
+    };
+    match facts.routing.as_ref().map(route) {
         None => {}
         Some(Err(error)) => plan.failure = Some(error),
         Some(Ok(routed)) => {
+            if routed.is_waiting {
+                plan.outcome = Outcome::Waiting;
+            }
             plan.actions.add_in_order(routed.actions);
             plan.warnings.extend(
                 routed
@@ -144,8 +177,12 @@ fn serve<'a>(facts: &'a Facts, mirror: &'a Service, policy: &Policy, plan: &mut 
     }
     plan.warnings
         .extend(latest_warning(facts, mirror).map(|message| (Reason::InfraWarning, message)));
-    if ingress(&facts.service) != ingress(mirror) {
-        plan.actions.add_each([Action::PublishAddress(ingress(mirror))]);
+    let status = status::change(&facts.service, Some(mirror), &policy.config.load_balancer);
+    plan.actions.add_each(status.map(Action::PublishAddress));
+    match facts.touch_in {
+        Some(Duration::ZERO) => plan.actions.add_each([Action::TouchMirror(mirror)]),
+        Some(delay) => plan.wake_within(delay),
+        None => {}
     }
 }
 

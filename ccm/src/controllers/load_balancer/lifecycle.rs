@@ -44,14 +44,15 @@ impl<'a> Stage<'a> {
     }
 }
 
-/// `found` is whatever has the mirror's name.
+/// `found` is whatever has the mirror's name. If it `is_misnamed`, it is ours under another cluster name.
 pub fn stage<'a>(
     service: &Service,
     found: Option<&'a Service>,
+    is_misnamed: bool,
     is_at_limit: bool,
     policy: &Policy,
 ) -> Stage<'a> {
-    let ours = found.filter(|mirror| policy.owns(mirror));
+    let ours = found.filter(|mirror| is_misnamed || policy.owns(mirror));
     let has_finalizer = service.has_finalizer(finalizer_for(service));
     if !wants_mirror(service, policy) {
         return if has_finalizer {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use capkv_api::meta::Meta;
+use capkv_api::names::label;
 use capkv_runtime::digest;
 use k8s_openapi::api::core::v1::{Service, ServicePort};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -57,8 +58,23 @@ pub fn build(name: &str, service: &Service, ports: &[ServicePort], policy: &Poli
     json!({ "metadata": { "name": name, "labels": policy.labels(service), "annotations": annotations }, "spec": spec })
 }
 
+/// The same new mirror with no preferred IP family, if its Service has both. The infra cluster may lack the first.
+pub fn in_any_family(mirror: &Value) -> Option<Value> {
+    let mut mirror = Some(mirror)
+        .filter(|mirror| mirror["spec"]["ipFamilyPolicy"] == "PreferDualStack")?
+        .clone();
+    mirror["spec"]["ipFamilies"].take();
+    Some(mirror)
+}
+
 /// What brings `mirror` up to date, if it is not. It keeps the mirror's address and node ports.
-pub fn update(mirror: &Service, service: &Service, ports: &[ServicePort], policy: &Policy) -> Option<Update> {
+pub fn update(
+    mirror: &Service,
+    service: &Service,
+    ports: &[ServicePort],
+    wants_selector: bool,
+    policy: &Policy,
+) -> Option<Update> {
     let Changes {
         mut spec,
         annotations,
@@ -72,7 +88,8 @@ pub fn update(mirror: &Service, service: &Service, ports: &[ServicePort], policy
     if Some(&ports) != current.ports.as_ref() {
         spec.insert("ports".into(), json!(ports));
     }
-    if policy.routing == Routing::Selector && !has_selector(mirror) {
+    let is_renamed = mirror.label(label::CLUSTER_NAME) != Some(policy.cluster);
+    if (wants_selector && !has_selector(mirror)) || (is_renamed && has_selector(mirror)) {
         spec.insert("selector".into(), policy.selector());
     }
     let changed_labels = policy
@@ -92,6 +109,14 @@ pub fn has_selector(mirror: &Service) -> bool {
         .as_ref()
         .and_then(|spec| spec.selector.as_ref())
         .is_some_and(|selector| !selector.is_empty())
+}
+
+pub fn is_local(service: &Service) -> bool {
+    service
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.external_traffic_policy.as_deref())
+        == Some("Local")
 }
 
 fn with_allocated_node_ports(ports: &[ServicePort], mirror: &Service) -> Vec<ServicePort> {
@@ -131,6 +156,7 @@ mod tests {
                 &serde_json::from_value(mirror).unwrap(),
                 &service,
                 &ports,
+                false,
                 &policy
             ),
             None

@@ -9,14 +9,19 @@ mod lifecycle;
 mod mirror;
 mod observe;
 mod orphans;
+pub mod outage;
 mod policy;
 mod report;
 mod start;
 mod state;
+mod status;
+
+use std::sync::Arc;
 
 use capkv_runtime::client::{Key, Result};
 use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::controller::queue::{Next, Queue};
+use tokio::sync::Notify;
 
 use act::act;
 use backends::refresh::refresh_candidates;
@@ -29,7 +34,13 @@ use state::State;
 
 /// Never returns.
 pub async fn run(state: &State<'_>, Queues { services, mirrors }: Queues, workers: usize) {
-    refresh_candidates(state, &Pass::unwatched());
+    // No Service is served before the candidates are known. The pass keeps what it has started until the end.
+    let woken = Arc::new(Notify::new());
+    let waker = woken.clone();
+    let first = Pass::new(move || waker.notify_one());
+    while !refresh_candidates(state, &first) {
+        woken.notified().await;
+    }
     let candidates = Queue::new("backends");
     candidates.trigger().add(Key::new("", "all"));
     tokio::join!(

@@ -1,20 +1,23 @@
 //! Gathers the facts about one tenant Service. It changes no object.
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::{Meta, keep_labels};
 use capkv_api::names::label;
 use capkv_api::slice::{Endpoint, EndpointSlice};
-use capkv_runtime::client::{Key, Result};
+use capkv_runtime::client::{Key, Result, selector};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
 use capkv_runtime::controller::pass::Pass;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{Endpoints, Service};
 
 use super::backends::routing::{self, Pods};
-use super::backends::slices;
+use super::backends::{sharing, slices};
 use super::decide::Facts;
 use super::lifecycle::wants_mirror;
 use super::mirror;
+use super::policy::Routing;
 use super::state::State;
 
 /// Enough for about 100,000 endpoints.
@@ -27,12 +30,11 @@ pub async fn observe(state: &State<'_>, pass: &Pass, service: Arc<Service>) -> R
     let [for_new, other] = policy
         .names(&service)
         .map(|name| Key::new(state.context.namespace, &name));
-    let mirror_key = if state.mirrors.get(pass, &other).is_some() {
-        other
-    } else {
-        for_new
+    let is_live = false;
+    let (mirror, mirror_key) = match state.mirrors.read(pass, &other, is_live).await? {
+        Some(mirror) => (Some(mirror), other),
+        None => (state.mirrors.read(pass, &for_new, is_live).await?, for_new),
     };
-    let mirror = state.mirrors.get(pass, &mirror_key);
     let mut facts = Facts {
         is_at_limit: mirror.is_none() && wants_mirror(&service, policy) && state.is_at_limit(),
         last_patch: state
@@ -52,7 +54,7 @@ pub async fn observe(state: &State<'_>, pass: &Pass, service: Arc<Service>) -> R
             .pending_creates
             .delays_deletion(pass, facts.service.as_ref());
         let (service, mirror) = tokio::try_join!(
-            state.services.get_live(pass, &key),
+            state.live_service(pass, &key),
             state.mirrors.get_live(pass, &mirror_key)
         )?;
         let Some(service) = service.filter(|live| live.metadata.uid == facts.service.metadata.uid) else {
@@ -61,47 +63,94 @@ pub async fn observe(state: &State<'_>, pass: &Pass, service: Arc<Service>) -> R
         facts.service = service;
         facts.mirror = mirror;
     }
+    if let Some(mirror) = &facts.mirror {
+        facts.is_misnamed = is_misnamed(state, mirror).await?;
+    }
     let Some(mirror) = facts.stage(policy).served_mirror() else {
         return Ok(Some(facts));
     };
-    let routing = observe_routing(state, pass, &facts.service, mirror);
+    let wants_selector = wants_selector(state, pass, mirror);
+    let routing = observe_routing(state, pass, &facts.service, mirror, wants_selector).await?;
+    let touch_in = routing.as_ref().and_then(|routing| {
+        state
+            .slice_deletions
+            .lock()
+            .entry(key)
+            .or_default()
+            .note(&routing.slices, Instant::now())
+    });
     let warnings = state
         .warnings
         .as_ref()
         .map(|events| events.group(pass, &Key::new("", mirror.unique_id())));
     Ok(Some(Facts {
+        wants_selector,
+        touch_in,
         routing,
         infra_warnings: warnings.unwrap_or_default(),
         ..facts
     }))
 }
 
-fn observe_routing(
+/// Its name derives from our Service's UID. A copy of this tenant has such UIDs too, but has VMs of that cluster name.
+async fn is_misnamed(state: &State<'_>, mirror: &Service) -> Result<bool> {
+    let policy = &state.policy;
+    let Some(other) = mirror
+        .label(label::CLUSTER_NAME)
+        .filter(|_| !policy.owns(mirror) && policy.could_own(mirror))
+    else {
+        return Ok(false);
+    };
+    let labels = selector([(label::CLUSTER_NAME, Some(other))]);
+    Ok(state
+        .context
+        .infra
+        .list::<VirtualMachineInstance>(mirror.ns(), &labels)
+        .await?
+        .is_empty())
+}
+
+fn wants_selector(state: &State<'_>, pass: &Pass, mirror: &Service) -> bool {
+    match state.policy.routing {
+        Routing::Selector => true,
+        Routing::ThirdParty => false,
+        Routing::OurSlices if mirror::has_selector(mirror) && !state.may_drop_selectors => true,
+        // There the Go CCM gave `Local` mirrors none.
+        Routing::OurSlices if state.policy.config.load_balancer.enable_eps_controller => false,
+        Routing::OurSlices => sharing::needs_selector(mirror, || state.mirrors.all(pass)),
+    }
+}
+
+async fn observe_routing(
     state: &State<'_>,
     pass: &Pass,
     service: &Service,
     mirror: &Service,
-) -> Option<routing::Facts> {
+    wants_selector: bool,
+) -> Result<Option<routing::Facts>> {
+    let Some(slices) = &state.slices else {
+        return Ok(None);
+    };
     let mut facts = routing::Facts {
-        slices: state.slices.as_ref()?.group(pass, &Key::of(mirror)),
         may_drop_selectors: state.may_drop_selectors,
         ..routing::Facts::default()
     };
-    if !routing::keeps_selector(mirror, state.may_drop_selectors, &state.policy) {
+    if !wants_selector {
+        if mirror::has_selector(mirror) && mirror.label(label::SKIP_MIRROR).is_some() {
+            let endpoints = state.context.infra.get::<Endpoints>(&Key::of(mirror)).await?;
+            facts.has_mirrored_endpoints =
+                endpoints.is_some_and(|endpoints| endpoints.label(label::SKIP_MIRROR).is_none());
+        }
         facts.pods = find_pods(state, pass, service);
         facts.candidates = state.candidates.get(pass);
         facts.remote_vms = state.remote_vms.get(pass);
     }
-    Some(facts)
+    facts.slices = slices.group(pass, &Key::of(mirror));
+    Ok(Some(facts))
 }
 
 fn find_pods(state: &State<'_>, pass: &Pass, service: &Service) -> Pods {
-    if service
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.external_traffic_policy.as_deref())
-        != Some("Local")
-    {
+    if !mirror::is_local(service) {
         return Pods::Anywhere;
     }
     let cache = state.tenant_slices.get_or_start(pass, (), || {
@@ -112,6 +161,10 @@ fn find_pods(state: &State<'_>, pass: &Pass, service: &Service) -> Pods {
             .within_budget(budget);
         Cache::namespaced(state.context.tenant, None, watch)
     });
+    // As with a selector. The watch has warned of the missing right.
+    if cache.is_polled(pass) {
+        return Pods::Anywhere;
+    }
     if cache.health(pass) != Health::Synced {
         return Pods::Unseen;
     }

@@ -57,7 +57,7 @@ async fn observe(state: &State<'_>, pass: &Pass, mirror: Arc<Service>) -> Result
     if !is_orphan(&mirror, state.services.get(pass, &key).as_deref(), &state.policy) {
         return Ok(None);
     }
-    let service = state.services.get_live(pass, &key).await?;
+    let service = state.live_service(pass, &key).await?;
     Ok(Some(Facts {
         mirror,
         service,
@@ -73,7 +73,7 @@ fn service_of(mirror: &Service) -> Option<Key> {
 }
 
 fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Option<Action<'a>> {
-    let is_sure = facts.tenant_uid == policy.tenant_uid;
+    let is_sure = Some(&facts.tenant_uid) == policy.tenant_uid.as_ref();
     (is_sure && is_orphan(&facts.mirror, facts.service.as_deref(), policy))
         .then_some(Action::DeleteMirror(&facts.mirror))
 }
@@ -85,7 +85,10 @@ fn is_orphan(mirror: &Service, service: Option<&Service>, policy: &Policy) -> bo
         policy.names(service).iter().any(|name| name == mirror.name())
             && (wants_mirror(service, policy) || service.has_finalizer(finalizer_for(service)))
     };
-    mirror.label(label::TENANT_UID) == Some(&policy.tenant_uid)
+    policy
+        .tenant_uid
+        .as_deref()
+        .is_some_and(|ours| mirror.label(label::TENANT_UID) == Some(ours))
         && !mirror.is_deleting()
         && !service.is_some_and(looked_after)
 }

@@ -22,7 +22,8 @@ pub enum Routing {
 #[derive(Debug)]
 pub struct Policy<'a> {
     pub cluster: &'a str,
-    pub tenant_uid: String,
+    /// `None` if the role may not read it. Mirrors then get no stamp.
+    pub tenant_uid: Option<String>,
     pub config: &'a CloudConfig,
     pub routing: Routing,
     /// Some backends may be in other infra clusters than the mirrors.
@@ -41,10 +42,13 @@ impl Policy<'_> {
         mirror
             .label(label::CLUSTER_NAME)
             .is_some_and(|name| name == self.cluster || Some(name) == overridden)
-            && mirror.label(label::TENANT_SERVICE_NAME).is_some()
-            && mirror
-                .label(label::TENANT_UID)
-                .is_none_or(|stamp| stamp == self.tenant_uid)
+            && self.could_own(mirror)
+    }
+
+    /// As [`Self::owns`], whatever cluster's name the mirror has.
+    pub fn could_own(&self, mirror: &Service) -> bool {
+        let stamps = mirror.label(label::TENANT_UID).zip(self.tenant_uid.as_deref());
+        mirror.label(label::TENANT_SERVICE_NAME).is_some() && stamps.is_none_or(|(stamp, ours)| stamp == ours)
     }
 
     /// The names that a Service's mirror may have, first the one for a new mirror.
@@ -94,8 +98,8 @@ impl Policy<'_> {
             (label::CLUSTER_NAME, self.cluster),
             (label::TENANT_SERVICE_NAME, service.name()),
             (label::TENANT_SERVICE_NAMESPACE, service.ns()),
-            (label::TENANT_UID, &self.tenant_uid),
         ]));
+        labels.extend(self.tenant_uid.clone().map(|uid| (label::TENANT_UID.into(), uid)));
         labels
     }
 
@@ -118,7 +122,7 @@ pub mod tests {
         let config = Box::leak(Box::new(serde_json::from_value(config).unwrap()));
         Policy {
             cluster: "c",
-            tenant_uid: "t".into(),
+            tenant_uid: Some("t".into()),
             config,
             routing: Routing::OurSlices,
             spans_clusters: false,

@@ -16,6 +16,7 @@ use super::lifecycle::{finalizer_for, ingress, is_load_balancer};
 use super::policy::{Policy, Routing};
 use super::state::{MIRRORS, State};
 use crate::context::Context;
+use crate::infra::launcher::Launchers;
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 
@@ -24,6 +25,7 @@ pub struct Queues {
     pub mirrors: Queue,
 }
 
+#[derive(Default)]
 struct Rights {
     slices: bool,
     endpoints: bool,
@@ -39,8 +41,9 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
         namespace,
         ..
     } = *context;
-    let (tenant_uid, rights) = loop {
-        match tokio::try_join!(context.tenant.cluster_uid(), rights(context)) {
+    let (tenant_uid, (rights, launchers)) = loop {
+        let fallback = "a mirror whose Service went without its finalizer is left";
+        match tokio::try_join!(context.tenant.cluster_uid_or_warn(fallback), explore(context)) {
             Ok(answers) => break answers,
             Err(error) => tracing::warn!(error = error.to_string(), "cannot start mirroring yet"),
         }
@@ -85,6 +88,7 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
         warnings: rights
             .events
             .then(|| Cache::namespaced(infra, Some(namespace), warnings)),
+        launchers,
         may_drop_selectors: rights.endpoints,
         tenant_slices: Default::default(),
         candidates: Default::default(),
@@ -95,6 +99,7 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
         started: Timestamp::now(),
         gauges: Default::default(),
         last_patches: Default::default(),
+        slice_deletions: Default::default(),
         orphan_check: queues.mirrors.trigger(),
     };
     state.services.synced().await;
@@ -104,42 +109,54 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
             state.pending_creates.assume_pending(service.as_ref());
         }
     }
-    state.mirrors.synced().await;
+    state.mirrors.synced_or_polled().await;
+    state.launchers.synced().await;
     if let Some(slices) = &state.slices {
         slices.synced().await;
     }
     (state, queues)
 }
 
-async fn rights(Context { infra, namespace, .. }: &Context<'_>) -> Result<Rights> {
-    let (slices, endpoints, events) = tokio::try_join!(
-        infra.may(
-            &["list", "watch", "create", "patch", "delete"],
-            "endpointslices.discovery.k8s.io",
-            namespace
-        ),
-        infra.may(&["get", "delete"], "endpoints", namespace),
-        infra.may(&["list", "watch"], "events", namespace),
-    )?;
-    Ok(Rights {
-        slices,
-        endpoints,
-        events,
-    })
+/// Asks only for the rights that this cloud-config has a use for.
+async fn explore(context: &Context<'_>) -> Result<(Rights, Launchers)> {
+    let Context { infra, namespace, .. } = *context;
+    let config = &context.config.load_balancer;
+    let mut rights = Rights::default();
+    let mut launchers = Launchers::default();
+    let fallback = "tenants do not hear their load balancers' warnings";
+    rights.events = infra
+        .may_or_warn(&["list", "watch"], "events", namespace, fallback)
+        .await?;
+    if config.leaves_slices_to_others() {
+        return Ok((rights, launchers));
+    }
+    let (verbs, slices) = (
+        ["list", "watch", "create", "patch", "delete"],
+        "endpointslices.discovery.k8s.io",
+    );
+    if config.use_selector {
+        rights.slices = infra.may(&verbs, slices, namespace).await?;
+        return Ok((rights, launchers));
+    }
+    let fallback = "mirrors select every worker VM, whether or not its Node is ready";
+    rights.slices = infra.may_or_warn(&verbs, slices, namespace, fallback).await?;
+    if rights.slices {
+        let fallback = "mirrors that have a selector keep it";
+        rights.endpoints = infra
+            .may_or_warn(&["get", "delete"], "endpoints", namespace, fallback)
+            .await?;
+        launchers = Launchers::watch(context.home().target, context.cluster, context.cache_budget).await?;
+    }
+    Ok((rights, launchers))
 }
 
 fn choose_routing(context: &Context<'_>, rights: &Rights) -> Routing {
     let config = &context.config.load_balancer;
     if config.selectorless && !(config.enable_eps_controller && rights.slices) {
         Routing::ThirdParty
-    } else if config.use_selector {
-        Routing::Selector
-    } else if rights.slices {
+    } else if rights.slices && !config.use_selector {
         Routing::OurSlices
     } else {
-        tracing::warn!(
-            "the infra role lacks rights on EndpointSlices, so mirrors select every worker VM, ready or not"
-        );
         Routing::Selector
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use capkv_api::slice::EndpointSlice;
-use capkv_runtime::client::Key;
+use capkv_runtime::client::{Key, Result};
 use capkv_runtime::controller::cache::Cache;
 use capkv_runtime::controller::pass::{Derived, Pass, Shared};
 use capkv_runtime::controller::pending_creates::PendingCreates;
@@ -16,8 +16,10 @@ use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::backends::candidates::{Candidates, RemoteVms};
+use super::backends::deletions::Deletions;
 use super::policy::Policy;
 use crate::context::Context;
+use crate::infra::launcher::Launchers;
 
 pub static MIRRORS: LazyLock<Gauges> = LazyLock::new(|| {
     Gauges::new(
@@ -35,6 +37,7 @@ pub struct State<'a> {
     pub slices: Option<Cache<EndpointSlice>>,
     /// The infra cluster's about Services, by their UID, if the role can see them.
     pub warnings: Option<Cache<Event>>,
+    pub launchers: Launchers,
     pub may_drop_selectors: bool,
     /// Watched only while some Service keeps its traffic local.
     pub tenant_slices: Shared<(), Cache<EndpointSlice>>,
@@ -51,6 +54,8 @@ pub struct State<'a> {
     pub orphan_check: Trigger,
     /// For each Service, the digest of its mirror's last patch, and when that was applied.
     pub last_patches: Mutex<HashMap<Key, (Vec<u8>, Instant)>>,
+    /// For each Service.
+    pub slice_deletions: Mutex<HashMap<Key, Deletions>>,
     pub gauges: Mutex<HashMap<Key, GaugeGuard>>,
 }
 
@@ -58,6 +63,18 @@ impl State<'_> {
     pub fn forget(&self, service: &Key) {
         self.gauges.lock().remove(service);
         self.last_patches.lock().remove(service);
+        self.slice_deletions.lock().remove(service);
+    }
+
+    pub async fn live_service(&self, pass: &Pass, key: &Key) -> Result<Option<Arc<Service>>> {
+        match self.services.get_live(pass, key).await {
+            Err(error) if error.is_forbidden() => {
+                let tenant = self.context.tenant;
+                tenant.warn_of_missing("get services", "a Service is read by listing it");
+                Ok(tenant.get_by_listing(key).await?.map(Arc::new))
+            }
+            read => read,
+        }
     }
 
     pub fn is_at_limit(&self) -> bool {

@@ -8,6 +8,9 @@ use capkv_api::meta::Meta;
 use capkv_api::names::annotation;
 use capkv_api::node::Node;
 use k8s_openapi::api::core::v1::NodeAddress;
+use serde_json::json;
+
+use crate::config::cloud_config::Instances;
 
 pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
@@ -22,11 +25,31 @@ pub enum Step {
     WaitForAddress(IpAddr),
 }
 
+/// The instance without the addresses that the operator ignores, and with the operator's rules unless it has its own.
+pub fn under_operators_rules(vmi: &VirtualMachineInstance, config: &Instances) -> VirtualMachineInstance {
+    let mut vmi = vmi.clone();
+    let is_ignored = |text: &String| {
+        text.parse()
+            .is_ok_and(|ip: IpAddr| config.ignored_addresses.iter().any(|range| range.contains(&ip)))
+    };
+    for interface in vmi.status.iter_mut().flat_map(|status| &mut status.interfaces) {
+        interface.ip_addresses.retain(|address| !is_ignored(address));
+        if is_ignored(&interface.ip_address) {
+            interface.ip_address.clear();
+        }
+    }
+    let annotations = vmi.metadata.annotations.get_or_insert_default();
+    annotations
+        .entry(annotation::ADDRESS_RULES.into())
+        .or_insert_with(|| json!(config.address_rules).to_string());
+    vmi
+}
+
 /// Addresses come first, so that no Pod lands on a Node that has none.
 ///
 /// A kubelet that was not told of an external cloud provider sets addresses itself. To avoid a fight
 /// with it, they are written only when the VM's have changed or the Node has none.
-pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
+pub fn decide(node: &Node, vmi: &VirtualMachineInstance, may_set: bool) -> Step {
     if let Some(missing) = addresses::missing_provided_ip(vmi, node) {
         return Step::WaitForAddress(missing);
     }
@@ -40,7 +63,7 @@ pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
     let recorded = ips.is_empty() || node.annotation(annotation::VM_ADDRESSES) == Some(&record);
     let has_ip = current.iter().any(|address| address.type_.ends_with("IP"));
     let is_settled = ips.is_empty() || (recorded && has_ip);
-    if !is_settled {
+    if may_set && !is_settled {
         let typed = ips.iter().map(|(kind, ip)| NodeAddress {
             type_: kind.as_str().into(),
             address: ip.to_string(),
@@ -64,7 +87,7 @@ pub fn decide(node: &Node, vmi: &VirtualMachineInstance) -> Step {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::Value;
 
     use super::*;
 
@@ -76,6 +99,7 @@ mod tests {
         decide(
             &serde_json::from_value(node).unwrap(),
             &serde_json::from_value(vmi).unwrap(),
+            true,
         )
     }
 
@@ -109,7 +133,7 @@ mod tests {
         for (phase, expected) in [("Scheduling", Step::Nothing), ("Running", Step::Initialize)] {
             let vmi = serde_json::from_value(json!({ "status": { "phase": phase } })).unwrap();
             assert_eq!(
-                decide(&serde_json::from_value(node.clone()).unwrap(), &vmi),
+                decide(&serde_json::from_value(node.clone()).unwrap(), &vmi, true),
                 expected
             );
         }

@@ -32,6 +32,8 @@ pub struct Instance {
     pub domain: Option<String>,
     /// The operator wants labels to follow the VM.
     pub syncs_labels: bool,
+    /// The tenant's role allows that.
+    pub sets_addresses: bool,
     /// Read only if [`needs_host`].
     pub host: Host,
 }
@@ -99,7 +101,7 @@ pub fn decide(facts: &Facts) -> Plan {
 
 /// Whether the next action takes the labels of the VM's host.
 pub fn needs_host(node: &Node, instance: &Instance) -> bool {
-    match addresses::decide(node, &instance.vmi) {
+    match addresses::decide(node, &instance.vmi, instance.sets_addresses) {
         Step::Initialize => true,
         Step::Nothing | Step::WaitForAddress(_) => has_stale_labels(node, instance),
         Step::SetAddresses(_) | Step::RecordAddresses(_) => false,
@@ -118,7 +120,7 @@ fn describe(node: &Node, instance: &Instance, warnings: &mut Vec<(Reason, String
                        region. Allow that, or set instancesV2.zoneAndRegionEnabled to false";
         warnings.push((Reason::ZoneUnknown, message.into()));
     }
-    match addresses::decide(node, vmi) {
+    match addresses::decide(node, vmi, instance.sets_addresses) {
         Step::SetAddresses(addresses) => return Some(Action::SetAddresses(addresses)),
         Step::RecordAddresses(record) => {
             let patch = Patch::new().annotation(annotation::VM_ADDRESSES, record.as_str());
@@ -273,6 +275,7 @@ mod tests {
                 vmi,
                 domain: None,
                 syncs_labels: true,
+                sets_addresses: true,
                 host: Host::NotWanted,
             };
             let node = Arc::new(serde_json::from_value(node).unwrap());

@@ -5,6 +5,8 @@ mod decide;
 mod labels;
 mod observe;
 
+use std::sync::atomic::Ordering;
+
 use capkv_api::meta::Meta;
 use capkv_api::names;
 use capkv_api::node::{Node, NodeSpecPatch};
@@ -29,13 +31,19 @@ pub async fn reconcile(context: &Context<'_>, state: &State, key: Key, pass: Pas
     let facts = observe(context, state, &pass, node).await?;
     let plan = decide(&facts);
     let outcome = match &plan.action {
-        Some(action) => act(context, &pass, &facts.node, action).await,
+        Some(action) => act(context, state, &pass, &facts.node, action).await,
         None => plan.failure.clone().map_or(Ok(Outcome::Settled), Err),
     };
     report(context, &pass, &facts.node, &plan, outcome)?.next()
 }
 
-async fn act(context: &Context<'_>, pass: &Pass, node: &Node, action: &Action) -> Result<Outcome> {
+async fn act(
+    context: &Context<'_>,
+    state: &State,
+    pass: &Pass,
+    node: &Node,
+    action: &Action,
+) -> Result<Outcome> {
     let nodes = &context.nodes;
     match action {
         Action::SetAddresses(addresses) => {
@@ -43,8 +51,17 @@ async fn act(context: &Context<'_>, pass: &Pass, node: &Node, action: &Action) -
                 addresses: Some(addresses.clone()),
                 ..NodeStatus::default()
             };
-            nodes.merge_status(pass, node, &status).await?;
-            tracing::info!("set the Node's addresses");
+            match nodes.merge_status(pass, node, &status).await {
+                Ok(_) => tracing::info!("set the Node's addresses"),
+                Err(error) if error.is_forbidden() => {
+                    context.tenant.warn_of_missing(
+                        "patch nodes/status",
+                        "Nodes keep the addresses that their kubelets give them",
+                    );
+                    state.may_set_addresses.store(false, Ordering::Relaxed);
+                }
+                Err(error) => return Err(error),
+            }
         }
         Action::RecordAddresses(patch) => _ = nodes.merge(pass, node, patch).await?,
         Action::Initialize(patch) => {

@@ -2,8 +2,10 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
 use capkv_api::names::{self, annotation};
 use capkv_api::node::Node;
@@ -11,11 +13,13 @@ use capkv_runtime::client::{Client, Key, Result};
 use capkv_runtime::controller::pass::Pass;
 use parking_lot::Mutex;
 
+use super::addresses::under_operators_rules;
 use super::decide::{Facts, Instance, Vm, decide, needs_host};
 use super::labels::Host;
 use crate::context::Context;
 use crate::infra::instance::{self, NoMatch};
-use crate::infra::vms::VmLookup;
+use crate::infra::target::InfraTarget;
+use crate::infra::vms::{Loading, VmLookup};
 
 /// For a VM that lacks the cluster's label, and so cannot be watched.
 const POLL_INTERVAL: Duration = Duration::from_secs(30);
@@ -25,6 +29,8 @@ pub struct State {
     follows_vms: bool,
     /// The Nodes whose VM has been seen.
     seen: Mutex<HashSet<String>>,
+    /// Until the tenant refuses that.
+    pub may_set_addresses: AtomicBool,
 }
 
 impl State {
@@ -33,6 +39,7 @@ impl State {
             initializes,
             follows_vms,
             seen: Mutex::default(),
+            may_set_addresses: true.into(),
         }
     }
 
@@ -54,7 +61,11 @@ pub async fn observe<'a>(
         vm: None,
     };
     if state.initializes {
-        facts.instance = Some(find_instance(context, pass, &node).await?);
+        facts.instance = match find_instance(context, pass, &node) {
+            Ok(Ok((vmi, target))) => Some(Ok(describe(context, state, &node, &vmi, target).await?)),
+            Ok(Err(cause)) => Some(Err(cause)),
+            Err(Loading) => None,
+        };
     }
     if let Some(name) = node.provider_id().and_then(names::vm_of_provider_id)
         && state.follows_vms
@@ -65,32 +76,48 @@ pub async fn observe<'a>(
     Ok(facts)
 }
 
-async fn find_instance(
-    context: &Context<'_>,
+type Match<'a> = std::result::Result<(Arc<VirtualMachineInstance>, &'a InfraTarget), NoMatch>;
+
+fn find_instance<'a>(
+    context: &'a Context<'_>,
     pass: &Pass,
     node: &Node,
-) -> Result<std::result::Result<Instance, NoMatch>> {
-    let (vmis, targets): (Vec<_>, Vec<_>) = match instance::stated_name(node) {
-        Ok(Some(name)) => context.instance(pass, name).into_iter().unzip(),
-        Ok(None) => context.instances(pass).into_iter().unzip(),
-        Err(cause) => return Ok(Err(cause)),
-    };
-    let vmi = match instance::find(node, &vmis) {
-        Ok(vmi) => vmi,
-        Err(cause) => return Ok(Err(cause)),
-    };
-    let Some((_, target)) = vmis
-        .iter()
-        .zip(targets)
-        .find(|(listed, _)| listed.name() == vmi.name())
-    else {
-        return Ok(Err(NoMatch::Missing));
-    };
+) -> std::result::Result<Match<'a>, Loading> {
+    let found = find_labelled(context, pass, node);
+    if !matches!(found, Err(NoMatch::Missing)) {
+        return Ok(found);
+    }
+    let vmi = context.home().unlabelled(pass, instance::likely_name(node))?;
+    Ok(vmi
+        .map(|vmi| (vmi, context.home().target))
+        .ok_or(NoMatch::Missing))
+}
+
+fn find_labelled<'a>(context: &'a Context<'_>, pass: &Pass, node: &Node) -> Match<'a> {
+    if let Some(name) = instance::stated_name(node)? {
+        return context.instance(pass, name).ok_or(NoMatch::Missing);
+    }
+    let all = context.instances(pass);
+    let vmis: Vec<_> = all.iter().map(|(vmi, _)| vmi.clone()).collect();
+    let found = instance::find(node, &vmis)?;
+    all.into_iter()
+        .find(|(vmi, _)| vmi.name() == found.name())
+        .ok_or(NoMatch::Missing)
+}
+
+async fn describe(
+    context: &Context<'_>,
+    state: &State,
+    node: &Node,
+    vmi: &VirtualMachineInstance,
+    target: &InfraTarget,
+) -> Result<Instance> {
     let config = &context.config.instances_v2;
     let mut instance = Instance {
-        vmi: vmi.clone(),
+        vmi: Arc::new(under_operators_rules(vmi, config)),
         domain: target.domain.as_ref().map(|domain| domain.name.clone()),
         syncs_labels: config.sync_labels,
+        sets_addresses: state.may_set_addresses.load(Ordering::Relaxed),
         host: Host::NotWanted,
     };
     if let Some(name) = vmi.host()
@@ -99,7 +126,7 @@ async fn find_instance(
     {
         instance.host = read_host(&target.client, name).await?;
     }
-    Ok(Ok(instance))
+    Ok(instance)
 }
 
 async fn read_host(infra: &Client, name: &str) -> Result<Host> {

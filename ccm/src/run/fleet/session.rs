@@ -111,13 +111,7 @@ async fn serve(
         );
     }
     *election = Some(tenant::election(tenant, fleet.flags)?);
-    fleet
-        .process
-        .lead(
-            election.clone(),
-            tenant::control(tenant, fleet.flags, fleet.config, fleet.process),
-        )
-        .await
+    tenant::serve(tenant, election.clone(), fleet.flags, fleet.config, fleet.process).await
 }
 
 async fn hand_back(election: &mut Option<Arc<Election>>) {

@@ -1,10 +1,9 @@
 use anyhow::Result;
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
-use capkv_lab::plane::{ADMIN_TOKEN, Plane};
+use capkv_lab::plane::ADMIN_TOKEN;
 use capkv_lab::sandbox;
 use capkv_lab::stand_in::addresses::MANUAL;
-use capkv_lab::stand_in::kubevirt::steer;
 use serde_json::json;
 
 use crate::support::admission::plane_that_drops;
@@ -13,7 +12,6 @@ use crate::support::tenant::*;
 
 capkv_lab::tests![
     a_mirror_follows_its_service_to_the_end,
-    backends_are_the_ready_nodes,
     a_restart_collects_only_this_tenants_orphans,
     a_role_without_slices_falls_back_to_the_selector,
     other_services_are_left_or_told_why,
@@ -21,14 +19,9 @@ capkv_lab::tests![
     the_tenant_hears_of_refusals_and_warnings,
     an_edit_is_not_held_back_after_a_patch_that_seemed_to_fail,
     the_operators_policy_holds_on_old_and_new_mirrors,
-    local_traffic_goes_only_to_vms_with_a_ready_pod,
-    a_chosen_network_gives_the_backends_or_a_third_party_does,
     two_tenants_share_a_namespace_and_a_health_check_port,
-    backends_outlast_the_tenants_api_server,
     the_go_ccms_slices_and_settings_are_taken_as_they_are,
     changed_files_are_loaded_without_a_restart,
-    each_ip_family_has_its_slices_or_is_refused,
-    the_control_plane_serves_until_a_worker_can,
     no_mirror_is_made_for_a_service_that_cannot_keep_the_finalizer,
 ];
 
@@ -109,24 +102,6 @@ async fn a_mirror_follows_its_service_to_the_end() -> Result<()> {
     infra.until_none(&[SERVICE, SLICE], "").await
 }
 
-async fn backends_are_the_ready_nodes() -> Result<()> {
-    let tenant = Tenant::start().await?;
-    let _ccm = tenant.ccm("", "")?;
-    let (a, b) = (tenant.worker("a").await?, tenant.worker("b").await?);
-    tenant.vm("booting", json!({})).await?;
-    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
-    let port = &service["spec"]["ports"][0]["nodePort"];
-    until_backends(&tenant, &mirror, &[&a, &b], port).await?;
-    tenant
-        .plane
-        .api
-        .patch_status(NODE, "a", readiness("Unknown"))
-        .await?;
-    until_backends(&tenant, &mirror, &[&b], port).await?;
-    tenant.infra.delete(VMI, "b").await?;
-    until_backends(&tenant, &mirror, &[&tenant.address_of("b", &b).await?], port).await
-}
-
 async fn a_restart_collects_only_this_tenants_orphans() -> Result<()> {
     let tenant = Tenant::start().await?;
     let Tenant { api, infra, .. } = &tenant;
@@ -180,7 +155,7 @@ async fn a_role_without_slices_falls_back_to_the_selector() -> Result<()> {
         tenant.infra.get(SERVICE, &mirror).await?["spec"]["selector"],
         selector
     );
-    until_logged(&ccm, "lacks rights on EndpointSlices").await
+    until_logged(&ccm, "mirrors select every worker VM").await
 }
 
 async fn other_services_are_left_or_told_why() -> Result<()> {
@@ -234,7 +209,6 @@ async fn every_setting_follows_and_a_deleted_mirror_returns() -> Result<()> {
         "sessionAffinity": "ClientIP",
         "sessionAffinityConfig": { "clientIP": { "timeoutSeconds": 5 } },
         "externalTrafficPolicy": "Local",
-        "ipFamilyPolicy": "PreferDualStack",
     });
     let ports = json!([
         { "name": "http", "port": 80, "protocol": "TCP", "appProtocol": "kubernetes.io/h2c" },
@@ -435,70 +409,6 @@ async fn the_operators_policy_holds_on_old_and_new_mirrors() -> Result<()> {
     Ok(())
 }
 
-async fn local_traffic_goes_only_to_vms_with_a_ready_pod() -> Result<()> {
-    let tenant = Tenant::start().await?;
-    let _ccm = tenant.ccm("", "")?;
-    let (a, b, c) = (
-        tenant.worker("a").await?,
-        tenant.worker("b").await?,
-        tenant.worker("c").await?,
-    );
-    tenant
-        .vm("neighbours", json!({ "labels": { CLUSTER_NAME: "other" } }))
-        .await?;
-    let (service, mirror) = expose(
-        &tenant,
-        "web",
-        json!({ "spec": { "externalTrafficPolicy": "Local" } }),
-    )
-    .await?;
-    for (pods, backends) in [
-        (
-            vec![("10.0.0.1", Some("a"), true), ("10.0.0.2", Some("b"), false)],
-            vec![a.as_str()],
-        ),
-        (vec![("10.0.0.1", Some("a"), false)], vec![]),
-        // As a Cilium Gateway has it.
-        (vec![("192.192.192.192", None, true)], vec![&a, &b, &c]),
-    ] {
-        tenant.place_pods("web", &pods).await?;
-        until_backends(&tenant, &mirror, &backends, node_port(&service)).await?;
-    }
-    tenant.api.patch(SLICE, "web", json!({ "endpoints": [] })).await?;
-    until_backends(&tenant, &mirror, &[], node_port(&service)).await?;
-    let gateway = json!({ "metadata": { "labels": { "io.cilium.gateway/owning-gateway": "g" } } });
-    let (service, mirror) = expose(
-        &tenant,
-        "gateway",
-        merged(gateway, json!({ "spec": { "externalTrafficPolicy": "Local" } })),
-    )
-    .await?;
-    until_backends(&tenant, &mirror, &[&a, &b, &c], node_port(&service)).await
-}
-
-async fn a_chosen_network_gives_the_backends_or_a_third_party_does() -> Result<()> {
-    let tenant = Tenant::start().await?;
-    let mut ccm = tenant.ccm("loadBalancer: {network: lan, backendCIDRs: [192.0.2.0/24]}", "")?;
-    for (vm, address) in [("a", "192.0.2.7"), ("b", "203.0.113.7")] {
-        tenant.worker(vm).await?;
-        let mut interfaces = items(&tenant.infra.get(VMI, vm).await?["status"]["interfaces"]).to_vec();
-        interfaces.push(json!({ "name": "lan", "ipAddresses": ["2001:db8::7", address], "infoSource": "domain, guest-agent" }));
-        steer::report(&tenant.infra, vm, json!({ "interfaces": interfaces })).await?;
-    }
-    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
-    until_backends(&tenant, &mirror, &["192.0.2.7"], node_port(&service)).await?;
-    ccm.terminate().await?;
-
-    let _ccm = tenant.ccm("loadBalancer: {selectorless: true}", "")?;
-    let (service, mirror) = expose(&tenant, "theirs", json!({})).await?;
-    tenant
-        .api
-        .until(SERVICE, "theirs", |service| !ingress(service).is_empty())
-        .await?;
-    assert!(tenant.infra.get(SERVICE, &mirror).await?["spec"]["selector"].is_null());
-    until_backends(&tenant, &mirror, &[], node_port(&service)).await
-}
-
 async fn two_tenants_share_a_namespace_and_a_health_check_port() -> Result<()> {
     let (first, other) = (Tenant::start().await?, Tenant::start().await?);
     let second = Tenant {
@@ -543,24 +453,6 @@ async fn two_tenants_share_a_namespace_and_a_health_check_port() -> Result<()> {
         [&mirrors[0].1]
     );
     until_backends(&first, &mirrors[0].1, &[&a], node_port(&mirrors[0].0)).await
-}
-
-async fn backends_outlast_the_tenants_api_server() -> Result<()> {
-    let mut tenant = Tenant::start().await?;
-    let _ccm = tenant.ccm("", "--leader-elect=false")?;
-    let (a, b) = (tenant.worker("a").await?, tenant.worker("b").await?);
-    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
-    until_backends(&tenant, &mirror, &[&a, &b], node_port(&service)).await?;
-    tenant.plane.api_server.signal(capkv_lab::process::Signal::KILL)?;
-    tenant.plane.api_server.ended_soon().await?;
-    tenant.infra.delete(VMI, "b").await?;
-    until_backends(
-        &tenant,
-        &mirror,
-        &[&a, &tenant.address_of("b", &b).await?],
-        node_port(&service),
-    )
-    .await
 }
 
 async fn the_go_ccms_slices_and_settings_are_taken_as_they_are() -> Result<()> {
@@ -647,95 +539,6 @@ async fn changed_files_are_loaded_without_a_restart() -> Result<()> {
         .until(SERVICE, "web", |service| !ingress(service).is_empty())
         .await
         .map(drop)
-}
-
-async fn each_ip_family_has_its_slices_or_is_refused() -> Result<()> {
-    let plane = Plane::start_dual_stack(&unique("tenant")).await?;
-    let single = Tenant {
-        api: plane.api.within("default"),
-        plane,
-        ..Tenant::start().await?
-    };
-    let mut ccm = single.ccm("", "")?;
-    let (_, mirror) = expose(
-        &single,
-        "web",
-        json!({ "spec": { "ipFamilyPolicy": "RequireDualStack" } }),
-    )
-    .await?;
-    assert!(
-        single
-            .api
-            .until_event("web", "SyncLoadBalancerFailed")
-            .await?
-            .contains("ipFamilyPolicy")
-    );
-    ccm.terminate().await?;
-
-    let infra = Plane::start_dual_stack(&unique("infra")).await?;
-    infra.install(&KUBEVIRT).await?;
-    let dual = Tenant {
-        api: single.api,
-        plane: single.plane,
-        ..Tenant::start_in(&infra).await?
-    };
-    let status = json!({ "phase": "Running", "interfaces": [{ "name": "default", "ipAddresses": ["192.0.2.7", "2001:db8::7"] }] });
-    let vmi = json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": vm_spec()["template"]["spec"], "status": status });
-    dual.infra.create(VMI, "w", vmi).await?;
-    // In the oldest form of the cloud-config, which holds the kubeconfig itself.
-    let inline = Tenant {
-        infra_kubeconfig: format!("|\n  {}", std::fs::read_to_string(&dual.infra_kubeconfig)?),
-        ..dual
-    };
-    let _ccm = inline.ccm("", "")?;
-    for (family, address) in [("ipv4", "192.0.2.7"), ("ipv6", "2001:db8::7")] {
-        let slice = inline
-            .infra
-            .until_exists(SLICE, &format!("{mirror}-{family}-0"))
-            .await?;
-        assert_eq!(slice["endpoints"][0]["addresses"], json!([address]));
-    }
-    Ok(())
-}
-
-async fn the_control_plane_serves_until_a_worker_can() -> Result<()> {
-    let tenant = Tenant::start().await?;
-    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("", "")?);
-    let first = tenant.vm("cp", json!({})).await?;
-    let labels = json!({ "node-role.kubernetes.io/control-plane": "", "node.kubernetes.io/exclude-from-external-load-balancers": "" });
-    nodes
-        .create(
-            NODE,
-            "cp",
-            json!({ "metadata": { "labels": labels }, "status": readiness("True") }),
-        )
-        .await?;
-    let worker = tenant.vm("w", json!({})).await?;
-    nodes
-        .create(NODE, "w", json!({ "status": readiness("False") }))
-        .await?;
-    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
-    until_backends(&tenant, &mirror, &[&first], node_port(&service)).await?;
-    nodes.patch_status(NODE, "w", readiness("True")).await?;
-    until_backends(&tenant, &mirror, &[&worker], node_port(&service)).await?;
-
-    // Neither a quiet guest agent nor an edit that cannot be mirrored costs it its backends.
-    steer::report(&tenant.infra, "w", json!({ "interfaces": [] })).await?;
-    let ports = json!([service["spec"]["ports"][0], { "name": "new", "port": 81 }]);
-    tenant
-        .api
-        .patch(
-            SERVICE,
-            "web",
-            json!({ "spec": { "allocateLoadBalancerNodePorts": false, "ports": ports } }),
-        )
-        .await?;
-    tenant.api.until_event("web", "SyncLoadBalancerFailed").await?;
-    let second = tenant.worker("second").await?;
-    until_backends(&tenant, &mirror, &[&worker, &second], node_port(&service)).await?;
-    let doomed = json!({ "spec": { "taints": [{ "key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule" }] } });
-    nodes.patch(NODE, "w", doomed).await?;
-    until_backends(&tenant, &mirror, &[&second], node_port(&service)).await
 }
 
 async fn no_mirror_is_made_for_a_service_that_cannot_keep_the_finalizer() -> Result<()> {

@@ -12,6 +12,8 @@ capkv_lab::tests![
     a_node_is_initialised_from_its_vm,
     another_clusters_vm_initialises_nothing,
     a_node_finds_its_vm_by_any_sure_sign,
+    a_vm_with_no_cluster_label_is_found_by_name,
+    the_operators_rules_choose_a_nodes_addresses,
     zones_follow_a_migration_or_come_from_the_selector,
     a_node_outlives_its_vms_stop_but_not_its_deletion,
     no_node_is_deleted_on_doubtful_evidence,
@@ -85,6 +87,51 @@ async fn another_clusters_vm_initialises_nothing() -> Result<()> {
     );
     tenant.api.until_event("w", "InstanceNotFound").await?;
     assert_eq!(tenant.plane.api.get(NODE, "w").await?, node);
+    Ok(())
+}
+
+async fn a_vm_with_no_cluster_label_is_found_by_name() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("", "")?);
+    nodes.create(NODE, "w", uninitialised()).await?;
+    let first = tenant
+        .vm("w", json!({ "labels": { CLUSTER_NAME: null } }))
+        .await?;
+    nodes
+        .until(NODE, "w", |node| node["spec"]["providerID"] == "kubevirt://w")
+        .await?;
+    tenant.infra.delete(VMI, "w").await?;
+    let second = tenant.address_of("w", &first).await?;
+    nodes
+        .until(NODE, "w", |node| {
+            node["status"]["addresses"][0]["address"] == second
+        })
+        .await
+        .map(drop)
+}
+
+async fn the_operators_rules_choose_a_nodes_addresses() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    tenant.vm("w", json!({})).await?;
+    let mut interfaces = items(&tenant.infra.get(VMI, "w").await?["status"]["interfaces"]).to_vec();
+    interfaces.push(json!({ "name": "lan", "ipAddress": "192.0.2.100", "ipAddresses": ["192.0.2.100", "192.0.2.7", "203.0.113.7"] }));
+    steer::report(&tenant.infra, "w", json!({ "interfaces": interfaces })).await?;
+    let config = "instancesV2:\n  ignoredAddresses: [192.0.2.100/32]\n  addressRules:\n  \
+                  - {type: ExternalIP, cidr: 203.0.113.0/24}\n  - {type: InternalIP, network: lan}\n";
+    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm(config, "")?);
+    nodes.create(NODE, "w", uninitialised()).await?;
+    let node = nodes
+        .until(NODE, "w", |node| node["spec"]["providerID"].is_string())
+        .await?;
+    let expected = [
+        ("InternalIP", "192.0.2.7"),
+        ("ExternalIP", "203.0.113.7"),
+        ("Hostname", "w"),
+    ];
+    assert_eq!(
+        node["status"]["addresses"],
+        json!(expected.map(|(kind, address)| json!({ "type": kind, "address": address })))
+    );
     Ok(())
 }
 

@@ -212,6 +212,7 @@ async fn a_takeover_loses_no_request() -> Result<()> {
         .await?;
         caller.some_more().await
     };
+    let slices = infra.identities(&[SLICE]).await?;
     let changes = async {
         let shipped = tenant.use_go_role().await?;
         let mut ccm = tenant.ccm(
@@ -236,7 +237,9 @@ async fn a_takeover_loses_no_request() -> Result<()> {
         caller.until_routed(&worker.launcher, true).await
     };
     caller.during(changes).await?;
+    assert_eq!(infra.identities(&[SLICE]).await?, slices, "a slice was deleted");
     let after = infra.get(SERVICE, &mirror).await?;
+    assert!(mark(&after, "slice-deleted").is_null());
     assert_eq!(
         (uid(&after), &after["spec"], &after["status"]),
         (uid(&before), &before["spec"], &before["status"])

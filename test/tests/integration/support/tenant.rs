@@ -18,6 +18,8 @@ pub struct Tenant {
     /// Its namespace in the infra cluster.
     pub infra: Api,
     pub infra_kubeconfig: String,
+    /// The CCM's for the tenant, with the role of `config/tenant`.
+    pub kubeconfig: String,
 }
 
 impl Tenant {
@@ -43,7 +45,12 @@ impl Tenant {
             &unique("infra"),
             management.kubeconfig_of(&infra.namespace, "ccm").await?,
         )?;
+        plane.apply_kustomization("config/tenant", "kube-system").await?;
         Ok(Self {
+            kubeconfig: sandbox::write(
+                &unique("tenant"),
+                plane.kubeconfig_of("kube-system", "capkv-ccm").await?,
+            )?,
             api: plane.api.within("default"),
             plane,
             infra,
@@ -61,7 +68,7 @@ impl Tenant {
         let config = sandbox::write(&name, format!("kubeconfig: {}\n{config}", self.infra_kubeconfig))?;
         let arguments = format!(
             "--cluster-name=c --cloud-config={config} --kubeconfig={} --secure-port=0 {arguments}",
-            self.plane.kubeconfig
+            self.kubeconfig
         );
         Daemon::start(
             &name,
@@ -181,6 +188,23 @@ pub async fn expose(tenant: &Tenant, name: &str, patch: Value) -> Result<(Value,
     Ok((service, mirror))
 }
 
+/// The one EndpointSlice of a mirror, once it `holds`.
+pub async fn until_slice(tenant: &Tenant, mirror: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+    eventually(|| async {
+        let mut slices = tenant
+            .infra
+            .list(SLICE, &format!("kubernetes.io/service-name={mirror}"))
+            .await?;
+        ensure!(
+            matches!(&slices[..], [slice] if holds(slice)),
+            "the slices are {}",
+            json!(slices)
+        );
+        Ok(slices.remove(0))
+    })
+    .await
+}
+
 pub async fn until_backends(tenant: &Tenant, mirror: &str, addresses: &[&str], port: &Value) -> Result<()> {
     until_endpoints(&tenant.infra, mirror, addresses, port).await
 }
@@ -195,6 +219,7 @@ pub async fn until_endpoints(infra: &Api, service: &str, addresses: &[&str], por
             .filter(|slice| items(&slice["ports"]).iter().any(|entry| entry["port"] == *port));
         let mut found: Vec<_> = aimed
             .flat_map(|slice| items(&slice["endpoints"]))
+            .filter(|endpoint| endpoint["conditions"]["ready"] != false)
             .map(|endpoint| text(&endpoint["addresses"][0]))
             .collect();
         let mut wanted = addresses.to_vec();

@@ -10,18 +10,34 @@ use capkv_api::node::Node;
 use capkv_api::slice::EndpointSlice;
 
 use crate::infra::instance;
+use crate::infra::launcher::Launcher;
 
 const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
-/// The Nodes with a ready Pod of a Service. `None` if an endpoint names no Node, as then any may serve.
-pub fn hosting_nodes(slices: &[Arc<EndpointSlice>]) -> Option<BTreeSet<&str>> {
-    let endpoints = slices.iter().flat_map(|slice| slice.endpoints.iter());
-    endpoints
-        .filter(|endpoint| endpoint.conditions.ready != Some(false))
-        .map(|endpoint| endpoint.node_name.as_deref())
-        .collect()
+/// The Nodes that have a Service's Pods.
+#[derive(Default)]
+pub struct Hosting<'a> {
+    ready: BTreeSet<&'a str>,
+    /// With a Pod that is going, and still serves.
+    terminating: BTreeSet<&'a str>,
+}
+
+impl<'a> Hosting<'a> {
+    /// `None` if a ready endpoint names no Node, as then any may serve.
+    pub fn of(slices: &'a [Arc<EndpointSlice>]) -> Option<Self> {
+        let mut hosting = Self::default();
+        for endpoint in slices.iter().flat_map(|slice| &slice.endpoints) {
+            let node = endpoint.node_name.as_deref();
+            if endpoint.is_ready() {
+                hosting.ready.insert(node?);
+            } else if endpoint.conditions.serving == Some(true) {
+                hosting.terminating.extend(node);
+            }
+        }
+        Some(hosting)
+    }
 }
 
 /// What is special about VMs in other infra clusters than the mirrors'.
@@ -37,114 +53,172 @@ pub fn unseen_vms(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> 
     let serving = nodes
         .iter()
         .filter(|node| node.is_ready() && !node.has_taint(AUTOSCALER_TAINT));
-    let unmatched = serving.filter(|node| instance::find(node, vmis).is_err());
-    unmatched
-        .filter_map(|node| Some(instance::stated_name(node).ok()?.unwrap_or(node.name()).into()))
-        .collect()
+    let unmatched = serving.filter(|node| instance::find_for_traffic(node, vmis).is_none());
+    unmatched.map(|node| instance::likely_name(node).into()).collect()
 }
 
 /// The VMs that could take traffic. It is the same for every Service, so it is worked out once.
 #[derive(Debug, Default, PartialEq)]
 pub struct Candidates(Vec<Candidate>);
 
-#[derive(Debug, PartialEq)]
-struct Candidate {
+#[derive(Debug, Default, PartialEq)]
+pub struct Candidate {
+    pub vmi: Arc<VirtualMachineInstance>,
+    pub launcher: Option<Arc<Launcher>>,
     node: Option<String>,
-    vmi: Arc<VirtualMachineInstance>,
     is_booting: bool,
-    /// A cordon comes before a shutdown, so traffic leaves in good time.
+    /// A control-plane VM, while no Node can say what it is for.
     is_last_resort: bool,
+    /// A cordon comes before a shutdown, so traffic leaves in good time.
+    is_cordoned: bool,
+    /// Its Node is about to be removed.
+    is_leaving: bool,
+}
+
+/// The backends of one Service.
+#[derive(Default)]
+pub struct Selection<'a> {
+    pub ready: Vec<&'a Candidate>,
+    /// They keep their open connections.
+    pub terminating: Vec<&'a Candidate>,
 }
 
 impl Candidates {
     pub fn of(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> Self {
-        let running = |node: &Node| instance::find(node, vmis).ok().filter(|vmi| vmi.is_running());
-
+        let is_identified = |node: &Node| {
+            matches!(instance::stated_name(node), Ok(Some(_)))
+                || instance::find_for_traffic(node, vmis).is_some()
+        };
         // More likely the control plane has lost sight of its Nodes than that all have failed.
-        if nodes.iter().all(|node| !node.is_ready()) {
-            let node_of: BTreeMap<_, _> = nodes
-                .iter()
-                .filter_map(|node| Some((running(node)?.name(), node.name())))
-                .collect();
-            let candidate = |vmi: &Arc<VirtualMachineInstance>| Candidate {
-                node: node_of.get(vmi.name()).map(|name| (*name).into()),
-                vmi: vmi.clone(),
-                is_booting: false,
-                is_last_resort: vmi.label(label::ROLE) == Some(role::CONTROL_PLANE),
-            };
-            return Self(
-                vmis.iter()
-                    .filter(|vmi| vmi.is_running())
-                    .map(candidate)
-                    .collect(),
-            );
+        if !nodes.iter().any(|node| node.is_ready() && is_identified(node)) {
+            return Self::all_running(nodes, vmis);
         }
-
         let candidate = |node: &Arc<Node>| {
-            let vmi = running(node).filter(|_| node.is_ready())?;
-            (!node.is_deleting() && !node.has_taint(AUTOSCALER_TAINT)).then(|| Candidate {
+            let vmi =
+                instance::find_for_traffic(node, vmis).filter(|vmi| vmi.is_running() && node.is_ready())?;
+            Some(Candidate {
                 node: Some(node.name().into()),
                 vmi: vmi.clone(),
                 is_booting: node.is_ready_only_from_before(vmi.metadata.creation_timestamp.as_ref()),
-                is_last_resort: node.spec.unschedulable,
+                is_cordoned: node.spec.unschedulable,
+                is_leaving: node.is_deleting() || node.has_taint(AUTOSCALER_TAINT),
+                ..Candidate::default()
             })
         };
-        let included: Vec<_> = nodes
-            .iter()
-            .filter(|node| !is_excluded(node))
-            .filter_map(candidate)
-            .collect();
+        let (excluded, included): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| is_excluded(node));
+        let mut candidates: Vec<_> = included.into_iter().filter_map(candidate).collect();
         // kubeadm gives control-plane Nodes the exclusion label, which would leave a cluster with no working worker nothing.
-        Self(if included.is_empty() {
-            nodes
-                .iter()
-                .filter(|node| node.label(CONTROL_PLANE_LABEL).is_some())
-                .filter_map(candidate)
-                .collect()
-        } else {
-            included
-        })
+        if !candidates
+            .iter()
+            .any(|candidate| candidate.vmi.is_ready() && !candidate.is_leaving)
+        {
+            let control_plane = excluded
+                .into_iter()
+                .filter(|node| node.label(CONTROL_PLANE_LABEL).is_some());
+            candidates.extend(control_plane.filter_map(candidate).map(|candidate| Candidate {
+                is_last_resort: true,
+                ..candidate
+            }));
+        }
+        Self(candidates)
+    }
+
+    fn all_running(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> Self {
+        let node_of: BTreeMap<_, _> = nodes
+            .iter()
+            .filter_map(|node| Some((instance::find_for_traffic(node, vmis)?.name(), node.name())))
+            .collect();
+        let candidate = |vmi: &Arc<VirtualMachineInstance>| Candidate {
+            node: node_of.get(vmi.name()).map(|name| (*name).into()),
+            vmi: vmi.clone(),
+            is_last_resort: vmi.label(label::ROLE) == Some(role::CONTROL_PLANE),
+            ..Candidate::default()
+        };
+        Self(
+            vmis.iter()
+                .filter(|vmi| vmi.is_running())
+                .map(candidate)
+                .collect(),
+        )
+    }
+
+    pub fn with_launchers(mut self, find: impl Fn(&VirtualMachineInstance) -> Option<Arc<Launcher>>) -> Self {
+        for candidate in &mut self.0 {
+            candidate.launcher = find(&candidate.vmi);
+        }
+        self
     }
 
     /// A VM whose guest agent has gone quiet keeps the addresses that it had on this host.
     pub fn remembering(mut self, previous: &Self) -> Self {
-        let is_silent = |candidate: &&mut Candidate| {
-            candidate
-                .vmi
-                .status
-                .iter()
-                .flat_map(|status| &status.interfaces)
-                .all(|interface| interface.ip_address.is_empty() && interface.ip_addresses.is_empty())
-        };
-        for candidate in self.0.iter_mut().filter(is_silent) {
+        for candidate in self
+            .0
+            .iter_mut()
+            .filter(|candidate| !reports_an_address(&candidate.vmi))
+        {
             let is_same = |old: &&Candidate| {
                 (old.vmi.unique_id(), old.vmi.host()) == (candidate.vmi.unique_id(), candidate.vmi.host())
             };
-            if let Some(old) = previous.0.iter().find(is_same) {
-                candidate.vmi = old.vmi.clone();
+            if let Some(old) = previous
+                .0
+                .iter()
+                .find(is_same)
+                .and_then(|old| old.vmi.status.as_ref())
+                && let Some(status) = &mut Arc::make_mut(&mut candidate.vmi).status
+            {
+                status.interfaces.clone_from(&old.interfaces);
             }
         }
         self
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Candidate> {
+        self.0.iter()
+    }
+
     /// `hosting` makes the choice for `externalTrafficPolicy: Local`, where a Node's own Pods need it.
-    pub fn select(&self, hosting: Option<&BTreeSet<&str>>) -> Vec<&VirtualMachineInstance> {
-        let hosts_pod = |candidate: &&Candidate| {
+    pub fn select(&self, hosting: Option<&Hosting>) -> Selection<'_> {
+        let knows_no_node = self.iter().all(|candidate| candidate.node.is_none());
+        let has_ready_pod = |candidate: &Candidate| {
             hosting.is_none_or(|hosting| {
-                candidate
-                    .node
-                    .as_deref()
-                    .is_some_and(|node| hosting.contains(node))
+                candidate.is_among(&hosting.ready) || (knows_no_node && !hosting.ready.is_empty())
             })
         };
-        let booted = prefer(self.0.iter().filter(hosts_pod).collect(), |candidate| {
-            !candidate.is_booting
-        });
-        prefer(booted, |candidate| hosting.is_some() || !candidate.is_last_resort)
-            .into_iter()
-            .map(|candidate| candidate.vmi.as_ref())
-            .collect()
+        let able = self
+            .iter()
+            .filter(|candidate| has_ready_pod(candidate) && !candidate.is_leaving);
+        let mut ready = prefer_ready(able.collect());
+        ready = prefer(ready, |candidate| !candidate.is_booting);
+        if hosting.is_none() {
+            ready = prefer(ready, |candidate| !candidate.is_last_resort);
+            ready = prefer(ready, |candidate| !candidate.is_cordoned);
+        }
+        let is_terminating = |candidate: &&Candidate| {
+            let is_going = (has_ready_pod(candidate) && (candidate.is_cordoned || candidate.is_leaving))
+                || hosting.is_some_and(|hosting| candidate.is_among(&hosting.terminating));
+            is_going && candidate.vmi.is_ready() && !candidate.is_booting && !ready.contains(candidate)
+        };
+        Selection {
+            terminating: self.iter().filter(is_terminating).collect(),
+            ready,
+        }
     }
+}
+
+impl Candidate {
+    fn is_among(&self, nodes: &BTreeSet<&str>) -> bool {
+        self.node.as_deref().is_some_and(|node| nodes.contains(node))
+    }
+}
+
+fn reports_an_address(vmi: &VirtualMachineInstance) -> bool {
+    let mut interfaces = vmi.status.iter().flat_map(|status| &status.interfaces);
+    interfaces.any(|interface| !interface.ip_address.is_empty() || !interface.ip_addresses.is_empty())
+}
+
+/// A VM that is paused, or fails its probe, serves only if no other can.
+pub fn prefer_ready(candidates: Vec<&Candidate>) -> Vec<&Candidate> {
+    prefer(candidates, |candidate| candidate.vmi.is_ready())
 }
 
 /// The preferred items or, if there are none, all.
@@ -166,7 +240,7 @@ mod tests {
 
     use super::*;
 
-    /// Each node is named for its traits, and the names are in order.
+    /// Each node is named for its traits, and the names are in order. A terminating Pod or backend is marked with `~`.
     fn selected(names: &[&str], hosting: Option<&[&str]>) -> Vec<String> {
         let (mut nodes, mut vmis) = (Vec::new(), Vec::new());
         for name in names {
@@ -180,9 +254,14 @@ mod tests {
                 .contains("doomed")
                 .then(|| json!([{ "key": AUTOSCALER_TAINT, "effect": "NoSchedule" }]));
             let ready = if name.contains("sick") { "Unknown" } else { "True" };
+            let id = if name.contains("k3s") {
+                format!("k3s://{name}")
+            } else {
+                String::new()
+            };
             nodes.push(json!({
-                "metadata": { "name": name, "labels": labels },
-                "spec": { "unschedulable": name.contains("cordoned"), "taints": taints },
+                "metadata": { "name": name.replace("renamed", "other"), "labels": labels },
+                "spec": { "unschedulable": name.contains("cordoned"), "taints": taints, "providerID": id },
                 "status": { "conditions": [{ "type": "Ready", "status": ready, "lastHeartbeatTime": "2026-01-02T00:00:00Z" }] },
             }));
             let role = if name.contains("cp") {
@@ -197,7 +276,10 @@ mod tests {
             };
             vmis.push(json!({
                 "metadata": { "name": name, "labels": { label::ROLE: role }, "creationTimestamp": started },
-                "status": { "phase": if name.contains("stopped") { "Succeeded" } else { "Running" } },
+                "status": {
+                    "phase": if name.contains("stopped") { "Succeeded" } else { "Running" },
+                    "conditions": [{ "type": "Ready", "status": if name.contains("paused") { "False" } else { "True" } }],
+                },
             }));
         }
         let nodes: Vec<_> = nodes
@@ -208,11 +290,23 @@ mod tests {
             .into_iter()
             .map(|vmi| Arc::new(serde_json::from_value(vmi).unwrap()))
             .collect();
-        let hosting = hosting.map(|names| names.iter().copied().collect());
-        Candidates::of(&nodes, &vmis)
-            .select(hosting.as_ref())
-            .into_iter()
-            .map(|vmi| vmi.name().to_owned())
+        let hosting = hosting.map(|names| Hosting {
+            ready: names
+                .iter()
+                .copied()
+                .filter(|name| !name.starts_with('~'))
+                .collect(),
+            terminating: names.iter().filter_map(|name| name.strip_prefix('~')).collect(),
+        });
+        let candidates = Candidates::of(&nodes, &vmis);
+        let Selection { ready, terminating } = candidates.select(hosting.as_ref());
+        let terminating = terminating
+            .iter()
+            .map(|candidate| format!("~{}", candidate.vmi.name()));
+        ready
+            .iter()
+            .map(|candidate| candidate.vmi.name().to_owned())
+            .chain(terminating)
             .collect()
     }
 
@@ -224,17 +318,27 @@ mod tests {
             "doomed",
             "excluded",
             "fine",
+            "k3s",
+            "paused",
             "rebooting",
             "sick",
             "stopped",
         ];
-        assert_eq!(selected(&all, None), ["fine"]);
+        assert_eq!(selected(&all, None), ["fine", "k3s", "~cordoned", "~doomed"]);
     }
 
     #[test]
     fn a_service_is_not_left_without_backends_needlessly() {
         assert_eq!(selected(&["cp"], None), ["cp"]);
-        assert_eq!(selected(&["cp", "doomed", "excluded", "sick"], None), ["cp"]);
+        assert_eq!(
+            selected(&["cp", "doomed", "excluded", "sick"], None),
+            ["cp", "~doomed"]
+        );
+        assert_eq!(selected(&["cp", "paused"], None), ["cp"]);
+        assert_eq!(selected(&["cordoned", "paused"], None), ["cordoned"]);
+        assert_eq!(selected(&["paused"], None), ["paused"]);
+        assert_eq!(selected(&["renamed"], None), ["renamed"]);
+        assert_eq!(selected(&["renamed"], Some(&["other"])), ["renamed"]);
         assert_eq!(selected(&["cordoned", "cp"], None), ["cordoned"]);
         assert_eq!(selected(&["cp-sick", "sick", "sick-stopped"], None), ["sick"]);
     }
@@ -247,5 +351,7 @@ mod tests {
         );
         assert_eq!(selected(&["a", "rebooting"], Some(&["a", "rebooting"])), ["a"]);
         assert_eq!(selected(&["a"], Some(&[])), [""; 0]);
+        assert_eq!(selected(&["a", "b", "c"], Some(&["a", "~a", "~b"])), ["a", "~b"]);
+        assert_eq!(selected(&["a", "paused"], Some(&["~a", "~paused"])), ["~a"]);
     }
 }

@@ -6,8 +6,10 @@ use capkv_runtime::controller::pass::Pass;
 
 use super::candidates::{Candidates, RemoteVms, unseen_vms};
 use crate::controllers::load_balancer::state::State;
+use crate::infra::instance;
 
-pub fn refresh_candidates(state: &State<'_>, pass: &Pass) {
+/// Returns false, and changes nothing, while a cache that it needs is being filled.
+pub fn refresh_candidates(state: &State<'_>, pass: &Pass) -> bool {
     let nodes = state.context.nodes.all(pass);
     let mut proven = state.proven_domains.lock();
     let mut remote = RemoteVms::default();
@@ -26,6 +28,18 @@ pub fn refresh_candidates(state: &State<'_>, pass: &Pass) {
         }
         vmis.push(vmi);
     }
+    // The Go CCM's own slices reach VMs by name alone. A selector does not.
+    if state.policy.config.load_balancer.enable_eps_controller {
+        let unmatched = nodes
+            .iter()
+            .filter(|node| instance::find_for_traffic(node, &vmis).is_none());
+        let found: Result<Vec<_>, _> = unmatched
+            .map(|node| state.context.home().unlabelled(pass, instance::likely_name(node)))
+            .collect();
+        let Ok(found) = found else { return false };
+        vmis.extend(found.into_iter().flatten());
+        vmis.sort_by(|first, second| first.name().cmp(second.name()));
+    }
     // The Nodes whose VM may run where it cannot be seen.
     let mut doubtful = nodes.clone();
     if !state.context.has_unseen_domain(pass) {
@@ -37,7 +51,7 @@ pub fn refresh_candidates(state: &State<'_>, pass: &Pass) {
     remote.unseen = unseen_vms(&doubtful, &vmis);
     state.remote_vms.set(remote);
     let previous = state.candidates.get(&Pass::unwatched());
-    state
-        .candidates
-        .set(Candidates::of(&nodes, &vmis).remembering(&previous));
+    let candidates = Candidates::of(&nodes, &vmis).with_launchers(|vmi| state.launchers.of(pass, vmi));
+    state.candidates.set(candidates.remembering(&previous));
+    true
 }

@@ -40,9 +40,17 @@ struct World {
     may_drop_selectors: bool,
     has_our_slice: bool,
     has_backend: bool,
+    needs_selector: bool,
+    /// 1 once the mirror has the label against mirroring, and 2 once its Endpoints have.
+    stage_of_takeover: u8,
+    has_lost_slice: bool,
 }
 
 impl World {
+    fn wants_selector(&self) -> bool {
+        self.needs_selector || (self.has_selector && !self.may_drop_selectors)
+    }
+
     fn facts(&self) -> Facts {
         let status = json!({ "loadBalancer": { "ingress": [{ "ip": "192.0.2.1" }] } });
         let service = json!({
@@ -58,6 +66,9 @@ impl World {
             if let Some(stamp) = stamp {
                 labels[label::TENANT_UID] = json!(stamp);
             }
+            if self.stage_of_takeover > 0 {
+                labels[label::SKIP_MIRROR] = json!("true");
+            }
             let spec =
                 json!({ "ipFamilies": ["IPv4"], "selector": self.has_selector.then(|| json!({ "a": "b" })) });
             parse(json!({ "metadata": { "name": "m", "labels": labels }, "spec": spec, "status": status }))
@@ -70,12 +81,14 @@ impl World {
         };
         let slices = [
             self.has_our_slice.then(|| slice("capkv-ccm")),
-            self.has_selector.then(|| slice("kubernetes")),
+            self.has_selector
+                .then(|| slice("endpointslice-controller.k8s.io")),
         ];
         let vmi = json!({ "status": { "phase": "Running", "interfaces": [{ "name": "n", "ipAddress": "10.0.0.1" }] } });
         let routing = routing::Facts {
             slices: slices.into_iter().flatten().collect(),
             may_drop_selectors: self.may_drop_selectors,
+            has_mirrored_endpoints: self.stage_of_takeover < 2,
             candidates: Arc::new(Candidates::of(
                 &[],
                 &Vec::from_iter(self.has_backend.then(|| parse(vmi))),
@@ -86,6 +99,8 @@ impl World {
             service: parse(service),
             mirror_name: "m".into(),
             mirror,
+            wants_selector: self.wants_selector(),
+            touch_in: self.has_lost_slice.then_some(Duration::ZERO),
             is_at_limit: self.at_limit,
             is_creation_pending: self.pending,
             routing: Some(routing),
@@ -174,11 +189,18 @@ fn no_state_destroys_or_leaks_a_mirror_or_leaves_it_without_backends() {
     let worlds = (
         any::<[bool; 5]>(),
         [weighted(0.7); 2],
-        [weighted(0.2); 3],
+        [weighted(0.2); 5],
+        0..3_u8,
         proptest::option::of(select(&MIRRORS[..])),
     );
     let worlds = worlds.prop_map(
-        |(even, [is_load_balancer, finalizer], [deleting, at_limit, pending], mirror)| {
+        |(
+            even,
+            [is_load_balancer, finalizer],
+            [deleting, at_limit, pending, needs_selector, has_lost_slice],
+            stage_of_takeover,
+            mirror,
+        )| {
             let [
                 has_address,
                 has_selector,
@@ -198,6 +220,9 @@ fn no_state_destroys_or_leaks_a_mirror_or_leaves_it_without_backends() {
                 may_drop_selectors,
                 has_our_slice,
                 has_backend,
+                needs_selector,
+                stage_of_takeover,
+                has_lost_slice,
             }
         },
     );
@@ -210,7 +235,7 @@ fn no_state_destroys_or_leaks_a_mirror_or_leaves_it_without_backends() {
         let is_served = is_wanted && is_ours && world.finalizer;
         let mut done = Vec::new();
         for action in decide(&facts, &policy).actions.iter() {
-            let has_our_backends = done.contains(&"CreateSlice") || done.contains(&"UpdateSlice");
+            let may_take_over = is_served && !world.wants_selector() && world.has_backend;
             let is_right = match action {
                 Action::AddFinalizer => is_wanted,
                 Action::CreateMirror(_) => {
@@ -218,19 +243,29 @@ fn no_state_destroys_or_leaks_a_mirror_or_leaves_it_without_backends() {
                     is_wanted && is_guarded && world.mirror.is_none() && !world.at_limit && !world.has_address
                 }
                 Action::UpdateMirror(..) | Action::PublishAddress(_) => is_served,
-                Action::CreateSlice(_) | Action::UpdateSlice(..) => is_served && world.has_backend,
-                Action::DeleteSlice(slice) if slice.name() == "capkv-ccm" => {
-                    is_served && (!world.has_backend || (world.has_selector && !world.may_drop_selectors))
+                Action::TouchMirror(_) => is_served && world.has_lost_slice,
+                Action::CreateSlice(_) => may_take_over && !world.has_selector,
+                Action::UpdateSlice(_, new) => {
+                    let is_ours_alone = !world.has_selector || done.contains(&"DropSelector");
+                    is_served && is_ours_alone && new.endpoints.is_empty() != world.has_backend
                 }
-                Action::DropSelector(_) => is_served && world.may_drop_selectors && has_our_backends,
-                Action::DeleteSlice(_) | Action::DeleteEndpoints(_) => done.contains(&"DropSelector"),
+                // Only ever one of two.
+                Action::DeleteSlice(_) => is_served && world.has_our_slice && world.has_selector,
+                Action::HandOverSlice(_) => is_served && world.needs_selector && !world.has_selector,
+                Action::StopMirroringEndpoints(_) => may_take_over && world.has_selector,
+                Action::DropSelector(_) => may_take_over && world.stage_of_takeover == 2,
+                Action::DeleteEndpoints(_) => done.contains(&"DropSelector"),
                 Action::DeleteMirror(_) => !is_wanted && is_ours && is_live && !world.pending,
-                Action::ClearAddress => !is_ours && is_live,
+                Action::ClearAddress(_) => !is_ours && is_live,
                 Action::RemoveFinalizer => !is_wanted && !is_ours && is_live && !world.pending,
             };
             prop_assert!(is_right, "{action:?}");
             done.push(action.into());
         }
+        prop_assert!(
+            !done.contains(&"DropSelector") || done.contains(&"UpdateSlice"),
+            "{done:?}"
+        );
         kinds.borrow_mut().extend(done);
         Ok(())
     };
