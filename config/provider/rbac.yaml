@@ -44,6 +44,10 @@ rules:
 - apiGroups: [cluster.x-k8s.io]
   resources: [machinedrainrules]
   verbs: [list, watch]
+# Optional: tells which port the API servers listen on, if the Cluster asks for an unusual one.
+- apiGroups: [controlplane.cluster.x-k8s.io]
+  resources: [kubeadmcontrolplanes]
+  verbs: [get]
 - apiGroups: [kubevirt.io]
   resources: [virtualmachines]
   verbs: [get, list, watch, create, delete]
@@ -87,7 +91,7 @@ rules:
 - apiGroups: [authorization.k8s.io]
   resources: [subjectaccessreviews]
   verbs: [create]
-# Its UID tells this cluster from the one that objects were moved from.
+# Optional: its UID tells this cluster from the one that objects were moved from.
 - apiGroups: [""]
   resources: [namespaces]
   resourceNames: [kube-system]

@@ -22,6 +22,8 @@ spec:
     objectSelectors:
     - matchLabels: {capk.cluster.x-k8s.io/destination: edge-1}
     wantSingletonReportedState: true
+    # KubeVirt adds to a VM's spec where it runs, and a second delivery would take that away.
+    createOnly: true
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -19,6 +19,7 @@ use capkv_api::workload::{Namespace, Pod};
 use capkv_runtime::client::{self, Client, Key, selector};
 use capkv_runtime::controller::cache::{Cache, Watch};
 use capkv_runtime::controller::pass::{Pass, Shared};
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::{Event, Service};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -38,6 +39,7 @@ type Scope = Option<String>;
 pub struct Connection {
     pub client: Client,
     uid: OnceCell<Option<String>>,
+    account: OnceCell<Option<String>>,
     silent_since: Mutex<Option<Instant>>,
     watches: Watches,
 }
@@ -65,6 +67,7 @@ impl Connection {
         Arc::new(Self {
             client,
             uid: OnceCell::new(),
+            account: OnceCell::new(),
             silent_since: Mutex::default(),
             watches: Watches::default(),
         })
@@ -89,6 +92,15 @@ impl Connection {
             other => other.map(Some),
         };
         Ok(self.uid.get_or_try_init(read).await?.as_deref())
+    }
+
+    /// The UID of the credentials' account, which any may ask for. A client certificate has none.
+    pub async fn account_uid(&self) -> client::Result<Option<&str>> {
+        let read = async || {
+            let review: SelfSubjectReview = self.client.create("", &SelfSubjectReview::default()).await?;
+            client::Result::Ok(review.status.and_then(|status| status.user_info?.uid))
+        };
+        Ok(self.account.get_or_try_init(read).await?.as_deref())
     }
 
     /// Grouped by the Secret that holds their user data.

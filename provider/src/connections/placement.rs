@@ -12,7 +12,7 @@ use crate::status::{Blocked, Reason, Verdict};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
-    /// The infra cluster's `kube-system` UID or, if its credentials cannot read that, its URL.
+    /// The infra cluster's `kube-system` UID or, if its credentials cannot read that, its URL or the provider's account.
     pub cluster: String,
     pub namespace: String,
     pub secret: Option<Key>,

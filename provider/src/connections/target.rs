@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use capkv_api::names::KNOWN_BY_ACCOUNT;
 use capkv_runtime::client::{Error, Key, Kind};
 use capkv_runtime::controller::cache::{Cache, Health};
 use capkv_runtime::controller::pass::Pass;
@@ -41,17 +42,25 @@ impl InfraTarget {
     /// Call this only after [`require_synced`], so that a dead cluster does not hold up a worker.
     pub async fn placement(&self) -> Result<Placement, Blocked> {
         let uid = self.connection.uid().await.map_err(infra_unreachable)?;
+        let client = &self.connection.client;
         let cluster = match (uid, &self.secret) {
-            (Some(uid), _) => uid,
-            (None, Some(_)) => self.connection.client.server(),
+            (Some(uid), _) => uid.into(),
+            (None, Some(_)) => client.server().into(),
             // Seen from a Pod, every cluster has the same URL.
             (None, None) => {
-                let error = Error::other("the provider's role may not get namespace kube-system");
-                return Err(infra_unreachable(error));
+                client.warn_of_missing(
+                    "get namespaces",
+                    "this cluster is known by the provider's account in it",
+                );
+                let account = self.connection.account_uid().await.map_err(infra_unreachable)?;
+                account.map_or_else(
+                    || client.server().into(),
+                    |uid| format!("{KNOWN_BY_ACCOUNT}{uid}"),
+                )
             }
         };
         Ok(Placement {
-            cluster: cluster.to_owned(),
+            cluster,
             namespace: self.namespace.clone(),
             secret: self.secret.clone(),
             refusal: self.refusal.clone(),

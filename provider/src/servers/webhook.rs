@@ -108,14 +108,29 @@ fn answer(Review { api_version, request }: &Review) -> Value {
         .object
         .as_ref()
         .and_then(|object| object.metadata.annotations.as_ref()?.topology_dry_run.as_ref());
-    let allowed =
-        request.operation != "UPDATE" || (request.dry_run == Some(true) && mark.is_some()) || old == new;
+    let allowed = request.operation != "UPDATE"
+        || (request.dry_run == Some(true) && mark.is_some())
+        || is_same(old, new);
     let mut response = json!({ "uid": request.uid, "allowed": allowed });
     if !allowed {
         let message = "spec.template.spec is immutable; make a new KubevirtMachineTemplate and refer to that";
         response["status"] = json!({ "code": 403, "reason": "Forbidden", "message": message });
     }
     json!({ "apiVersion": api_version, "kind": "AdmissionReview", "response": response })
+}
+
+/// `kubectl apply` stores the null of an empty `labels:` when it creates, and removes it the next time.
+fn is_same(old: Option<&str>, new: Option<&str>) -> bool {
+    const NULLS: [&str; 3] = [r#""annotations":null"#, r#""labels":null"#, r#""namespace":null"#];
+    let without_nulls = |text: &str| {
+        let remove = |text: String, null: &&str| {
+            text.replace(&format!("{null},"), "")
+                .replace(&format!(",{null}"), "")
+                .replace(null, "")
+        };
+        NULLS.iter().fold(text.to_owned(), remove)
+    };
+    old == new || old.map(without_nulls) == new.map(without_nulls)
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::kubevirt::DataVolume;
-use capkv_api::meta::Meta;
+use capkv_api::meta::{Initialization, Meta};
 use capkv_api::names::{annotation, label};
 use capkv_runtime::client::{Changes, Client, Error, Key, Kind, Patch};
 use capkv_runtime::controller::actions::Outcome;
@@ -25,6 +25,11 @@ struct SelectorChanges {
     selector: Changes,
 }
 
+#[derive(Serialize)]
+struct OnlyInitialization {
+    initialization: Initialization,
+}
+
 pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
     let Scope { context, pass, .. } = *scope;
     let object = scope.object();
@@ -37,6 +42,22 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
     match action {
         Action::AddFinalizer(patch) | Action::RecordPlacement(patch) => {
             return patch_cluster(scope, object, patch).await;
+        }
+        Action::MarkProvisioned => {
+            let status = OnlyInitialization {
+                initialization: Initialization {
+                    provisioned: Some(true),
+                },
+            };
+            let marked = context
+                .kubevirt_clusters
+                .merge_status(pass, object, &status)
+                .await?;
+            // A platform's own CRD may lack the field, and then Cluster API does not read it either.
+            if marked.status != object.status {
+                tracing::info!("marked the cluster as provisioned, since its manager calls it ready");
+                return Ok(Outcome::Changed);
+            }
         }
         Action::CreateService(service) => return create_service(scope, service).await,
         Action::UpdateService(service, patch) => {

@@ -19,6 +19,8 @@ pub enum Action<'a> {
     AddFinalizer(Patch),
     /// Adds the finalizer, and notes where the Service and the mirrors are or will be.
     RecordPlacement(Patch),
+    /// For a managed cluster whose manager has said that it is ready in the field of the older contract only.
+    MarkProvisioned,
     CreateService(Box<Service>),
     /// Applies an edit of the Service's template.
     UpdateService(&'a Service, Box<Patch<SpecChanges>>),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capkv_api::cluster::KubevirtCluster;
+use capkv_api::cluster::{KubevirtCluster, KubevirtClusterStatus};
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, finalizer};
 use capkv_runtime::client::{Error, Patch};
@@ -23,6 +23,8 @@ use crate::status::{Blocked, Verdict};
 pub struct Facts {
     /// A creation that got no clear answer may still land.
     pub is_creation_pending: bool,
+    /// The one that the API servers listen on, if it may not be the usual one.
+    pub api_server_port: Option<Result<i32, Blocked>>,
     pub backends: Option<Result<backends::Facts, Error>>,
     pub leftovers: Option<Result<cleanup::Leftovers, Error>>,
 }
@@ -54,6 +56,9 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
     let object = seen.object.as_ref();
     let mut plan = Plan::default();
     let stage = lifecycle::stage(seen);
+    if stage != Stage::Paused && lacks_provisioned_mark(object) {
+        plan.actions.add_each([Action::MarkProvisioned]);
+    }
     match &stage {
         Stage::Ignored => {}
         Stage::Paused => plan.is_paused = true,
@@ -61,14 +66,13 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
         Stage::Steady(verdict) => plan.findings.service = Some(verdict.clone()),
         Stage::NeedsFinalizer => plan.actions.add_each([add_finalizer(object)]),
         Stage::Unrecorded(placement) => plan.actions.add_each([record_placement(object, placement)]),
-        Stage::Creating(cluster) => {
-            let service = template::build(
-                object,
-                cluster.name(),
-                cluster.spec.cluster_network.api_server_port,
-            );
-            plan.actions.add_each([Action::CreateService(Box::new(service))]);
-        }
+        Stage::Creating(cluster) => match &facts.api_server_port {
+            Some(Err(blocked)) => plan.block(blocked),
+            port => {
+                let service = template::build(object, cluster.name(), port.clone().and_then(Result::ok));
+                plan.actions.add_each([Action::CreateService(Box::new(service))]);
+            }
+        },
         Stage::Serving(placement, service) => serve(object, placement, service, facts, &mut plan),
         Stage::DeletingService(..) | Stage::Releasing(Some(_)) if facts.is_creation_pending => {
             plan.findings.service = Some(Verdict::postponed());
@@ -87,6 +91,19 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
     plan
 }
 
+/// Kamaji and HyperShift write only `status.ready`, which Cluster API does not read under our contract.
+fn lacks_provisioned_mark(object: &KubevirtCluster) -> bool {
+    let is_unmarked = |status: &KubevirtClusterStatus| {
+        status.ready
+            && status
+                .initialization
+                .as_ref()
+                .and_then(|progress| progress.provisioned)
+                != Some(true)
+    };
+    is_managed(object) && !object.is_deleting() && object.status.as_ref().is_some_and(is_unmarked)
+}
+
 fn add_finalizer<'a>(object: &KubevirtCluster) -> Action<'a> {
     let is_new = object.annotation(annotation::INFRA_CLUSTER).is_none();
     let patch = Patch::new().add_finalizer(object, finalizer::CLUSTER);
@@ -96,7 +113,7 @@ fn add_finalizer<'a>(object: &KubevirtCluster) -> Action<'a> {
 fn record_placement<'a>(object: &KubevirtCluster, placement: &Placement) -> Action<'a> {
     let mut patch = placement.record(object, finalizer_of(object));
     // A move or a restore gives the object a new creation time, and the first tells which volumes may be its own.
-    if !is_managed(object) && object.annotation(annotation::CREATED).is_none() {
+    if object.annotation(annotation::CREATED).is_none() {
         let created = object
             .metadata
             .creation_timestamp

@@ -27,8 +27,8 @@ pub struct Infra {
     pub service: Option<Arc<Service>>,
     /// Whether the VMs that an unstamped Service selects are this cluster's. `None` if there are none.
     pub selects_our_vms: Option<bool>,
-    /// Read only for a managed cluster.
-    pub has_mirrors: bool,
+    /// It has mirrors, a CCM or a policy for volumes. Read only for a managed cluster.
+    pub needs_cleanup: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -49,7 +49,7 @@ pub enum Stage<'a> {
 }
 
 /// Whether something else manages the cluster, as every hosted control plane does. Then its spec and status are not
-/// ours. It gets a finalizer once its tenant has a mirror, since nothing else would delete that.
+/// ours. It gets a finalizer once it has something that nothing else would delete.
 pub fn is_managed(object: &KubevirtCluster) -> bool {
     // The finalizer may outlast the annotation.
     object.annotation(annotation::MANAGED_BY).is_some()
@@ -135,7 +135,7 @@ fn when_managed<'a>(seen: &ClusterFacts, infra: &'a Infra) -> Stage<'a> {
     if object.is_deleting() {
         return Stage::Releasing(Some(placement));
     }
-    if seen.cluster.is_none() || !(infra.has_mirrors || object.has_finalizer(finalizer::MIRRORS)) {
+    if seen.cluster.is_none() || !(infra.needs_cleanup || object.has_finalizer(finalizer::MIRRORS)) {
         return Stage::Ignored;
     }
     if !placement.is_recorded_with_finalizer(object, finalizer::MIRRORS) || !is_original(object) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::{annotation, label};
+use capkv_api::names::{annotation, finalizer, label};
 use capkv_runtime::client::{self, Key, selector};
 use capkv_runtime::controller::cache::{Cache, Health};
 use capkv_runtime::controller::pass::Pass;
@@ -17,8 +17,8 @@ use super::cleanup;
 use super::decide::Facts;
 use super::lifecycle::{self, ClusterFacts, Infra, Stage, is_managed};
 use super::scope::{InfraClients, Scope, State};
-use super::service::backends;
 use super::service::template::{self, Ownership};
+use super::service::{backends, ports};
 use crate::connections::target::{Source, infra_unreachable, require_synced};
 use crate::context::Context;
 use crate::status::Blocked;
@@ -49,6 +49,9 @@ pub async fn observe<'a>(
         ..Facts::default()
     };
     let stage = lifecycle::stage(&scope.seen);
+    if let Stage::Creating(cluster) = stage {
+        facts.api_server_port = ports::api_server_port(context.client, cluster).await;
+    }
     if let Stage::Serving(_, service) = stage {
         facts.backends = observe_backends(&scope, service).await.transpose();
     }
@@ -105,10 +108,15 @@ async fn look_up_infra(
         placement: target.placement().await?,
         service: None,
         selects_our_vms: None,
-        has_mirrors: false,
+        needs_cleanup: false,
     };
     if is_managed(object) {
-        infra.has_mirrors = !services.group(pass, &place).is_empty();
+        infra.needs_cleanup = object.has_finalizer(finalizer::MIRRORS)
+            || object.spec.csi_volumes.is_some()
+            || !services.group(pass, &place).is_empty()
+            || cleanup::observe::has_extra_deployment(context.client, &Key::new(object.ns(), cluster))
+                .await
+                .map_err(infra_unreachable)?;
         return Ok((
             infra,
             InfraClients {

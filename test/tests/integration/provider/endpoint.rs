@@ -13,6 +13,8 @@ use crate::support::layout::Layout;
 
 capkv_lab::tests![
     a_lost_hostname_is_reported,
+    further_ports_come_and_go_beside_the_apis,
+    kubeadm_decides_which_port_the_api_servers_have,
     any_cluster_name_works_or_is_explained,
 ];
 in_both_layouts![
@@ -86,6 +88,69 @@ async fn the_go_providers_service_returns_on_its_address(layout: Layout) -> Resu
     layout.go_provider().leave_cluster().await?;
     layout.api.until_reason(KV_CLUSTER, "c", "Ready").await?;
     assert_returns(&layout, &["/spec/clusterIP"]).await
+}
+
+async fn further_ports_come_and_go_beside_the_apis() -> Result<()> {
+    let api = namespace().await?;
+    let with = |ports: Value| json!({ "spec": { "controlPlaneServiceTemplate": { "spec": { "type": "NodePort", "ports": ports } } } });
+    let listed = |service: &Value| {
+        let ports = items(&service["spec"]["ports"]).iter();
+        Vec::from_iter(
+            ports.map(|port| format!("{} {}>{}", text(&port["name"]), port["port"], port["targetPort"])),
+        )
+        .join(", ")
+    };
+    ready_cluster(&api, with(json!([{ "port": 9345 }]))).await?;
+    let made = api.get(SERVICE, "c-lb").await?;
+    assert_eq!(listed(&made), "tcp-6443 6443>6443, tcp-9345 9345>9345");
+
+    let mut ports = items(&made["spec"]["ports"]).to_vec();
+    ports.push(json!({ "name": "theirs", "port": 22 }));
+    api.patch(SERVICE, "c-lb", json!({ "spec": { "ports": ports } }))
+        .await?;
+    let edit =
+        json!([{ "name": "talos", "port": 50000 }, { "name": "api", "port": 6443, "targetPort": 8443 }]);
+    api.patch(KV_CLUSTER, "c", with(edit)).await?;
+    let edited = api
+        .until(SERVICE, "c-lb", |service| {
+            listed(service) == "api 6443>8443, theirs 22>22, talos 50000>50000"
+        })
+        .await?;
+    assert_eq!(
+        edited["spec"]["ports"][0]["nodePort"],
+        made["spec"]["ports"][0]["nodePort"]
+    );
+    Ok(())
+}
+
+async fn kubeadm_decides_which_port_the_api_servers_have() -> Result<()> {
+    for (bind_port, expected) in [(None, 6443), (Some(443), 443)] {
+        let api = namespace().await?;
+        let spec = json!({
+            "clusterNetwork": { "apiServerPort": 443 },
+            "controlPlaneRef": reference(CONTROL_PLANE, "c"),
+            "infrastructureRef": reference(KV_CLUSTER, "c"),
+        });
+        let owner = api.create(CLUSTER, "c", json!({ "spec": spec })).await?;
+        api.create(KV_CLUSTER, "c", json!({ "metadata": part_of(&owner) }))
+            .await?;
+        assert_explains(
+            &api.until_reason(KV_CLUSTER, "c", "LoadBalancerProvisioningFailed")
+                .await?,
+            "KubeadmControlPlane",
+        );
+        let spec = json!({
+            "version": "v1.34.3",
+            "machineTemplate": { "spec": { "infrastructureRef": reference(KV_MACHINE_TEMPLATE, "c") } },
+            "kubeadmConfigSpec": bind_port.map(|port| json!({ "initConfiguration": { "localAPIEndpoint": { "bindPort": port } } })),
+        });
+        api.create(CONTROL_PLANE, "c", json!({ "spec": spec })).await?;
+        assert_eq!(
+            api.until_exists(SERVICE, "c-lb").await?["spec"]["ports"][0]["targetPort"],
+            expected
+        );
+    }
+    Ok(())
 }
 
 async fn a_lost_hostname_is_reported() -> Result<()> {

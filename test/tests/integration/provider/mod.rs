@@ -20,6 +20,7 @@ mod machine;
 mod machine_safety;
 mod member_drain;
 mod members;
+mod platforms;
 mod restore;
 mod takeover;
 
@@ -36,6 +37,7 @@ pub fn tests() -> Vec<Test> {
         cluster::tests(),
         cluster::in_both_layouts(),
         crds::tests(),
+        platforms::tests(),
         deletion::tests(),
         deletion::in_both_layouts(),
         endpoint::tests(),

@@ -14,7 +14,7 @@ use super::mirrors;
 use super::volumes::{self, Users};
 use crate::connections::placement::is_abandoned;
 use crate::controllers::cluster::action::{Action, ExtraResource};
-use crate::controllers::cluster::lifecycle::{Stage, cluster_name, is_managed};
+use crate::controllers::cluster::lifecycle::{Stage, cluster_name};
 use crate::status::{Reason, Verdict};
 
 /// Where to clean up.
@@ -100,11 +100,7 @@ fn walk<'a>(
     leftovers: &'a Leftovers,
     cleanup: &mut Cleanup<'a>,
 ) -> Result<(), Progress> {
-    // Of a managed cluster only the mirrors are ours.
-    let is_ours = !is_managed(object);
-    if is_ours {
-        delete_extra_resources(leftovers, cleanup)?;
-    }
+    delete_extra_resources(leftovers, cleanup)?;
     let Some(namespace) = extent.infra_namespace else {
         if is_abandoned(object) {
             cleanup.notices.push(Verdict::problem(
@@ -115,18 +111,14 @@ fn walk<'a>(
         return Ok(());
     };
     // A CCM that runs on them could bring its mirrors back.
-    if is_ours
-        && need(&leftovers.machines, Part::Machines)?
-            .iter()
-            .any(|machine| machine.is_deleting())
+    if need(&leftovers.machines, Part::Machines)?
+        .iter()
+        .any(|machine| machine.is_deleting())
     {
         return Err(waiting("Waiting for the machines to go"));
     }
     delete_mirrors(object, leftovers, cleanup)?;
-    if is_ours {
-        settle_volumes(object, &Key::new(namespace, extent.cluster), leftovers, cleanup)?;
-    }
-    Ok(())
+    settle_volumes(object, &Key::new(namespace, extent.cluster), leftovers, cleanup)
 }
 
 fn delete_extra_resources<'a>(leftovers: &'a Leftovers, cleanup: &mut Cleanup<'a>) -> Result<(), Progress> {

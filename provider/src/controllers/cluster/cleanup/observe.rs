@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use capkv_api::cluster::KubevirtCluster;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::label;
@@ -15,6 +16,7 @@ use super::mirrors::{self, TenantFacts};
 use super::volumes::{self, Users};
 use crate::connections::tenant::node_of;
 use crate::controllers::cluster::action::ExtraResource;
+use crate::controllers::cluster::lifecycle::is_managed;
 use crate::controllers::cluster::scope::Scope;
 use crate::status::Blocked;
 
@@ -28,9 +30,14 @@ pub async fn leftovers(scope: &Scope<'_>, extent: &Extent<'_>) -> Result<Leftove
             return Ok(leftovers);
         };
         match part {
-            Part::Deployments => leftovers.deployments = Some(deployments(scope, extent.cluster).await?),
+            Part::Deployments => {
+                leftovers.deployments = Some(if_permitted(object, deployments(scope, extent.cluster).await)?)
+            }
             Part::ExtraResources => {
-                leftovers.extra_resources = Some(extra_resources(scope, extent.cluster).await?)
+                leftovers.extra_resources = Some(if_permitted(
+                    object,
+                    extra_resources(scope, extent.cluster).await,
+                )?)
             }
             Part::Machines => leftovers.machines = Some(machines_of(scope, extent.cluster)),
             Part::Mirrors => {
@@ -55,6 +62,30 @@ pub async fn leftovers(scope: &Scope<'_>, extent: &Extent<'_>) -> Result<Leftove
                 leftovers.volume_users = Some(Users { vms, instances });
             }
         }
+    }
+}
+
+/// The Go provider looks for no extra resources of a managed cluster, so a platform's role need not allow that.
+fn if_permitted<T>(object: &KubevirtCluster, listed: Result<Vec<T>>) -> Result<Vec<T>> {
+    match listed {
+        Err(error) if error.is_forbidden() && is_managed(object) => Ok(Vec::new()),
+        listed => listed,
+    }
+}
+
+pub async fn has_extra_deployment(client: &Client, cluster: &Key) -> Result<bool> {
+    match client
+        .list::<Deployment>(&cluster.namespace, &extra_labels(&cluster.name))
+        .await
+    {
+        Err(error) if error.is_forbidden() => {
+            client.warn_of_missing(
+                "list deployments.apps",
+                "the CCM of a managed cluster is not deleted with it",
+            );
+            Ok(false)
+        }
+        listed => Ok(!listed?.is_empty()),
     }
 }
 
@@ -162,9 +193,11 @@ pub async fn tenant(scope: &Scope<'_>) -> Result<std::result::Result<Option<Tena
         Err(blocked) => return Ok(Err(blocked)),
     };
     let client = &tenant.connection.client;
-    let uid = match client.cluster_uid().await {
-        Err(error) if error.is_forbidden() => return Ok(Ok(None)),
-        uid => uid?,
+    let Some(uid) = client
+        .cluster_uid_or_warn("the tenant's mirrors are not deleted with it")
+        .await?
+    else {
+        return Ok(Ok(None));
     };
     let mut has_our_node = false;
     let mut unstamped = Vec::new();

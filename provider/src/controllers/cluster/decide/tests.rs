@@ -114,6 +114,7 @@ impl World {
                 "controlPlaneEndpoint": self.published.then(|| json!({ "host": "api.test", "port": 6443 })),
                 "csiVolumes": self.deletes_volumes.then(|| json!({ "deletionPolicy": "Delete" })),
             },
+            "status": self.managed.then(|| json!({ "ready": self.published })),
         }))
     }
 
@@ -147,7 +148,7 @@ impl World {
             },
             service,
             selects_our_vms: self.selects_our_vms,
-            has_mirrors: self.mirror.is_some(),
+            needs_cleanup: self.mirror.is_some(),
         };
         let down = Blocked::UntilChange(Verdict::unknown(Reason::InfraClusterUnreachable, ""));
         ClusterFacts {
@@ -217,6 +218,7 @@ impl World {
             ..backends::Facts::default()
         };
         Facts {
+            api_server_port: None,
             is_creation_pending: self.pending,
             backends: Some(Ok(backends)),
             leftovers: Some(Ok(leftovers)),
@@ -331,7 +333,7 @@ fn each_part_of_a_cluster_waits_for_the_one_before() {
                 managed: true,
                 ..all.clone()
             },
-            "DeleteMirror",
+            "DeleteExtraResource DeleteMirror",
         ),
         (
             World {
@@ -339,7 +341,7 @@ fn each_part_of_a_cluster_waits_for_the_one_before() {
                 mirror: None,
                 ..all
             },
-            "RemoveFinalizer",
+            "DeleteExtraResource DeleteVolumes RemoveFinalizer",
         ),
     ] {
         assert_eq!(world.actions(), expected, "{world:?}");
@@ -452,6 +454,7 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
                 Action::RecordPlacement(_) => {
                     world.reachable && (world.recorded != Some("there") || world.owns_service())
                 }
+                Action::MarkProvisioned => world.managed && world.published && !world.deleting,
                 Action::CreateService(_) => {
                     let is_wanted =
                         !world.deleting && !world.managed && !world.refused && world.service.is_none();
@@ -472,15 +475,14 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
                 Action::RecordTenantUid(..) => has_our_node && tenant_uid != "tenant",
                 Action::StampMirror(_, uid) => *uid == "tenant",
                 Action::DeleteService(_) => may_delete_in_infra && world.owns_service(),
-                Action::DeleteDeployment(_) => may_delete && !world.managed,
-                Action::DeleteExtraResource(_) => may_delete && !world.managed && !world.has_deployment,
+                Action::DeleteDeployment(_) => may_delete,
+                Action::DeleteExtraResource(_) => may_delete && !world.has_deployment,
                 Action::DeleteMirror(_) => {
-                    let may_come_back =
-                        !world.managed && (world.has_deployment || world.machine == Some(true));
+                    let may_come_back = world.has_deployment || world.machine == Some(true);
                     may_delete_in_infra && world.mirror == Some(Some("tenant")) && !may_come_back
                 }
                 Action::DeleteVolumes(volumes) => {
-                    let is_asked_for = world.deletes_volumes && !world.managed && world.machine.is_none();
+                    let is_asked_for = world.deletes_volumes && world.machine.is_none();
                     may_delete_in_infra
                         && is_asked_for
                         && !world.has_namesake
@@ -493,7 +495,7 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
                     may_delete
                         && (is_seen_clean || world.abandoned)
                         && !leaves_mirror
-                        && (world.managed || !world.has_deployment)
+                        && !world.has_deployment
                 }
             };
             prop_assert!(is_right, "{action:?}");

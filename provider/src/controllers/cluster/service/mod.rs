@@ -2,5 +2,6 @@
 
 pub mod backends;
 pub mod endpoint;
+pub mod ports;
 mod routing;
 pub mod template;

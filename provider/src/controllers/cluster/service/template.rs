@@ -13,6 +13,7 @@ use kube::core::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::{self, DEFAULT_PORT, Source};
+use super::ports;
 use crate::status::{Reason, Verdict};
 
 type Strings = BTreeMap<String, String>;
@@ -84,10 +85,12 @@ pub struct SpecChanges {
     ip_families: Option<Option<Vec<String>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ip_family_policy: Option<Option<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ports: Option<Vec<ServicePort>>,
 }
 
 impl SpecChanges {
-    fn between(old: &ServiceTemplateSpec, new: &ServiceTemplateSpec) -> Self {
+    fn between(old: &ServiceTemplateSpec, new: &ServiceTemplateSpec, service: &Service) -> Self {
         fn changed<T: Clone + PartialEq>(old: &T, new: &T) -> Option<T> {
             (old != new).then(|| new.clone())
         }
@@ -98,7 +101,10 @@ impl SpecChanges {
             load_balancer_source_ranges,
             ip_families,
             ip_family_policy,
+            ports,
         } = new;
+        let current = service.spec.as_ref().and_then(|spec| spec.ports.as_deref());
+        let [before, after] = [&old.ports, ports].map(|list| list.as_deref().unwrap_or_default());
         Self {
             service_type: changed(&old.service_type, service_type),
             load_balancer_class: changed(&old.load_balancer_class, load_balancer_class),
@@ -108,6 +114,7 @@ impl SpecChanges {
             ),
             ip_families: changed(&old.ip_families, ip_families),
             ip_family_policy: changed(&old.ip_family_policy, ip_family_policy),
+            ports: (before != after).then(|| ports::changed(current.unwrap_or_default(), before, after)),
         }
     }
 }
@@ -153,7 +160,11 @@ pub fn build(object: &KubevirtCluster, cluster: &str, api_server_port: Option<i3
         ..ServicePort::default()
     };
     endpoint::request(object, &mut spec, &mut port);
-    spec.ports = Some(vec![port]);
+    spec.ports = Some(ports::changed(
+        &[port],
+        &[],
+        &templated.spec.ports.unwrap_or_default(),
+    ));
     Service {
         metadata,
         spec: Some(spec),
@@ -174,7 +185,7 @@ pub fn edit(object: &KubevirtCluster, service: &Service) -> Result<Option<Patch<
         return Ok(None);
     }
     let applied = applied.as_ref().unwrap_or(&wanted);
-    let spec = SpecChanges::between(&applied.spec, &wanted.spec);
+    let spec = SpecChanges::between(&applied.spec, &wanted.spec, service);
     if let Some(Some(new_type)) = &spec.service_type
         && Source::recorded(object).is_some_and(|source| !source.survives(new_type))
     {

@@ -164,12 +164,17 @@ fn new_claim(
     name: &str,
     request: &StaticAddress,
 ) -> Box<NewObject<ClaimSpec>> {
+    let labels = [
+        (label::CLUSTER_NAME, cluster),
+        (label::MACHINE_NAME, machine.name()),
+    ];
+    // An IPAM provider that runs with the same filter would not see the claim without it.
+    let filter = machine
+        .label(label::WATCH_FILTER)
+        .map(|value| (label::WATCH_FILTER, value));
     let metadata = ObjectMeta {
         name: Some(name.into()),
-        labels: Some(string_map([
-            (label::CLUSTER_NAME, cluster),
-            (label::MACHINE_NAME, machine.name()),
-        ])),
+        labels: Some(string_map(labels.into_iter().chain(filter))),
         owner_references: Some(owners(machine)),
         finalizers: Some(vec![finalizer::MACHINE.into()]),
         ..ObjectMeta::default()

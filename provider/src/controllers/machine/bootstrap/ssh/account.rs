@@ -51,6 +51,16 @@ pub fn add(data: &[u8], authorized_key: &str, token: &str) -> Result<String, &'s
         let line_break = if text[..start].ends_with('\n') { "" } else { "\n" };
         return Ok(insert(start, format!("{line_break}{margin}users:{new_list}\n")));
     };
+    // An anchor or a tag stays before the list.
+    let list = without_properties(value);
+    let (value_start, value) = (value_start + value.len() - list.len(), list);
+    if value
+        .split_whitespace()
+        .next()
+        .is_some_and(|word| ["null", "Null", "NULL", "~"].contains(&word))
+    {
+        return Ok(insert(value_start, format!("{new_list} #")));
+    }
     let is_blank = value.trim().is_empty() || value.trim_start().starts_with('#');
     let (offset, value) = if is_blank {
         lines.get(index + 1).copied().unwrap_or_default()
@@ -70,7 +80,16 @@ pub fn add(data: &[u8], authorized_key: &str, token: &str) -> Result<String, &'s
     }
 }
 
-/// The lines that are not blank, comments or the document's start, each with its offset.
+fn without_properties(mut value: &str) -> &str {
+    while value.trim_start().starts_with(['&', '!']) {
+        value = value
+            .trim_start()
+            .trim_start_matches(|letter: char| !letter.is_whitespace());
+    }
+    value
+}
+
+/// The lines that are not blank, comments, directives or the document's start, each with its offset.
 fn content_lines(text: &str) -> Vec<(usize, &str)> {
     let mut next = 0;
     let lines = text.split_inclusive('\n').map(|line| {
@@ -79,7 +98,10 @@ fn content_lines(text: &str) -> Vec<(usize, &str)> {
     });
     lines
         .filter(|(_, line)| {
-            !(line.is_empty() || line.trim_start().starts_with('#') || line.starts_with("---"))
+            !(line.is_empty()
+                || line.trim_start().starts_with('#')
+                || line.starts_with('%')
+                || line.starts_with("---"))
         })
         .collect()
 }
@@ -121,6 +143,15 @@ mod tests {
             ("a: |\n  users:\n  - b\nusers_extra: 1\n", json!(["default"])),
             ("users:\nruncmd: [a]\n", json!(["default"])),
             ("users: # none", json!(["default"])),
+            ("users: null\nruncmd: [a]\n", json!(["default"])),
+            ("users: ~ # none\r\n", json!(["default"])),
+            ("%YAML 1.1\n---\nruncmd: [a]\n", json!(["default"])),
+            ("users: &all\n- a\n", json!(["a"])),
+            ("users: !!seq &all [a]\n", json!(["a"])),
+            (
+                "users:\n- &first {name: a}\n- *first\n",
+                json!([{ "name": "a" }, { "name": "a" }]),
+            ),
             ("users: []\n", json!([])),
             ("'users' : [a,\n  b]\n", json!(["a", "b"])),
             ("users:\n  [a]\n", json!(["a"])),
@@ -163,6 +194,7 @@ mod tests {
             (&b"a: \xff"[..], "UTF-8"),
             (b"{\"users\": []}", "block mapping"),
             (b"users: a, b", "plain list"),
+            (b"a: &list [b]\nusers: *list", "plain list"),
             (b"users:\n  a: {}", "plain list"),
             (b"users:\n{% for a in b %}\n- a\n{% endfor %}", "plain list"),
         ] {
@@ -179,7 +211,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 5_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn text_is_only_ever_added(body in "(users|:| |\u{a0}|\n|\r\n|-|\\[|#|é|a){0,14}") {
+        fn text_is_only_ever_added(body in "(users|:| |\u{a0}|\n|\r\n|-|\\[|#|é|a|&|!|~|%){0,14}") {
             let source = format!("{HEADER}{body}");
             if let Ok(text) = add(source.as_bytes(), "key", "token") {
                 let same_start = source.bytes().zip(text.bytes()).take_while(|(a, b)| a == b).count();
