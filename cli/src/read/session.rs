@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use capkv_runtime::client::Client;
-use capkv_runtime::client::kubeconfig::{connect_in_cluster, describe};
+use capkv_runtime::client::kubeconfig::{connect_in_cluster, describe, resolve};
 use kube::config::{Cluster, Kubeconfig, NamedCluster};
 
 use super::reader::Reader;
@@ -42,11 +42,7 @@ impl Session {
                     file.contexts.iter().any(|context| context.name == *name),
                     "there is no context {name:?}"
                 );
-                Client::new(
-                    file.clone()
-                        .try_into()
-                        .map_err(|error| anyhow!(describe(error)))?,
-                )?
+                Client::new(resolve(file.clone(), None).map_err(|error| anyhow!(describe(error)))?)?
             }
             None if paths.is_empty() => connect_in_cluster(None)
                 .map_err(|_| anyhow!("found no kubeconfig; give --kubeconfig, or set KUBECONFIG"))?,

@@ -237,7 +237,7 @@ impl InfraSnapshot {
         let identity = self.identity.as_deref()?;
         object
             .annotation(annotation::INFRA_CLUSTER)
-            .filter(|recorded| *recorded != identity)
+            .filter(|recorded| *recorded != identity && !recorded.starts_with(names::KNOWN_BY_ACCOUNT))
     }
 }
 

@@ -28,7 +28,7 @@ use crate::read::kinds::{Cluster, KubeVirt, KubevirtMachine, Status, VirtApi};
 use crate::read::reader::{Reader, Seen, known};
 use crate::read::rights::{self, Right};
 use crate::read::session::Session;
-use crate::read::survey::{CLUSTERS_AT_ONCE, InfraSnapshot, Survey};
+use crate::read::survey::{CLUSTERS_AT_ONCE, InfraSnapshot, Survey, is_mirror};
 
 const PROVIDER: &str = "capk-controller-manager";
 const PROVIDER_ACCOUNT: &str = "capk-manager";
@@ -71,6 +71,8 @@ pub struct Infra {
     pub service_ranges: Seen<Vec<ServiceCIDR>>,
     /// Of all namespaces.
     pub services: Seen<Vec<Service>>,
+    /// Of all namespaces. Read only where the Go CCM has mirrors.
+    pub daemon_sets: Seen<Vec<DaemonSet>>,
 }
 
 /// A program without which KubeVirt runs no new VM.
@@ -329,7 +331,20 @@ impl Infra {
             reader.serves::<VirtApi>(),
             components(reader, known(&installations))
         );
+        let has_selector = |service: &Service| service.spec.iter().any(|spec| spec.selector.is_some());
+        let daemon_sets = match &services {
+            Ok(all)
+                if all
+                    .iter()
+                    .any(|service| is_mirror(service) && has_selector(service)) =>
+            {
+                reader.list("", "").await
+            }
+            Ok(_) => Ok(Vec::new()),
+            Err(error) => Err(error.clone()),
+        };
         Self {
+            daemon_sets,
             has_vms,
             has_instances,
             has_cdi,

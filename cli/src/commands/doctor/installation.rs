@@ -89,7 +89,9 @@ pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
 fn is_optional(right: &rights::Right) -> bool {
     matches!(
         (right.resource.as_str(), right.verb.as_str()),
-        ("events" | "machinedrainrules", "list" | "watch") | ("virtualmachines", "patch")
+        ("events" | "machinedrainrules", "list" | "watch")
+            | ("virtualmachines", "patch")
+            | ("kubeadmcontrolplanes" | "namespaces", "get")
     )
 }
 

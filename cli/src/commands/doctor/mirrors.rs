@@ -3,8 +3,9 @@
 use capkv_api::addresses::backend_ip;
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
-use capkv_api::mirror::{FOLLOWED, is_always_denied};
+use capkv_api::mirror::{FOLLOWED, asked_by, is_always_denied};
 use capkv_api::names::{annotation, label};
+use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Service;
 use serde_json::json;
 
@@ -26,7 +27,7 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
         else {
             continue;
         };
-        let Some((_, site, _)) = facts.site(&home, findings) else {
+        let Some((_, site, infra)) = facts.site(&home, findings) else {
             continue;
         };
         let services = findings
@@ -43,6 +44,15 @@ pub fn check(facts: &Facts, findings: &mut Findings) {
             .iter()
             .for_each(|mirror| forbidden_settings(mirror, findings));
         held_back(facts, cluster, &mirrors, findings);
+        let daemon_sets = findings.need(
+            &infra.daemon_sets,
+            "the load balancer's DaemonSet",
+            home.cluster(),
+        );
+        daemon_sets
+            .into_iter()
+            .flatten()
+            .for_each(|daemon_set| old_kube_vip(daemon_set, findings));
         let vmis = findings
             .need(&site.vmis, "VM instances", &home)
             .into_iter()
@@ -72,6 +82,36 @@ fn cluster_names(facts: &Facts, findings: &mut Findings) {
         {
             let message = format!("Its cluster name is {stated}, so capkv's CCM would find none of the VMs");
             findings.fail(named(ccm), message, format!("Give it --cluster-name={cluster}"));
+        }
+    }
+}
+
+/// Before 1.0 it follows a Service's Endpoints, which a mirror with no selector does not have.
+fn old_kube_vip(daemon_set: &DaemonSet, findings: &mut Findings) {
+    let pod = daemon_set.spec.iter().flat_map(|spec| &spec.template.spec);
+    for container in pod.flat_map(|pod| &pod.containers) {
+        let image = container.image.as_deref().unwrap_or_default();
+        let name = image.rsplit('/').next().unwrap_or_default();
+        let Some((_, tag)) = name
+            .split_once(':')
+            .filter(|(name, _)| name.starts_with("kube-vip"))
+        else {
+            continue;
+        };
+        let is_on = |name: &str| {
+            container
+                .env
+                .iter()
+                .flatten()
+                .any(|set| set.name == name && set.value.as_deref() == Some("true"))
+        };
+        let is_old = tag.trim_start_matches('v').starts_with("0.");
+        if is_on("svc_enable") && (is_on("enable_endpoints") || (is_old && !is_on("enable_endpointslices"))) {
+            findings.warn(
+                named(daemon_set),
+                "This kube-vip reads Endpoints, so a mirror would lose its address with its selector",
+                "Set loadBalancer.useSelector in each CCM's cloud-config, or have kube-vip read EndpointSlices",
+            );
         }
     }
 }
@@ -118,7 +158,7 @@ fn held_back(facts: &Facts, cluster: &Cluster, mirrors: &[&Service], findings: &
         let Some(mirror) = mirrors.iter().find(|mirror| tenant.is_mirror_of(mirror, service)) else {
             continue;
         };
-        let (wanted, present) = (json!(service.spec), json!(mirror.spec));
+        let (wanted, present) = (json!(asked_by(service)), json!(mirror.spec));
         let fields = FOLLOWED
             .into_iter()
             .filter(|field| !wanted[field].is_null() && wanted[field] != present[field]);

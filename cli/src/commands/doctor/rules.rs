@@ -1,10 +1,12 @@
 //! The check for objects that the Go provider accepts and capkv does not. No I/O.
 
 use capkv_api::capi::Reference;
+use capkv_api::machine::CheckStrategy;
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, label};
 use capkv_runtime::client::Kind;
 use capkv_runtime::infra::refusal;
+use serde_json::Value;
 
 use super::facts::Facts;
 use super::findings::{Findings, named};
@@ -87,6 +89,29 @@ fn placement(facts: &Facts, subject: &str, machine: &KubevirtMachine, findings: 
     crossing(facts, subject, machine.ns(), &place, findings);
     apart_from_services(facts, subject, machine, &place, findings);
     namesake(facts, machine, &place, findings);
+    lost_login(subject, machine, findings);
+}
+
+/// The Go provider adds the account `capk` to every guest, and some platforms give it their users' keys.
+fn lost_login(subject: &str, machine: &KubevirtMachine, findings: &mut Findings) {
+    let vm = Value::Object(machine.spec.vm_spec());
+    let mut credentials = vm["template"]["spec"]["accessCredentials"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let is_for_capk = |entry: &Value| {
+        let users = &entry["sshPublicKey"]["propagationMethod"]["qemuGuestAgent"]["users"];
+        users
+            .as_array()
+            .is_some_and(|users| users.iter().any(|user| user == "capk"))
+    };
+    if machine.spec.check_strategy() == CheckStrategy::None && credentials.any(is_for_capk) {
+        findings.warn(
+            subject,
+            "Its accessCredentials are for the user capk, whom a new VM does not get without the ssh check",
+            "Add that user to the bootstrap template, or name one that the image has",
+        );
+    }
 }
 
 fn crossing(facts: &Facts, subject: &str, requester: &str, place: &InfraTarget, findings: &mut Findings) {

@@ -39,6 +39,7 @@ fn sound() -> Facts {
     survey.only_site().vmis.as_mut().unwrap()[0].status = parsed(conditions("LiveMigratable", "True", ""));
     let addressed = json!({ "loadBalancer": { "ingress": [{ "hostname": "lb.example" }] } });
     let infra = Infra {
+        daemon_sets: Ok(vec![]),
         has_vms: Ok(true),
         has_instances: Ok(true),
         has_cdi: Ok(false),
@@ -243,6 +244,44 @@ fn a_kubevirt_that_does_not_run_is_found() {
             Failed,
             "DeploymentInProgress",
         ),
+    ]);
+}
+
+#[test]
+fn an_old_kube_vip_and_a_lost_login_are_warned_of() {
+    fn kube_vip(facts: &mut Facts, image: &str) {
+        add_mirror(facts, json!({}));
+        let container =
+            json!({ "name": "c", "image": image, "env": [{ "name": "svc_enable", "value": "true" }] });
+        let spec = json!({ "selector": {}, "template": { "spec": { "containers": [container] } } });
+        infra(facts).daemon_sets = Ok(vec![object("k/vip", json!({ "spec": spec }))]);
+    }
+    fn give_keys_to(facts: &mut Facts, user: &str) {
+        let keys =
+            json!({ "sshPublicKey": { "propagationMethod": { "qemuGuestAgent": { "users": [user] } } } });
+        set_template(
+            facts,
+            json!({ "spec": { "template": { "spec": { "accessCredentials": [keys] } } } }),
+        );
+        facts.survey.inventory.kubevirt_machines[0]
+            .spec
+            .virtual_machine_bootstrap_check = parsed(json!({ "checkStrategy": "none" }));
+    }
+    assert_cases(&[
+        (
+            |facts| kube_vip(facts, "registry.test:5000/kube-vip:v0.9.2"),
+            "mirrors",
+            Warning,
+            "useSelector",
+        ),
+        (|facts| kube_vip(facts, "kube-vip:v1.0.1"), "mirrors", Passed, ""),
+        (
+            |facts| give_keys_to(facts, "capk"),
+            "rules",
+            Warning,
+            "accessCredentials",
+        ),
+        (|facts| give_keys_to(facts, "ubuntu"), "rules", Passed, ""),
     ]);
 }
 
