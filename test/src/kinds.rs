@@ -23,7 +23,7 @@ kinds! {
     "apps/v1": DEPLOYMENT = "Deployment";
     "coordination.k8s.io/v1": LEASE = "Lease";
     "discovery.k8s.io/v1": SLICE = "EndpointSlice";
-    "rbac.authorization.k8s.io/v1": ROLE = "Role", ROLE_BINDING = "RoleBinding";
+    "rbac.authorization.k8s.io/v1": CLUSTER_ROLE = "ClusterRole", ROLE = "Role", ROLE_BINDING = "RoleBinding";
     "policy/v1": BUDGET = "PodDisruptionBudget";
     "storage.k8s.io/v1": STORAGE_CLASS = "StorageClass";
     "cdi.kubevirt.io/v1beta1": DATA_VOLUME = "DataVolume";

@@ -88,14 +88,19 @@ impl Host {
         command.arg(program).args(arguments.split_whitespace());
         command
     }
+
+    /// Takes it off the bridge for good.
+    pub fn unplug(&self) {
+        let _ = std::process::Command::new("ip")
+            .args(["link", "delete", &bridge_port(self.address)])
+            .output();
+    }
 }
 
 impl Drop for Host {
     fn drop(&mut self) {
         // Other Pods' mounts may keep the namespace alive, but it must fall silent.
-        let _ = std::process::Command::new("ip")
-            .args(["link", "delete", &bridge_port(self.address)])
-            .output();
+        self.unplug();
         let _ = std::process::Command::new("umount")
             .args(["--lazy", &self.namespace])
             .output();

@@ -99,9 +99,11 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
         }
         booting.push((flavor, api));
     }
-    assert_eq!(booting.len(), 18);
+    assert_eq!(booting.len(), 19);
     for (flavor, api) in booting {
-        if flavor.contains("talos") {
+        if flavor == "kamaji" {
+            submit_vms_of_templates(plane, &api).await
+        } else if flavor.contains("talos") {
             api.until_all_ready(KV_CLUSTER, 2).await?;
             submit_vms_of_templates(plane, &api).await
         } else {
@@ -125,7 +127,11 @@ async fn create(plane: &Plane, api: &Api, flavor: &str, cluster: &str) -> Result
     ];
     let manifest = clusterctl::generate(plane, api, &format!("{cluster} {choice}"), &without_default).await?;
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifest)?;
-    objects.retain(|object| !text(&object["kind"]).starts_with("Talos"));
+    objects.retain(|object| {
+        !["Talos", "Kamaji"]
+            .iter()
+            .any(|other| text(&object["kind"]).starts_with(other))
+    });
     let checks_health = |object: &Value| object["kind"] == HEALTH_CHECK.name;
     ensure!(
         flavor == "topology" || objects.iter().any(checks_health),
@@ -140,7 +146,7 @@ async fn create(plane: &Plane, api: &Api, flavor: &str, cluster: &str) -> Result
     .map(drop)
 }
 
-/// With no Talos controllers no Machine is made, so the VM templates are checked directly.
+/// With no Talos or Kamaji controllers no Machine is made, so the VM templates are checked directly.
 async fn submit_vms_of_templates(plane: &Plane, api: &Api) -> Result<()> {
     for template in api.list(KV_MACHINE_TEMPLATE, "").await? {
         let spec = &template["spec"]["template"]["spec"]["virtualMachineTemplate"]["spec"];

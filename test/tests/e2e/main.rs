@@ -1,8 +1,10 @@
 //! The product as users meet it: real clusterctl, Cluster API and kubeadm nodes. Needs root.
 
 mod basics;
+mod hosted;
 mod lifecycle;
 mod moving;
+mod neighbours;
 mod safety;
 mod upgrade;
 
@@ -18,8 +20,10 @@ fn main() {
         Some(1),
         [
             basics::tests(),
+            hosted::tests(),
             lifecycle::tests(),
             moving::tests(),
+            neighbours::tests(),
             safety::tests(),
             upgrade::tests(),
         ],

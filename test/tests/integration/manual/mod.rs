@@ -4,6 +4,7 @@ mod gitops;
 mod imports;
 mod openshift;
 mod pages;
+mod rights;
 
 use capkv_lab::suite::Test;
 
@@ -13,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         imports::tests(),
         openshift::tests(),
         pages::tests(),
+        rights::tests(),
     ]
     .into_iter()
     .flatten()
