@@ -192,10 +192,9 @@ async fn freeze(
     drop(held);
     stage.replicas.signal(leader, Signal::CONT);
     eventually(|| async {
-        // The fleet's CCM loses one tenant's lease, and goes on to serve the others.
-        let may_run_on = stage.is_fleet && program == Program::Ccm;
+        // A CCM waits for the lease again. Each write that it makes meanwhile is checked.
         ensure!(
-            may_run_on || !stage.replicas.is_alive(leader),
+            program == Program::Ccm || !stage.replicas.is_alive(leader),
             "{leader} runs on without its lease"
         );
         Ok(Some(call.to_string()))

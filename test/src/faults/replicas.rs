@@ -94,7 +94,9 @@ impl Replicas {
         let log = process.log();
         let last_words = log.lines().last().unwrap_or_default();
         let is_expected = status.signal() == Some(Signal::KILL.as_raw())
-            || (status.code() == Some(1) && last_words.contains("lost the lease"));
+            || (program == Program::Provider
+                && status.code() == Some(1)
+                && last_words.contains("lost the lease"));
         ensure!(is_expected, "{life} ended with {status}: {last_words}");
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Mirrors whose addresses the real MetalLB gives, under a stream of requests and one connection that lasts.
+//! Mirrors whose addresses the real MetalLB or kube-vip gives, under a stream of requests and one connection that lasts.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::demo::{self, full, step};
 use capkv_lab::kinds::*;
-use capkv_lab::network;
 use capkv_lab::tenant::Tenant;
 use capkv_lab::wait::{eventually, until};
+use capkv_lab::{kube_vip, network};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -17,16 +17,51 @@ use tokio::net::TcpStream;
 use crate::home;
 use crate::lifecycle::make_highly_available;
 
-capkv_lab::tests![a_takeover_a_pod_restart_and_a_cordon_lose_nothing];
+capkv_lab::tests![metallb_loses_nothing, kube_vip_loses_nothing needs kube_vip::lacks()];
+
+async fn metallb_loses_nothing() -> Result<()> {
+    take_over_restart_and_cordon(Balancer::MetalLb, "metallb").await
+}
+
+async fn kube_vip_loses_nothing() -> Result<()> {
+    take_over_restart_and_cordon(Balancer::KubeVip, "kube-vip").await
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Balancer {
+    MetalLb,
+    KubeVip,
+}
+
+impl Balancer {
+    /// What a tenant's Service says to be served by it.
+    fn asked_for(self) -> Value {
+        match self {
+            Self::MetalLb => json!({}),
+            // kube-vip allocates no addresses.
+            Self::KubeVip => {
+                json!({ "loadBalancerClass": kube_vip::CLASS, "loadBalancerIP": network::next_load_balancer_address() })
+            }
+        }
+    }
+
+    async fn call(self, (address, port): (&String, u16)) -> Result<()> {
+        if self == Self::KubeVip {
+            kube_vip::ensure_holds(address).await?;
+        }
+        network::get(&format!("http://{address}:{port}/")).await.map(drop)
+    }
+}
 
 const MIRROR_OF: &str = "cluster.x-k8s.io/tenant-service-name";
 const INTERVAL: Duration = Duration::from_millis(50);
 
 /// Restarts the CCM. With a selector its mirrors are as the Go CCM's.
 async fn run_ccm(api: &Api, uses_selector: bool) -> Result<()> {
-    let config = format!(
-        "instancesV2: {{zoneAndRegionEnabled: false}}\nloadBalancer: {{useSelector: {uses_selector}}}\n"
-    );
+    let load_balancer =
+        json!({ "useSelector": uses_selector, "classes": { kube_vip::CLASS: kube_vip::CLASS } });
+    let config = json!({ "instancesV2": { "zoneAndRegionEnabled": false }, "loadBalancer": load_balancer })
+        .to_string();
     api.patch(CONFIG_MAP, "c-ccm", json!({ "data": { "cloud-config": config } }))
         .await?;
     for pod in api.list(POD, "app.kubernetes.io/name=capkv-ccm").await? {
@@ -65,13 +100,23 @@ async fn until_slice(
     .await
 }
 
-/// Makes a `Local` Service for the web Pods, and returns its address.
-async fn expose_locally(tenant: &Tenant, service: &str, port: u16, patch: Value) -> Result<String> {
+/// Makes a Service for the web Pods, by default a `Local` one, and returns its address.
+async fn expose(
+    tenant: &Tenant,
+    balancer: Balancer,
+    service: &str,
+    port: u16,
+    patch: Value,
+) -> Result<String> {
     let api = tenant.api.within("default");
     let ports = json!([{ "port": port, "targetPort": 8080 }]);
     let spec = json!({ "type": "LoadBalancer", "externalTrafficPolicy": "Local", "selector": { "app": "web" }, "ports": ports });
-    api.create(SERVICE, service, merged(json!({ "spec": spec }), patch))
-        .await?;
+    api.create(
+        SERVICE,
+        service,
+        merged(json!({ "spec": merged(spec, balancer.asked_for()) }), patch),
+    )
+    .await?;
     Ok(ingress(
         &api.until(SERVICE, service, |service| !ingress(service).is_empty())
             .await?,
@@ -93,13 +138,18 @@ async fn ask(connection: &mut BufReader<TcpStream>) -> Result<String> {
     Ok(line)
 }
 
-async fn a_takeover_a_pod_restart_and_a_cordon_lose_nothing() -> Result<()> {
+async fn take_over_restart_and_cordon(balancer: Balancer, namespace: &str) -> Result<()> {
     let plane = home().await?;
-    let api = plane.namespace("neighbours").await?;
+    let api = plane.namespace(namespace).await?;
     let tenant = full::create(plane, &api, "c", "--flavor lb-kccm", 2, &[]).await?;
     let pods = tenant.api.within("default");
     run_ccm(&api, true).await?;
-    let web = demo::expose(&tenant, &api).await?;
+    demo::expose(&tenant, &api).await?;
+    let host = text(&api.list(VMI, "").await?[0]["status"]["nodeName"]).to_owned();
+    let _kube_vip = match balancer {
+        Balancer::KubeVip => Some(kube_vip::start(plane, &host).await?),
+        Balancer::MetalLb => None,
+    };
     // A selector sends to every worker, so under Local each needs a Pod.
     let spread = json!([{
         "maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "DoNotSchedule", "nodeTaintsPolicy": "Honor",
@@ -113,19 +163,21 @@ async fn a_takeover_a_pod_restart_and_a_cordon_lose_nothing() -> Result<()> {
     .await?;
     make_highly_available(&tenant).await?;
 
-    let local = expose_locally(&tenant, "local", 80, json!({})).await?;
+    let by_any_node = json!({ "spec": { "externalTrafficPolicy": "Cluster" } });
+    let plain = expose(&tenant, balancer, "plain", 80, by_any_node).await?;
+    let local = expose(&tenant, balancer, "local", 80, json!({})).await?;
     let mut sharing = json!({ "metadata": { "annotations": { "metallb.io/allow-shared-ip": "key" } } });
-    let shared = expose_locally(&tenant, "first", 81, sharing.clone()).await?;
+    let shared = expose(&tenant, balancer, "first", 81, sharing.clone()).await?;
     sharing["spec"] = json!({ "loadBalancerIP": shared });
-    assert_eq!(expose_locally(&tenant, "second", 82, sharing).await?, shared);
-    let urls = [(&web, 80), (&local, 80), (&shared, 81), (&shared, 82)]
-        .map(|(address, port)| format!("http://{address}:{port}/"));
-    for (url, service) in urls.iter().zip(["web", "local", "first", "second"]) {
+    assert_eq!(expose(&tenant, balancer, "second", 82, sharing).await?, shared);
+    let targets = [(&plain, 80), (&local, 80), (&shared, 81), (&shared, 82)];
+    for (target, service) in targets.into_iter().zip(["plain", "local", "first", "second"]) {
         until_slice(&api, service, "endpointslice-controller", |slice| {
             items(&slice["endpoints"]).len() == 2
         })
         .await?;
-        eventually(async || futures::future::try_join_all((0..20).map(|_| network::get(url))).await).await?;
+        eventually(async || futures::future::try_join_all((0..20).map(|_| balancer.call(target))).await)
+            .await?;
     }
     let mut connection = BufReader::new(TcpStream::connect((local.as_str(), 80)).await?);
     let greeting = ask(&mut connection).await?;
@@ -140,8 +192,8 @@ async fn a_takeover_a_pod_restart_and_a_cordon_lose_nothing() -> Result<()> {
     let calls_shared = Cell::new(true);
     let requests = async {
         loop {
-            for url in &urls[..if calls_shared.get() { 4 } else { 2 }] {
-                network::get(url).await?;
+            for target in &targets[..if calls_shared.get() { 4 } else { 2 }] {
+                balancer.call(*target).await?;
             }
             ask(&mut connection).await.context("the lasting connection")?;
             rounds.update(|count| count + 1);
@@ -161,7 +213,7 @@ async fn a_takeover_a_pod_restart_and_a_cordon_lose_nothing() -> Result<()> {
     };
     let takeover = async {
         run_ccm(&api, false).await?;
-        for service in ["web", "local"] {
+        for service in ["plain", "local"] {
             until_slice(&api, service, "capkv-ccm", |_| true).await?;
         }
         Ok(())
@@ -177,7 +229,7 @@ async fn a_takeover_a_pod_restart_and_a_cordon_lose_nothing() -> Result<()> {
             .kubectl(&format!("cordon {}", text(&lasting[0]["spec"]["nodeName"])))
             .await?;
         let is_terminating = |endpoint: &Value| endpoint["conditions"]["terminating"] == true;
-        until_slice(&api, "web", "capkv-ccm", |slice| {
+        until_slice(&api, "plain", "capkv-ccm", |slice| {
             items(&slice["endpoints"]).iter().any(is_terminating)
         })
         .await
@@ -200,5 +252,20 @@ async fn a_takeover_a_pod_restart_and_a_cordon_lose_nothing() -> Result<()> {
     for service in ["first", "second"] {
         assert_eq!(ingress(&pods.get(SERVICE, service).await?), shared);
     }
+
+    // With no Pod at all a load balancer may withdraw the address. It must return with the Pods.
+    tenant.kubectl("scale deployment web --replicas=0").await?;
+    until_slice(&api, "local", "capkv-ccm", |slice| {
+        items(&slice["endpoints"]).is_empty()
+    })
+    .await?;
+    eventually(async || {
+        let is_held = balancer == Balancer::KubeVip && kube_vip::ensure_holds(&local).await.is_ok();
+        ensure!(!is_held, "kube-vip has not noticed");
+        Ok(())
+    })
+    .await?;
+    tenant.kubectl("scale deployment web --replicas=1").await?;
+    eventually(|| balancer.call((&local, 80))).await?;
     demo::delete_cluster(plane, &api, "c").await
 }
