@@ -103,9 +103,7 @@ struct Link<'a> {
 fn netplan(links: &[Link]) -> Value {
     let mut ethernets = json!({});
     for link in links {
-        // Where cloud-init writes for networkd itself, it matches the interface by this name.
-        let mut settings =
-            json!({ "match": { "macaddress": link.mac }, "set-name": link.id, "dhcp4": link.uses_dhcp });
+        let mut settings = json!({ "match": { "macaddress": link.mac }, "dhcp4": link.uses_dhcp });
         let addresses: Vec<_> = link
             .addresses
             .iter()

@@ -72,7 +72,6 @@ async fn static_addresses_are_claimed_kept_and_released(layout: Layout) -> Resul
     )?)?;
     let lan = json!({
         "match": mac(1),
-        "set-name": "nic1",
         "dhcp4": false,
         "addresses": ["192.0.2.7/24", "2001:db8::7/64"],
         "routes": [{ "to": "0.0.0.0/0", "via": "192.0.2.1" }],
@@ -80,7 +79,7 @@ async fn static_addresses_are_claimed_kept_and_released(layout: Layout) -> Resul
     });
     assert_eq!(
         data["ethernets"],
-        json!({ "nic0": { "match": mac(0), "set-name": "nic0", "dhcp4": true }, "nic1": lan })
+        json!({ "nic0": { "match": mac(0), "dhcp4": true }, "nic1": lan })
     );
     assert_ne!(mac(0), mac(1));
 
