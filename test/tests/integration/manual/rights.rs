@@ -75,10 +75,15 @@ impl Table {
         Ok(table)
     }
 
-    /// Those of the Go program's rights that capkv does not call optional.
+    /// The needed rights, and `update` where the page says that it stands in for `patch`.
     fn least_rules(&self) -> Vec<Value> {
-        self.of_go
-            .difference(&self.optional)
+        let stands_in = |(resource, verb): &&(String, String)| {
+            verb == "update"
+                && ["leases.coordination.k8s.io", "secrets", "services"].contains(&resource.as_str())
+        };
+        self.needed
+            .iter()
+            .chain(self.of_go.iter().filter(stands_in))
             .map(|(resource, verb)| rule(resource, &[verb]))
             .collect()
     }
