@@ -10,6 +10,8 @@ use capkv_runtime::process::leader::LeaseFlags;
 use capkv_runtime::process::server::TlsVersion;
 use capkv_runtime::telemetry::logging::LogFlags;
 
+pub const DEFAULT_CLUSTER_NAME: &str = "kubernetes";
+
 pub const IGNORED: Ignored = Ignored {
     options: "allow-metric-labels allow-metric-labels-manifest \
               authentication-token-webhook-cache-ttl authorization-always-allow-paths authorization-kubeconfig \
@@ -56,7 +58,7 @@ pub struct Flags {
     #[arg(long, default_value = "kubevirt", value_parser = ["kubevirt"], value_name = "NAME")]
     cloud_provider: String,
     /// The Cluster's name, as its VMs are labelled
-    #[arg(long, default_value = "kubernetes", value_parser = cluster_name, value_name = "NAME")]
+    #[arg(long, default_value = DEFAULT_CLUSTER_NAME, value_parser = cluster_name, value_name = "NAME")]
     pub cluster_name: String,
     /// Credentials for the tenant cluster [default: $KUBECONFIG, the Pod's, ~/.kube/config]
     #[arg(long, value_name = "FILE")]

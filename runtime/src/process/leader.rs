@@ -28,7 +28,7 @@ pub struct LeaseFlags {
     /// How long a standby waits after the leader's last renewal
     #[arg(long = "leader-elect-lease-duration", default_value = "15s", value_parser = duration)]
     lease_duration: Duration,
-    /// How long the leader goes on without a renewal before it exits
+    /// How long the leader goes on without a renewal before it stops working
     #[arg(long = "leader-elect-renew-deadline", default_value = "10s", value_parser = duration)]
     renew_deadline: Duration,
     /// The time between attempts to take or renew the lease

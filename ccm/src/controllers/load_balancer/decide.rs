@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Event, Service, ServicePort};
 use k8s_openapi::jiff::Timestamp;
 
 use super::action::Action;
-use super::backends::routing;
+use super::backends::{routing, sharing};
 use super::lifecycle::{self, Stage, ingress};
 use super::policy::{Policy, Routing};
 use super::{mirror, status};
@@ -81,7 +81,8 @@ impl Plan<'_> {
 
 pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
     let create = |ports: &[ServicePort]| {
-        Action::CreateMirror(mirror::build(&facts.mirror_name, &facts.service, ports, policy))
+        let mirror = mirror::build(&facts.mirror_name, &facts.service, ports, policy);
+        Action::CreateMirror(sharing::with_needed_selector(mirror, policy))
     };
     let mut plan = Plan::default();
     let stage = facts.stage(policy);

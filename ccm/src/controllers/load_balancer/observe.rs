@@ -19,6 +19,7 @@ use super::lifecycle::wants_mirror;
 use super::mirror;
 use super::policy::Routing;
 use super::state::State;
+use crate::flags::DEFAULT_CLUSTER_NAME;
 
 /// Enough for about 100,000 endpoints.
 const TENANT_SLICES_BUDGET: usize = 32 * 1024 * 1024;
@@ -92,12 +93,13 @@ pub async fn observe(state: &State<'_>, pass: &Pass, service: Arc<Service>) -> R
     }))
 }
 
-/// Its name derives from our Service's UID. A copy of this tenant has such UIDs too, but has VMs of that cluster name.
+/// Whether a CCM of this tenant made it with no `--cluster-name`. Its name derives from our Service's UID, but a
+/// restored copy of a tenant has its original's UIDs, so any other cluster's name is believed.
 async fn is_misnamed(state: &State<'_>, mirror: &Service) -> Result<bool> {
     let policy = &state.policy;
     let Some(other) = mirror
         .label(label::CLUSTER_NAME)
-        .filter(|_| !policy.owns(mirror) && policy.could_own(mirror))
+        .filter(|name| *name == DEFAULT_CLUSTER_NAME && !policy.owns(mirror) && policy.could_own(mirror))
     else {
         return Ok(false);
     };
@@ -115,9 +117,9 @@ fn wants_selector(state: &State<'_>, pass: &Pass, mirror: &Service) -> bool {
         Routing::Selector => true,
         Routing::ThirdParty => false,
         Routing::OurSlices if mirror::has_selector(mirror) && !state.may_drop_selectors => true,
-        // There the Go CCM gave `Local` mirrors none.
-        Routing::OurSlices if state.policy.config.load_balancer.enable_eps_controller => false,
-        Routing::OurSlices => sharing::needs_selector(mirror, || state.mirrors.all(pass)),
+        Routing::OurSlices => sharing::needs_selector(mirror, &state.policy.config.load_balancer, || {
+            state.mirrors.all(pass)
+        }),
     }
 }
 

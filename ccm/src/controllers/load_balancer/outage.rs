@@ -1,11 +1,12 @@
 //! Keeps backends with their VMs while the tenant's API server is down, and with it the lease.
 //!
 //! It chooses no backends. Each slice names the VMs that were chosen, and gets the present endpoints of those. So
-//! several processes may do this at once, even beside a leader, and all write the same.
+//! several processes may do this at once, and as a rule all write the same. One whose write is undone, by a leader
+//! that it cannot see, gives way.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::meta::Meta;
@@ -16,9 +17,9 @@ use capkv_runtime::controller::cache::{Cache, Watch};
 use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::controller::queue::{Next, Queue};
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::backends::candidates::{Candidate, Candidates, RemoteVms, prefer_ready};
+use super::backends::candidates::{Candidate, Candidates, RemoteVms, prefer_ready, reports_an_address};
 use super::backends::endpoint::{self, REMOTE_KIND, address};
 use super::backends::slices;
 use crate::config::cloud_config::LoadBalancer;
@@ -27,6 +28,8 @@ use crate::infra::tenant::Tenant;
 use crate::infra::vms::{InfraVms, Loading};
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
+/// How long a write that someone has undone is not repeated.
+const REPEAT_DELAY: Duration = Duration::from_secs(30);
 
 struct State<'a> {
     config: &'a LoadBalancer,
@@ -34,6 +37,8 @@ struct State<'a> {
     vms: InfraVms<'a>,
     launchers: Launchers,
     candidates: Mutex<Arc<Candidates>>,
+    /// By the slice's UID.
+    last_writes: Mutex<BTreeMap<String, (Value, Instant)>>,
 }
 
 #[derive(Debug)]
@@ -77,6 +82,7 @@ pub async fn follow_vms(tenant: &Tenant, config: &LoadBalancer) {
         vms: InfraVms::watch(home, name, *cache_budget),
         launchers,
         candidates: Mutex::default(),
+        last_writes: Mutex::default(),
     };
     tokio::join!(
         state.slices.synced(),
@@ -99,7 +105,11 @@ async fn reconcile(state: &State<'_>, pass: Pass) -> Result<Next> {
     *state.candidates.lock() = candidates.clone();
 
     let mut by_mirror = BTreeMap::<_, Vec<_>>::new();
-    for slice in &all {
+    // The Go CCM's own slices may lead to VMs with no label, which are found only by their names.
+    let is_followed = |slice: &&Arc<EndpointSlice>| {
+        !state.config.enable_eps_controller || slices::chosen_vms(slice).is_some()
+    };
+    for slice in all.iter().filter(is_followed) {
         by_mirror
             .entry(slices::by_service(slice))
             .or_default()
@@ -114,17 +124,37 @@ async fn reconcile(state: &State<'_>, pass: Pass) -> Result<Next> {
         } in decide(slices, &candidates, state.config)
         {
             let patch = json!({ "metadata": { "annotations": { annotation::SLICE_VMS: vms } }, "endpoints": endpoints });
-            match state.slices.patch(&pass, slice, patch).await {
-                Ok(_) => tracing::info!(
-                    slice = slice.name(),
-                    backends = endpoints.len(),
-                    "updated an EndpointSlice"
-                ),
-                Err(error) => outcome = Err(error),
+            if let Err(error) = write(state, &pass, slice, patch).await {
+                outcome = Err(error);
             }
         }
     }
     outcome
+}
+
+async fn write(state: &State<'_>, pass: &Pass, slice: &EndpointSlice, patch: Value) -> Result<()> {
+    let last = state.last_writes.lock().get(slice.unique_id()).cloned();
+    if let Some((_, time)) = last.filter(|(last, _)| *last == patch)
+        && let Some(delay) = REPEAT_DELAY.checked_sub(time.elapsed())
+    {
+        tracing::info!(
+            slice = slice.name(),
+            "something else writes this EndpointSlice too"
+        );
+        pass.wake_after(delay);
+        return Ok(());
+    }
+    let written = state.slices.patch(pass, slice, patch.clone()).await?;
+    tracing::info!(
+        slice = slice.name(),
+        backends = written.endpoints.len(),
+        "updated an EndpointSlice"
+    );
+    state
+        .last_writes
+        .lock()
+        .insert(slice.unique_id().into(), (patch, Instant::now()));
+    Ok(())
 }
 
 fn observe_vms(
@@ -179,15 +209,28 @@ fn decide<'a>(
         let own = serving
             .iter()
             .filter(|candidate| names.contains(&candidate.vmi.name()));
+        // A guest agent may have gone quiet before this process could note its address.
+        let quiet_hosts: Vec<_> = own
+            .clone()
+            .filter(|candidate| !reports_an_address(&candidate.vmi))
+            .filter_map(|candidate| candidate.vmi.host())
+            .collect();
+        let is_quiet = |old: &Endpoint| {
+            let is_there = old
+                .node_name
+                .as_deref()
+                .is_some_and(|host| quiet_hosts.contains(&host));
+            is_there && old.target("Pod").is_none() && vm_at(slice, old).is_none()
+        };
         let mut unplaced: BTreeMap<_, _> = own
             .filter_map(|candidate| endpoint_in(slice, candidate))
             .map(|new| (address(&new).to_owned(), new))
             .collect();
         let staying = slice.endpoints.iter().filter_map(|old| {
             let is_finishing = || !old.is_ready() && vm_at(slice, old).is_some_and(|vm| vm.vmi.is_ready());
-            unplaced
-                .remove(address(old))
-                .or_else(|| (old.target(REMOTE_KIND).is_some() || is_finishing()).then(|| old.clone()))
+            unplaced.remove(address(old)).or_else(|| {
+                (old.target(REMOTE_KIND).is_some() || is_finishing() || is_quiet(old)).then(|| old.clone())
+            })
         });
         let mut endpoints: Vec<_> = staying.collect();
         endpoints.extend(unplaced.into_values());
@@ -205,6 +248,23 @@ fn decide<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_vm_whose_agent_is_quiet_keeps_its_endpoint_on_its_host() {
+        let status = json!({ "phase": "Running", "nodeName": "here", "conditions": [{ "type": "Ready", "status": "True" }] });
+        let vmi = serde_json::from_value(json!({ "metadata": { "name": "a" }, "status": status })).unwrap();
+        let candidates = Candidates::of(&[], &[Arc::new(vmi)]);
+        for (names, host, stays) in [("a", "here", true), ("a", "there", false), ("b", "here", false)] {
+            let endpoint = Endpoint::ready([10, 0, 0, 1].into()).on_node(Some(host.into()));
+            let slice = json!({ "metadata": { "annotations": { annotation::SLICE_VMS: names } }, "addressType": "IPv4", "endpoints": [endpoint] });
+            let slice = serde_json::from_value(slice).unwrap();
+            assert_eq!(
+                decide(&[&slice], &candidates, &LoadBalancer::default()).is_empty(),
+                stays,
+                "{names} {host}"
+            );
+        }
+    }
 
     #[test]
     fn a_slice_keeps_the_vms_that_it_names_wherever_they_are() {

@@ -18,6 +18,8 @@ capkv_lab::tests![
     the_control_plane_serves_until_a_worker_can,
     a_chosen_network_gives_the_backends_or_a_third_party_does,
     backends_follow_their_vms_while_nobody_holds_the_lease,
+    a_vm_that_is_away_as_an_outage_begins_returns_during_it,
+    a_ccm_that_cannot_see_the_leader_gives_way_to_it,
     a_vm_that_is_not_ready_leaves_if_another_can_serve,
     a_backend_that_is_going_keeps_its_connections,
     the_last_slice_stays_and_a_deleted_one_has_its_mirror_touched,
@@ -206,6 +208,47 @@ async fn backends_follow_their_vms_while_nobody_holds_the_lease() -> Result<()> 
         .place_pods("web", &[("10.0.0.3", Some("without-pod"), true)])
         .await?;
     until_backends(&tenant, &mirror, &[&idle], port).await
+}
+
+async fn a_vm_that_is_away_as_an_outage_begins_returns_during_it() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let timing =
+        "--leader-elect-lease-duration=6s --leader-elect-renew-deadline=4s --leader-elect-retry-period=1s";
+    let (infra, ccm) = (&tenant.infra, tenant.ccm("", timing)?);
+    let (steady, paused) = (tenant.worker("steady").await?, tenant.worker("paused").await?);
+    let stopped = tenant.worker("stopped").await?;
+    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
+    let until =
+        async |backends: &[&str]| until_backends(&tenant, &mirror, backends, node_port(&service)).await;
+    until(&[&steady, &paused, &stopped]).await?;
+    steer::virtctl(infra, "paused", Command::Pause).await?;
+    steer::virtctl(infra, "stopped", Command::Stop).await?;
+    infra.until_gone(VMI, "stopped").await?;
+    until(&[&steady]).await?;
+
+    tenant.plane.api_server.signal(Signal::KILL)?;
+    until_logged(&ccm, "lost the lease").await?;
+    steer::virtctl(infra, "paused", Command::Unpause).await?;
+    steer::virtctl(infra, "stopped", Command::Start).await?;
+    until(&[&steady, &paused, &tenant.address_of("stopped", &stopped).await?]).await
+}
+
+/// The second has a lease that it may not read, and a setting under which no VM has an address.
+async fn a_ccm_that_cannot_see_the_leader_gives_way_to_it() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let _leader = tenant.ccm("", "")?;
+    let worker = tenant.worker("w").await?;
+    let (service, mirror) = expose(&tenant, "web", json!({})).await?;
+    until_backends(&tenant, &mirror, &[&worker], node_port(&service)).await?;
+
+    let second = tenant.ccm(
+        "loadBalancer: {network: none}",
+        "--leader-elect-resource-namespace=missing",
+    )?;
+    until_logged(&second, "something else writes this EndpointSlice too").await?;
+    until_backends(&tenant, &mirror, &[&worker], node_port(&service)).await?;
+    assert_eq!(second.log().matches("updated an EndpointSlice").count(), 1);
+    Ok(())
 }
 
 async fn a_vm_that_is_not_ready_leaves_if_another_can_serve() -> Result<()> {

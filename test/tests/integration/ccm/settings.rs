@@ -165,6 +165,12 @@ async fn mirrors_that_share_an_address_keep_equal_selectors() -> Result<()> {
     let selector = tenant.go_mirror(&service, sharing("a")).await?["spec"]["selector"].take();
     let _ccm = tenant.ccm("", "")?;
     let (_, new) = expose(&tenant, "new", sharing("a")).await?;
+    let cilium = json!({ "metadata": { "annotations": { "lbipam.cilium.io/sharing-key": "c" } }, "spec": { "externalTrafficPolicy": "Local" } });
+    let (_, cilium) = expose(&tenant, "cilium", cilium).await?;
+    assert_eq!(
+        tenant.infra.until(SERVICE, &cilium, |_| true).await?["spec"]["selector"],
+        selector
+    );
     let (service, alone) = expose(&tenant, "alone", sharing("b")).await?;
     until_slice(&tenant, &alone, |slice| {
         slice["ports"][0]["port"] == *node_port(&service)
@@ -185,9 +191,6 @@ async fn a_corrected_cluster_name_repairs_the_mirrors() -> Result<()> {
     let tenant = Tenant::start().await?;
     let Tenant { api, infra, .. } = &tenant;
     let worker = tenant.worker("w").await?;
-    tenant
-        .vm("neighbour", json!({ "labels": { CLUSTER_NAME: "original" } }))
-        .await?;
     let named = |cluster: &str| json!({ "metadata": { "labels": { CLUSTER_NAME: cluster } }, "spec": { "selector": { CLUSTER_NAME: cluster } } });
     let mut made = Vec::new();
     for (service, cluster) in [

@@ -59,7 +59,11 @@ pub fn unseen_vms(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> 
 
 /// The VMs that could take traffic. It is the same for every Service, so it is worked out once.
 #[derive(Debug, Default, PartialEq)]
-pub struct Candidates(Vec<Candidate>);
+pub struct Candidates {
+    running: Vec<Candidate>,
+    /// The VM's name by its Node's, where the Node could serve and the VM does not run.
+    absent: BTreeMap<String, String>,
+}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Candidate {
@@ -81,6 +85,8 @@ pub struct Selection<'a> {
     pub ready: Vec<&'a Candidate>,
     /// They keep their open connections.
     pub terminating: Vec<&'a Candidate>,
+    /// The VMs that would serve if they ran and were ready.
+    pub awaited: Vec<&'a str>,
 }
 
 impl Candidates {
@@ -101,12 +107,18 @@ impl Candidates {
                 vmi: vmi.clone(),
                 is_booting: node.is_ready_only_from_before(vmi.metadata.creation_timestamp.as_ref()),
                 is_cordoned: node.spec.unschedulable,
-                is_leaving: node.is_deleting() || node.has_taint(AUTOSCALER_TAINT),
+                is_leaving: is_leaving(node),
                 ..Candidate::default()
             })
         };
         let (excluded, included): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| is_excluded(node));
-        let mut candidates: Vec<_> = included.into_iter().filter_map(candidate).collect();
+        let mut candidates: Vec<_> = included.iter().copied().filter_map(candidate).collect();
+        let is_in_service = |node: &Node| node.is_ready() && !node.spec.unschedulable && !is_leaving(node);
+        let absent = included
+            .into_iter()
+            .filter(|node| is_in_service(node) && candidate(node).is_none())
+            .map(|node| (node.name().into(), instance::likely_name(node).into()))
+            .collect();
         // kubeadm gives control-plane Nodes the exclusion label, which would leave a cluster with no working worker nothing.
         if !candidates
             .iter()
@@ -120,7 +132,10 @@ impl Candidates {
                 ..candidate
             }));
         }
-        Self(candidates)
+        Self {
+            running: candidates,
+            absent,
+        }
     }
 
     fn all_running(nodes: &[Arc<Node>], vmis: &[Arc<VirtualMachineInstance>]) -> Self {
@@ -134,16 +149,19 @@ impl Candidates {
             is_last_resort: vmi.label(label::ROLE) == Some(role::CONTROL_PLANE),
             ..Candidate::default()
         };
-        Self(
-            vmis.iter()
-                .filter(|vmi| vmi.is_running())
-                .map(candidate)
-                .collect(),
-        )
+        let running = vmis
+            .iter()
+            .filter(|vmi| vmi.is_running())
+            .map(candidate)
+            .collect();
+        Self {
+            running,
+            ..Self::default()
+        }
     }
 
     pub fn with_launchers(mut self, find: impl Fn(&VirtualMachineInstance) -> Option<Arc<Launcher>>) -> Self {
-        for candidate in &mut self.0 {
+        for candidate in &mut self.running {
             candidate.launcher = find(&candidate.vmi);
         }
         self
@@ -152,7 +170,7 @@ impl Candidates {
     /// A VM whose guest agent has gone quiet keeps the addresses that it had on this host.
     pub fn remembering(mut self, previous: &Self) -> Self {
         for candidate in self
-            .0
+            .running
             .iter_mut()
             .filter(|candidate| !reports_an_address(&candidate.vmi))
         {
@@ -160,7 +178,7 @@ impl Candidates {
                 (old.vmi.unique_id(), old.vmi.host()) == (candidate.vmi.unique_id(), candidate.vmi.host())
             };
             if let Some(old) = previous
-                .0
+                .running
                 .iter()
                 .find(is_same)
                 .and_then(|old| old.vmi.status.as_ref())
@@ -173,7 +191,7 @@ impl Candidates {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Candidate> {
-        self.0.iter()
+        self.running.iter()
     }
 
     /// `hosting` makes the choice for `externalTrafficPolicy: Local`, where a Node's own Pods need it.
@@ -198,7 +216,22 @@ impl Candidates {
                 || hosting.is_some_and(|hosting| candidate.is_among(&hosting.terminating));
             is_going && candidate.vmi.is_ready() && !candidate.is_booting && !ready.contains(candidate)
         };
+        let unready = self.iter().filter(|candidate| {
+            let is_in_service = !(candidate.is_cordoned || candidate.is_leaving || candidate.is_last_resort);
+            is_in_service
+                && has_ready_pod(candidate)
+                && !candidate.vmi.is_ready()
+                && !ready.contains(candidate)
+        });
+        let absent = self
+            .absent
+            .iter()
+            .filter(|(node, _)| hosting.is_none_or(|hosting| hosting.ready.contains(node.as_str())));
         Selection {
+            awaited: unready
+                .map(|candidate| candidate.vmi.name())
+                .chain(absent.map(|(_, vm)| vm.as_str()))
+                .collect(),
             terminating: self.iter().filter(is_terminating).collect(),
             ready,
         }
@@ -211,7 +244,11 @@ impl Candidate {
     }
 }
 
-fn reports_an_address(vmi: &VirtualMachineInstance) -> bool {
+fn is_leaving(node: &Node) -> bool {
+    node.is_deleting() || node.has_taint(AUTOSCALER_TAINT)
+}
+
+pub fn reports_an_address(vmi: &VirtualMachineInstance) -> bool {
     let mut interfaces = vmi.status.iter().flat_map(|status| &status.interfaces);
     interfaces.any(|interface| !interface.ip_address.is_empty() || !interface.ip_addresses.is_empty())
 }
@@ -299,7 +336,9 @@ mod tests {
             terminating: names.iter().filter_map(|name| name.strip_prefix('~')).collect(),
         });
         let candidates = Candidates::of(&nodes, &vmis);
-        let Selection { ready, terminating } = candidates.select(hosting.as_ref());
+        let Selection {
+            ready, terminating, ..
+        } = candidates.select(hosting.as_ref());
         let terminating = terminating
             .iter()
             .map(|candidate| format!("~{}", candidate.vmi.name()));

@@ -1,6 +1,6 @@
 //! The writes that make a mirror's EndpointSlices list exactly its backends. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::{annotation, label};
@@ -77,6 +77,8 @@ pub fn plan<'a>(
         .collect();
     for family in families {
         let wanted = Wanted::of(backends, family, remote, config);
+        // The family's first slice names them.
+        let mut awaited = Some(backends.awaited.as_slice());
         let old: Vec<_> = existing
             .iter()
             .copied()
@@ -90,8 +92,8 @@ pub fn plan<'a>(
                 unwanted.push(slice);
                 continue;
             }
-            let new = wanted.slice(mirror, slice.name(), family, endpoints);
-            if slice.differs_from(&new) || !is_ours(slice) || chosen_vms(slice) != chosen_vms(&new) {
+            let new = wanted.slice(mirror, slice.name(), family, endpoints, awaited.take());
+            if slice.differs_from(&new) || !is_ours(slice) || !names_all_vms(slice, &new) {
                 writes.actions.push(Action::UpdateSlice(slice, new));
             }
         }
@@ -104,6 +106,7 @@ pub fn plan<'a>(
                 &name,
                 family,
                 endpoints.to_vec(),
+                awaited.take(),
             )));
         }
     }
@@ -116,6 +119,15 @@ pub fn plan<'a>(
 /// The VMs, separated by commas, whose endpoints a slice keeps while the tenant cannot be seen.
 pub fn chosen_vms(slice: &EndpointSlice) -> Option<&str> {
     slice.annotation(annotation::SLICE_VMS)
+}
+
+/// A name that is left over is not worth a write: a selector would reach that VM too.
+fn names_all_vms(slice: &EndpointSlice, new: &EndpointSlice) -> bool {
+    chosen_vms(slice).is_some_and(|names| {
+        let names: BTreeSet<_> = names.split(',').collect();
+        let mut wanted = chosen_vms(new).unwrap_or_default().split_terminator(',');
+        wanted.all(|name| names.contains(name))
+    })
 }
 
 /// The endpoints for each slice, and those that none has room for.
@@ -178,10 +190,12 @@ impl<'a> Wanted<'a> {
         name: &str,
         family: &str,
         endpoints: Vec<Endpoint>,
+        awaited: Option<&[&'a str]>,
     ) -> Box<EndpointSlice> {
         let vms: Vec<_> = endpoints
             .iter()
             .filter_map(|endpoint| self.vms.get(address(endpoint)).copied())
+            .chain(awaited.unwrap_or_default().iter().copied())
             .collect();
         let mut slice = EndpointSlice::of(mirror, MANAGER, name, family, endpoints);
         slice.metadata.annotations = Some(string_map([(annotation::SLICE_VMS, vms.join(",").as_str())]));
