@@ -56,7 +56,6 @@ pub fn decide<'a>(
     if is_loading(control_plane, home) {
         return routing;
     }
-    let mut backends = routing::backends(control_plane);
     let local: Vec<_> = control_plane
         .members
         .iter()
@@ -67,6 +66,14 @@ pub fn decide<'a>(
     let current = stored
         .and_then(|selector| selector.get(label::MACHINE_NAME))
         .map(String::as_str);
+    let is_backend = |name: &str| {
+        let is_selected =
+            local.iter().any(|member| member.name() == name) && current.is_none_or(|only| only == name);
+        let slices = facts.slices.iter().flatten().flatten();
+        let mut listed = slices.flat_map(|slice| &slice.endpoints);
+        is_selected || listed.any(|endpoint| endpoint.target(TARGET_KIND) == Some(name))
+    };
+    let mut backends = routing::backends(control_plane, is_backend);
     let is_tenant_silent = control_plane.tenant == Visibility::None;
     let turn = (facts.now.as_second().unsigned_abs() / TURN.as_secs()) as usize;
     let wanted = match routing::selector(&local, &backends, current.filter(|_| !is_tenant_silent), turn) {

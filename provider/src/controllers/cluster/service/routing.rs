@@ -16,9 +16,17 @@ pub enum Selector<'a> {
 ///
 /// Until the tenant can say that one answers, any might. That lets a first member reach itself, and a
 /// control plane that was switched off find itself again.
-pub fn backends(control_plane: &ControlPlane) -> Vec<&Member> {
+///
+/// Without its VM's addresses a member may not be recognised in the tenant's list. So while its VM cannot be seen, one
+/// that `is_backend` now stays so for as long as its Node is Ready.
+pub fn backends(control_plane: &ControlPlane, is_backend: impl Fn(&str) -> bool) -> Vec<&Member> {
+    let is_presumed = |member: &Member| {
+        let has_ready_node = member.node.as_ref().is_some_and(|node| node.is_ready());
+        let is_out_of_sight = member.seen.as_ref().is_some_and(|seen| seen.is_unreachable());
+        is_out_of_sight && has_ready_node && is_backend(member.name())
+    };
     let preferences: [&dyn Fn(&Member) -> bool; 5] = [
-        &|member| control_plane.answers(member) && !member.is_leaving(),
+        &|member| (control_plane.answers(member) || is_presumed(member)) && !member.is_leaving(),
         &|member| control_plane.answers(member),
         &|member| member.owner.has_joined() && !member.is_leaving() && member.vm_state() != VmState::NotReady,
         &|member| !member.is_leaving(),
@@ -91,7 +99,7 @@ mod tests {
             (&["wiped"], &[], Selector::Nobody),
         ] {
             let control_plane = control_plane(names);
-            let backends = backends(&control_plane);
+            let backends = backends(&control_plane, |_| false);
             assert_eq!(
                 backends.iter().map(|member| member.name()).collect::<Vec<_>>(),
                 expected
@@ -102,10 +110,28 @@ mod tests {
     }
 
     #[test]
+    fn a_member_whose_vm_cannot_be_seen_stays_in_or_out() {
+        let control_plane = control_plane(&[
+            "a",
+            "unseen-unlisted-in",
+            "unseen-unlisted-out",
+            "unseen-leaving-in",
+            "hung-in",
+        ]);
+        let chosen = backends(&control_plane, |name| name.ends_with("-in"));
+        assert_eq!(
+            Vec::from_iter(chosen.iter().map(|member| member.name())),
+            ["a", "unseen-unlisted-in"]
+        );
+    }
+
+    #[test]
     fn a_narrowed_selector_stays_with_its_member() {
         let control_plane = control_plane(&["a", "b", "booting"]);
-        let (local, backends): (Vec<_>, _) =
-            (control_plane.members.iter().collect(), backends(&control_plane));
+        let (local, backends): (Vec<_>, _) = (
+            control_plane.members.iter().collect(),
+            backends(&control_plane, |_| false),
+        );
         assert_eq!(selector(&local, &backends, Some("b"), 0), Selector::Only("b"));
         assert_eq!(selector(&local, &backends, Some("gone"), 3), Selector::Only("b"));
     }
