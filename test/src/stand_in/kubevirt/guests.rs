@@ -35,10 +35,13 @@ pub trait Hypervisor: Send + Sync {
     }
 }
 
+/// A guest's network namespace, and the task that runs it.
+type Running = (Arc<Host>, Task);
+
 pub struct Guests {
     hypervisor: Option<Arc<dyn Hypervisor>>,
     /// By namespace and name.
-    running: Mutex<HashMap<(String, String), (Arc<Host>, Task)>>,
+    running: Mutex<HashMap<(String, String), Running>>,
 }
 
 impl Guests {
