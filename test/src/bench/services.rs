@@ -68,7 +68,7 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
     Ok(())
 }
 
-/// With one Service left, as every mirror's slice is written in turn. From the API server's answer to KubeVirt.
+/// With one Service left, as every mirror's slice is written in turn. From the start of KubeVirt's write.
 async fn time_departures(stage: &Stage) -> Result<Vec<Duration>> {
     let services = stage.tenant.api.within("default");
     for service in services.list(SERVICE, "").await? {
@@ -81,18 +81,27 @@ async fn time_departures(stage: &Stage) -> Result<Vec<Duration>> {
             .api
             .patch(VMI, "worker-0", json!({ "status": readiness(is_ready) }))
     };
+    // No garbage collector runs, so the deleted mirrors' slices are still there.
+    let mirrors = stage
+        .api
+        .list(SERVICE, "cluster.x-k8s.io/tenant-service-name=first")
+        .await?;
+    let of_mirror = format!(
+        "kubernetes.io/service-name={}",
+        name(mirrors.first().context("no mirror")?)
+    );
+    let slice = stage
+        .api
+        .list(SLICE, &of_mirror)
+        .await?
+        .pop()
+        .context("no slice")?;
     let mut times = Vec::new();
     for _ in 0..Contender::Capkv.samples() {
         let (left, _watch) = Moments::watch(&stage.api, SLICE, |slice| items(&slice["endpoints"]).len() == 2);
         stage.take_requests_until_quiet().await?;
-        let slice = stage
-            .api
-            .list(SLICE, "kubernetes.io/service-name")
-            .await?
-            .pop()
-            .context("no slice")?;
-        set_ready(false).await?;
         let start = Instant::now();
+        set_ready(false).await?;
         times.push(left.of(name(&slice)).await?.saturating_duration_since(start));
         set_ready(true).await?;
         stage
