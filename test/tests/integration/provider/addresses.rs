@@ -32,8 +32,15 @@ async fn static_addresses_are_claimed_kept_and_released(layout: Layout) -> Resul
         { "network": "lan", "poolRef": pool },
     ]);
     let spec = json!({ "spec": { "staticAddresses": requests, "cloudInit": { "type": "NoCloud" } } });
+    let filter = "cluster.x-k8s.io/watch-filter";
+    let spec = merged(spec, json!({ "metadata": { "labels": { filter: "blue" } } }));
     machine(api, "m", merged(with_networks(), spec)).await?;
     api.until_reason(KV_MACHINE, "m", "WaitingForIPAddress").await?;
+    // An IPAM provider that runs with this filter sees no other claims.
+    assert_eq!(
+        api.get(IP_CLAIM, "m-1").await?["metadata"]["labels"][filter],
+        "blue"
+    );
     assert_eq!(
         api.get(IP_CLAIM, "m-1").await?["spec"],
         json!({ "clusterName": "c", "poolRef": pool })
