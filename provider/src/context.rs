@@ -80,6 +80,9 @@ impl<'a> Context<'a> {
             .trigger(triggers.clusters.clone());
         let machines = Watch::all()
             .group_by(recorded_secret)
+            .group_by(|machine: &KubevirtMachine| {
+                Some(machine_group(machine.ns(), machine.label(label::CLUSTER_NAME)?))
+            })
             .trigger(triggers.machines.clone());
         let context = Self {
             secrets: Secrets::watch(client, namespace),
@@ -116,6 +119,21 @@ impl<'a> Context<'a> {
         context.kubevirt_clusters.synced().await;
         context.kubevirt_machines.synced().await;
         context
+    }
+
+    /// Those that have the label of this Cluster.
+    pub fn machines_of(&self, pass: &Pass, cluster: &Key) -> Vec<Arc<KubevirtMachine>> {
+        self.kubevirt_machines
+            .group(pass, &machine_group(&cluster.namespace, &cluster.name))
+    }
+
+    /// Its name is empty if the machine or its label is not known.
+    pub fn cluster_of_machine(&self, machine: &Key) -> Key {
+        let found = self.kubevirt_machines.peek(machine);
+        let cluster = found
+            .as_deref()
+            .and_then(|found| found.label(label::CLUSTER_NAME));
+        Key::new(&machine.namespace, cluster.unwrap_or_default())
     }
 
     pub fn passes_filter(&self, object: &impl Meta) -> bool {
@@ -222,6 +240,11 @@ impl<'a> Context<'a> {
             )))),
         }
     }
+}
+
+/// No Secret has such a name, so it differs from the keys of the machines' other index.
+fn machine_group(namespace: &str, cluster: &str) -> Key {
+    Key::new(namespace, &format!("cluster {cluster}"))
 }
 
 fn usable(

@@ -47,7 +47,7 @@ pub struct Flags {
     /// How long a host drain leaves a cluster's workers alone after one of its control-plane machines has gone
     #[arg(long, default_value = "1m", value_parser = duration, value_name = "DURATION")]
     pub tenant_reconnect_time: Duration,
-    /// How many objects of each kind to work on at once
+    /// How many objects of each kind to work on at once. A cluster whose work hangs holds up no other
     #[arg(long, default_value = "10", value_name = "COUNT")]
     pub concurrency: NonZeroUsize,
     /// Where to serve /healthz and /readyz; 0 turns them off

@@ -113,22 +113,27 @@ async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::R
     process.set_ready();
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
     let workers = flags.concurrency.get();
+    let (namespace_of, cluster_of) = (
+        |key: &Key| Key::new(&key.namespace, ""),
+        |key: &Key| context.cluster_of_machine(key),
+    );
     tokio::join!(
-        clusters.run(workers, |key, pass| cluster::reconcile(
-            &context,
-            &cluster_state,
-            key,
-            pass
-        )),
-        machines.run(workers, |key, pass| machine::reconcile(
-            &context,
-            &machine_state,
-            key,
-            pass
-        )),
-        remediations.run(workers, |key, pass| remediation::reconcile(&context, key, pass)),
-        templates.run(workers, |key, pass| template::reconcile(&context, key, pass)),
-        secrets.run(workers, |key, pass| infra_secret::reconcile(&context, key, pass)),
+        clusters.run_for_owners(workers, Key::clone, |key, pass| {
+            cluster::reconcile(&context, &cluster_state, key, pass)
+        }),
+        machines.run_for_owners(workers, cluster_of, |key, pass| {
+            machine::reconcile(&context, &machine_state, key, pass)
+        }),
+        // A remediation has its machine's name.
+        remediations.run_for_owners(workers, cluster_of, |key, pass| {
+            remediation::reconcile(&context, key, pass)
+        }),
+        templates.run_for_owners(workers, namespace_of, |key, pass| {
+            template::reconcile(&context, key, pass)
+        }),
+        secrets.run_for_owners(workers, namespace_of, |key, pass| {
+            infra_secret::reconcile(&context, key, pass)
+        }),
         delivery,
     );
     Ok(())

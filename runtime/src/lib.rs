@@ -4,7 +4,10 @@
 pub mod client;
 pub mod controller;
 pub mod digest;
+#[cfg(test)]
+mod hostile_server_tests;
 pub mod infra;
+mod memory;
 pub mod process;
 pub mod telemetry;
 pub mod yaml;

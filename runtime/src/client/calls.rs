@@ -1,12 +1,11 @@
 //! Live calls to one API server. Each has a deadline, and each change a precondition.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use capkv_api::meta::Meta;
 use capkv_api::names::{is_dns_label, is_object_name};
-use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::policy::v1::Eviction;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
@@ -21,6 +20,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 use tower::layer::layer_fn;
 use tracing::Instrument;
 
@@ -28,7 +28,7 @@ use super::error::{Error, Result, root_cause};
 use super::key::{Key, Kind};
 use super::request_metrics::{self, Reachability, RequestMetrics, Role};
 use super::size_limit::SizeLimit;
-use super::transport;
+use super::{transport, url};
 
 const DEADLINE: Duration = Duration::from_secs(15);
 /// Once decoded, by estimate.
@@ -49,6 +49,8 @@ pub struct Client {
     reachability: Arc<Mutex<Reachability>>,
     /// Those that have been warned of.
     pub(super) missing_rights: Arc<Mutex<BTreeSet<String>>>,
+    /// Whether each that has been asked about is given in all namespaces.
+    pub(super) rights_everywhere: Arc<Mutex<BTreeMap<String, Arc<OnceCell<bool>>>>>,
 }
 
 impl Client {
@@ -76,14 +78,17 @@ impl Client {
         let agent = http::HeaderValue::from_static(concat!("capkv/", env!("CARGO_PKG_VERSION")));
         config.headers.push((http::header::USER_AGENT, agent));
         let server = config.cluster_url.to_string();
+        if server.len() > url::MAX_SERVER_BYTES {
+            return Err(Error::other(format!(
+                "its server's URL is longer than {} characters",
+                url::MAX_SERVER_BYTES
+            )));
+        }
         let builder = transport::builder(config)
             .map_err(|error| Error::other(format!("unusable credentials: {}", root_cause(error.as_ref()))))?;
         let reachability = Arc::<Mutex<Reachability>>::default();
         let layers = layer_fn(|inner| RequestMetrics {
-            inner: SizeLimit {
-                inner,
-                limit: answer_bytes,
-            },
+            inner: SizeLimit::new(inner, answer_bytes),
             reachability: reachability.clone(),
         });
         Ok(Self {
@@ -92,7 +97,35 @@ impl Client {
             answer_bytes,
             reachability,
             missing_rights: Arc::default(),
+            rights_everywhere: Arc::default(),
         })
+    }
+
+    /// For fuzzing: an untrusted client whose transport answers from memory, by the request's query.
+    #[cfg(test)]
+    pub(crate) fn answered_by(answer: impl Fn(&str) -> (http::StatusCode, Vec<u8>) + Send + 'static) -> Self {
+        let transport = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+            let (status, bytes) = answer(request.uri().query().unwrap_or_default());
+            let body = http_body_util::Full::new(axum::body::Bytes::from(bytes));
+            let mut body = Box::new(http_body_util::BodyExt::map_err(body, Into::into)) as _;
+            if super::query::Query::of(&request).is_watch {
+                body = super::short_watch::fail_if_short(body);
+            }
+            std::future::ready(
+                http::Response::builder()
+                    .status(status)
+                    .body(body)
+                    .map_err(tower::BoxError::from),
+            )
+        });
+        Self {
+            inner: kube::Client::new(SizeLimit::new(transport, MAX_UNTRUSTED_ANSWER_BYTES), ""),
+            server: String::new(),
+            answer_bytes: MAX_UNTRUSTED_ANSWER_BYTES,
+            reachability: Arc::default(),
+            missing_rights: Arc::default(),
+            rights_everywhere: Arc::default(),
+        }
     }
 
     pub(crate) fn is_untrusted(&self) -> bool {
@@ -359,16 +392,6 @@ impl Client {
 
     pub(crate) fn collection<K: Resource<DynamicType = String>>(&self, path: &str) -> Api<K> {
         Api::all_with(self.inner.clone(), &path.to_owned())
-    }
-
-    pub(crate) fn within<K>(&self, namespace: Option<&str>) -> Api<K>
-    where
-        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
-    {
-        namespace.map_or_else(
-            || Api::all(self.inner.clone()),
-            |namespace| Api::namespaced(self.inner.clone(), namespace),
-        )
     }
 
     async fn send<T: DeserializeOwned>(

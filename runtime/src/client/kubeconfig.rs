@@ -342,6 +342,36 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_kubeconfig_urls() {
+        crate::install_crypto();
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let _inside = runtime.enter();
+        let request = "/api/v1/nodes?limit=1".parse().unwrap();
+        capkv_fuzz::run(
+            &["https://api.test:6443/k8s/c-1/?a=b", "https://[2001:db8::1]:6443"],
+            |input| {
+                let server = serde_json::json!(String::from_utf8_lossy(input)).to_string();
+                let text = kubeconfig("certificate-authority-data: YQ==", "")
+                    .replace("'https://127.0.0.1:1'", &server);
+                let Ok(config) = untrusted(text.as_bytes()) else {
+                    return false;
+                };
+                let server = config.cluster_url.clone();
+                proxy::from_environment(&server, |_| Some("http://proxy.test,.test,2001:db8::/32".into()));
+                // No request is made.
+                drop(Client::untrusted(config));
+                crate::client::url::join(&server, &request).is_ok_and(|url| {
+                    assert_eq!(
+                        (url.scheme_str(), url.authority()),
+                        (Some("https"), server.authority())
+                    );
+                    true
+                })
+            },
+        );
+    }
+
+    #[test]
     fn fuzz_kubeconfigs() {
         crate::install_crypto();
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();

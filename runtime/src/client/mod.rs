@@ -7,13 +7,17 @@ mod error;
 mod key;
 pub mod kubeconfig;
 mod proxy;
+mod query;
 mod request_metrics;
 mod retry;
 mod rights;
 pub mod secret;
+mod short_watch;
 mod size_limit;
+mod throttle;
 mod tls;
 mod transport;
+mod url;
 
 pub use body::{Changes, NewObject, Patch, finalizers, selector};
 pub use calls::Client;

@@ -9,23 +9,36 @@ impl Client {
     /// Whether the credentials allow all of `verbs`. A resource of another group than the core one is
     /// given as `resource.group`.
     pub async fn may(&self, verbs: &[&str], resource: &str, namespace: &str) -> Result<bool> {
-        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
         for verb in verbs {
-            let attributes = ResourceAttributes {
-                namespace: Some(namespace.into()),
-                group: Some(group.into()),
-                resource: Some(resource.into()),
-                verb: Some((*verb).into()),
-                ..ResourceAttributes::default()
-            };
-            let mut question = SelfSubjectAccessReview::default();
-            question.spec.resource_attributes = Some(attributes);
-            let review: SelfSubjectAccessReview = self.create("", &question).await?;
-            if !review.status.is_some_and(|status| status.allowed) {
+            // A fleet would otherwise ask the same for each of its tenants.
+            let everywhere = self
+                .rights_everywhere
+                .lock()
+                .entry(format!("{verb} {resource}"))
+                .or_default()
+                .clone();
+            let is_allowed_everywhere = everywhere
+                .get_or_try_init(|| self.review(verb, resource, ""))
+                .await?;
+            if !is_allowed_everywhere && !self.review(verb, resource, namespace).await? {
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+
+    async fn review(&self, verb: &str, resource: &str, namespace: &str) -> Result<bool> {
+        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
+        let mut question = SelfSubjectAccessReview::default();
+        question.spec.resource_attributes = Some(ResourceAttributes {
+            namespace: Some(namespace.into()),
+            group: Some(group.into()),
+            resource: Some(resource.into()),
+            verb: Some(verb.into()),
+            ..ResourceAttributes::default()
+        });
+        let review: SelfSubjectAccessReview = self.create("", &question).await?;
+        Ok(review.status.is_some_and(|status| status.allowed))
     }
 
     /// As [`Self::may`], and warns of those that it lacks.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Request, Response};
+use http::{Request, Response, Uri};
 use http_body_util::BodyExt;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_timeout::TimeoutConnector;
@@ -18,8 +18,10 @@ use tower::util::BoxService;
 use tower::{BoxError, ServiceBuilder};
 
 use super::proxy::{self, FirstHop};
+use super::query::Query;
 use super::retry::{Pauses, RetryPolicy};
-use super::tls;
+use super::short_watch::fail_if_short;
+use super::{tls, url};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(8);
 /// For an answer to begin, retries included. A watch that cannot start must not pass for a quiet one.
@@ -47,12 +49,12 @@ pub fn builder(config: kube::Config) -> Result<ClientBuilder<Stack>, BoxError> {
     );
     connector.set_connect_timeout(Some(CONNECT_DEADLINE));
     let pool = Arc::new(Pool {
+        server: config.cluster_url.clone(),
         connector,
         connections: Mutex::default(),
         pauses: Pauses::default(),
     });
     let stack = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
         .timeout(ANSWER_DEADLINE)
         .layer(RetryLayer::new(RetryPolicy::default()))
         .option_layer(config.auth_layer()?)
@@ -65,6 +67,7 @@ pub fn builder(config: kube::Config) -> Result<ClientBuilder<Stack>, BoxError> {
 }
 
 struct Pool {
+    server: Uri,
     connector: Connector,
     /// Each call holds a reference to its connection until its answer ends, and so they count the streams.
     connections: Mutex<Vec<Connection>>,
@@ -72,8 +75,9 @@ struct Pool {
 }
 
 impl Pool {
-    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Box<DynBody>>, BoxError> {
-        let connection = self.with_room();
+    async fn send(self: Arc<Self>, mut request: Request<Body>) -> Result<Response<Box<DynBody>>, BoxError> {
+        *request.uri_mut() = url::join(&self.server, request.uri())?;
+        let (connection, is_watch) = (self.with_room(), Query::of(&request).is_watch);
         let answer = self
             .pauses
             .send(request, |request| connection.request(request))
@@ -82,7 +86,11 @@ impl Pool {
             let _in_use = &connection;
             BoxError::from(error)
         };
-        Ok(answer.map(|body| Box::new(body.map_err(holding_on)) as _))
+        let answer = answer.map(|body| Box::new(body.map_err(holding_on)) as _);
+        if is_watch && answer.status().is_success() {
+            return Ok(answer.map(fail_if_short));
+        }
+        Ok(answer)
     }
 
     fn with_room(&self) -> Connection {

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::core::PartialObjectMeta;
+use kube::Resource;
 use kube::runtime::watcher::{Config, Event};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::cache::RawMetadata;
 use super::pass::{Pass, Subscribers};
 use super::watch::Then;
 use crate::client::{Client, Key, Result};
@@ -27,7 +28,8 @@ impl Secrets {
     pub fn watch(client: &Client, namespace: Option<&str>) -> Self {
         let subscribers = Arc::<Mutex<Subscribers>>::default();
         let waker = subscribers.clone();
-        let api = client.within::<PartialObjectMeta<Secret>>(namespace);
+        // Only names are decoded, so nothing that one Secret holds can stop the watch for the rest.
+        let api = client.collection::<RawMetadata>(&Secret::url_path(&(), namespace));
         let watch = crate::controller::watch::start(
             api,
             Config::default(),

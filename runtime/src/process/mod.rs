@@ -1,5 +1,6 @@
 //! The life of a controller process, from its flags to its exit code.
 
+mod connections;
 pub mod diagnostics;
 pub mod flags;
 pub mod leader;
@@ -116,6 +117,7 @@ pub fn run<F: clap::Parser>(
             tracing::warn!(error = format!("{error:#}"), "not exporting traces");
         }
         LEASES.declare(&[("state", "held")]);
+        crate::memory::limit()?;
         let process = Process::default();
         let outcome = until_signalled(&process, program(&parsed.flags, &process)).await;
         if let Ok(Some(traces)) = traces {

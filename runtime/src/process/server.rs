@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
+use axum::body::HttpBody;
 use axum::extract::Request;
 use axum::middleware::Next;
-use axum_server::tls_rustls::RustlsConfig;
 use http::StatusCode;
 use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
@@ -21,9 +21,12 @@ use rustls::version::{TLS12, TLS13};
 use rustls::{RootCertStore, ServerConfig};
 use tokio::sync::Semaphore;
 
+use super::connections::{self, TlsSettings};
 use crate::client::crypto;
 
-const REQUESTS_AT_ONCE: usize = 4;
+const LARGE_REQUESTS_AT_ONCE: usize = 4;
+/// A review of an ordinary template is a tenth of this.
+const SMALL_REQUEST_BYTES: u64 = 64 * 1024;
 const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 const AUTHORITY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -36,7 +39,7 @@ pub enum TlsVersion {
     Tls13,
 }
 
-pub struct Tls(RustlsConfig);
+pub struct Tls(TlsSettings);
 
 impl Tls {
     /// Serves the certificate in these PEM files, and any that replaces it.
@@ -52,8 +55,8 @@ impl Tls {
             folder.join("ca.crt"),
         );
         let mut trusted = certificates(&path)?;
-        let config =
-            RustlsConfig::from_config(trusting(&trusted, files.clone()).context("cannot use ca.crt")?);
+        let config = trusting(&trusted, files.clone()).context("cannot use ca.crt")?;
+        let config = Arc::new(Mutex::new(config));
         let served = config.clone();
         tokio::spawn(async move {
             loop {
@@ -62,7 +65,7 @@ impl Tls {
                     continue;
                 };
                 match trusting(&current, files.clone()) {
-                    Ok(renewed) => served.reload_from_config(renewed),
+                    Ok(renewed) => *served.lock() = renewed,
                     Err(error) => tracing::warn!(error = error.to_string(), "trusting the previous ca.crt"),
                 }
                 trusted = current;
@@ -92,7 +95,7 @@ impl Tls {
             .with_protocol_versions(versions)?
             .with_no_client_auth()
             .with_cert_resolver(certificates);
-        Ok(Self(RustlsConfig::from_config(Arc::new(config))))
+        Ok(Self(Arc::new(Mutex::new(Arc::new(config)))))
     }
 }
 
@@ -109,13 +112,20 @@ fn trusting(authorities: &[CertificateDer<'static>], files: Arc<Files>) -> anyho
     Ok(Arc::new(config))
 }
 
-/// Reads only a few requests at a time, so that their bodies' limit is also one on memory.
+/// Reads only a few large requests at a time, so that their bodies' limit is also one on memory. A small one
+/// waits for no other.
 pub fn few_at_a_time(routes: Router) -> Router {
-    let turns = Arc::new(Semaphore::new(REQUESTS_AT_ONCE));
+    let turns = Arc::new(Semaphore::new(LARGE_REQUESTS_AT_ONCE));
     routes.layer(axum::middleware::from_fn(move |request: Request, next: Next| {
         let turns = turns.clone();
         async move {
-            let _turn = turns.acquire().await;
+            let length = request.body().size_hint().upper();
+            let is_small = length.is_some_and(|bytes| bytes <= SMALL_REQUEST_BYTES);
+            let _turn = if is_small {
+                None
+            } else {
+                Some(turns.acquire().await)
+            };
             tokio::time::timeout(REQUEST_DEADLINE, next.run(request))
                 .await
                 .map_err(|_| StatusCode::REQUEST_TIMEOUT)
@@ -127,11 +137,12 @@ pub fn few_at_a_time(routes: Router) -> Router {
 pub fn serve(address: SocketAddr, routes: Router, tls: Option<Tls>) -> anyhow::Result<()> {
     let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
     listener.set_nonblocking(true)?;
-    let routes = routes.into_make_service();
-    match tls {
-        Some(Tls(config)) => tokio::spawn(axum_server::from_tcp_rustls(listener, config)?.serve(routes)),
-        None => tokio::spawn(axum_server::from_tcp(listener)?.serve(routes)),
-    };
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    tokio::spawn(connections::accept(
+        listener,
+        routes,
+        tls.map(|Tls(settings)| settings),
+    ));
     Ok(())
 }
 

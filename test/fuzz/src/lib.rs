@@ -1,4 +1,7 @@
-//! Damages good samples at random and gives them to a parser. It is not guided by coverage.
+//! Damages good samples and gives them to a parser: at random in `make test`, and guided by coverage in `make fuzz`.
+
+#[expect(unsafe_code, reason = "libFuzzer has only an interface for C")]
+mod guided;
 
 use std::cell::Cell;
 
@@ -59,6 +62,9 @@ pub fn run(samples: &[&str], check: impl Fn(&[u8]) -> bool) {
     samples
         .iter()
         .for_each(|sample| assert!(check(sample.as_bytes()), "refused the sample {sample:?}"));
+    if cfg!(fuzzing) {
+        return guided::run(samples, check);
+    }
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().expect("a number"));
     let (cases, seed): (u32, _) = (setting("CAPKV_FUZZ_CASES", 2000), setting("CAPKV_FUZZ_SEED", 1));
     let config = Config {

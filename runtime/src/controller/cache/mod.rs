@@ -4,9 +4,11 @@
 //! takes in the answers to our own writes, so that no pass acts on a state older than its last write.
 
 mod raw;
+mod room;
 mod settings;
 mod sorted;
 mod store;
+mod weight;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,12 +23,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::pass::Pass;
 use super::watch::Then;
 use crate::client::{Client, Key, Kind, Result};
+pub(super) use raw::RawMetadata;
 pub use settings::Watch;
 pub use store::Health;
 use store::{Store, Topic};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
-/// For a watch that has no budget of its own. It holds about 20,000 VMs.
+/// For a watch that has no budget of its own. It holds about 10,000 VMs.
 const UNTRUSTED_BUDGET: usize = 64 * 1024 * 1024;
 
 /// The watch ends when the cache is dropped.
@@ -51,7 +54,7 @@ impl<K: Kind<Scope = ClusterResourceScope> + PartialEq> Cache<K> {
 
 impl<K: Kind + PartialEq> Cache<K> {
     fn start(client: &Client, namespace: Option<&str>, watch: Watch<K>) -> Self {
-        let watch = if watch.budget == usize::MAX && client.is_untrusted() {
+        let watch = if watch.budget.is_none() && client.is_untrusted() {
             watch.within_budget(Some(UNTRUSTED_BUDGET))
         } else {
             watch
@@ -63,7 +66,6 @@ impl<K: Kind + PartialEq> Cache<K> {
         let writer = store.clone();
         let handle = Box::new(move |event: Result<_>| {
             let mut store = writer.lock();
-
             store.handle(event.map(raw::decode));
             // Only a new list can bring back what was kept out.
             if store.is_partial() {
@@ -134,6 +136,11 @@ impl<K: Kind + PartialEq> Cache<K> {
         store.objects.get(key).cloned()
     }
 
+    /// As [`Self::get`], without following.
+    pub fn peek(&self, key: &Key) -> Option<Arc<K>> {
+        self.store.lock().objects.get(key).cloned()
+    }
+
     /// Asks the API server, and also finds objects that the watch filters out.
     pub async fn get_live(&self, pass: &Pass, key: &Key) -> Result<Option<Arc<K>>> {
         self.store.lock().follow_live(key, pass);
@@ -161,7 +168,12 @@ impl<K: Kind + PartialEq> Cache<K> {
     pub fn group(&self, pass: &Pass, group: &Key) -> Vec<Arc<K>> {
         let mut store = self.store.lock();
         store.subscribers.add(Topic::Group(group), pass);
-        store.group(group)
+        store.members(group).cloned().collect()
+    }
+
+    /// Looks without following, and takes no longer for a large group.
+    pub fn group_size(&self, group: &Key) -> usize {
+        self.store.lock().group_size(group)
     }
 
     /// Looks without following.

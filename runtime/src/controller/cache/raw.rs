@@ -13,8 +13,11 @@ use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
+/// The server is asked for nothing else.
+pub type RawMetadata = Raw<true>;
+
 #[derive(Clone, Debug)]
-pub struct Raw {
+pub struct Raw<const IS_ONLY_METADATA: bool = false> {
     /// Only the name, the namespace and the version.
     identity: ObjectMeta,
     json: Box<RawValue>,
@@ -50,7 +53,7 @@ struct Identity {
     resource_version: Option<String>,
 }
 
-impl<'de> Deserialize<'de> for Raw {
+impl<'de, const IS_ONLY_METADATA: bool> Deserialize<'de> for Raw<IS_ONLY_METADATA> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let json = Box::<RawValue>::deserialize(deserializer)?;
         let Identity {
@@ -73,9 +76,13 @@ impl<'de> Deserialize<'de> for Raw {
 }
 
 /// A watch needs nothing of its kind but the collection's path.
-impl Resource for Raw {
+impl<const IS_ONLY_METADATA: bool> Resource for Raw<IS_ONLY_METADATA> {
     type DynamicType = String;
     type Scope = DynamicResourceScope;
+
+    fn metadata_api() -> bool {
+        IS_ONLY_METADATA
+    }
 
     fn url_path(path: &String, _: Option<&str>) -> String {
         path.clone()

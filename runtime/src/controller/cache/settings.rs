@@ -1,7 +1,5 @@
 //! The settings of a cache.
 
-use std::fmt::Debug;
-
 use crate::client::Key;
 use crate::controller::queue::Trigger;
 
@@ -11,10 +9,9 @@ pub struct Watch<K> {
     pub(super) fields: String,
     pub(super) trim: fn(&mut K),
     pub(super) keep: fn(&K) -> bool,
-    pub(super) group: fn(&K) -> Option<Key>,
+    pub(super) indexes: Vec<fn(&K) -> Option<Key>>,
     pub(super) trigger: Option<Trigger>,
-    pub(super) budget: usize,
-    pub(super) weigh: fn(&K) -> usize,
+    pub(super) budget: Option<usize>,
 }
 
 impl<K> Watch<K> {
@@ -28,10 +25,9 @@ impl<K> Watch<K> {
             fields: String::new(),
             trim: |_| {},
             keep: |_| true,
-            group: |_| None,
+            indexes: Vec::new(),
             trigger: None,
-            budget: usize::MAX,
-            weigh: |_| 0,
+            budget: None,
         }
     }
 
@@ -52,26 +48,18 @@ impl<K> Watch<K> {
         Self { keep, ..self }
     }
 
-    /// Indexes objects for `Cache::group`.
-    pub fn group_by(self, group: fn(&K) -> Option<Key>) -> Self {
-        Self { group, ..self }
+    /// Indexes objects for `Cache::group`. Several indexes of one cache must not give the same key.
+    pub fn group_by(mut self, group: fn(&K) -> Option<Key>) -> Self {
+        self.indexes.push(group);
+        self
     }
 
     /// Holds at most about this many bytes, if any limit is given. What would exceed them is not taken in,
     /// until a later list finds room for it. See `Cache::require_whole`.
-    pub fn within_budget(self, bytes: Option<usize>) -> Self
-    where
-        K: Debug,
-    {
-        // Debug output spells out every field of every struct, set or not, much as memory does.
-        let weigh = |object: &K| size_of::<K>() + format!("{object:?}").len();
-        match bytes {
-            Some(budget) => Self {
-                budget,
-                weigh,
-                ..self
-            },
-            None => self,
+    pub fn within_budget(self, bytes: Option<usize>) -> Self {
+        Self {
+            budget: bytes.or(self.budget),
+            ..self
         }
     }
 

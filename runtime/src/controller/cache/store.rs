@@ -7,10 +7,13 @@ use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Event;
 use kube::{Resource, ResourceExt};
 
+use super::room::{Budget, LargeObjects};
 use super::settings::Watch;
 use super::sorted::Sorted;
+use super::weight::weigh;
 use crate::client::{Error, Key, Kind};
 use crate::controller::pass::{Pass, Subscribers, hash};
+use crate::memory::CACHES;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
@@ -45,6 +48,9 @@ pub(super) struct Store<K> {
     /// Whether the budget has kept anything out of `objects`, and out of `listing`.
     is_partial: bool,
     is_listing_partial: bool,
+    /// Without one, `large_objects` limits what is held.
+    budget: Option<Budget>,
+    large_objects: LargeObjects,
     newest_watched: u64,
     watch: Watch<K>,
 }
@@ -62,7 +68,8 @@ impl<K: Kind + PartialEq> Store<K> {
             listed: 0,
             is_partial: false,
             is_listing_partial: false,
-
+            budget: watch.budget.map(|bytes| Budget::new(bytes, &CACHES)),
+            large_objects: LargeObjects::new(&CACHES),
             newest_watched: 0,
             watch,
         }
@@ -109,9 +116,12 @@ impl<K: Kind + PartialEq> Store<K> {
     }
 
     pub fn excess(&self) -> Option<Error> {
-        let (kind, limit) = (K::kind(&()), self.watch.budget >> 20);
-        self.is_partial
-            .then(|| Error::other(format!("The cluster's {kind}s exceed the limit of {limit} MiB")))
+        let (kind, limit) = (K::kind(&()), self.watch.budget? >> 20);
+        self.is_partial.then(|| {
+            Error::other(format!(
+                "The cluster's {kind}s exceed the limit of {limit} MiB, or the memory that capkv has left"
+            ))
+        })
     }
 
     pub fn is_partial(&self) -> bool {
@@ -134,6 +144,7 @@ impl<K: Kind + PartialEq> Store<K> {
         let held = self.objects.get(&key).cloned();
         self.is_listing_partial |= total.is_none();
         self.listed = total.unwrap_or(self.listed);
+        self.note_weight(self.listed.max(self.held));
         // Sharing what has not changed keeps a new list from doubling the memory.
         let is_news = total.is_some() && held.as_deref() != Some(&object);
         self.listing
@@ -142,12 +153,18 @@ impl<K: Kind + PartialEq> Store<K> {
 
     /// What `weight` becomes if `new` replaces the held object, unless that is too much.
     fn weight_with(&self, weight: usize, key: &Key, new: Option<&K>) -> Option<usize> {
-        let Watch { weigh, budget, .. } = self.watch;
+        let Some(budget) = &self.budget else {
+            return Some(0);
+        };
         let held = self.objects.get(key).map(Arc::as_ref);
         let total = weight.saturating_sub(held.map_or(0, weigh)) + new.map_or(0, weigh);
-        // What is held may grow a little further, or its deletion could go unseen.
-        let slack = held.map_or(0, |_| budget / 4);
-        (new.is_none() || total.saturating_sub(slack) <= budget).then_some(total)
+        (new.is_none() || budget.allows(total, held.is_some())).then_some(total)
+    }
+
+    fn note_weight(&mut self, total: usize) {
+        if let Some(budget) = &mut self.budget {
+            budget.note(total);
+        }
     }
 
     fn holds_newer(&self, key: &Key, than: u64) -> bool {
@@ -177,18 +194,29 @@ impl<K: Kind + PartialEq> Store<K> {
             .all()
             .iter()
             .for_each(|object| self.replace(Key::of(object.as_ref()), Some(object.clone()), None));
-        self.held = listed.all().iter().map(|object| (self.watch.weigh)(object)).sum();
+        self.large_objects.retain(|key| listed.get(key).is_some());
+        if self.budget.is_some() {
+            self.held = listed.all().iter().map(|object| weigh(object.as_ref())).sum();
+            self.note_weight(self.held);
+        }
         self.set_partial(self.is_listing_partial);
         self.set_health(Health::Synced);
         self.subscribers.wake(Topic::List, None);
     }
 
-    pub fn group(&self, group: &Key) -> Vec<Arc<K>> {
+    pub fn members(&self, group: &Key) -> impl Iterator<Item = &Arc<K>> {
         let candidates = self.groups.get(&hash(group)).into_iter().flat_map(Sorted::all);
-        candidates
-            .filter(|object| (self.watch.group)(object).as_ref() == Some(group))
-            .cloned()
-            .collect()
+        candidates.filter(move |object| self.groups_of(object).any(|own| own == *group))
+    }
+
+    pub fn group_size(&self, group: &Key) -> usize {
+        self.groups
+            .get(&hash(group))
+            .map_or(0, |members| members.all().len())
+    }
+
+    fn groups_of(&self, object: &K) -> impl Iterator<Item = Key> {
+        self.watch.indexes.iter().filter_map(|index| index(object))
     }
 
     /// What a live read finds may come and go while the watch is down, and so never be a change here.
@@ -204,7 +232,7 @@ impl<K: Kind + PartialEq> Store<K> {
         }
     }
 
-    fn decoded(&self, guarded: DeserializeGuard<K>) -> Option<K> {
+    fn decoded(&mut self, guarded: DeserializeGuard<K>) -> Option<K> {
         match guarded.0 {
             Ok(object) => self.trimmed(object),
             Err(invalid) => {
@@ -220,14 +248,27 @@ impl<K: Kind + PartialEq> Store<K> {
         }
     }
 
-    fn trimmed(&self, mut object: K) -> Option<K> {
+    fn trimmed(&mut self, mut object: K) -> Option<K> {
         object.meta_mut().managed_fields = None;
         if let Some(annotations) = &mut object.meta_mut().annotations {
             annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
         }
         (self.watch.trim)(&mut object);
         // A clone has none of the spare room that decoding leaves in every list.
-        (self.watch.keep)(&object).then(|| object.clone())
+        ((self.watch.keep)(&object) && self.has_room_for(&object)).then(|| object.clone())
+    }
+
+    fn has_room_for(&mut self, object: &K) -> bool {
+        let key = Key::of(object);
+        let has_room = self.budget.is_some() || self.large_objects.admit(&key, weigh(object));
+        if !has_room {
+            tracing::warn!(
+                kind = &*K::kind(&()),
+                object = key.to_string(),
+                "skipping a large object, for which no memory is left"
+            );
+        }
+        has_room
     }
 
     fn put(&mut self, key: Key, new: Option<K>, author: Option<&Pass>) {
@@ -235,21 +276,28 @@ impl<K: Kind + PartialEq> Store<K> {
             return self.set_partial(true);
         };
         self.held = total;
+        self.note_weight(total);
         self.replace(key, new.map(Arc::new), author);
     }
 
     fn replace(&mut self, key: Key, new: Option<Arc<K>>, author: Option<&Pass>) {
         let old = self.objects.get(&key).cloned();
-        let groups = [&old, &new].map(|object| object.as_deref().and_then(self.watch.group));
-        for (group, member) in groups.iter().zip([None, new.clone()]) {
-            let Some(group) = group.as_ref().map(hash) else {
-                continue;
-            };
-            let members = self.groups.entry(group).or_default();
-            members.set(&key, member);
-            if members.all().is_empty() {
-                self.groups.remove(&group);
+        let [mut left, joined] = [&old, &new].map(|object| {
+            let groups = object.iter().flat_map(|object| self.groups_of(object));
+            groups.collect::<Vec<Key>>()
+        });
+        left.retain(|group| !joined.contains(group));
+        for (groups, member) in [(&left, None), (&joined, new.clone())] {
+            for group in groups.iter().map(hash) {
+                let members = self.groups.entry(group).or_default();
+                members.set(&key, member.clone());
+                if members.all().is_empty() {
+                    self.groups.remove(&group);
+                }
             }
+        }
+        if new.is_none() {
+            self.large_objects.forget(&key);
         }
         let changed = match (&old, &new) {
             (Some(old), Some(new)) => !Arc::ptr_eq(old, new) && differs(old.as_ref(), new),
@@ -260,9 +308,8 @@ impl<K: Kind + PartialEq> Store<K> {
         if !changed {
             return;
         }
-        groups
-            .iter()
-            .flatten()
+        left.iter()
+            .chain(&joined)
             .for_each(|group| self.subscribers.wake(Topic::Group(group), author));
         self.subscribers.wake(Topic::Object(&key), author);
         self.subscribers.wake(Topic::Any, author);
@@ -291,164 +338,4 @@ fn version(object: &impl Resource) -> u64 {
 }
 
 #[cfg(test)]
-mod tests {
-    use k8s_openapi::api::core::v1::ConfigMap;
-    use serde_json::json;
-
-    use super::*;
-    use crate::controller::pass::tests::counting_pass;
-
-    fn object(version: u64, data: impl serde::Serialize) -> DeserializeGuard<ConfigMap> {
-        let metadata = json!({ "name": "a", "resourceVersion": version.to_string() });
-        serde_json::from_value(json!({ "metadata": metadata, "data": { "k": data } })).unwrap()
-    }
-
-    fn synced() -> Store<ConfigMap> {
-        let mut store = Store::new(Watch::all().group_by(|_| Some(Key::new("", "group"))));
-        store.handle(Ok(Event::InitDone));
-        store
-    }
-
-    fn held(store: &Store<ConfigMap>) -> Option<&str> {
-        Some(&store.objects.all().first()?.data.as_ref()?["k"])
-    }
-
-    #[test]
-    fn a_late_event_does_not_undo_our_write() {
-        let mut store = synced();
-        store.record(object(5, "written").0.unwrap(), 1, &Pass::new(|| {}));
-        store.handle(Ok(Event::Apply(object(4, "older"))));
-        assert_eq!(held(&store), Some("written"));
-        store.handle(Ok(Event::Apply(object(6, "newer"))));
-        assert_eq!(held(&store), Some("newer"));
-    }
-
-    #[test]
-    fn a_late_answer_does_not_revive_a_deleted_object() {
-        let mut store = synced();
-        store.handle(Ok(Event::Delete(object(6, "x"))));
-        store.record(object(5, "x").0.unwrap(), 1, &Pass::new(|| {}));
-        store.handle(Ok(Event::InitDone));
-        store.record(object(7, "x").0.unwrap(), 1, &Pass::new(|| {}));
-        assert_eq!(held(&store), None);
-    }
-
-    #[test]
-    fn only_real_changes_wake() {
-        let (mut store, (pass, wakes)) = (synced(), counting_pass());
-        store.handle(Ok(Event::Apply(object(1, "x"))));
-        store.subscribers.add(Topic::Group(&Key::new("", "group")), &pass);
-        store.handle(Ok(Event::Apply(object(2, "x"))));
-        assert_eq!(wakes(), 0);
-        store.handle(Ok(Event::Apply(object(3, "y"))));
-        assert_eq!(wakes(), 1);
-    }
-
-    #[test]
-    fn a_group_has_the_latest_of_its_members_in_order() {
-        let by_data = |map: &ConfigMap| Some(Key::new("", &map.data.as_ref()?["k"]));
-        let mut store = Store::new(Watch::all().group_by(by_data));
-        for (version, name, group) in [
-            (1, "b", "x"),
-            (2, "a", "x"),
-            (3, "c", "x"),
-            (4, "b", "x"),
-            (5, "c", "y"),
-        ] {
-            let mut member = object(version, group);
-            member.meta_mut().name = Some(name.into());
-            store.handle(Ok(Event::Apply(member)));
-        }
-        let versions = |group| {
-            store
-                .group(&Key::new("", group))
-                .iter()
-                .map(|object| version(object.as_ref()))
-                .collect::<Vec<_>>()
-        };
-        assert_eq!((versions("x"), versions("y")), (vec![2, 4], vec![5]));
-    }
-
-    #[test]
-    fn a_failure_keeps_objects_and_a_new_list_drops_the_missing() {
-        let mut store = synced();
-        store.handle(Ok(Event::Apply(object(1, "x"))));
-        store.handle(Err(Error::other("down")));
-        assert_eq!(
-            (held(&store), &store.health),
-            (Some("x"), &Health::Failing(Error::other("down")))
-        );
-        store.handle(Ok(Event::Init));
-        store.handle(Ok(Event::InitDone));
-        assert_eq!(
-            (held(&store), &store.health, store.groups.len()),
-            (None, &Health::Synced, 0)
-        );
-    }
-
-    #[test]
-    fn a_new_list_wakes_whoever_may_have_seen_more_than_the_cache() {
-        let (mut store, key) = (synced(), Key::new("", "a"));
-        let ((live, live_wakes), (cached, cached_wakes)) = (counting_pass(), counting_pass());
-        store.follow_live(&key, &live);
-        store.subscribers.add(Topic::Object(&key), &cached);
-        store.handle(Ok(Event::Init));
-        store.handle(Ok(Event::InitDone));
-        assert_eq!((live_wakes(), cached_wakes()), (1, 0));
-    }
-
-    #[test]
-    fn what_exceeds_the_budget_is_not_taken_in() {
-        let mut store = Store::new(Watch::all().within_budget(Some(20_000)));
-        for (version, length, expected) in [(1, 1, 1), (2, 30_000, 1), (3, 21_000, 21_000), (4, 501, 501)] {
-            store.handle(Ok(Event::Apply(object(version, "x".repeat(length)))));
-            assert_eq!(held(&store).map(str::len), Some(expected));
-        }
-        assert!(store.excess().is_some());
-        for (version, length, expected, is_whole) in
-            [(5, 30_000, 501, false), (6, 1, 1, true), (6, 1, 1, true)]
-        {
-            store.handle(Ok(Event::Init));
-            store.handle(Ok(Event::InitApply(object(version, "x".repeat(length)))));
-            store.handle(Ok(Event::InitDone));
-            assert_eq!(
-                (held(&store).map(str::len), store.excess().is_none()),
-                (Some(expected), is_whole)
-            );
-        }
-        store.handle(Ok(Event::Init));
-        store.handle(Ok(Event::InitDone));
-        assert_eq!(store.held, 0);
-    }
-
-    #[test]
-    fn a_new_list_does_not_crowd_out_what_is_held() {
-        let mut store = Store::new(Watch::all().within_budget(Some(20_000)));
-        let (old, mut new) = (|| object(1, "x".repeat(12_000)), object(2, "y".repeat(12_000)));
-        new.meta_mut().name = Some("0".into());
-        for event in [
-            Event::Apply(old()),
-            Event::Init,
-            Event::InitApply(new),
-            Event::InitApply(old()),
-            Event::InitDone,
-        ] {
-            store.handle(Ok(event));
-        }
-        assert_eq!(
-            (
-                store.objects.all().len(),
-                &held(&store).unwrap()[..1],
-                store.is_partial
-            ),
-            (1, "x", true)
-        );
-    }
-
-    #[test]
-    fn an_undecodable_object_is_skipped() {
-        let mut store = synced();
-        store.handle(Ok(Event::Apply(object(1, [1]))));
-        assert_eq!((held(&store), &store.health), (None, &Health::Synced));
-    }
-}
+mod tests;

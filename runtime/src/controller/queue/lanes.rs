@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::workers::Owner;
 use crate::client::Key;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -14,25 +15,27 @@ pub enum Class {
     IdleAskedTwice,
 }
 
-/// Lanes take turns. Each namespace has one for each class of key.
+/// Lanes take turns. Each owner has one for each namespace and class of key.
 #[derive(Default)]
 pub struct Lanes {
     /// Keys in the middle of a series of steps, which are finished first.
-    resumed: VecDeque<Arc<Key>>,
+    resumed: VecDeque<(Arc<Key>, Owner)>,
     lanes: VecDeque<Lane>,
 }
 
 /// Serves its oldest and its newest key in turn, so that one which follows a bulk job need not wait for it.
 struct Lane {
+    owner: Owner,
     class: Class,
     keys: VecDeque<Arc<Key>>,
     serves_newest: bool,
 }
 
 impl Lanes {
-    pub fn push(&mut self, key: Arc<Key>, class: Class) {
+    pub fn push(&mut self, key: Arc<Key>, owner: Owner, class: Class) {
         let is_its = |lane: &&mut Lane| {
             lane.class == class
+                && lane.owner == owner
                 && lane
                     .keys
                     .front()
@@ -41,6 +44,7 @@ impl Lanes {
         match self.lanes.iter_mut().rev().find(is_its) {
             Some(lane) => lane.keys.push_back(key),
             None => self.lanes.push_back(Lane {
+                owner,
                 class,
                 keys: [key].into(),
                 serves_newest: false,
@@ -48,13 +52,17 @@ impl Lanes {
         }
     }
 
-    pub fn resume(&mut self, key: Arc<Key>) {
-        self.resumed.push_back(key);
+    pub fn resume(&mut self, key: Arc<Key>, owner: Owner) {
+        self.resumed.push_back((key, owner));
     }
 
-    pub fn pop(&mut self) -> Option<Arc<Key>> {
-        self.resumed.pop_front().or_else(|| {
-            let mut lane = self.lanes.pop_front()?;
+    /// The next key of an owner that `may_start` a pass. The others keep their places.
+    pub fn pop(&mut self, may_start: impl Fn(&Key) -> bool) -> Option<(Arc<Key>, Owner)> {
+        let resumed = self.resumed.iter().position(|(_, owner)| may_start(owner));
+        resumed.and_then(|index| self.resumed.remove(index)).or_else(|| {
+            let index = self.lanes.iter().position(|lane| may_start(&lane.owner))?;
+            let mut lane = self.lanes.remove(index)?;
+            let owner = lane.owner.clone();
             let key = if lane.serves_newest {
                 lane.keys.pop_back()
             } else {
@@ -62,7 +70,7 @@ impl Lanes {
             };
             lane.serves_newest = !lane.serves_newest;
             self.lanes.extend((!lane.keys.is_empty()).then_some(lane));
-            key
+            Some((key?, owner))
         })
     }
 }
@@ -74,12 +82,15 @@ mod tests {
     #[test]
     fn a_bulk_job_delays_no_other_namespace_or_sort_nor_what_follows_it() {
         let mut lanes = Lanes::default();
-        (0..100).for_each(|index| lanes.push(Key::new("bulk", &index.to_string()).into(), Class::New));
-        lanes.push(Key::new("other", "new").into(), Class::New);
-        lanes.push(Key::new("bulk", "old").into(), Class::Idle);
-        lanes.push(Key::new("bulk", "last").into(), Class::New);
-        let order: Vec<_> = std::iter::from_fn(|| lanes.pop())
-            .map(|key| key.name.clone())
+        let mut push = |namespace, name: &str, class| {
+            lanes.push(Key::new(namespace, name).into(), Key::new("", "").into(), class)
+        };
+        (0..100).for_each(|index| push("bulk", &index.to_string(), Class::New));
+        push("other", "new", Class::New);
+        push("bulk", "old", Class::Idle);
+        push("bulk", "last", Class::New);
+        let order: Vec<_> = std::iter::from_fn(|| lanes.pop(|_| true))
+            .map(|(key, _)| key.name.clone())
             .collect();
         assert_eq!(
             (&order[..5], order.len()),

@@ -1,6 +1,7 @@
 //! Runs a reconciler over the keys that need it: a few at a time, never one key twice at once.
 
 mod lanes;
+mod workers;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
@@ -10,13 +11,14 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::stream::FuturesUnordered;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::pass::Pass;
 use crate::client::{Error, Key, Result};
 use crate::telemetry::metrics::{Counters, Durations, GaugeGuard, Gauges};
 use lanes::{Class, Lanes};
+use workers::Workers;
 
 static RECONCILES: LazyLock<Counters> =
     LazyLock::new(|| Counters::new("reconciles", "Passes over objects, by kind and result"));
@@ -103,18 +105,32 @@ impl Queue {
     }
 
     /// Never returns. Passes run inside this future, so dropping it stops every write at once.
-    pub async fn run<F>(mut self, workers: usize, reconcile: impl Fn(Key, Pass) -> F)
+    pub async fn run<F>(self, workers: usize, reconcile: impl Fn(Key, Pass) -> F)
     where
         F: Future<Output = Result<Next>>,
     {
-        let mut running = FuturesUnordered::new();
+        self.run_for_owners(workers, |_| Key::new("", ""), reconcile)
+            .await
+    }
+
+    /// As [`Self::run`], for keys of owners who must not hold each other up. An owner is a namespace and a name within
+    /// it, such as a cluster's. Each gets at most `workers` at once, and one even if the others' passes all hang.
+    pub async fn run_for_owners<F>(
+        mut self,
+        workers: usize,
+        owner_of: impl Fn(&Key) -> Key,
+        reconcile: impl Fn(Key, Pass) -> F,
+    ) where
+        F: Future<Output = Result<Next>>,
+    {
+        let (mut running, mut workers) = (FuturesUnordered::new(), Workers::new(workers));
         loop {
             while let Ok(key) = self.requests.try_recv() {
-                self.request(key);
+                self.request(key, &owner_of);
             }
-            while running.len() < workers
-                && let Some(key) = self.due.pop()
-            {
+            // Asked first, or a pass could turn slow unnoticed in between.
+            let mut next_change = workers.next_change();
+            while let Some((key, owner)) = workers.vacancy().and_then(|may_start| self.due.pop(may_start)) {
                 // A key that was asked for twice stands in two lanes.
                 let Some(Entry {
                     phase: phase @ Phase::Due { .. },
@@ -124,6 +140,8 @@ impl Queue {
                     continue;
                 };
                 *phase = Phase::Running { is_due: false };
+                workers.start(key.clone(), owner);
+                next_change = next_change.or(workers.next_change());
                 let (trigger, woken) = (self.trigger(), key.clone());
                 let pass = Pass::new(move || trigger.add(woken.clone()));
                 let span = tracing::error_span!("reconcile", kind = self.kind, object = key.to_string());
@@ -135,16 +153,18 @@ impl Queue {
                 running.push(async move { (work.instrument(span.clone()).await, key, pass, start, span) });
             }
             tokio::select! {
-                Some(key) = self.requests.next() => self.request(key),
+                Some(key) = self.requests.next() => self.request(key, &owner_of),
+                () = sleep_until(next_change.unwrap_or_else(Instant::now)), if next_change.is_some() => {}
                 Some((outcome, key, pass, start, span)) = running.next() => {
                     DURATIONS.observe(&[("kind", self.kind)], start.elapsed());
-                    span.in_scope(|| self.finish(key, pass, outcome));
+                    workers.finish(&key);
+                    span.in_scope(|| self.finish(key, pass, outcome, &owner_of));
                 }
             }
         }
     }
 
-    fn request(&mut self, key: Arc<Key>) {
+    fn request(&mut self, key: Arc<Key>, owner_of: &dyn Fn(&Key) -> Key) {
         let entry = self.entries.entry(key.clone()).or_default();
         match &mut entry.phase {
             Phase::Due {
@@ -152,7 +172,8 @@ impl Queue {
                 ..
             } => {
                 *class = Class::IdleAskedTwice;
-                self.due.push(key, Class::IdleAskedTwice);
+                self.due
+                    .push(key.clone(), owner_of(&key).into(), Class::IdleAskedTwice);
             }
             Phase::Due { .. } => {}
             Phase::Running { is_due } => *is_due = true,
@@ -166,12 +187,12 @@ impl Queue {
                     class,
                     _depth: DEPTH.count(&[("kind", self.kind)]),
                 };
-                self.due.push(key, class);
+                self.due.push(key.clone(), owner_of(&key).into(), class);
             }
         }
     }
 
-    fn finish(&mut self, key: Arc<Key>, pass: Pass, outcome: Result<Next>) {
+    fn finish(&mut self, key: Arc<Key>, pass: Pass, outcome: Result<Next>, owner_of: &dyn Fn(&Key) -> Key) {
         let entry = self.entries.entry(key.clone()).or_default();
         let is_due = matches!(std::mem::take(&mut entry.phase), Phase::Running { is_due: true });
         let result = match &outcome {
@@ -193,13 +214,13 @@ impl Queue {
                 class: Class::Active,
                 _depth: DEPTH.count(&[("kind", self.kind)]),
             };
-            return self.due.resume(key);
+            return self.due.resume(key.clone(), owner_of(&key).into());
         }
         if next == Next::Forget {
             self.entries.remove(&key);
         }
         if is_due {
-            self.request(key);
+            self.request(key, owner_of);
         }
     }
 }
@@ -249,89 +270,4 @@ impl Delays {
 }
 
 #[cfg(test)]
-mod tests {
-    use parking_lot::Mutex;
-    use tokio::time::{sleep, timeout};
-
-    use super::*;
-
-    // The clock is paused in these tests: time passes only once everything else is idle.
-    const LONG: Duration = Duration::from_secs(60);
-
-    #[tokio::test(start_paused = true)]
-    async fn a_key_added_during_its_pass_runs_once_more_afterwards() {
-        let (queue, log) = (Queue::new("test"), Mutex::new(Vec::new()));
-        let trigger = queue.trigger();
-        trigger.add(Key::new("", "a"));
-        let reconcile = async |key: Key, _| {
-            if log.lock().is_empty() {
-                trigger.add(key.clone());
-                trigger.add(key);
-            }
-            log.lock().push("start");
-            sleep(Duration::from_secs(1)).await;
-            log.lock().push("end");
-            Ok(Next::OnChange)
-        };
-        timeout(LONG, queue.run(4, reconcile)).await.unwrap_err();
-        assert_eq!(*log.lock(), ["start", "end", "start", "end"]);
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_step_that_never_takes_effect_does_not_spin() {
-        let (queue, attempts) = (Queue::new("test"), Mutex::new(0));
-        queue.trigger().add(Key::new("", "a"));
-        let reconcile = async |_, _| {
-            *attempts.lock() += 1;
-            assert!(*attempts.lock() < 40);
-            Ok(Next::Now)
-        };
-        timeout(LONG, queue.run(1, reconcile)).await.unwrap_err();
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_key_with_a_change_of_its_own_leaves_a_bulk_job_and_runs_once() {
-        let (queue, log) = (Queue::new("test"), Mutex::new(Vec::new()));
-        let trigger = queue.trigger();
-        let add_all = || (0..100).for_each(|index| trigger.add(Key::new("", &index.to_string())));
-        let reconcile = async |key: Key, _| {
-            log.lock().push(key.name);
-            Ok(Next::OnChange)
-        };
-        let changes = async {
-            add_all();
-            sleep(2 * IDLE_AFTER).await;
-            log.lock().clear();
-            add_all();
-            trigger.add(Key::new("", "50"));
-        };
-        tokio::join!(timeout(LONG, queue.run(1, reconcile)), changes)
-            .0
-            .unwrap_err();
-        let log = log.lock();
-        assert_eq!((log[1].as_str(), log.len()), ("50", 100));
-    }
-
-    #[test]
-    fn no_retry_waits_longer_than_the_limit() {
-        let mut delays = Delays::default();
-        assert!((0..100).all(|_| delays.next(Next::Retry) <= MAX_RETRY));
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn retries_slow_down_and_a_stuck_key_delays_no_other() {
-        let (queue, attempts) = (Queue::new("test"), Mutex::new(0));
-        ["stuck", "failing"]
-            .into_iter()
-            .for_each(|name| queue.trigger().add(Key::new("", name)));
-        let reconcile = async |key: Key, _| {
-            if key.name == "stuck" {
-                std::future::pending::<()>().await;
-            }
-            *attempts.lock() += 1;
-            Ok(Next::Retry)
-        };
-        timeout(LONG, queue.run(2, reconcile)).await.unwrap_err();
-        assert!((12..=16).contains(&*attempts.lock()), "{}", attempts.lock());
-    }
-}
+mod tests;
