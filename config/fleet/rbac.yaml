@@ -63,3 +63,25 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: capk-fleet-role}
 subjects:
 - {kind: ServiceAccount, name: capk-fleet}
+---
+# Optional: an empty ConfigMap records that there is a policy, so that none is lifted by a restart without it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: capk-fleet-policy-role
+rules:
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [create]
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [capk-fleet-has-policy]
+  verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: capk-fleet-policy-rolebinding
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: capk-fleet-policy-role}
+subjects:
+- {kind: ServiceAccount, name: capk-fleet}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use capkv_api::addresses::AddressRule;
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
 use capkv_runtime::yaml;
@@ -37,6 +37,9 @@ pub struct CloudConfig {
     pub load_balancer: LoadBalancer,
     #[serde(deserialize_with = "or_default")]
     pub instances_v2: Instances,
+    /// Those that neither we nor the Go CCM know.
+    #[serde(skip)]
+    pub unknown_keys: Vec<String>,
 }
 
 /// A further infra cluster with VMs of the tenant.
@@ -68,7 +71,8 @@ pub struct LoadBalancer {
     #[serde(rename = "enableEPSController", deserialize_with = "or_default")]
     pub enable_eps_controller: bool,
     pub network: Option<String>,
-    /// Keys, or their beginnings followed by `*`. With no list, all are allowed.
+    /// Keys, or their beginnings followed by `*`. Without this key all are allowed, and with nothing after it none.
+    #[serde(deserialize_with = "given")]
     pub allowed_annotations: Option<Vec<String>>,
     #[serde(deserialize_with = "or_default")]
     pub denied_annotations: Vec<String>,
@@ -76,6 +80,10 @@ pub struct LoadBalancer {
     #[serde(deserialize_with = "texts")]
     pub classes: BTreeMap<String, String>,
     max_mirrors: Option<usize>,
+    max_ports: Option<usize>,
+    pub allocate_node_ports: bool,
+    #[serde(rename = "allowLoadBalancerIP")]
+    pub allow_load_balancer_ip: bool,
     #[serde(deserialize_with = "or_default")]
     pub readable_names: bool,
     /// Of every mirror, whatever its Service says.
@@ -105,6 +113,11 @@ impl LoadBalancer {
         self.max_mirrors.unwrap_or(2000)
     }
 
+    /// By default every mirror can have one.
+    pub fn max_ports(&self) -> usize {
+        self.max_ports.unwrap_or(self.max_mirrors().max(2000))
+    }
+
     pub fn leaves_slices_to_others(&self) -> bool {
         self.selectorless && !self.enable_eps_controller
     }
@@ -123,6 +136,9 @@ impl Default for LoadBalancer {
             denied_annotations: Vec::new(),
             classes: BTreeMap::new(),
             max_mirrors: None,
+            max_ports: None,
+            allocate_node_ports: true,
+            allow_load_balancer_ip: true,
             readable_names: false,
             external_traffic_policy: None,
             ip_mode: None,
@@ -201,7 +217,7 @@ impl CloudConfig {
         let options = || serde_saphyr::options! { with_snippet: false };
         let text = without_empty_last_documents(text);
         yaml::check_size(text)?;
-        serde_saphyr::from_str_with_options::<Value>(text, options())
+        let tree = serde_saphyr::from_str_with_options::<Value>(text, options())
             .map_err(|error| anyhow!(keys::explain_syntax(&error)))?;
 
         let mut unused = Vec::new();
@@ -214,6 +230,13 @@ impl CloudConfig {
         let config =
             config.map_err(|error| anyhow!(keys::explain_value(&fault.path().to_string(), &error)))?;
         let mut config = config.unwrap_or_default();
+        if let Some((mistyped, meant)) = keys::mistyped_rule(&tree, &unused) {
+            bail!("{mistyped} is no key, and a rule must not go unheeded; did you mean {meant}?");
+        }
+        config.unknown_keys = unused.clone();
+        config
+            .unknown_keys
+            .retain(|key| !keys::ONLY_IN_GO.contains(&key.as_str()));
         config.load_balancer.network.take_if(|name| name.is_empty());
         config.validate()?;
         Ok((config, unused))
@@ -264,6 +287,15 @@ impl CloudConfig {
             ensure!(
                 !pattern.trim_end_matches('*').contains('*'),
                 "loadBalancer: in {pattern:?}, * may only come last"
+            );
+        }
+        for pattern in denied_annotations {
+            let as_key = pattern
+                .strip_suffix('*')
+                .map_or(pattern.clone(), |start| format!("{start}a"));
+            ensure!(
+                is_label_key(&as_key.replace('*', "").to_lowercase()),
+                "loadBalancer.deniedAnnotations: {pattern:?} matches no annotation; give each its own item, and end a beginning with *"
             );
         }
         for class in classes.iter().flat_map(|(tenant, infra)| [tenant, infra]) {
@@ -317,6 +349,11 @@ fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D)
     Ok(Option::deserialize(yaml)?.unwrap_or_default())
 }
 
+/// A key with nothing after it is still there.
+fn given<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D) -> Result<Option<T>, D::Error> {
+    or_default(yaml).map(Some)
+}
+
 fn or_true<'de, D: Deserializer<'de>>(yaml: D) -> Result<bool, D::Error> {
     Ok(Option::deserialize(yaml)?.unwrap_or(true))
 }
@@ -346,132 +383,4 @@ fn without_empty_last_documents(text: &str) -> &str {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const SAMPLE: &str = "namespace: vms\ninfraLabels:\n  tier: 1\nloadBalancer:\n  creationPollInterval: 5\n\
-                          instancesV2:\n  zoneAndRegionEnabled: false\n";
-
-    #[test]
-    fn a_file_reads_the_same_however_it_was_saved() {
-        let quoted = SAMPLE.replace("false", "\"false\"");
-        for text in [
-            SAMPLE.into(),
-            SAMPLE.replace('\n', "\r\n"),
-            format!("\u{feff}---\n{SAMPLE}# end"),
-            format!("{SAMPLE}---\n# Source: a\n\n--- # b\r\n"),
-            quoted,
-        ] {
-            let (config, unused) = CloudConfig::parse(&yaml::decode(text.as_bytes()).unwrap()).unwrap();
-            assert_eq!(
-                (config.namespace.as_str(), config.infra_labels["tier"].as_str()),
-                ("vms", "1")
-            );
-            assert_eq!(
-                config.instances_v2,
-                Instances {
-                    zone_and_region_enabled: false,
-                    ..Instances::default()
-                }
-            );
-            assert_eq!(unused, ["loadBalancer.creationPollInterval"]);
-        }
-    }
-
-    #[test]
-    fn an_unknown_key_suggests_a_real_one() {
-        for (unknown, expected) in [
-            ("loadbalancer", Some("loadBalancer")),
-            ("instancesV2.enabeld", Some("instancesV2.enabled")),
-            ("selectorless", Some("loadBalancer.selectorless")),
-            ("loadBalancer.creationPollInterval", None),
-        ] {
-            assert_eq!(keys::nearest(unknown), expected);
-        }
-        for (key, _) in keys::KEYS {
-            let text = format!("{}: []", key.replace('.', ":\n  "));
-            assert!(
-                CloudConfig::parse(&text).map_or(true, |(_, unused)| unused.is_empty()),
-                "{key} is no key"
-            );
-        }
-    }
-
-    #[test]
-    fn nothing_means_the_defaults() {
-        let empty_keys = keys::KEYS.map(|(key, _)| format!("{}:\n", key.replace('.', ":\n  ")));
-        let others = ["", "# nothing\n", "{}", "---\n", "loadBalancer: {network: ''}"];
-        for text in empty_keys.iter().map(String::as_str).chain(others) {
-            assert_eq!(
-                CloudConfig::parse(text).unwrap().0,
-                CloudConfig::default(),
-                "{text:?}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_fault_is_named_on_one_line() {
-        for (text, cause) in [
-            (
-                "namespace: a\nloadBalancer:\n  enabled: maybe\n",
-                "line 3: loadBalancer.enabled must be true or false",
-            ),
-            (
-                "loadBalancer:\n  ipMode: proxy\n",
-                "loadBalancer.ipMode must be VIP or Proxy",
-            ),
-            ("loadBalancer: true", "loadBalancer must be a section"),
-            ("infraLabels: [hush]", "infraLabels must be a map"),
-            ("kubeconfig: {token: hush}", "kubeconfig must be a text"),
-            ("hush", "the file must be a set of keys"),
-            ("namespace: a\n---\nnamespace: b\n", "document"),
-            (
-                "instancesV2: {addressRules: [{type: InternalIP, cidr: a}]}",
-                "not a range",
-            ),
-            ("kubeconfig: |\n  token: hush\nloadBalancer: [\n", "line 3"),
-            ("namespace: a\nnamespace: b\n", "namespace"),
-            (
-                "loadBalancer: {backendCIDRs: [10.0.0.1]}",
-                "backendCIDRs must be a list of ranges",
-            ),
-            ("namespace: A/B", "namespace"),
-            ("infraLabels: {a: b c}", "infraLabels"),
-            ("infraAnnotations: {a b: c}", "infraAnnotations"),
-            ("loadBalancer: {deniedAnnotations: ['*.a/b']}", "only come last"),
-            ("loadBalancer: {classes: {a: b c}}", "classes"),
-        ] {
-            let error = CloudConfig::parse(text).unwrap_err().to_string();
-            assert!(
-                error.contains(cause) && !error.contains('\n') && !error.contains("hush"),
-                "{text}: {error}"
-            );
-        }
-    }
-
-    #[test]
-    fn fuzz_cloud_configs() {
-        let samples = [
-            "kubeconfig: /a\nnamespace: vms\ninfraLabels:\n  a.io/b: c\nfailureDomains:\n- name: a\n  kubeconfig: /b\n  namespace: c\n",
-            "loadBalancer: {backendCIDRs: [192.0.2.0/24], maxMirrors: 5, classes: {a: b}, deniedAnnotations: ['a/*']}\ninstancesV2:\n",
-        ];
-        capkv_fuzz::run(&samples, |input| {
-            let Ok((config, unused)) = CloudConfig::parse(&String::from_utf8_lossy(input)) else {
-                return false;
-            };
-            unused.iter().for_each(|key| _ = keys::nearest(key));
-            let namespaces = config
-                .failure_domains
-                .iter()
-                .map(|domain| &domain.namespace)
-                .chain([&config.namespace]);
-            assert!(
-                namespaces
-                    .flat_map(|namespace| namespace.bytes())
-                    .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-            );
-            true
-        });
-    }
-}
+mod tests;

@@ -1,16 +1,18 @@
 //! The cloud-config's keys, for saying what is wrong with a file in its own terms.
 
+use serde_json::Value;
 use serde_saphyr::{Error, UserMessageFormatter};
 
 const BOOLEAN: &str = "true or false";
 const LIST: &str = "a list of texts";
 const MAP: &str = "a map of texts to texts";
+const NUMBER: &str = "a whole number, not below 0";
 const RANGES: &str = "a list of ranges such as 192.0.2.0/24";
 const SECTION: &str = "a section of further keys";
 const TEXT: &str = "a text";
 
 /// Each with what its value must be.
-pub const KEYS: [(&str, &str); 27] = [
+pub const KEYS: [(&str, &str); 30] = [
     ("kubeconfig", TEXT),
     ("namespace", TEXT),
     ("namespaceFile", TEXT),
@@ -30,7 +32,10 @@ pub const KEYS: [(&str, &str); 27] = [
     ("loadBalancer.allowedAnnotations", LIST),
     ("loadBalancer.deniedAnnotations", LIST),
     ("loadBalancer.classes", MAP),
-    ("loadBalancer.maxMirrors", "a whole number, not below 0"),
+    ("loadBalancer.maxMirrors", NUMBER),
+    ("loadBalancer.maxPorts", NUMBER),
+    ("loadBalancer.allocateNodePorts", BOOLEAN),
+    ("loadBalancer.allowLoadBalancerIP", BOOLEAN),
     ("loadBalancer.readableNames", BOOLEAN),
     ("loadBalancer.externalTrafficPolicy", "Cluster or Local"),
     ("loadBalancer.ipMode", "VIP or Proxy"),
@@ -45,6 +50,53 @@ pub const KEYS: [(&str, &str); 27] = [
     ),
     ("instancesV2.ignoredAddresses", RANGES),
 ];
+
+/// The Go CCM polls, and we do not.
+pub const ONLY_IN_GO: [&str; 2] = [
+    "loadBalancer.creationPollInterval",
+    "loadBalancer.creationPollTimeout",
+];
+
+/// The keys that restrict a tenant.
+const RULES: [&str; 9] = [
+    "infraAnnotations",
+    "loadBalancer.allocateNodePorts",
+    "loadBalancer.allowLoadBalancerIP",
+    "loadBalancer.allowedAnnotations",
+    "loadBalancer.classes",
+    "loadBalancer.deniedAnnotations",
+    "loadBalancer.externalTrafficPolicy",
+    "loadBalancer.maxMirrors",
+    "loadBalancer.maxPorts",
+];
+
+/// A key among or below the `unused` ones that looks like a rule, and that rule.
+pub fn mistyped_rule(tree: &Value, unused: &[String]) -> Option<(String, &'static str)> {
+    let mut open: Vec<_> = unused
+        .iter()
+        .map(|path| {
+            (
+                path.clone(),
+                path.split('.').fold(tree, |section, key| &section[key]),
+            )
+        })
+        .collect();
+    while let Some((path, value)) = open.pop() {
+        let by_subject = || {
+            let is_about_annotations = path.to_lowercase().contains("annotation");
+            is_about_annotations.then_some("loadBalancer.allowedAnnotations")
+        };
+        if let Some(rule) = nearest(&path)
+            .filter(|key| RULES.contains(key))
+            .or_else(by_subject)
+        {
+            return Some((path, rule));
+        }
+        let below = value.as_object().into_iter().flatten();
+        open.extend(below.map(|(key, value)| (format!("{path}.{key}"), value)));
+    }
+    None
+}
 
 /// For a file that is YAML, with a wrong value at this path. The value is not quoted, since it may be a kubeconfig.
 pub fn explain_value(path: &str, error: &Error) -> String {

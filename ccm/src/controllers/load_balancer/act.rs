@@ -16,7 +16,8 @@ use serde_json::Value;
 
 use super::action::Action;
 use super::backends::slices;
-use super::lifecycle::{at_limit, finalizer_for, ingress};
+use super::lifecycle::{finalizer_for, ingress};
+use super::limits::Usage;
 use super::mirror::{self, Update};
 use super::state::State;
 use crate::reason::Reason;
@@ -140,11 +141,7 @@ pub async fn act(state: &State<'_>, pass: &Pass, service: &Service, action: &Act
 }
 
 async fn create_mirror(state: &State<'_>, pass: &Pass, service: &Service, mirror: &Value) -> Result<Outcome> {
-    // Other passes may have made some since this one looked.
-    if state.is_at_limit() {
-        return Err(Error::other(at_limit(&state.policy)));
-    }
-    let _under_way = state.creations.clone();
+    let _reserved = state.reserve(pass, Usage::growth(service, None, &state.policy))?;
     let create = async |mirror: &Value| state.mirrors.create(pass, state.context.namespace, mirror).await;
     let creation = async {
         match (create(mirror).await, mirror::in_any_family(mirror)) {
@@ -171,6 +168,7 @@ async fn update_mirror(
     mirror: &Service,
     update: &Update,
 ) -> Result<Outcome> {
+    let _reserved = state.reserve(pass, Usage::growth(service, Some(mirror), &state.policy))?;
     if mirror.label(label::CLUSTER_NAME) != Some(state.policy.cluster) {
         rename_slices(state, pass, mirror).await?;
     }

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::policy::Policy;
-use crate::config::cloud_config::TrafficPolicy;
 
 const TRAFFIC_POLICY: &str = "externalTrafficPolicy";
+const ALLOCATE_NODE_PORTS: &str = "allocateLoadBalancerNodePorts";
 
 /// By key: nothing if the setting is ours to enforce. The Go CCM did not pass on edits, and applying an old
 /// one now could move the address, so such a setting is held back, with its digest, until it changes again.
@@ -47,29 +47,30 @@ pub fn changes(mirror: Option<&Service>, service: &Service, policy: &Policy) -> 
     let forced = &policy.config.infra_annotations;
 
     let mut tenant_spec = json!(asked_by(service));
-    // Under Local, a host sends only to its own VMs, and so never to another cluster's.
     let operators = policy.config.load_balancer.external_traffic_policy;
-    if let Some(forced) = policy
-        .spans_clusters
-        .then_some(TrafficPolicy::Cluster)
-        .or(operators)
-    {
+    if let Some(forced) = policy.forced_traffic_policy() {
         tenant_spec[TRAFFIC_POLICY] = json!(<&str>::from(forced));
     }
-    let fields = FOLLOWED.into_iter().chain(["externalIPs"]).map(|field| {
-        (
-            field,
-            Setting {
-                value: tenant_spec[field].clone(),
-                is_allowed: FOLLOWED.contains(&field),
-            },
-        )
-    });
+    // The tenant's own value is about its own NodePorts.
+    tenant_spec[ALLOCATE_NODE_PORTS] =
+        json!((!policy.config.load_balancer.allocate_node_ports).then_some(false));
+    let fields = FOLLOWED
+        .into_iter()
+        .chain(["externalIPs", ALLOCATE_NODE_PORTS])
+        .map(|field| {
+            (
+                field,
+                Setting {
+                    value: tenant_spec[field].clone(),
+                    is_allowed: field != "externalIPs",
+                },
+            )
+        });
     let current = json!(mirror.and_then(|mirror| mirror.spec.as_ref()));
     let mut enforced = old.spec;
     enforced.extend(operators.map(|_| (TRAFFIC_POLICY.into(), String::new())));
     let (spec, spec_keys) = compare(fields, &current, &enforced, |key| {
-        is_adoption && (key != TRAFFIC_POLICY || operators.is_none())
+        is_adoption && key != ALLOCATE_NODE_PORTS && (key != TRAFFIC_POLICY || operators.is_none())
     });
 
     let asked = service

@@ -12,6 +12,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::action::Action;
 use super::backends::{routing, sharing};
 use super::lifecycle::{self, Stage, ingress};
+use super::limits::Usage;
 use super::policy::{Policy, Routing};
 use super::{mirror, status};
 use crate::reason::Reason;
@@ -31,8 +32,8 @@ pub struct Facts {
     pub wants_selector: bool,
     /// How long it is until it must be touched.
     pub touch_in: Option<Duration>,
-    /// The tenant may have no more mirrors.
-    pub is_at_limit: bool,
+    /// By the tenant's mirrors. It is counted only if this Service would add to it.
+    pub used: Usage,
     /// A creation that got no clear answer may still land.
     pub is_creation_pending: bool,
     /// The digest of the mirror's last patch, and its age.
@@ -51,7 +52,7 @@ impl Facts {
             &self.service,
             self.mirror.as_deref(),
             self.is_misnamed,
-            self.is_at_limit,
+            self.used,
             policy,
         )
     }

@@ -4,6 +4,7 @@ use capkv_api::meta::Meta;
 use capkv_api::names::finalizer;
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service, ServicePort};
 
+use super::limits::{self, Usage};
 use super::mirror;
 use super::policy::{Policy, class_of};
 
@@ -45,11 +46,12 @@ impl<'a> Stage<'a> {
 }
 
 /// `found` is whatever has the mirror's name. If it `is_misnamed`, it is ours under another cluster name.
+/// `used` is by all of the tenant's mirrors.
 pub fn stage<'a>(
     service: &Service,
     found: Option<&'a Service>,
     is_misnamed: bool,
-    is_at_limit: bool,
+    used: Usage,
     policy: &Policy,
 ) -> Stage<'a> {
     let ours = found.filter(|mirror| is_misnamed || policy.owns(mirror));
@@ -61,8 +63,11 @@ pub fn stage<'a>(
             Stage::Idle
         };
     }
-    if found.is_none() && is_at_limit {
-        return Stage::Refused(at_limit(policy), None);
+    // A mirror that has no finalizer yet is taken over first, so that it goes with its Service.
+    if (found.is_none() || (has_finalizer && ours.is_some_and(|mirror| !mirror.is_deleting())))
+        && let Some(cause) = limits::refusal(service, ours, used, policy)
+    {
+        return Stage::Refused(cause, ours);
     }
     let Some(ports) = mirror::ports(service) else {
         return Stage::Refused(
@@ -95,13 +100,6 @@ fn when_unwanted<'a>(service: &Service, mirror: Option<&'a Service>) -> Stage<'a
         None if !service.is_deleting() && !ingress(service).is_empty() => Stage::ClearingAddress,
         None => Stage::Releasing,
     }
-}
-
-pub fn at_limit(policy: &Policy) -> String {
-    format!(
-        "This cluster already has its limit of {} load balancers",
-        policy.config.load_balancer.max_mirrors()
-    )
 }
 
 pub fn is_load_balancer(service: &Service) -> bool {

@@ -141,6 +141,38 @@ mod tests {
     use crate::controllers::load_balancer::policy::tests::policy;
 
     #[test]
+    fn fuzz_tenant_services() {
+        let sample = json!({
+            "metadata": { "name": "web", "namespace": "a", "uid": "1-2", "annotations": { "b": "c" } },
+            "spec": {
+                "ports": [{ "port": 80, "protocol": "TCP", "nodePort": 30080 }], "ipFamilies": ["IPv4", "IPv6"],
+                "externalIPs": ["192.0.2.1"], "loadBalancerSourceRanges": ["192.0.2.0/24"], "healthCheckNodePort": 1,
+            },
+        });
+        let policy = policy(json!({ "loadBalancer": { "readableNames": true } }));
+        capkv_fuzz::run(&[&sample.to_string()], |input| {
+            let Some((service, ports)) = serde_json::from_slice(input).ok().and_then(|service| {
+                let ports = ports(&service)?;
+                Some((service, ports))
+            }) else {
+                return false;
+            };
+            let mirror = build(&policy.names(&service)[0], &service, &ports, &policy);
+            assert!(
+                mirror["spec"]["externalIPs"].is_null() && mirror["spec"]["healthCheckNodePort"].is_null()
+            );
+            update(
+                &serde_json::from_value(mirror).unwrap(),
+                &service,
+                &ports,
+                true,
+                &policy,
+            )
+            .is_some()
+        });
+    }
+
+    #[test]
     fn a_mirror_aims_at_the_node_ports_and_is_then_current() {
         let port = json!({ "port": 80, "protocol": "TCP", "targetPort": "http", "nodePort": 30080 });
         let service = serde_json::from_value(json!({ "spec": { "ports": [port] } })).unwrap();

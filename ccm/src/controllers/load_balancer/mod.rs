@@ -6,6 +6,7 @@ mod backends;
 mod copied;
 mod decide;
 mod lifecycle;
+mod limits;
 mod mirror;
 mod observe;
 mod orphans;

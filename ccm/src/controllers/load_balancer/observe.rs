@@ -16,6 +16,7 @@ use super::backends::routing::{self, Pods};
 use super::backends::{sharing, slices};
 use super::decide::Facts;
 use super::lifecycle::wants_mirror;
+use super::limits::Usage;
 use super::mirror;
 use super::policy::Routing;
 use super::state::State;
@@ -36,8 +37,14 @@ pub async fn observe(state: &State<'_>, pass: &Pass, service: Arc<Service>) -> R
         Some(mirror) => (Some(mirror), other),
         None => (state.mirrors.read(pass, &for_new, is_live).await?, for_new),
     };
+    let is_growing = wants_mirror(&service, policy)
+        && Usage::growth(&service, mirror.as_deref(), policy) != Usage::default();
     let mut facts = Facts {
-        is_at_limit: mirror.is_none() && wants_mirror(&service, policy) && state.is_at_limit(),
+        used: if is_growing {
+            state.used()
+        } else {
+            Usage::default()
+        },
         last_patch: state
             .last_patches
             .lock()

@@ -9,7 +9,7 @@ use capkv_runtime::digest;
 use k8s_openapi::api::core::v1::Service;
 use serde_json::{Value, json};
 
-use crate::config::cloud_config::CloudConfig;
+use crate::config::cloud_config::{CloudConfig, TrafficPolicy};
 
 /// Who decides where a mirror's traffic goes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,6 +79,14 @@ impl Policy<'_> {
         let class = class_of(service);
         let mapped = self.config.load_balancer.classes.get(class.unwrap_or_default());
         mapped.map(String::as_str).or(class.is_none().then_some(""))
+    }
+
+    /// Under `Local` a host sends only to its own VMs, and so never to another cluster's.
+    pub fn forced_traffic_policy(&self) -> Option<TrafficPolicy> {
+        let operators = self.config.load_balancer.external_traffic_policy;
+        self.spans_clusters
+            .then_some(TrafficPolicy::Cluster)
+            .or(operators)
     }
 
     pub fn lets_through(&self, annotation: &str) -> bool {

@@ -63,7 +63,7 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
         (label::CLUSTER_NAME, Some(cluster)),
         (label::TENANT_SERVICE_NAME, None),
     ]))
-    .within_budget(context.cache_budget.map(|bytes| 2 * bytes))
+    .within_budget(context.tenant_budget.map(|bytes| 2 * bytes))
     .trigger(queues.mirrors.trigger());
     let slices = Watch::labelled(slices::selector(cluster))
         .group_by(slices::by_service)
@@ -94,7 +94,7 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
         candidates: Default::default(),
         remote_vms: Default::default(),
         proven_domains: Default::default(),
-        creations: Default::default(),
+        reservations: Default::default(),
         pending_creates: Default::default(),
         started: Timestamp::now(),
         gauges: Default::default(),

@@ -1,11 +1,11 @@
 //! The caches that mirroring needs, and what it keeps between passes.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Instant;
 
 use capkv_api::slice::EndpointSlice;
-use capkv_runtime::client::{Key, Result};
+use capkv_runtime::client::{Error, Key, Result};
 use capkv_runtime::controller::cache::Cache;
 use capkv_runtime::controller::pass::{Derived, Pass, Shared};
 use capkv_runtime::controller::pending_creates::PendingCreates;
@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use super::backends::candidates::{Candidates, RemoteVms};
 use super::backends::deletions::Deletions;
+use super::limits::{self, Usage};
 use super::policy::Policy;
 use crate::context::Context;
 use crate::infra::launcher::Launchers;
@@ -46,8 +47,8 @@ pub struct State<'a> {
     /// The failure domains that have shown the VM of one of this tenant's Nodes. The credentials of any other
     /// may lead to the wrong cluster, where every VM seems to be gone.
     pub proven_domains: Mutex<HashSet<String>>,
-    /// Each creation that is under way holds a reference, and so counts towards the limit.
-    pub creations: Arc<()>,
+    /// What the writes that are under way will add to the tenant's usage.
+    pub reservations: Mutex<Vec<Weak<Usage>>>,
     pub pending_creates: PendingCreates,
     pub started: Timestamp,
     /// Our own creation of a mirror does not queue it.
@@ -77,21 +78,32 @@ impl State<'_> {
         }
     }
 
-    pub fn is_at_limit(&self) -> bool {
-        let under_way = Arc::strong_count(&self.creations) - 1;
-        let room = self
-            .policy
-            .config
-            .load_balancer
-            .max_mirrors()
-            .saturating_sub(under_way);
-        let owned = || {
-            self.mirrors
-                .all(&Pass::unwatched())
-                .iter()
-                .filter(|mirror| self.policy.owns(mirror))
-                .count()
-        };
-        self.mirrors.count() >= room && owned() >= room
+    /// By the tenant's mirrors, and by the writes that are under way.
+    pub fn used(&self) -> Usage {
+        let mirrors = self.mirrors.all(&Pass::unwatched());
+        let owned = mirrors.iter().filter(|mirror| self.policy.owns(mirror));
+        let reservations = self.reservations.lock();
+        let reserved = reservations.iter().filter_map(Weak::upgrade);
+        owned
+            .map(|mirror| Usage::of(mirror))
+            .chain(reserved.map(|usage| *usage))
+            .sum()
+    }
+
+    /// Counts `growth` as used for as long as the result is held. Other passes may have written since this one looked.
+    pub fn reserve(&self, pass: &Pass, growth: Usage) -> Result<Arc<Usage>> {
+        let reservation = Arc::new(growth);
+        if growth == Usage::default() {
+            return Ok(reservation);
+        }
+        let too_many = |excess| Error::other(format!("{excess} in the infra cluster, so no more are made"));
+        self.mirrors.require_whole(pass).map_err(too_many)?;
+        if let Some(cause) = limits::excess(self.used(), growth, &self.policy) {
+            return Err(Error::other(cause));
+        }
+        let mut reservations = self.reservations.lock();
+        reservations.retain(|other| other.strong_count() > 0);
+        reservations.push(Arc::downgrade(&reservation));
+        Ok(reservation)
     }
 }

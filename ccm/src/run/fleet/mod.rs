@@ -2,12 +2,14 @@
 
 mod assignment;
 mod domains;
+mod policy_file;
 mod session;
 mod state;
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use capkv_api::capi::{Cluster, is_paused};
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::meta::{Meta, keep_annotations};
@@ -37,19 +39,41 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
         flags.leader_elect,
         "--fleet always takes each tenant's lease; remove --leader-elect=false"
     );
-    let mut files = Files::default();
-    let loaded = load(flags, &mut files)?;
+    let (mut files, has_seen_file) = (Files::default(), Cell::new(false));
+    let load = |files: &mut Files| load(flags, files, &has_seen_file);
+    let loaded = load(&mut files)?;
     probes::serve(flags, process)?;
-    files
-        .follow(
-            loaded,
-            |files| load(flags, files),
-            async |(config, client)| serve(flags, process, config, client).await,
-        )
-        .await
+    let work = async |(config, client): &(Option<CloudConfig>, Client)| match (config, &flags.cloud_config) {
+        (Some(config), _) => {
+            tokio::join!(
+                serve(flags, process, config, client),
+                policy_file::note_existence(client)
+            )
+            .0
+        }
+        (None, None) => serve(flags, process, &CloudConfig::default(), client).await,
+        (None, Some(path)) => {
+            let missing = path.display().to_string();
+            if policy_file::has_existed(client).await {
+                tracing::error!(
+                    missing,
+                    "the cloud-config has gone; serving no tenant until it is back, even if empty"
+                );
+                return std::future::pending().await;
+            }
+            // The shipped Deployment mounts a ConfigMap that need not exist.
+            tracing::warn!(missing, "no cloud-config; using the defaults until there is one");
+            serve(flags, process, &CloudConfig::default(), client).await
+        }
+    };
+    files.follow(loaded, load, work).await
 }
 
-fn load(flags: &Flags, files: &mut Files) -> anyhow::Result<(CloudConfig, Client)> {
+fn load(
+    flags: &Flags,
+    files: &mut Files,
+    has_seen_file: &Cell<bool>,
+) -> anyhow::Result<(Option<CloudConfig>, Client)> {
     files.note(
         flags
             .cloud_config
@@ -57,26 +81,12 @@ fn load(flags: &Flags, files: &mut Files) -> anyhow::Result<(CloudConfig, Client
             .chain(&flags.kubeconfig)
             .map(PathBuf::as_path),
     );
-    let config = match &flags.cloud_config {
-        Some(path) if path.exists() => {
-            CloudConfig::load(path).with_context(|| format!("cloud-config {}", path.display()))?
-        }
-        // The shipped Deployment mounts a ConfigMap that need not exist.
-        Some(path) => {
-            tracing::warn!(
-                missing = path.display().to_string(),
-                "no cloud-config; using the defaults until there is one"
-            );
-            CloudConfig::default()
-        }
-        None => CloudConfig::default(),
-    };
-    ensure!(
-        !config.names_an_infra_cluster(),
-        "with --fleet each Cluster gives its own kubeconfig and namespace; remove them from the cloud-config"
-    );
+    let config = flags
+        .cloud_config
+        .as_deref()
+        .map(|path| policy_file::load(path, has_seen_file));
     Ok((
-        config,
+        config.transpose()?.flatten(),
         kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?,
     ))
 }

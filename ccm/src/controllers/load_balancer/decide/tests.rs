@@ -101,7 +101,10 @@ impl World {
             mirror,
             wants_selector: self.wants_selector(),
             touch_in: self.has_lost_slice.then_some(Duration::ZERO),
-            is_at_limit: self.at_limit,
+            used: Usage {
+                mirrors: if self.at_limit { 2000 } else { 0 },
+                ports: 0,
+            },
             is_creation_pending: self.pending,
             routing: Some(routing),
             ..Facts::default()
