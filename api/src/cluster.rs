@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
+use crate::isolation::Isolation;
 use crate::meta::{InfraMetadata, Initialization, ObjectReference, TemplateMetadata};
 
 resource! {
@@ -33,6 +34,9 @@ pub struct KubevirtClusterSpec {
     /// Says that the infra cluster's network gives a VM the same addresses after a restart or a migration.
     /// Only then may a control-plane VM be restarted or migrated, since etcd is bound to its address.
     pub network_keeps_addresses: Option<bool>,
+    /// Keeps a NetworkPolicy for the VMs, which closes the infra cluster and other tenants in both directions.
+    /// An empty object gives the defaults. Without it there is no policy.
+    pub isolation: Option<Isolation>,
     /// What becomes of the disks that the tenant's CSI driver made, when the cluster is deleted.
     pub csi_volumes: Option<CsiVolumes>,
     /// Places that Cluster API can spread machines over. An edit affects only VMs that are not made yet.
@@ -223,7 +227,8 @@ pub struct KubevirtClusterStatus {
     pub ready: bool,
     /// Tells Cluster API that machines can be made.
     pub initialization: Option<Initialization>,
-    /// Ready, LoadBalancerAvailable, Paused and, only while false, ServiceUpToDate and DomainsServed.
+    /// Ready, LoadBalancerAvailable, Paused, with spec.isolation Isolated and, only while false,
+    /// ServiceUpToDate and DomainsServed.
     /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]

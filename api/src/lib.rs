@@ -13,6 +13,7 @@ pub mod departure;
 pub mod drain_rule;
 pub mod instancetype;
 pub mod ipam;
+pub mod isolation;
 pub mod kubestellar;
 pub mod kubevirt;
 pub mod machine;

@@ -65,6 +65,9 @@ pub mod annotation {
     pub const INFRA_CLUSTER: &str = "capk.cluster.x-k8s.io/infra-cluster";
     pub const INFRA_NAMESPACE: &str = "capk.cluster.x-k8s.io/infra-namespace";
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
+    /// On a cluster: the infra namespaces that may hold its NetworkPolicy, separated by commas. Each is followed by
+    /// `@` and its Secret, if it has one.
+    pub const ISOLATED_IN: &str = "capk.cluster.x-k8s.io/isolated-in";
     /// On a VM: the UID that its machine had when it was made. A move changes that, so it is no proof of ownership.
     pub const MADE_FOR: &str = "capk.cluster.x-k8s.io/made-for";
     pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";

@@ -307,6 +307,128 @@ spec:
                     type: string
                 type: object
                 x-kubernetes-map-type: atomic
+              isolation:
+                description: >-
+                  Keeps a NetworkPolicy for the VMs, which closes the infra cluster and other
+                  tenants in both directions. An empty object gives the defaults. Without it there is
+                  no policy.
+                properties:
+                  allowOutside:
+                    description: Whether the VMs may reach public addresses. Defaults to true.
+                    type: boolean
+                  closedCIDRs:
+                    description: >-
+                      Further ranges to close, such as the hosts' or the Pods' if those are public.
+                      Private and link-local ranges are closed anyway.
+                    items:
+                      type: string
+                    maxItems: 100
+                    type: array
+                  egress:
+                    description: What else the VMs may reach, even in a closed range.
+                    items:
+                      description: Addresses or Pods, and ports.
+                      properties:
+                        cidr:
+                          description: A range such as 192.0.2.0/24.
+                          type: string
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: The Pods' labels. Defaults to every Pod of the namespace.
+                          type: object
+                        namespaceName:
+                          description: The Pods' namespace in the infra cluster. Defaults to the VMs' own.
+                          type: string
+                        ports:
+                          description: Defaults to all.
+                          items:
+                            description: One port, or several in a row.
+                            properties:
+                              endPort:
+                                description: The last port. Defaults to the first.
+                                format: int32
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              port:
+                                description: The first port.
+                                format: int32
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              protocol:
+                                description: TCP (the default), UDP or SCTP.
+                                pattern: ^(TCP|UDP|SCTP)$
+                                type: string
+                            required:
+                            - port
+                            type: object
+                          maxItems: 100
+                          minItems: 1
+                          type: array
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give either cidr, or namespaceName and matchLabels or one of those
+                        rule: has(self.cidr) != (has(self.namespaceName) || has(self.matchLabels))
+                    maxItems: 100
+                    type: array
+                  ingress:
+                    description: What else may reach the VMs.
+                    items:
+                      description: Addresses or Pods, and ports.
+                      properties:
+                        cidr:
+                          description: A range such as 192.0.2.0/24.
+                          type: string
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: The Pods' labels. Defaults to every Pod of the namespace.
+                          type: object
+                        namespaceName:
+                          description: The Pods' namespace in the infra cluster. Defaults to the VMs' own.
+                          type: string
+                        ports:
+                          description: Defaults to all.
+                          items:
+                            description: One port, or several in a row.
+                            properties:
+                              endPort:
+                                description: The last port. Defaults to the first.
+                                format: int32
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              port:
+                                description: The first port.
+                                format: int32
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              protocol:
+                                description: TCP (the default), UDP or SCTP.
+                                pattern: ^(TCP|UDP|SCTP)$
+                                type: string
+                            required:
+                            - port
+                            type: object
+                          maxItems: 100
+                          minItems: 1
+                          type: array
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give either cidr, or namespaceName and matchLabels or one of those
+                        rule: has(self.cidr) != (has(self.namespaceName) || has(self.matchLabels))
+                    maxItems: 100
+                    type: array
+                  nodePortRange:
+                    description: >-
+                      The tenant's range of NodePorts, which its load balancers send to. Defaults to
+                      30000-32767.
+                    pattern: ^[0-9]{1,5}-[0-9]{1,5}$
+                    type: string
+                type: object
               networkKeepsAddresses:
                 description: >-
                   Says that the infra cluster's network gives a VM the same addresses after a
@@ -356,8 +478,9 @@ spec:
             properties:
               conditions:
                 description: >-
-                  Ready, LoadBalancerAvailable, Paused and, only while false, ServiceUpToDate and
-                  DomainsServed. The message of Ready says what is being waited for.
+                  Ready, LoadBalancerAvailable, Paused, with spec.isolation Isolated and, only
+                  while false, ServiceUpToDate and DomainsServed. The message of Ready says what is
+                  being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -749,6 +872,128 @@ spec:
                             type: string
                         type: object
                         x-kubernetes-map-type: atomic
+                      isolation:
+                        description: >-
+                          Keeps a NetworkPolicy for the VMs, which closes the infra cluster and other
+                          tenants in both directions. An empty object gives the defaults. Without it there is
+                          no policy.
+                        properties:
+                          allowOutside:
+                            description: Whether the VMs may reach public addresses. Defaults to true.
+                            type: boolean
+                          closedCIDRs:
+                            description: >-
+                              Further ranges to close, such as the hosts' or the Pods' if those are public.
+                              Private and link-local ranges are closed anyway.
+                            items:
+                              type: string
+                            maxItems: 100
+                            type: array
+                          egress:
+                            description: What else the VMs may reach, even in a closed range.
+                            items:
+                              description: Addresses or Pods, and ports.
+                              properties:
+                                cidr:
+                                  description: A range such as 192.0.2.0/24.
+                                  type: string
+                                matchLabels:
+                                  additionalProperties:
+                                    type: string
+                                  description: The Pods' labels. Defaults to every Pod of the namespace.
+                                  type: object
+                                namespaceName:
+                                  description: The Pods' namespace in the infra cluster. Defaults to the VMs' own.
+                                  type: string
+                                ports:
+                                  description: Defaults to all.
+                                  items:
+                                    description: One port, or several in a row.
+                                    properties:
+                                      endPort:
+                                        description: The last port. Defaults to the first.
+                                        format: int32
+                                        maximum: 65535
+                                        minimum: 1
+                                        type: integer
+                                      port:
+                                        description: The first port.
+                                        format: int32
+                                        maximum: 65535
+                                        minimum: 1
+                                        type: integer
+                                      protocol:
+                                        description: TCP (the default), UDP or SCTP.
+                                        pattern: ^(TCP|UDP|SCTP)$
+                                        type: string
+                                    required:
+                                    - port
+                                    type: object
+                                  maxItems: 100
+                                  minItems: 1
+                                  type: array
+                              type: object
+                              x-kubernetes-validations:
+                              - message: give either cidr, or namespaceName and matchLabels or one of those
+                                rule: has(self.cidr) != (has(self.namespaceName) || has(self.matchLabels))
+                            maxItems: 100
+                            type: array
+                          ingress:
+                            description: What else may reach the VMs.
+                            items:
+                              description: Addresses or Pods, and ports.
+                              properties:
+                                cidr:
+                                  description: A range such as 192.0.2.0/24.
+                                  type: string
+                                matchLabels:
+                                  additionalProperties:
+                                    type: string
+                                  description: The Pods' labels. Defaults to every Pod of the namespace.
+                                  type: object
+                                namespaceName:
+                                  description: The Pods' namespace in the infra cluster. Defaults to the VMs' own.
+                                  type: string
+                                ports:
+                                  description: Defaults to all.
+                                  items:
+                                    description: One port, or several in a row.
+                                    properties:
+                                      endPort:
+                                        description: The last port. Defaults to the first.
+                                        format: int32
+                                        maximum: 65535
+                                        minimum: 1
+                                        type: integer
+                                      port:
+                                        description: The first port.
+                                        format: int32
+                                        maximum: 65535
+                                        minimum: 1
+                                        type: integer
+                                      protocol:
+                                        description: TCP (the default), UDP or SCTP.
+                                        pattern: ^(TCP|UDP|SCTP)$
+                                        type: string
+                                    required:
+                                    - port
+                                    type: object
+                                  maxItems: 100
+                                  minItems: 1
+                                  type: array
+                              type: object
+                              x-kubernetes-validations:
+                              - message: give either cidr, or namespaceName and matchLabels or one of those
+                                rule: has(self.cidr) != (has(self.namespaceName) || has(self.matchLabels))
+                            maxItems: 100
+                            type: array
+                          nodePortRange:
+                            description: >-
+                              The tenant's range of NodePorts, which its load balancers send to. Defaults to
+                              30000-32767.
+                            pattern: ^[0-9]{1,5}-[0-9]{1,5}$
+                            type: string
+                        type: object
                       networkKeepsAddresses:
                         description: >-
                           Says that the infra cluster's network gives a VM the same addresses after a

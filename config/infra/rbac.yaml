@@ -49,6 +49,10 @@ rules:
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices/restricted]
   verbs: [create]
+# Optional: for spec.isolation.
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, list, watch, create, patch, delete]
 # To pass on warnings about VMs and mirrors, and to take over mirrors that have a selector.
 - apiGroups: [""]
   resources: [events]

@@ -21,13 +21,14 @@ use capkv_runtime::controller::cache::{Cache, Watch};
 use capkv_runtime::controller::pass::{Pass, Shared};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::{Event, Service};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 pub const SLICE_MANAGER: &str = "capkv-provider";
 const CONTROL_PLANE_NODE: &str = "node-role.kubernetes.io/control-plane";
 const STATIC_POD: &str = "kubernetes.io/config.mirror";
-/// For each cache of a tenant's objects: twice what the 5,000 Nodes that Kubernetes supports take.
+/// For each cache of a tenant's objects: more than the 5,000 Nodes that Kubernetes supports take.
 const TENANT_BUDGET: Option<usize> = Some(16 * 1024 * 1024);
 /// Events only explain a wait, so it is no great loss if some do not fit.
 const EVENT_BUDGET: Option<usize> = Some(4 * 1024 * 1024);
@@ -56,6 +57,7 @@ struct Watches {
     data_volumes: Shared<String, Cache<DataVolume>>,
     sync_failures: Shared<String, Cache<Event>>,
     services: Shared<Scope, Cache<Service>>,
+    network_policies: Shared<Scope, Cache<NetworkPolicy>>,
     api_servers: Shared<(), Cache<EndpointSlice>>,
     namespaces: Shared<(), Cache<Namespace>>,
     nodes: Shared<(), Cache<Node>>,
@@ -103,22 +105,27 @@ impl Connection {
         Ok(self.account.get_or_try_init(read).await?.as_deref())
     }
 
-    /// Grouped by the Secret that holds their user data.
+    /// Grouped by the Secret that holds their user data, by [`vms_of_cluster`] and by [`vms_of_namesakes`].
     pub fn vms(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachine>> {
         self.watches.vms.get_or_start(pass, scope.map(Into::into), || {
             let watch = Watch::<VirtualMachine>::labelled(label::MACHINE_NAME)
                 .trim(trim_vm)
-                .group_by(|vm| Some(Key::new(vm.ns(), vm.user_data_secret()?)));
+                .group_by(|vm| Some(Key::new(vm.ns(), vm.user_data_secret()?)))
+                .group_by(cluster_group)
+                .group_by(|vm| Some(vms_of_namesakes(vm.label(label::CLUSTER_NAME)?, vm.ns())));
             Cache::namespaced(&self.client, scope, watch)
         })
     }
 
+    /// Grouped by [`vms_of_cluster`].
     pub fn vmis(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<VirtualMachineInstance>> {
         self.watches.vmis.get_or_start(pass, scope.map(Into::into), || {
             Cache::namespaced(
                 &self.client,
                 scope,
-                Watch::labelled(label::MACHINE_NAME).trim(trim_vmi),
+                Watch::labelled(label::MACHINE_NAME)
+                    .trim(trim_vmi)
+                    .group_by(cluster_group),
             )
         })
     }
@@ -171,6 +178,13 @@ impl Connection {
                     .group_by(by_cluster);
                 Cache::namespaced(&self.client, scope, watch)
             })
+    }
+
+    pub fn network_policies(&self, pass: &Pass, scope: Option<&str>) -> Arc<Cache<NetworkPolicy>> {
+        let start = || Cache::namespaced(&self.client, scope, Watch::labelled(label::CLUSTER_NAMESPACE));
+        self.watches
+            .network_policies
+            .get_or_start(pass, scope.map(Into::into), start)
     }
 
     /// The provider's own, grouped by their Service.
@@ -239,6 +253,24 @@ impl Connection {
     }
 }
 
+/// The group of a Cluster's VMs, or of their instances, in one infra namespace.
+pub fn vms_of_cluster(cluster: &Key, infra_namespace: &str) -> Key {
+    Key::new(infra_namespace, &cluster.to_string())
+}
+
+/// The group of the VMs of all Clusters of this name, in one infra namespace.
+pub fn vms_of_namesakes(cluster: &str, infra_namespace: &str) -> Key {
+    vms_of_cluster(&Key::new("*", cluster), infra_namespace)
+}
+
+fn cluster_group(vm: &impl Meta) -> Option<Key> {
+    let cluster = Key::new(
+        vm.label(label::MACHINE_NAMESPACE)?,
+        vm.label(label::CLUSTER_NAME)?,
+    );
+    Some(vms_of_cluster(&cluster, vm.ns()))
+}
+
 fn keep_identity(object: &mut impl Meta) {
     (object.meta_mut().labels, object.meta_mut().annotations) = (None, None);
 }
@@ -280,6 +312,7 @@ fn trim_vmi(vmi: &mut VirtualMachineInstance) {
     keep_labels(
         vmi,
         &[
+            label::CLUSTER_NAME,
             label::MACHINE_NAME,
             label::MACHINE_NAMESPACE,
             label::ROLE,

@@ -36,11 +36,19 @@ pub enum Reason {
     VolumesDeleted,
     VolumesKept,
 
+    // Of a KubevirtCluster's isolation.
+    Isolated,
+    PartlyIsolated,
+    InvalidIsolation,
+    NetworkPolicyFailed,
+    NetworkPolicyLeft,
+
     // Of a machine, until its VM is made.
     WaitingForMachine,
     WaitingForClusterInfrastructure,
     WaitingForControlPlaneAvailable,
     WaitingForBootstrapData,
+    WaitingForNetworkPolicy,
     InvalidBootstrapData,
     UserDataFailed,
     UserDataNameConflict,

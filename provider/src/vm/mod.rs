@@ -11,6 +11,7 @@ pub mod look_up;
 pub mod member;
 pub mod movable;
 pub mod network_config;
+pub mod network_policy;
 pub mod quantity;
 pub mod readiness;
 pub mod spec;

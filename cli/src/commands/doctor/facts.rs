@@ -71,7 +71,7 @@ pub struct Infra {
     pub service_ranges: Seen<Vec<ServiceCIDR>>,
     /// Of all namespaces.
     pub services: Seen<Vec<Service>>,
-    /// Of all namespaces. Read only where the Go CCM has mirrors.
+    /// Of all namespaces. Read only where the Go CCM has mirrors, or if some cluster is isolated.
     pub daemon_sets: Seen<Vec<DaemonSet>>,
 }
 
@@ -136,7 +136,12 @@ impl Facts {
         };
 
         let infras = stream::iter(&readers)
-            .map(async |(secret, reader)| (secret.clone(), Infra::read(&widest(reader)).await))
+            .map(async |(secret, reader)| {
+                (
+                    secret.clone(),
+                    Infra::read(&widest(reader), is_any_isolated(&survey)).await,
+                )
+            })
             .buffer_unordered(CLUSTERS_AT_ONCE);
         let wanted = rights::spell_out(&rights::infra_rules()?);
         let places = survey.sites.iter().filter(|(_, site)| site.is_ok());
@@ -248,9 +253,15 @@ fn needs(survey: &Survey, place: &InfraTarget, right: &Right) -> bool {
     place.secret.is_some()
         && match (right.group.as_str(), right.resource.as_str()) {
             (_, "virtualmachines" | "secrets") => true,
+            (_, "networkpolicies") => is_any_isolated(survey) && !survey.only_delivers(place),
             (group, _) if group.ends_with("kubevirt.io") => !survey.only_delivers(place),
             _ => survey.holds_services(place),
         }
+}
+
+fn is_any_isolated(survey: &Survey) -> bool {
+    let clusters = &survey.inventory.kubevirt_clusters;
+    clusters.iter().any(|object| object.spec.isolation.is_some())
 }
 
 fn own_readers<'a>(
@@ -317,7 +328,7 @@ impl Provider {
 }
 
 impl Infra {
-    async fn read(reader: &Reader) -> Self {
+    async fn read(reader: &Reader, is_any_isolated: bool) -> Self {
         let (has_vms, has_instances, has_cdi, installations, nodes, service_ranges, services) = tokio::join!(
             reader.serves::<VirtualMachine>(),
             reader.serves::<VirtualMachineInstance>(),
@@ -333,6 +344,7 @@ impl Infra {
         );
         let has_selector = |service: &Service| service.spec.iter().any(|spec| spec.selector.is_some());
         let daemon_sets = match &services {
+            _ if is_any_isolated => reader.list("", "").await,
             Ok(all)
                 if all
                     .iter()

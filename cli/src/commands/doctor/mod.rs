@@ -5,6 +5,7 @@ mod findings;
 mod flags;
 mod infra;
 mod installation;
+mod isolation;
 mod leftovers;
 mod members;
 mod migration;
@@ -25,7 +26,7 @@ use findings::{Findings, Outcome, Report};
 type Check = fn(&Facts, &mut Findings);
 
 /// Each has a name, and a sentence for when it finds nothing.
-const CHECKS: [(&str, Check, &str); 13] = [
+const CHECKS: [(&str, Check, &str); 14] = [
     (
         "scope",
         installation::scope,
@@ -61,6 +62,11 @@ const CHECKS: [(&str, Check, &str); 13] = [
         "ranges",
         network::ranges,
         "No tenant's ranges overlap its infra cluster's",
+    ),
+    (
+        "isolation",
+        isolation::check,
+        "Each cluster that asks for isolation has a network plugin that enforces it, and the infra ranges closed",
     ),
     (
         "migration",

@@ -11,9 +11,9 @@ use ipnet::IpNet;
 use super::facts::{Facts, Infra};
 use super::findings::{Findings, named};
 use crate::read::inventory::{InfraTarget, domain_location};
-use crate::read::kinds::Cluster;
+use crate::read::kinds::{Cluster, KubevirtCluster};
 use crate::read::reader::known;
-use crate::read::survey::{InfraSnapshot, ingress, is_load_balancer};
+use crate::read::survey::{InfraSnapshot, Survey, ingress, is_load_balancer};
 
 /// Implementations have nothing in common but their effect, and making a Service would be a change.
 pub fn load_balancer(facts: &Facts, findings: &mut Findings) {
@@ -72,19 +72,7 @@ pub fn ranges(facts: &Facts, findings: &mut Findings) {
             continue;
         };
         let tenant_ranges = tenant_ranges(cluster, findings);
-        let domains = object
-            .spec
-            .failure_domains()
-            .iter()
-            .map(|domain| survey.place(&domain_location(object, domain)));
-        let machines = inventory
-            .kubevirt_machines
-            .iter()
-            .filter(|machine| inventory.parent(machine) == Some(object));
-        let places: BTreeSet<_> = domains
-            .chain(machines.map(|machine| survey.machine_place(machine)))
-            .chain([survey.home(object)])
-            .collect();
+        let places = places_of(survey, object);
         for place in places.iter().filter(|_| !tenant_ranges.is_empty()) {
             if survey.only_delivers(place) {
                 let message = "The clusters that KubeStellar delivers to cannot be seen from here";
@@ -111,6 +99,24 @@ pub fn ranges(facts: &Facts, findings: &mut Findings) {
     }
 }
 
+/// Where a cluster has its Service and its VMs, or would put them.
+pub fn places_of(survey: &Survey, object: &KubevirtCluster) -> BTreeSet<InfraTarget> {
+    let inventory = &survey.inventory;
+    let domains = object
+        .spec
+        .failure_domains()
+        .iter()
+        .map(|domain| survey.place(&domain_location(object, domain)));
+    let machines = inventory
+        .kubevirt_machines
+        .iter()
+        .filter(|machine| inventory.parent(machine) == Some(object));
+    domains
+        .chain(machines.map(|machine| survey.machine_place(machine)))
+        .chain([survey.home(object)])
+        .collect()
+}
+
 fn tenant_ranges(cluster: &Cluster, findings: &mut Findings) -> Vec<(&'static str, IpNet)> {
     let network = &cluster.spec.cluster_network;
     let mut ranges = Vec::new();
@@ -133,7 +139,7 @@ fn tenant_ranges(cluster: &Cluster, findings: &mut Findings) -> Vec<(&'static st
 }
 
 /// The ranges come first. Addresses in use follow, which show an overlap to credentials that see no ranges.
-fn infra_ranges(
+pub fn infra_ranges(
     place: &InfraTarget,
     site: &InfraSnapshot,
     infra: &Infra,

@@ -31,7 +31,7 @@ fn deployment(image: &str, arguments: &[&str]) -> Deployment {
     )
 }
 
-fn sound() -> Facts {
+pub fn sound() -> Facts {
     let mut survey = healthy();
     let network =
         json!({ "pods": { "cidrBlocks": ["10.1.0.0/16"] }, "services": { "cidrBlocks": ["10.2.0.0/16"] } });
@@ -91,7 +91,7 @@ fn sound() -> Facts {
     }
 }
 
-fn infra(facts: &mut Facts) -> &mut Infra {
+pub fn infra(facts: &mut Facts) -> &mut Infra {
     facts.infras.get_mut(&None).unwrap()
 }
 

@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::action::{Action, ExtraResource};
 use super::cleanup::decide::failed as cleanup_failed;
 use super::cleanup::volumes;
+use super::isolation;
 use super::scope::Scope;
 use super::service::backends;
 use crate::status::{Failure, Reason, Verdict};
@@ -99,6 +100,7 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
         Action::DeleteSlice(slice) => delete(scope.services()?.client(), *slice)
             .await
             .map_err(backends_failed)?,
+        Action::Isolate(action) => return isolation::act::act(scope, action).await,
         Action::RecordTenantUid(latest, patch) => return patch_cluster(scope, latest, patch).await,
         Action::StampMirror(mirror, uid) => {
             scope

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::core::PartialObjectMeta;
 
+use super::isolation;
 use super::service::endpoint::Published;
 use super::service::template::SpecChanges;
 
@@ -33,6 +34,8 @@ pub enum Action<'a> {
     CreateSlice(&'a Service, Box<EndpointSlice>),
     UpdateSlice(&'a EndpointSlice, Box<EndpointSlice>),
     DeleteSlice(&'a EndpointSlice),
+
+    Isolate(isolation::decide::Action<'a>),
 
     RecordTenantUid(&'a KubevirtCluster, Patch),
     /// Labels a mirror of the Go CCM's with this UID of its tenant.

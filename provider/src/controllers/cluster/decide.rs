@@ -11,12 +11,13 @@ use k8s_openapi::api::core::v1::Service;
 
 use super::action::Action;
 use super::cleanup::decide::{self as cleanup, Progress};
+use super::isolation::decide as isolation;
 use super::lifecycle::{self, ClusterFacts, Stage, finalizer_of, is_managed};
 use super::service::endpoint::{self, Endpoint};
 use super::service::{backends, template};
 use super::status::Findings;
 use crate::connections::placement::Placement;
-use crate::status::{Blocked, Verdict};
+use crate::status::{Blocked, Reason, Verdict};
 
 /// What is observed beyond the cluster and its Service. Each part is read only in the stage that needs it.
 #[derive(Default)]
@@ -27,6 +28,7 @@ pub struct Facts {
     pub api_server_port: Option<Result<i32, Blocked>>,
     pub backends: Option<Result<backends::Facts, Error>>,
     pub leftovers: Option<Result<cleanup::Leftovers, Error>>,
+    pub isolation: Option<isolation::Facts>,
 }
 
 #[derive(Debug, Default)]
@@ -59,6 +61,12 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
     if stage != Stage::Paused && lacks_provisioned_mark(object) {
         plan.actions.add_each([Action::MarkProvisioned]);
     }
+    let api_service = match stage {
+        Stage::Serving(_, service) => Some(service),
+        _ => None,
+    };
+    let isolate = |facts| isolation::decide(object, seen.cluster.as_deref(), api_service, facts);
+    let policies = facts.isolation.as_ref().map(isolate).unwrap_or_default();
     match &stage {
         Stage::Ignored => {}
         Stage::Paused => plan.is_paused = true,
@@ -80,6 +88,10 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
         Stage::DeletingService(_, service) => {
             clean_up(seen, &stage, facts, Action::DeleteService(service), &mut plan)
         }
+        Stage::Releasing(_) if policies.is_removing => {
+            let waiting = || Verdict::waiting(Reason::Deleting, "Waiting for the NetworkPolicies to go");
+            plan.findings.service = Some(policies.verdict.clone().unwrap_or_else(waiting));
+        }
         Stage::Releasing(_) => clean_up(
             seen,
             &stage,
@@ -88,6 +100,18 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
             &mut plan,
         ),
     }
+    plan.actions
+        .add_each(policies.actions.into_iter().map(Action::Isolate));
+    plan.findings.isolation = policies.verdict;
+    plan.notices.extend(policies.notices);
+    if plan
+        .actions
+        .iter()
+        .any(|action| matches!(action, Action::RemoveFinalizer(_)))
+    {
+        plan.notices.extend(policies.still_needed);
+    }
+    plan.outcome = plan.outcome.max(policies.outcome);
     plan
 }
 

@@ -27,7 +27,7 @@ pub struct Infra {
     pub service: Option<Arc<Service>>,
     /// Whether the VMs that an unstamped Service selects are this cluster's. `None` if there are none.
     pub selects_our_vms: Option<bool>,
-    /// It has mirrors, a CCM or a policy for volumes. Read only for a managed cluster.
+    /// It has mirrors, a CCM, isolation or a policy for volumes. Read only for a managed cluster.
     pub needs_cleanup: bool,
 }
 

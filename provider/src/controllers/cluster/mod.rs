@@ -4,6 +4,7 @@ mod act;
 mod action;
 mod cleanup;
 mod decide;
+mod isolation;
 mod lifecycle;
 mod observe;
 mod report;

@@ -13,12 +13,12 @@ use capkv_runtime::infra::locate_cluster;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Service;
 
-use super::cleanup;
 use super::decide::Facts;
 use super::lifecycle::{self, ClusterFacts, Infra, Stage, is_managed};
 use super::scope::{InfraClients, Scope, State};
 use super::service::template::{self, Ownership};
 use super::service::{backends, ports};
+use super::{cleanup, isolation};
 use crate::connections::target::{Source, infra_unreachable, require_synced};
 use crate::context::Context;
 use crate::status::Blocked;
@@ -58,6 +58,8 @@ pub async fn observe<'a>(
     if let Some(extent) = cleanup::decide::extent(object, &stage) {
         facts.leftovers = Some(cleanup::observe::leftovers(&scope, &extent).await);
     }
+    // After the leftovers, so that a machine which they no longer show keeps no policy.
+    facts.isolation = isolation::observe::observe(&scope, &stage).await;
     Ok((scope, facts))
 }
 
@@ -113,6 +115,7 @@ async fn look_up_infra(
     if is_managed(object) {
         infra.needs_cleanup = object.has_finalizer(finalizer::MIRRORS)
             || object.spec.csi_volumes.is_some()
+            || object.spec.isolation.is_some()
             || !services.group(pass, &place).is_empty()
             || cleanup::observe::has_extra_deployment(context.client, &Key::new(object.ns(), cluster))
                 .await

@@ -31,9 +31,14 @@ pub async fn report(
         }
     }
     if is_managed(object) {
-        // Its status is not ours, so only an Event can say what holds up its deletion.
+        // Its status is not ours, so only an Event can say what holds up its deletion or its isolation.
         let is_trouble =
             |verdict: &&Verdict| matches!(verdict.severity, Severity::Problem | Severity::Unknown);
+        findings
+            .isolation
+            .iter()
+            .filter(is_trouble)
+            .for_each(|trouble| notify(scope, trouble));
         match findings.service.as_ref().filter(is_trouble) {
             Some(trouble) if object.is_deleting() => notify(scope, trouble),
             // The queue logs this, so that no pass counts as failed without a word.
@@ -57,6 +62,7 @@ fn condition_of<'a>(action: &Action, findings: &'a mut Findings) -> &'a mut Opti
         | Action::CreateSlice(..)
         | Action::UpdateSlice(..)
         | Action::DeleteSlice(_) => &mut findings.backends,
+        Action::Isolate(_) => &mut findings.isolation,
         _ => &mut findings.service,
     }
 }

@@ -10,6 +10,7 @@ use crate::status::{Verdict, pause};
 /// Apart from Ready, because a cluster that is not ready has its health checks suspended.
 const UP_TO_DATE: &str = "ServiceUpToDate";
 const DOMAINS_SERVED: &str = "DomainsServed";
+const ISOLATED: &str = "Isolated";
 
 /// What the conditions of a cluster are to say.
 #[derive(Clone, Debug, Default)]
@@ -18,14 +19,20 @@ pub struct Findings {
     pub service: Option<Verdict>,
     pub template: Option<Verdict>,
     pub backends: Option<Verdict>,
+    /// Without it the condition stays as it is, for as long as the cluster wants isolation.
+    pub isolation: Option<Verdict>,
 }
 
 impl Findings {
-    /// The conditions that are there only while they are false.
+    /// The conditions that are not always there.
     pub fn transient(&self) -> impl Iterator<Item = (&'static str, &Verdict)> {
-        [(UP_TO_DATE, &self.template), (DOMAINS_SERVED, &self.backends)]
-            .into_iter()
-            .filter_map(|(kind, verdict)| Some((kind, verdict.as_ref()?)))
+        [
+            (UP_TO_DATE, &self.template),
+            (DOMAINS_SERVED, &self.backends),
+            (ISOLATED, &self.isolation),
+        ]
+        .into_iter()
+        .filter_map(|(kind, verdict)| Some((kind, verdict.as_ref()?)))
     }
 }
 
@@ -60,7 +67,8 @@ pub fn status(
             .map(|(kind, verdict)| verdict.condition(kind)),
     );
     fresh.push(pause::condition(false));
-    let transient = [UP_TO_DATE, DOMAINS_SERVED];
+    let mut transient = vec![UP_TO_DATE, DOMAINS_SERVED];
+    transient.extend(object.spec.isolation.is_none().then_some(ISOLATED));
     status.conditions = condition::merge_transient(
         &status.conditions,
         fresh,

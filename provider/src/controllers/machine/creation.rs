@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use capkv_api::meta::Meta;
+use capkv_runtime::client::Key;
 
 use super::action::Action;
 use super::bootstrap::user_data::UserData;
@@ -20,6 +21,8 @@ pub struct Facts {
     pub neighbours: BTreeSet<String>,
     /// `None` if the machine has no network data.
     pub network: Option<Result<network::Facts, Blocked>>,
+    /// The cluster wants isolation, and this NetworkPolicy is not known to be there.
+    pub missing_policy: Option<Key>,
     /// No VM refers to the user-data Secret.
     pub is_user_data_unused: bool,
 }
@@ -53,6 +56,14 @@ pub fn decide<'a>(
         );
         return Err(Blocked::UntilRetry(Verdict::problem(
             Reason::ClusterNameConflict,
+            message,
+        )));
+    }
+    if let Some(policy) = &facts.missing_policy {
+        let message =
+            format!("Waiting for NetworkPolicy {policy}. The KubevirtCluster says what holds it up");
+        return Err(Blocked::UntilChange(Verdict::waiting(
+            Reason::WaitingForNetworkPolicy,
             message,
         )));
     }

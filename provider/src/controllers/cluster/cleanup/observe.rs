@@ -134,11 +134,9 @@ async fn extra_resources(scope: &Scope<'_>, cluster: &str) -> Result<Vec<ExtraRe
 }
 
 fn machines_of(scope: &Scope<'_>, cluster: &str) -> Vec<Arc<KubevirtMachine>> {
-    let mut machines = scope.context.kubevirt_machines.all(scope.pass);
-    machines.retain(|machine| {
-        machine.ns() == scope.object().ns() && machine.label(label::CLUSTER_NAME) == Some(cluster)
-    });
-    machines
+    scope
+        .context
+        .machines_of(scope.pass, &Key::new(scope.object().ns(), cluster))
 }
 
 /// `place` is the infra namespace and the cluster's name.

@@ -218,6 +218,7 @@ impl World {
             ..backends::Facts::default()
         };
         Facts {
+            isolation: None,
             api_server_port: None,
             is_creation_pending: self.pending,
             backends: Some(Ok(backends)),
@@ -450,6 +451,7 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
             kinds.borrow_mut().insert(action.into());
             prop_assert!(!world.paused);
             let is_right = match action {
+                Action::Isolate(_) => false,
                 Action::AddFinalizer(_) => !world.deleting && !world.managed,
                 Action::RecordPlacement(_) => {
                     world.reachable && (world.recorded != Some("there") || world.owns_service())
@@ -508,5 +510,7 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
             check,
         )
         .unwrap();
-    assert_eq!(kinds.take(), Action::VARIANTS.iter().copied().collect());
+    // The isolation has tests of its own.
+    let expected = Action::VARIANTS.iter().copied().filter(|kind| *kind != "Isolate");
+    assert_eq!(kinds.take(), expected.collect());
 }

@@ -5,18 +5,19 @@ use std::collections::BTreeSet;
 use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
-use capkv_api::names::label;
+use capkv_api::names::{annotation, label};
 use capkv_runtime::client::{Key, Result, selector};
 use capkv_runtime::controller::cache::Cache;
 use capkv_runtime::controller::pass::Pass;
 use tokio::sync::{Mutex, RwLock};
 
+use crate::connections::connection::{vms_of_cluster, vms_of_namesakes};
 use crate::controllers::machine::bootstrap::user_data::UserData;
 use crate::controllers::machine::creation::Facts;
 use crate::controllers::machine::lifecycle::NewMachine;
 use crate::controllers::machine::network;
 use crate::controllers::machine::scope::Scope;
-use crate::vm::hostname;
+use crate::vm::{hostname, network_policy};
 
 pub async fn observe(scope: &mut Scope<'_>, new: &NewMachine<'_>) -> Result<Facts> {
     let Scope {
@@ -71,8 +72,37 @@ pub async fn observe(scope: &mut Scope<'_>, new: &NewMachine<'_>) -> Result<Fact
         has_hostname_rival,
         neighbours,
         network,
+        missing_policy: missing_policy(scope, new)?,
         is_user_data_unused,
     })
+}
+
+/// A VM that started before its policy would be open meanwhile.
+fn missing_policy(scope: &Scope<'_>, new: &NewMachine) -> Result<Option<Key>> {
+    let Scope { context, pass, .. } = *scope;
+    let is_isolated = scope
+        .seen
+        .parent
+        .as_ref()
+        .is_some_and(|parent| parent.spec.isolation.is_some());
+    if !is_isolated || scope.machine().annotation(annotation::DESTINATION).is_some() {
+        return Ok(None);
+    }
+    let (placement, cluster) = (
+        new.placement,
+        Key::new(new.owner.ns(), &new.owner.spec.cluster_name),
+    );
+    let watches_all_namespaces = placement.secret.is_none() && context.flags.namespace().is_none();
+    let watched = (!watches_all_namespaces).then_some(placement.namespace.as_str());
+    let key = network_policy::key(&cluster, &placement.namespace);
+    let found = scope
+        .infra()?
+        .connection
+        .network_policies(pass, watched)
+        .get(pass, &key);
+    Ok(found
+        .is_none_or(|policy| !network_policy::is_of(&policy, &cluster))
+        .then_some(key))
 }
 
 /// The management namespaces whose cluster of this name has a VM in this place.
@@ -92,9 +122,20 @@ fn neighbours(
         });
         return machines.iter().map(|machine| machine.ns().to_owned()).collect();
     }
-    let mut vms = vms.all(&pass);
-    vms.retain(|vm| vm.ns() == new.placement.namespace && vm.label(label::CLUSTER_NAME) == cluster);
-    vms.iter().map(|vm| machine_namespace(vm)).collect()
+    let (own, place) = (
+        Key::new(new.owner.ns(), &new.owner.spec.cluster_name),
+        &new.placement.namespace,
+    );
+    let namesakes = vms_of_namesakes(&own.name, place);
+    // A look at each VM would make the growth of a large cluster quadratic.
+    let count = vms.group_size(&namesakes);
+    if count > 0 && count == vms.group_size(&vms_of_cluster(&own, place)) {
+        return [own.namespace].into();
+    }
+    vms.group(&pass, &namesakes)
+        .iter()
+        .map(|vm| machine_namespace(vm))
+        .collect()
 }
 
 fn machine_namespace(vm: &VirtualMachine) -> String {
