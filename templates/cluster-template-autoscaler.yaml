@@ -208,6 +208,8 @@ spec:
         image: "${AUTOSCALER_IMAGE:=registry.k8s.io/autoscaling/cluster-autoscaler:v1.34.3}"
         name: autoscaler
         resources:
+          limits:
+            memory: "${AUTOSCALER_MEMORY_LIMIT:=2Gi}"
           requests:
             cpu: 50m
             memory: 128Mi
@@ -221,6 +223,7 @@ spec:
         - mountPath: /etc/tenant
           name: kubeconfig
           readOnly: true
+      priorityClassName: capk-controllers
       securityContext:
         runAsNonRoot: true
         seccompProfile:
@@ -260,6 +263,11 @@ spec:
         - --kubeconfig=/etc/tenant/value
         command:
         - /bin/capkv-ccm
+        env:
+        - name: CAPKV_MEMORY_LIMIT
+          valueFrom:
+            resourceFieldRef:
+              resource: limits.memory
         image: "${CAPKV_IMAGE:=localhost/capkv:dev}"
         livenessProbe:
           httpGet:
@@ -278,6 +286,8 @@ spec:
             scheme: HTTPS
           periodSeconds: 5
         resources:
+          limits:
+            memory: 512Mi
           requests:
             cpu: 10m
             memory: 32Mi
@@ -295,6 +305,7 @@ spec:
         - mountPath: /etc/capkv
           name: cloud-config
           readOnly: true
+      priorityClassName: capk-controllers
       securityContext:
         runAsNonRoot: true
         seccompProfile:

@@ -52,6 +52,11 @@ spec:
         - --kubeconfig=/etc/tenant/value
         command:
         - /bin/capkv-ccm
+        env:
+        - name: CAPKV_MEMORY_LIMIT
+          valueFrom:
+            resourceFieldRef:
+              resource: limits.memory
         image: "${CAPKV_IMAGE:=localhost/capkv:dev}"
         livenessProbe:
           httpGet:
@@ -70,6 +75,8 @@ spec:
             scheme: HTTPS
           periodSeconds: 5
         resources:
+          limits:
+            memory: 512Mi
           requests:
             cpu: 10m
             memory: 32Mi
@@ -90,6 +97,7 @@ spec:
         - mountPath: /etc/infra
           name: infra
           readOnly: true
+      priorityClassName: capk-controllers
       securityContext:
         runAsNonRoot: true
         seccompProfile:

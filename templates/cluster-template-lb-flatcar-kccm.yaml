@@ -134,6 +134,11 @@ spec:
         - --kubeconfig=/etc/tenant/value
         command:
         - /bin/capkv-ccm
+        env:
+        - name: CAPKV_MEMORY_LIMIT
+          valueFrom:
+            resourceFieldRef:
+              resource: limits.memory
         image: "${CAPKV_IMAGE:=localhost/capkv:dev}"
         livenessProbe:
           httpGet:
@@ -152,6 +157,8 @@ spec:
             scheme: HTTPS
           periodSeconds: 5
         resources:
+          limits:
+            memory: 512Mi
           requests:
             cpu: 10m
             memory: 32Mi
@@ -169,6 +176,7 @@ spec:
         - mountPath: /etc/capkv
           name: cloud-config
           readOnly: true
+      priorityClassName: capk-controllers
       securityContext:
         runAsNonRoot: true
         seccompProfile:

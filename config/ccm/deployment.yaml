@@ -34,6 +34,9 @@ spec:
         - --cluster-name=tenant
         - --cloud-config=/etc/capkv/cloud-config
         - --kubeconfig=/etc/tenant/value
+        env:
+        - name: CAPKV_MEMORY_LIMIT
+          valueFrom: {resourceFieldRef: {resource: limits.memory}}
         ports:
         - {name: health, containerPort: 10258}
         livenessProbe:
@@ -44,6 +47,7 @@ spec:
           periodSeconds: 5
         resources:
           requests: {cpu: 10m, memory: 32Mi}
+          limits: {memory: 512Mi}
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true

@@ -15,6 +15,7 @@ spec:
         app.kubernetes.io/name: capkv-fleet
     spec:
       serviceAccountName: capk-fleet
+      priorityClassName: capk-controllers
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -25,6 +26,9 @@ spec:
         args:
         - --fleet
         - --cloud-config=/etc/capkv/cloud-config
+        env:
+        - name: CAPKV_MEMORY_LIMIT
+          valueFrom: {resourceFieldRef: {resource: limits.memory}}
         ports:
         - {name: health, containerPort: 10258}
         livenessProbe:
@@ -35,6 +39,7 @@ spec:
           periodSeconds: 5
         resources:
           requests: {cpu: 10m, memory: 32Mi}
+          limits: {memory: 1Gi}
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
@@ -45,3 +50,15 @@ spec:
       volumes:
       - name: cloud-config
         configMap: {name: capk-fleet, optional: true}
+---
+# With one replica it holds up no drain.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: capk-fleet
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: capkv-fleet

@@ -13,6 +13,7 @@ spec:
         app.kubernetes.io/name: capkv-provider
     spec:
       serviceAccountName: capk-manager
+      priorityClassName: capk-controllers
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -23,6 +24,9 @@ spec:
         image: localhost/capkv:dev
         command: [/bin/capkv-provider]
         args: [--leader-elect]
+        env:
+        - name: CAPKV_MEMORY_LIMIT
+          valueFrom: {resourceFieldRef: {resource: limits.memory}}
         ports:
         - {name: health, containerPort: 9440}
         - {name: metrics, containerPort: 8443}
@@ -35,6 +39,7 @@ spec:
           periodSeconds: 5
         resources:
           requests: {cpu: 10m, memory: 32Mi}
+          limits: {memory: 512Mi}
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
@@ -45,3 +50,15 @@ spec:
       volumes:
       - name: webhook-cert
         secret: {secretName: capk-webhook-service-cert}
+---
+# With one replica it holds up no drain.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: capk-controller-manager
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: capkv-provider

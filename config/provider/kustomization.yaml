@@ -4,4 +4,5 @@ kind: Kustomization
 namespace: capk-system
 resources:
 - rbac.yaml
+- priority.yaml
 - deployment.yaml

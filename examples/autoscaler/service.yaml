@@ -55,6 +55,7 @@ spec:
         app.kubernetes.io/name: capkv-scaler
     spec:
       serviceAccountName: scaler
+      priorityClassName: capk-controllers
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -67,6 +68,9 @@ spec:
         - --cert-dir=/etc/scaler
         - --placement-timeout=${PLACEMENT_TIMEOUT:=5m}
         - --health-addr=:9440
+        env:
+        - name: CAPKV_MEMORY_LIMIT
+          valueFrom: {resourceFieldRef: {resource: limits.memory}}
         ports:
         - {name: grpc, containerPort: 8086}
         - {name: health, containerPort: 9440}

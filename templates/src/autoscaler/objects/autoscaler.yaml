@@ -44,6 +44,7 @@ spec:
         app.kubernetes.io/name: cluster-autoscaler
     spec:
       serviceAccountName: autoscaler
+      priorityClassName: capk-controllers
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -58,6 +59,8 @@ spec:
         - --node-group-auto-discovery=clusterapi:namespace=${NAMESPACE},clusterName=${CLUSTER_NAME}
         resources:
           requests: {cpu: 50m, memory: 128Mi}
+          limits:
+            memory: ${AUTOSCALER_MEMORY_LIMIT:=2Gi}
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true

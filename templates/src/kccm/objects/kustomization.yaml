@@ -12,6 +12,9 @@ labels:
 patches:
 - target: {kind: Deployment}
   patch: |
+    - op: add
+      path: /spec/template/spec/priorityClassName
+      value: capk-controllers
     - op: replace
       path: /spec/template/spec/containers/0/image
       value: ${CAPKV_IMAGE:=localhost/capkv:dev}
