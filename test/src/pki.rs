@@ -1,10 +1,15 @@
 //! Throw-away certificates.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P521_SHA512,
     SigningKey,
 };
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::TlsAcceptor;
 
 use crate::api::encode;
 
@@ -14,6 +19,24 @@ pub struct Identity {
     pub certificate: String,
     pub key: String,
     pub public_key: String,
+}
+
+impl Identity {
+    /// Serves as an API server does, by HTTP/2 or HTTP/1.1.
+    pub fn acceptor(&self) -> Result<TlsAcceptor> {
+        let crypto = rustls::crypto::CryptoProvider::get_default()
+            .context("no cryptography")?
+            .clone();
+        let mut tls = rustls::ServerConfig::builder_with_provider(crypto)
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![CertificateDer::from_pem_slice(self.certificate.as_bytes())?],
+                PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
+            )?;
+        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Ok(TlsAcceptor::from(Arc::new(tls)))
+    }
 }
 
 /// A server certificate for these names and addresses, from an authority of its own.

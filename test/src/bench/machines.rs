@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::json;
+use tokio_util::sync::DropGuard;
 
 use super::report::Column;
 use super::stage::{Moments, Request, Stage, many, unlimited};
@@ -25,18 +26,7 @@ const IDLE_TIME: Duration = Duration::from_secs(60);
 pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<()> {
     let stage = Stage::start().await?;
     let (provisioned, _watch) = Moments::watch(&stage.api, KV_MACHINE, is_provisioned);
-    let (program, _bare) = match contender {
-        Contender::Capkv => (Some(capkv(&stage).await?), None),
-        Contender::Bare => (None, Some(bare::provider(&stage).await?)),
-        Contender::Go { program, tuning } => (Some(go(&stage, program, *tuning).await?), None),
-    };
-    stage.cluster("c", json!({})).await?;
-    if program.is_some() {
-        stage
-            .api
-            .until(KV_CLUSTER, "c", |cluster| cluster["status"]["ready"] == true)
-            .await?;
-    }
+    let (program, _bare) = start(&stage, contender).await?;
     let mut times = Vec::new();
     for index in 0..contender.samples() {
         let name = format!("single-{index}");
@@ -76,16 +66,65 @@ pub async fn compare(contender: &Contender, column: &mut Column<'_>) -> Result<(
     column.add("Provider peak memory", memory, "MiB");
     column.add("Provider CPU", time, "s");
 
+    column.add("Idle requests per minute", idle_requests(&stage).await?, "");
+    Ok(())
+}
+
+/// Ten times the machines should take ten times the time and the processor, and no more.
+pub async fn thousands(contender: &Contender, column: &mut Column<'_>) -> Result<()> {
+    for count in [1000, 10_000] {
+        let stage = Stage::start().await?;
+        let (provisioned, _watch) = Moments::watch(&stage.api, KV_MACHINE, is_provisioned);
+        let (program, _bare) = start(&stage, contender).await?;
+        many(count, async |index| {
+            add_owner(&stage.api, &format!("bulk-{index}")).await
+        })
+        .await?;
+        let start = Instant::now();
+        many(count, async |index| {
+            add_machine(&stage.api, &format!("bulk-{index}")).await
+        })
+        .await?;
+        let time = provisioned.of_all("bulk", count).await? - start;
+        let for_each = |seconds: f64| seconds * 1000.0 / count as f64;
+        column.add(
+            &format!("Time for each of {count} machines"),
+            for_each(time.as_secs_f64()),
+            "ms",
+        );
+        let Some(program) = program else { continue };
+        let idle = idle_requests(&stage).await?;
+        let (memory, time) = program.usage()?;
+        column.add(&format!("Provider CPU for each of {count}"), for_each(time), "ms");
+        column.add(&format!("Provider peak memory at {count}"), memory, "MiB");
+        column.add(&format!("Idle requests per minute at {count}"), idle, "");
+    }
+    Ok(())
+}
+
+/// With the cluster `c`. The bare client is no process, and runs while its guard is held.
+async fn start(stage: &Stage, contender: &Contender) -> Result<(Option<Daemon>, Option<DropGuard>)> {
+    let (program, bare) = match contender {
+        Contender::Capkv => (Some(capkv(stage).await?), None),
+        Contender::Bare => (None, Some(bare::provider(stage).await?)),
+        Contender::Go { program, tuning } => (Some(go(stage, program, *tuning).await?), None),
+    };
+    stage.cluster("c", json!({})).await?;
+    if program.is_some() {
+        stage
+            .api
+            .until(KV_CLUSTER, "c", |cluster| cluster["status"]["ready"] == true)
+            .await?;
+    }
+    Ok((program, bare))
+}
+
+async fn idle_requests(stage: &Stage) -> Result<f64> {
     // What is still to do for the last machines is not idleness.
     tokio::time::sleep(IDLE_TIME / 4).await;
     stage.take_requests()?;
     tokio::time::sleep(IDLE_TIME).await;
-    column.add(
-        "Idle requests per minute",
-        stage.take_requests()?.len() as f64,
-        "",
-    );
-    Ok(())
+    Ok(stage.take_requests()?.len() as f64)
 }
 
 pub fn per_machine(requests: &[Request], machines: usize) -> f64 {
@@ -141,14 +180,24 @@ pub fn user_data() -> String {
     )
 }
 
-/// Makes a Machine and its bootstrap data.
+/// Makes a Machine of the cluster `c`, and its bootstrap data.
 pub async fn add_owner(api: &Api, name: &str) -> Result<()> {
+    add_owner_in(api, "c", name).await
+}
+
+/// Makes a Machine of any cluster, with its KubevirtMachine.
+pub async fn add_whole(api: &Api, cluster: &str, name: &str) -> Result<()> {
+    add_owner_in(api, cluster, name).await?;
+    add_machine(api, name).await
+}
+
+async fn add_owner_in(api: &Api, cluster: &str, name: &str) -> Result<()> {
     api.create_secret(name, "value", user_data()).await?;
-    let spec = machine_spec("c", name, json!({ "dataSecretName": name }));
+    let spec = machine_spec(cluster, name, json!({ "dataSecretName": name }));
     api.create(
         MACHINE,
         name,
-        json!({ "metadata": { "labels": { CLUSTER_NAME: "c" } }, "spec": spec }),
+        json!({ "metadata": { "labels": { CLUSTER_NAME: cluster } }, "spec": spec }),
     )
     .await
     .map(drop)
@@ -159,7 +208,8 @@ pub async fn add_machine(api: &Api, name: &str) -> Result<()> {
         "virtualMachineBootstrapCheck": { "checkStrategy": "none" },
         "virtualMachineTemplate": { "spec": vm_specs::with([vm_specs::node()]) },
     });
-    let metadata = json!({ "labels": { CLUSTER_NAME: "c" }, "ownerReferences": owned_by(&api.get(MACHINE, name).await?) });
+    let owner = api.get(MACHINE, name).await?;
+    let metadata = json!({ "labels": owner["metadata"]["labels"], "ownerReferences": owned_by(&owner) });
     api.create(KV_MACHINE, name, json!({ "metadata": metadata, "spec": spec }))
         .await
         .map(drop)

@@ -1,7 +1,9 @@
 //! `make bench`: the same work for capkv, for a bare client and, if given, for the Go programs.
 
 mod bare;
+mod fleet;
 mod machines;
+mod node_failure;
 mod report;
 mod scale;
 mod services;
@@ -20,7 +22,7 @@ pub struct Options {
         long,
         value_enum,
         value_delimiter = ',',
-        default_value = "machines,services,scale"
+        default_value = "machines,services,scale,thousands,fleet,neighbours,node-failure"
     )]
     only: Vec<Part>,
     /// The binary of cluster-api-provider-kubevirt
@@ -36,6 +38,10 @@ enum Part {
     Machines,
     Services,
     Scale,
+    Thousands,
+    Fleet,
+    Neighbours,
+    NodeFailure,
 }
 
 #[derive(Clone)]
@@ -120,6 +126,20 @@ pub async fn run(options: Options) -> Result<()> {
                 }
             }
             Part::Scale => scale::measure(&mut table.column(Contender::Capkv.title())).await?,
+            Part::Thousands => {
+                for contender in Contender::all(options.go_provider.as_ref(), &[Tuning::Tuned]) {
+                    let column = &mut table.column(contender.title());
+                    match machines::thousands(&contender, column).await {
+                        Err(error) if matches!(contender, Contender::Go { .. }) => {
+                            println!("It did not finish: {error:#}")
+                        }
+                        outcome => outcome?,
+                    }
+                }
+            }
+            Part::Fleet => fleet::many_tenants(&mut table.column(Contender::Capkv.title())).await?,
+            Part::Neighbours => fleet::bad_neighbours(&mut table.column(Contender::Capkv.title())).await?,
+            Part::NodeFailure => node_failure::compare(&mut table).await?,
         }
         println!("\n{table}");
     }

@@ -11,25 +11,20 @@ use super::{machines, services};
 use crate::api::{condition, text};
 use crate::kinds::*;
 use crate::management::PROVIDER_NAMESPACE;
-use crate::process::{Daemon, command};
 use crate::relay::Relay;
-use crate::sandbox;
 use crate::stand_in::cluster_api::is_provisioned;
 use crate::vm_specs;
-use crate::wait::until;
 
 const MACHINES: usize = 2000;
 const SERVICES: usize = 1000;
 const NODES: usize = 100;
 const UNRELATED: usize = 10_000;
-const TENANTS: usize = 200;
 /// How many single changes are timed during a bulk job.
 const PROBES: usize = 5;
 
 pub async fn measure(column: &mut Column<'_>) -> Result<()> {
     many_machines(column).await?;
     many_services(column).await?;
-    many_tenants(column).await?;
     unrelated_objects(column).await
 }
 
@@ -225,54 +220,6 @@ async fn many_services(column: &mut Column<'_>) -> Result<()> {
         "… writes after a restart of the CCM",
         needless_writes(&stage.take_requests_until_quiet().await?),
         "",
-    );
-    Ok(())
-}
-
-/// Each tenant has its own credentials, connection and caches, but all lead to one API server. So they
-/// share a lease, which they take one after another and need not renew.
-async fn many_tenants(column: &mut Column<'_>) -> Result<()> {
-    let stage = Stage::start().await?;
-    many(3, async |index| {
-        stage
-            .tenant
-            .api
-            .create(
-                NODE,
-                &format!("node-{index}"),
-                json!({ "status": readiness(true) }),
-            )
-            .await
-    })
-    .await?;
-    let _provider = machines::capkv(&stage).await?;
-    let arguments = format!(
-        "--fleet --kubeconfig={} --secure-port=0 --leader-elect-lease-duration=3h --leader-elect-renew-deadline=2h \
-         --leader-elect-retry-period=1h",
-        stage.account(PROVIDER_NAMESPACE, "capk-fleet").await?
-    );
-    let fleet = Daemon::start("fleet", &mut command(sandbox::built("capkv-ccm"), &arguments))?;
-    let mut with_one = 0.0;
-    for count in 1..=TENANTS {
-        stage
-            .cluster(
-                &format!("c{count}"),
-                json!({ "labels": { "capk.cluster.x-k8s.io/cloud-controller": "fleet" } }),
-            )
-            .await?;
-        until("one more tenant to be served", || {
-            fleet.log().matches(" started ").count() == count
-        })
-        .await?;
-        if count == 1 {
-            with_one = fleet.usage()?.0;
-        }
-    }
-    let each = (fleet.usage()?.0 - with_one) / (TENANTS - 1) as f64;
-    column.add(
-        &format!("Memory for each of {TENANTS} idle tenants of a fleet"),
-        each,
-        "MiB",
     );
     Ok(())
 }

@@ -29,7 +29,7 @@ use crate::wait::{until, within};
 pub const WORK: &str = "work";
 pub const AT_ONCE: usize = 20;
 pub const PATIENCE: Duration = Duration::from_secs(900);
-const BOOT_TIME: Duration = Duration::from_secs(1);
+pub const BOOT_TIME: Duration = Duration::from_secs(1);
 const QUIET: Duration = Duration::from_secs(3);
 
 pub struct Stage {

@@ -13,8 +13,6 @@ use http::{Method, Request, Response};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -95,20 +93,7 @@ impl Proxy {
     }
 
     pub async fn listen(self: Arc<Self>, side: Side, plane: &Plane) -> Result<Task> {
-        let crypto = rustls::crypto::CryptoProvider::get_default()
-            .context("no cryptography")?
-            .clone();
-        let mut tls = rustls::ServerConfig::builder_with_provider(crypto)
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(
-                vec![CertificateDer::from_pem_slice(
-                    self.identity.certificate.as_bytes(),
-                )?],
-                PrivateKeyDer::from_pem_slice(self.identity.key.as_bytes())?,
-            )?;
-        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        let tls = TlsAcceptor::from(Arc::new(tls));
+        let tls = self.identity.acceptor()?;
         let mut config = kube::Config::try_from(kube::config::Kubeconfig::read_from(&plane.kubeconfig)?)?;
         (config.auth_info, config.default_retry) = (Default::default(), false);
         let upstream = kube::Client::try_from(config)?;
