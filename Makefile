@@ -14,9 +14,10 @@ test: light-lab ## Run the unit tests, then the real binaries against real API s
 	cargo test --locked --workspace
 
 e2e: $(if $(filter kubevirt,$(LAB)),kubevirt,full)-lab ## Test with real Cluster API and real nodes, as root [LAB=kubevirt] [ONLY=part of a test's name]
+	@$(if $(filter kubevirt basics,$(LAB) $(ONLY)),,hack/enforcer.sh)
 	cargo test --locked --workspace --test $(if $(filter kubevirt,$(LAB)),kubevirt,e2e) -- $(ONLY)
 
-bench: ## Measure release builds [ONLY=machines,services,scale] [GO_PROVIDER=file] [GO_CCM=file]
+bench: ## Measure release builds [ONLY=parts, as docs/performance.md names them] [GO_PROVIDER=file] [GO_CCM=file]
 	@hack/tools.sh $(LAB_TOOLS)
 	cargo build --locked --release --workspace
 	@$(subst /debug/,/release/,$(CAPKV_LAB)) bench $(if $(ONLY),--only "$(ONLY)") \
@@ -28,8 +29,12 @@ demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full|kubev
 faults: light-lab ## Inject faults and check the invariants [SEED=number] [COUNT=faults] [FLEET=1]
 	@$(CAPKV_LAB) faults $(if $(SEED),--seed $(SEED)) $(if $(COUNT),--count $(COUNT)) $(if $(filter-out 0,$(FLEET)),--fleet)
 
-fuzz: ## Feed the parsers more damaged input than make test does [CASES=n] [SEED=n]
+fuzz: ## Fuzz the parsers, guided by coverage [TIME=seconds for each] [ONLY=name], or at random [CASES=n] [SEED=n]
+ifeq ($(CASES)$(SEED),)
+	@hack/fuzz.sh $(or $(TIME),60) $(ONLY)
+else
 	CAPKV_FUZZ_CASES=$(or $(CASES),50000) CAPKV_FUZZ_SEED=$(or $(SEED),$$$$) cargo test --locked --workspace --lib --bins fuzz
+endif
 
 lint: ## Check formatting, lints, dependencies and generated files
 	@hack/tools.sh cargo-deny kustomize shellcheck

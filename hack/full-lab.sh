@@ -13,12 +13,6 @@ source test/node/cgroups.sh
 module=sigs.k8s.io/cluster-api
 node_packages=(busybox-static cloud-init containerd containernetworking-plugins iproute2 jq nftables openssh-server runc)
 
-# Usage: build_tool PINS PROGRAM PACKAGE, where hack/PINS is a Go module.
-# The compiler collects its garbage less often than by default, which shortens the build.
-build_tool() {
-  CGO_ENABLED=0 GOGC=400 GOMEMLIMIT=2GiB go -C "hack/$1" build -gcflags=all=-dwarf=false -ldflags='-s -w' -o "$2" "$3"
-}
-
 # Usage: source_of PINS MODULE
 source_of() {
   go -C "hack/$1" list -m -f '{{.Dir}}' "$2"

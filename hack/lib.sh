@@ -51,3 +51,9 @@ fill() {
     echo "$inputs" >"$folder/inputs"
   fi
 }
+
+# Usage: build_tool PINS PROGRAM PACKAGE, where hack/PINS is a Go module.
+# The compiler collects its garbage less often than by default, which shortens the build.
+build_tool() {
+  CGO_ENABLED=0 GOGC=400 GOMEMLIMIT=2GiB go -C "hack/$1" build -gcflags=all=-dwarf=false -ldflags='-s -w' -o "$2" "$3"
+}

@@ -23,6 +23,7 @@ kinds! {
     "apps/v1": DEPLOYMENT = "Deployment";
     "coordination.k8s.io/v1": LEASE = "Lease";
     "discovery.k8s.io/v1": SLICE = "EndpointSlice";
+    "networking.k8s.io/v1": NETWORK_POLICY = "NetworkPolicy";
     "rbac.authorization.k8s.io/v1": CLUSTER_ROLE = "ClusterRole", ROLE = "Role", ROLE_BINDING = "RoleBinding";
     "policy/v1": BUDGET = "PodDisruptionBudget";
     "storage.k8s.io/v1": STORAGE_CLASS = "StorageClass";
@@ -73,7 +74,7 @@ impl Kind {
         let ending = match self {
             ENDPOINTS => "",
             IP_ADDRESS | STORAGE_CLASS => "es",
-            BINDING_POLICY => return "bindingpolicies".into(),
+            BINDING_POLICY | NETWORK_POLICY => return self.name.to_lowercase().replace("policy", "policies"),
             _ => "s",
         };
         self.name.to_lowercase() + ending

@@ -8,6 +8,7 @@ pub mod contract;
 pub mod demo;
 pub mod faults;
 pub mod kinds;
+pub mod kube_router;
 pub mod kube_vip;
 pub mod kubevirt;
 pub mod launcher;

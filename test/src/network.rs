@@ -107,6 +107,19 @@ impl Drop for Host {
     }
 }
 
+/// Whether the host with this address can open a TCP connection to `target`, an address and a port.
+pub async fn can_connect(from: Ipv4Addr, target: &str) -> Result<bool> {
+    let script = format!(
+        "if timeout 2 bash -c ': </dev/tcp/{}'; then echo open; fi",
+        target.replace(':', "/")
+    );
+    let mut inside = command(
+        "nsenter",
+        &format!("--net={}/netns/{from} bash -c", sandbox::STATE),
+    );
+    Ok(run(inside.arg(script)).await?.contains("open"))
+}
+
 /// Pulls the cable of the host with this address.
 pub async fn disconnect(address: Ipv4Addr) -> Result<()> {
     run(&mut command(

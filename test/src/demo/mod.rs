@@ -131,6 +131,7 @@ pub async fn delete_cluster(plane: &Plane, api: &Api, cluster: &str) -> Result<(
             SECRET,
             SERVICE,
             SLICE,
+            NETWORK_POLICY,
             DEPLOYMENT,
             POD,
             ROLE,

@@ -148,6 +148,10 @@ impl Runner {
             .env("KUBERNETES_SERVICE_HOST", GATEWAY.to_string())
             .env("KUBERNETES_SERVICE_PORT", self.api_port.to_string());
         for variable in items(&container["env"]) {
+            if variable["valueFrom"]["resourceFieldRef"]["resource"] == "limits.memory" {
+                command.env(text(&variable["name"]), memory_limit(container)?.to_string());
+                continue;
+            }
             let field = format!(
                 "/{}",
                 text(&variable["valueFrom"]["fieldRef"]["fieldPath"]).replace('.', "/")
@@ -200,8 +204,7 @@ impl Runner {
 
     async fn report(&self, host: &Host, ready: &str) -> Result<()> {
         let (ip, conditions) = (host.address, json!([{ "type": "Ready", "status": ready }]));
-        let status =
-            json!({ "phase": "Running", "podIP": ip, "podIPs": [{ "ip": ip }], "conditions": conditions });
+        let status = json!({ "phase": "Running", "hostIP": GATEWAY, "podIP": ip, "podIPs": [{ "ip": ip }], "conditions": conditions });
         self.api
             .patch_status(POD, name(&self.pod), status)
             .await
@@ -237,6 +240,16 @@ impl Runner {
             ]);
         }
         Ok(files)
+    }
+}
+
+/// In bytes.
+pub fn memory_limit(container: &Value) -> Result<u64> {
+    let limit = text(&container["resources"]["limits"]["memory"]);
+    match (limit.strip_suffix("Mi"), limit.strip_suffix("Gi")) {
+        (Some(count), _) => Ok(count.parse::<u64>()? << 20),
+        (_, Some(count)) => Ok(count.parse::<u64>()? << 30),
+        _ => bail!("the container has no memory limit in Mi or Gi"),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod basics;
 mod hosted;
+mod isolation;
 mod lifecycle;
 mod moving;
 mod neighbours;
@@ -21,6 +22,7 @@ fn main() {
         [
             basics::tests(),
             hosted::tests(),
+            isolation::tests(),
             lifecycle::tests(),
             moving::tests(),
             neighbours::tests(),

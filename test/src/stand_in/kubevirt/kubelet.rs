@@ -114,7 +114,7 @@ async fn start(objects: &mut Objects, pod: &Value, vmi: &Value, guests: &Guests)
         None => network::next_address().to_string(),
     };
     let status = json!({
-        "phase": "Running", "podIP": address, "podIPs": [{ "ip": address }], "conditions": readiness(pod, vmi),
+        "phase": "Running", "hostIP": network::GATEWAY, "podIP": address, "podIPs": [{ "ip": address }], "conditions": readiness(pod, vmi),
     });
     objects.set_status(POD, pod, status).await
 }

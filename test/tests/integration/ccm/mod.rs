@@ -2,6 +2,7 @@
 
 mod backends;
 pub mod fleet;
+mod limits;
 mod load_balancer;
 mod node;
 mod settings;
@@ -14,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         backends::tests(),
         fleet::tests(),
         fleet::in_both_layouts(),
+        limits::tests(),
         load_balancer::tests(),
         node::tests(),
         settings::tests(),

@@ -13,6 +13,7 @@ mod failure;
 pub mod failure_domains;
 mod guest_identity;
 mod host_drain;
+mod isolation;
 mod kubestellar;
 mod kubevirt_causes;
 mod live_migration;
@@ -48,6 +49,8 @@ pub fn tests() -> Vec<Test> {
         guest_identity::tests(),
         host_drain::tests(),
         host_drain::in_both_layouts(),
+        isolation::tests(),
+        isolation::in_both_layouts(),
         kubestellar::tests(),
         kubevirt_causes::tests(),
         kubevirt_causes::in_both_layouts(),

@@ -3,6 +3,8 @@
 mod connections;
 mod faults;
 mod limits;
+mod memory;
+mod neighbours;
 mod process;
 mod telemetry;
 
@@ -13,6 +15,8 @@ pub fn tests() -> Vec<Test> {
         connections::tests(),
         faults::tests(),
         limits::tests(),
+        memory::tests(),
+        neighbours::tests(),
         process::tests(),
         telemetry::tests(),
     ]
