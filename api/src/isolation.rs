@@ -1,25 +1,24 @@
 //! A cluster's network isolation. The doc comments become `kubectl explain`.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The ranges that are not the outside world: private, shared, link-local, and otherwise reserved.
-const NOT_PUBLIC: [&str; 11] = [
+/// Where clouds serve a host's credentials: the link-local ranges, Azure's agent and AWS's address for IPv6.
+const HOST_LOCAL: [&str; 4] = ["168.63.129.16/32", "169.254.0.0/16", "fd00:ec2::/32", "fe80::/10"];
+/// The private, shared and otherwise reserved ranges.
+const NOT_PUBLIC: [&str; 8] = [
     "10.0.0.0/8",
     "100.64.0.0/10",
-    // Azure's host agent, which serves a host's settings as the link-local range does elsewhere.
-    "168.63.129.16/32",
-    "169.254.0.0/16",
     "172.16.0.0/12",
     "192.0.0.0/24",
     "192.168.0.0/16",
     "198.18.0.0/15",
     "240.0.0.0/4",
     "fc00::/7",
-    "fe80::/10",
 ];
 
 /// What the cluster's VMs may reach on the pod network, and what may reach them.
@@ -87,6 +86,7 @@ impl Isolation {
             .filter(|_| self.allow_outside == Some(false));
         NOT_PUBLIC
             .into_iter()
+            .chain(HOST_LOCAL)
             .chain(stated)
             .chain(everything)
             .map(parse_range)
@@ -94,12 +94,17 @@ impl Isolation {
     }
 }
 
+pub fn is_host_local(ip: IpAddr) -> bool {
+    HOST_LOCAL
+        .into_iter()
+        .flat_map(parse_range)
+        .any(|range| range.contains(&ip.to_canonical()))
+}
+
 /// A range, or one address.
 pub fn parse_range(text: &str) -> Result<IpNet, String> {
     let text = text.trim();
-    let range = text
-        .parse()
-        .or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from));
+    let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
     range
         .map(|range| range.trunc())
         .map_err(|_| format!("{text:.60?} is not a range such as 192.0.2.0/24"))

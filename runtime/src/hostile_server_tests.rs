@@ -65,6 +65,17 @@ async fn a_token_that_makes_the_url_too_long_is_an_error() {
     assert!(error.contains("too long"), "{error}");
 }
 
+#[tokio::test]
+async fn a_list_is_limited_by_the_memory_that_it_takes() {
+    let list = format!(
+        r#"{{"metadata":{{"continue":"more"}},"items":[{}{{}}]}}"#,
+        "{},".repeat(50_000)
+    );
+    let (client, requests) = serve("", list).await;
+    let error = client.list::<Service>("", "").await.unwrap_err().to_string();
+    assert!(error.contains("too many") && requests.len() <= 2, "{error}");
+}
+
 fn paused_runtime() -> tokio::runtime::Runtime {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.enable_time().start_paused(true).build().unwrap()

@@ -10,6 +10,7 @@ pub mod infra;
 mod memory;
 pub mod process;
 pub mod telemetry;
+mod weight;
 pub mod yaml;
 
 pub use client::crypto::install_crypto;

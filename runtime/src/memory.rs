@@ -41,6 +41,10 @@ impl Pool {
         Self::new(limit().ok().flatten().unwrap_or(usize::MAX) / 100 * percent)
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn share(&'static self) -> Share {
         Share { pool: self, bytes: 0 }
     }
@@ -53,6 +57,10 @@ pub struct Share {
 }
 
 impl Share {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Whether the pool has room for the share to be of this size.
     pub fn fits(&self, bytes: usize) -> bool {
         self.fits_within(bytes, self.pool.size)

@@ -230,8 +230,12 @@ impl CloudConfig {
         let config =
             config.map_err(|error| anyhow!(keys::explain_value(&fault.path().to_string(), &error)))?;
         let mut config = config.unwrap_or_default();
-        if let Some((mistyped, meant)) = keys::mistyped_rule(&tree, &unused) {
-            bail!("{mistyped} is no key, and a rule must not go unheeded; did you mean {meant}?");
+        if let Some(mistyped) = keys::mistyped_rule(&tree, &unused) {
+            let hint = keys::nearest(&mistyped).map(|meant| format!("; did you mean {meant}?"));
+            bail!(
+                "{mistyped} is no key, and may be a rule that is mistyped{}",
+                hint.unwrap_or_default()
+            );
         }
         config.unknown_keys = unused.clone();
         config

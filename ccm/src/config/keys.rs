@@ -70,8 +70,8 @@ const RULES: [&str; 9] = [
     "loadBalancer.maxPorts",
 ];
 
-/// A key among or below the `unused` ones that looks like a rule, and that rule.
-pub fn mistyped_rule(tree: &Value, unused: &[String]) -> Option<(String, &'static str)> {
+/// A key among or below the `unused` ones that may be meant as a rule.
+pub fn mistyped_rule(tree: &Value, unused: &[String]) -> Option<String> {
     let mut open: Vec<_> = unused
         .iter()
         .map(|path| {
@@ -82,15 +82,10 @@ pub fn mistyped_rule(tree: &Value, unused: &[String]) -> Option<(String, &'stati
         })
         .collect();
     while let Some((path, value)) = open.pop() {
-        let by_subject = || {
-            let is_about_annotations = path.to_lowercase().contains("annotation");
-            is_about_annotations.then_some("loadBalancer.allowedAnnotations")
-        };
-        if let Some(rule) = nearest(&path)
-            .filter(|key| RULES.contains(key))
-            .or_else(by_subject)
-        {
-            return Some((path, rule));
+        let is_among_rules = path.starts_with("loadBalancer.") && !ONLY_IN_GO.contains(&path.as_str());
+        let is_about_annotations = path.to_lowercase().contains("annotation");
+        if is_among_rules || is_about_annotations || nearest(&path).is_some_and(|key| RULES.contains(&key)) {
+            return Some(path);
         }
         let below = value.as_object().into_iter().flatten();
         open.extend(below.map(|(key, value)| (format!("{path}.{key}"), value)));

@@ -20,7 +20,7 @@ use capkv_runtime::client::{self, Client, Key, selector};
 use capkv_runtime::controller::cache::{Cache, Watch};
 use capkv_runtime::controller::pass::{Pass, Shared};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
-use k8s_openapi::api::core::v1::{Event, Service};
+use k8s_openapi::api::core::v1::{Event, Service, ServiceSpec};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -174,7 +174,7 @@ impl Connection {
                     Some(Key::new(service.ns(), service.label(label::CLUSTER_NAME)?))
                 };
                 let watch = Watch::labelled(label::CLUSTER_NAME)
-                    .trim(|service| keep_annotations(service, &[annotation::APPLIED_TEMPLATE]))
+                    .trim(trim_service)
                     .group_by(by_cluster);
                 Cache::namespaced(&self.client, scope, watch)
             })
@@ -273,6 +273,17 @@ fn cluster_group(vm: &impl Meta) -> Option<Key> {
 
 fn keep_identity(object: &mut impl Meta) {
     (object.meta_mut().labels, object.meta_mut().annotations) = (None, None);
+}
+
+fn trim_service(service: &mut Service) {
+    keep_annotations(service, &[annotation::APPLIED_TEMPLATE]);
+    // A tenant chooses the rest of a mirror's spec, and so its size.
+    if service.label(label::TENANT_SERVICE_NAME).is_some() {
+        service.spec = service.spec.take().map(|spec| ServiceSpec {
+            ports: spec.ports,
+            ..ServiceSpec::default()
+        });
+    }
 }
 
 fn trim_node(node: &mut Node) {

@@ -29,6 +29,7 @@ use super::key::{Key, Kind};
 use super::request_metrics::{self, Reachability, RequestMetrics, Role};
 use super::size_limit::SizeLimit;
 use super::{transport, url};
+use crate::weight::weigh;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 /// Once decoded, by estimate.
@@ -44,7 +45,7 @@ const UPDATED_IN_GO: [&str; 3] = ["leases", "secrets", "services"];
 pub struct Client {
     inner: kube::Client,
     server: String,
-    /// Also for the text of a whole list.
+    /// Also for all pages of a list together.
     answer_bytes: usize,
     reachability: Arc<Mutex<Reachability>>,
     /// Those that have been warned of.
@@ -252,9 +253,9 @@ impl Client {
                 }
                 page => {
                     let page = page?;
-                    length += page.get().len().max(LEAST_PAGE_BYTES);
                     let ObjectList::<K> { metadata, items, .. } =
                         serde_json::from_str(page.get()).map_err(kube::Error::SerdeError)?;
+                    length += items.iter().map(weigh).sum::<usize>().max(LEAST_PAGE_BYTES);
                     all.extend(items);
                     params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
                     if params.continue_token.is_none() {

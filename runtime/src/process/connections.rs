@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
+use axum::{Extension, Router};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
@@ -42,7 +42,7 @@ struct Connection {
     task: AbortOnDropHandle<()>,
 }
 
-/// Never returns.
+/// Never returns. Each request has its caller's `IpAddr` as an extension.
 pub async fn accept(listener: TcpListener, routes: Router, tls: Option<TlsSettings>) {
     let mut open: Vec<Connection> = Vec::new();
     loop {
@@ -60,7 +60,12 @@ pub async fn accept(listener: TcpListener, routes: Router, tls: Option<TlsSettin
         }
         let deadline = Arc::new(Mutex::new(Instant::now() + FIRST_REQUEST_DEADLINE));
         let tls = tls.as_ref().map(|settings| settings.lock().clone());
-        let serving = serve_until(deadline.clone(), stream, routes.clone(), tls);
+        let serving = serve_until(
+            deadline.clone(),
+            stream,
+            routes.clone().layer(Extension(peer.ip())),
+            tls,
+        );
         open.push(Connection {
             peer: peer.ip(),
             deadline,

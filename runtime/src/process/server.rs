@@ -1,7 +1,8 @@
 //! HTTP and HTTPS listeners.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -112,19 +113,25 @@ fn trusting(authorities: &[CertificateDer<'static>], files: Arc<Files>) -> anyho
     Ok(Arc::new(config))
 }
 
-/// Reads only a few large requests at a time, so that their bodies' limit is also one on memory. A small one
-/// waits for no other.
+/// Reads only a few large requests at a time, so that their bodies' limit is also one on memory. Each caller gets
+/// one of those turns, and a small request needs none.
 pub fn few_at_a_time(routes: Router) -> Router {
     let turns = Arc::new(Semaphore::new(LARGE_REQUESTS_AT_ONCE));
+    let callers = Arc::new(Mutex::new(HashMap::<Option<IpAddr>, Arc<Semaphore>>::new()));
     routes.layer(axum::middleware::from_fn(move |request: Request, next: Next| {
-        let turns = turns.clone();
+        let (turns, mut callers) = (turns.clone(), callers.lock());
+        callers.retain(|_, own| Arc::strong_count(own) > 1);
+        let own = callers
+            .entry(request.extensions().get().copied())
+            .or_insert_with(|| Semaphore::new(1).into())
+            .clone();
         async move {
             let length = request.body().size_hint().upper();
             let is_small = length.is_some_and(|bytes| bytes <= SMALL_REQUEST_BYTES);
             let _turn = if is_small {
                 None
             } else {
-                Some(turns.acquire().await)
+                Some((own.acquire().await, turns.acquire().await))
             };
             tokio::time::timeout(REQUEST_DEADLINE, next.run(request))
                 .await
@@ -205,4 +212,36 @@ fn certified(
     key: PrivateKeyDer<'static>,
 ) -> anyhow::Result<CertifiedKey> {
     Ok(CertifiedKey::from_der(chain, key, &crypto::provider())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::body::{Body, Bytes};
+    use tokio::time::Instant;
+    use tower::ServiceExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_that_stalls_delays_no_other_nor_its_own_small_requests() {
+        let routes = few_at_a_time(Router::new().fallback(async |_: Bytes| ()));
+        let send = |host, body| {
+            let request = Request::builder().extension(IpAddr::from([192, 0, 2, host]));
+            tokio::spawn(routes.clone().oneshot(request.body(body).unwrap()))
+        };
+        for _ in 0..20 {
+            send(
+                1,
+                Body::from_stream(futures::stream::pending::<std::io::Result<Bytes>>()),
+            );
+        }
+        let start = Instant::now();
+        for (host, length) in [(2, 1_000_000), (1, 1000)] {
+            let answer = send(host, Body::from(vec![0; length])).await.unwrap().unwrap();
+            assert_eq!(
+                (answer.status(), start.elapsed()),
+                (StatusCode::OK, Duration::ZERO)
+            );
+        }
+    }
 }

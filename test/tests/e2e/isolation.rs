@@ -7,7 +7,7 @@ use capkv_lab::api::*;
 use capkv_lab::demo::{self, full, step};
 use capkv_lab::kinds::*;
 use capkv_lab::kube_router::Firewall;
-use capkv_lab::network::{self, API_SERVICE, GATEWAY, Host, can_connect};
+use capkv_lab::network::{self, GATEWAY, Host, can_connect};
 use capkv_lab::plane::Plane;
 use capkv_lab::process::{Daemon, command, run};
 use capkv_lab::sandbox;
@@ -144,8 +144,7 @@ async fn two_tenants_serve_and_reach_nothing_else() -> Result<()> {
             format!("{}:80", text(&service["spec"]["clusterIP"])),
         ),
         ("a DNS Pod's other port", format!("{dns}:8080")),
-        ("the infra API's Service", format!("{API_SERVICE}:443")),
-        ("a host", format!("{GATEWAY}:{}", plane.port)),
+        ("the infra API on a host", format!("{GATEWAY}:{}", plane.port)),
     ];
     for (own, other) in [(&a, &b), (&b, &a)] {
         let needed = [

@@ -84,6 +84,10 @@ fn a_policy_never_fails_open() {
             "annotationAllowList is no key",
         ),
         ("loadBalancer:\nmaxPorts: 1", "mean loadBalancer.maxPorts"),
+        (
+            "loadBalancer: {maxLoadBalancers: 1}",
+            "maxLoadBalancers is no key",
+        ),
         ("loadbalancer: {maxPorts: 1}", "loadbalancer.maxPorts is no key"),
         (
             "instancesV2: {allowLoadBalancerIP: false}",

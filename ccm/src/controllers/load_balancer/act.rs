@@ -17,7 +17,7 @@ use serde_json::Value;
 use super::action::Action;
 use super::backends::slices;
 use super::lifecycle::{finalizer_for, ingress};
-use super::limits::Usage;
+use super::limits::{self, Usage};
 use super::mirror::{self, Update};
 use super::state::State;
 use crate::reason::Reason;
@@ -168,7 +168,7 @@ async fn update_mirror(
     mirror: &Service,
     update: &Update,
 ) -> Result<Outcome> {
-    let _reserved = state.reserve(pass, Usage::growth(service, Some(mirror), &state.policy))?;
+    let _reserved = state.reserve(pass, limits::growth_by(&update.patch, mirror, &state.policy))?;
     if mirror.label(label::CLUSTER_NAME) != Some(state.policy.cluster) {
         rename_slices(state, pass, mirror).await?;
     }

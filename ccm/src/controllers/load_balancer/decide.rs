@@ -12,7 +12,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::action::Action;
 use super::backends::{routing, sharing};
 use super::lifecycle::{self, Stage, ingress};
-use super::limits::Usage;
+use super::limits::{self, Usage};
 use super::policy::{Policy, Routing};
 use super::{mirror, status};
 use crate::reason::Reason;
@@ -89,7 +89,10 @@ pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
     let stage = facts.stage(policy);
     match &stage {
         Stage::Idle | Stage::Serving(_, None) => {}
-        Stage::Refused(cause, _) => {
+        Stage::Refused(cause, mirror) => {
+            if let Some(mirror) = mirror {
+                update_permitted_part(facts, mirror, policy, &mut plan);
+            }
             plan.warnings
                 .push((Reason::SyncLoadBalancerFailed, cause.clone()));
             plan.outcome = Outcome::Waiting;
@@ -105,10 +108,12 @@ pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
         // An update puts off what follows it. Something that undoes each one must not keep the backends stale.
         Stage::Serving(mirror, Some(ports)) if facts.was_just_patched() => {
             serve(facts, mirror, policy, &mut plan);
-            update(facts, mirror, ports, policy, &mut plan);
+            update(facts, &facts.service, mirror, ports, policy, &mut plan);
             return plan;
         }
-        Stage::Serving(mirror, Some(ports)) => update(facts, mirror, ports, policy, &mut plan),
+        Stage::Serving(mirror, Some(ports)) => {
+            update(facts, &facts.service, mirror, ports, policy, &mut plan)
+        }
         Stage::Deleting(_) | Stage::Releasing if facts.is_creation_pending => {}
         Stage::Deleting(mirror) => plan.actions.add_each([Action::DeleteMirror(mirror)]),
         Stage::ClearingAddress => plan.actions.add_each(
@@ -122,14 +127,31 @@ pub fn decide<'a>(facts: &'a Facts, policy: &Policy) -> Plan<'a> {
     plan
 }
 
+fn update_permitted_part<'a>(facts: &'a Facts, mirror: &'a Service, policy: &Policy, plan: &mut Plan<'a>) {
+    if mirror.is_deleting()
+        || !facts
+            .service
+            .has_finalizer(lifecycle::finalizer_for(&facts.service))
+    {
+        return;
+    }
+    let permitted = limits::permitted_part(&facts.service, mirror, facts.used, policy);
+    // A Service must have a port, so with none left the mirror keeps those that it has.
+    let ports = mirror::ports(&permitted).filter(|ports| !ports.is_empty());
+    if let Some(ports) = ports.or_else(|| mirror.spec.as_ref()?.ports.clone()) {
+        update(facts, &permitted, mirror, &ports, policy, plan);
+    }
+}
+
 fn update<'a>(
     facts: &'a Facts,
+    service: &Service,
     mirror: &'a Service,
     ports: &[ServicePort],
     policy: &Policy,
     plan: &mut Plan<'a>,
 ) {
-    let Some(update) = mirror::update(mirror, &facts.service, ports, facts.wants_selector, policy) else {
+    let Some(update) = mirror::update(mirror, service, ports, facts.wants_selector, policy) else {
         return;
     };
     let repeated = facts

@@ -4,7 +4,8 @@ use std::iter::Sum;
 use std::ops::Add;
 
 use capkv_api::meta::Meta;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{Service, ServicePort};
+use serde_json::{Value, json};
 
 use super::mirror;
 use super::policy::Policy;
@@ -53,6 +54,51 @@ impl Usage {
             ports: wanted.ports.saturating_sub(present.ports),
         }
     }
+}
+
+/// What a patch adds to a mirror, but for a health-check port that the operator's traffic policy brings.
+pub fn growth_by(patch: &Value, mirror: &Service, policy: &Policy) -> Usage {
+    let mut patched = json!(mirror);
+    json_patch::merge(&mut patched, patch);
+    let mut patched: Service = serde_json::from_value(patched).unwrap_or_default();
+    if policy.forced_traffic_policy().is_some() {
+        keep_traffic_policy(&mut patched, mirror);
+    }
+    Usage {
+        mirrors: 0,
+        ports: Usage::of(&patched).ports.saturating_sub(Usage::of(mirror).ports),
+    }
+}
+
+fn keep_traffic_policy(service: &mut Service, mirror: &Service) {
+    let present = mirror
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.external_traffic_policy.clone());
+    service.spec.get_or_insert_default().external_traffic_policy = present;
+}
+
+/// A refused Service, less what it is refused for. Its other edits, and the operator's rules, still reach its mirror.
+pub fn permitted_part(service: &Service, mirror: &Service, used: Usage, policy: &Policy) -> Service {
+    let (mut permitted, present) = (service.clone(), mirror.spec.clone().unwrap_or_default());
+    if new_address_setting(service, Some(mirror), policy).is_some() {
+        permitted.spec.get_or_insert_default().load_balancer_ip = present.load_balancer_ip;
+        let annotations = permitted.metadata.annotations.get_or_insert_default();
+        for key in ADDRESS_ANNOTATIONS {
+            annotations.remove(key);
+            annotations.extend(mirror.annotation(key).map(|value| (key.into(), value.into())));
+        }
+    }
+    if excess(used, Usage::growth(service, Some(mirror), policy), policy).is_some() {
+        keep_traffic_policy(&mut permitted, mirror);
+        let is_there = |asked: &ServicePort| {
+            let mut ports = present.ports.iter().flatten();
+            ports.any(|port| (port.port, &port.protocol) == (asked.port, &asked.protocol))
+        };
+        let ports = &mut permitted.spec.get_or_insert_default().ports;
+        ports.get_or_insert_default().retain(is_there);
+    }
+    permitted
 }
 
 impl Add for Usage {
@@ -119,8 +165,6 @@ fn new_address_setting(service: &Service, mirror: Option<&Service>, policy: &Pol
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
-
     use super::*;
     use crate::controllers::load_balancer::policy::tests::policy;
 

@@ -78,15 +78,15 @@ impl State<'_> {
         }
     }
 
-    /// By the tenant's mirrors, and by the writes that are under way.
+    /// By the mirrors with the cluster's name, and by the writes that are under way. Their stamps do not matter, since
+    /// a tenant can change its own UID.
     pub fn used(&self) -> Usage {
-        let mirrors = self.mirrors.all(&Pass::unwatched());
-        let owned = mirrors.iter().filter(|mirror| self.policy.owns(mirror));
-        let reservations = self.reservations.lock();
-        let reserved = reservations.iter().filter_map(Weak::upgrade);
-        owned
+        let (mirrors, reservations) = (self.mirrors.all(&Pass::unwatched()), self.reservations.lock());
+        let reserved = reservations.iter().filter_map(Weak::upgrade).map(|usage| *usage);
+        mirrors
+            .iter()
             .map(|mirror| Usage::of(mirror))
-            .chain(reserved.map(|usage| *usage))
+            .chain(reserved)
             .sum()
     }
 

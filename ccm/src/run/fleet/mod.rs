@@ -6,7 +6,6 @@ mod policy_file;
 mod session;
 mod state;
 
-use std::cell::Cell;
 use std::path::PathBuf;
 
 use anyhow::ensure;
@@ -29,6 +28,7 @@ use crate::config::cloud_config::CloudConfig;
 use crate::config::files::Files;
 use crate::flags::Flags;
 use crate::reason::Reason;
+use policy_file::{Found, PolicyFile};
 use session::Sessions;
 use state::{Fleet, Obstacle};
 
@@ -39,41 +39,44 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
         flags.leader_elect,
         "--fleet always takes each tenant's lease; remove --leader-elect=false"
     );
-    let (mut files, has_seen_file) = (Files::default(), Cell::new(false));
-    let load = |files: &mut Files| load(flags, files, &has_seen_file);
-    let loaded = load(&mut files)?;
+    let (mut files, policy) = (Files::default(), PolicyFile::default());
+    let load = |files: &mut Files| load(flags, files, &policy);
+    let loaded = match load(&mut files)? {
+        (Found::Fault(error), _) => return Err(error),
+        loaded => loaded,
+    };
     probes::serve(flags, process)?;
-    let work = async |(config, client): &(Option<CloudConfig>, Client)| match (config, &flags.cloud_config) {
-        (Some(config), _) => {
-            tokio::join!(
-                serve(flags, process, config, client),
-                policy_file::note_existence(client)
-            )
-            .0
-        }
-        (None, None) => serve(flags, process, &CloudConfig::default(), client).await,
-        (None, Some(path)) => {
-            let missing = path.display().to_string();
-            if policy_file::has_existed(client).await {
-                tracing::error!(
-                    missing,
-                    "the cloud-config has gone; serving no tenant until it is back, even if empty"
-                );
-                return std::future::pending().await;
+    let work = async |(found, client): &(Found, Client)| {
+        let obstacle = match (found, &flags.cloud_config) {
+            (Found::Policy(config), _) => {
+                return tokio::join!(
+                    serve(flags, process, config, client),
+                    policy_file::note_existence(client)
+                )
+                .0;
             }
-            // The shipped Deployment mounts a ConfigMap that need not exist.
-            tracing::warn!(missing, "no cloud-config; using the defaults until there is one");
-            serve(flags, process, &CloudConfig::default(), client).await
-        }
+            (Found::Fault(error), _) => format!("{error:#}"),
+            (Found::Nothing, Some(_)) if policy_file::has_existed(client).await => {
+                "the cloud-config has gone".into()
+            }
+            (Found::Nothing, path) => {
+                // The shipped Deployment mounts a ConfigMap that need not exist.
+                if let Some(missing) = path.as_ref().map(|path| path.display().to_string()) {
+                    tracing::warn!(missing, "no cloud-config; using the defaults until there is one");
+                }
+                return serve(flags, process, &CloudConfig::default(), client).await;
+            }
+        };
+        tracing::error!(
+            obstacle,
+            "serving no tenant until there is a valid cloud-config, even an empty one"
+        );
+        std::future::pending().await
     };
     files.follow(loaded, load, work).await
 }
 
-fn load(
-    flags: &Flags,
-    files: &mut Files,
-    has_seen_file: &Cell<bool>,
-) -> anyhow::Result<(Option<CloudConfig>, Client)> {
+fn load(flags: &Flags, files: &mut Files, policy: &PolicyFile) -> anyhow::Result<(Found, Client)> {
     files.note(
         flags
             .cloud_config
@@ -81,12 +84,11 @@ fn load(
             .chain(&flags.kubeconfig)
             .map(PathBuf::as_path),
     );
-    let config = flags
-        .cloud_config
-        .as_deref()
-        .map(|path| policy_file::load(path, has_seen_file));
     Ok((
-        config.transpose()?.flatten(),
+        flags
+            .cloud_config
+            .as_deref()
+            .map_or(Ok(Found::Nothing), |path| policy.load(path))?,
         kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?,
     ))
 }

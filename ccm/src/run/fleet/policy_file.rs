@@ -14,31 +14,59 @@ use crate::config::cloud_config::CloudConfig;
 const MARKER: &str = "capk-fleet-has-policy";
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 
-/// `None` if there is no file, and this process `has_seen` none.
-pub fn load(path: &Path, has_seen: &Cell<bool>) -> anyhow::Result<Option<CloudConfig>> {
-    let named = || format!("cloud-config {}", path.display());
-    if has_seen.get() || path.try_exists().with_context(named)? {
-        has_seen.set(true);
-        let config = CloudConfig::load(path).with_context(named)?;
-        ensure!(
-            !config.names_an_infra_cluster(),
-            "with --fleet each Cluster gives its own kubeconfig and namespace; remove them from the cloud-config"
-        );
-        if let Some(key) = config.unknown_keys.first() {
-            bail!("{}: {key} is no key, and may be a rule that is mistyped", named());
+pub enum Found {
+    Nothing,
+    Policy(Box<CloudConfig>),
+    /// There is a file, or has been, and none has been usable.
+    Fault(anyhow::Error),
+}
+
+/// What this process has found so far.
+#[derive(Default)]
+pub struct PolicyFile {
+    has_existed: Cell<bool>,
+    has_loaded: Cell<bool>,
+}
+
+impl PolicyFile {
+    /// An error means that the last policy is to stay.
+    pub fn load(&self, path: &Path) -> anyhow::Result<Found> {
+        // As `kubectl create configmap --from-file` names the key after a file.
+        let misnamed = ["yaml", "yml", "conf"].map(|extension| path.with_extension(extension));
+        let misnamed = misnamed.into_iter().find(|other| other.exists());
+        if !self.has_existed.get() && misnamed.is_none() && matches!(path.try_exists(), Ok(false)) {
+            return Ok(Found::Nothing);
         }
-        return Ok(Some(config));
+        self.has_existed.set(true);
+        let named = || match misnamed.filter(|_| !path.exists()) {
+            Some(other) => format!(
+                "cloud-config {}, which {} should be renamed to",
+                path.display(),
+                other.display()
+            ),
+            None => format!("cloud-config {}", path.display()),
+        };
+        match read(path).with_context(named) {
+            Ok(config) => {
+                self.has_loaded.set(true);
+                Ok(Found::Policy(config.into()))
+            }
+            Err(error) if self.has_loaded.get() => Err(error),
+            Err(error) => Ok(Found::Fault(error)),
+        }
     }
-    // As `kubectl create configmap --from-file` names the key after a file.
-    for misnamed in ["yaml", "yml", "conf"].map(|extension| path.with_extension(extension)) {
-        ensure!(
-            !misnamed.exists(),
-            "{} is missing; rename {}",
-            named(),
-            misnamed.display()
-        );
+}
+
+fn read(path: &Path) -> anyhow::Result<CloudConfig> {
+    let config = CloudConfig::load(path)?;
+    ensure!(
+        !config.names_an_infra_cluster(),
+        "with --fleet each Cluster gives its own kubeconfig and namespace; remove them from the cloud-config"
+    );
+    if let Some(key) = config.unknown_keys.first() {
+        bail!("{key} is no key, and may be a rule that is mistyped");
     }
-    Ok(None)
+    Ok(config)
 }
 
 /// Returns once it is known whether an earlier process has had a file.

@@ -174,13 +174,13 @@ fn new_machine<'a>(seen: &'a MachineFacts, placement: &'a Placement) -> Result<N
         .as_deref()
         .map(Cluster::initialization)
         .unwrap_or_default();
-    let lacks_domains = seen.parent.is_none()
-        && !owner.spec.failure_domain.is_empty()
+    // Only it knows the failure domains, and whether the VM must wait for a NetworkPolicy.
+    let lacks_parent = seen.parent.is_none()
         && seen
             .cluster
             .as_ref()
             .is_some_and(|cluster| cluster.spec.infrastructure_ref.kind == "KubevirtCluster");
-    if !progress.infrastructure_provisioned || lacks_domains {
+    if !progress.infrastructure_provisioned || lacks_parent {
         return Err(waiting_for_cluster());
     }
     if let Some(obstacle) = failure_domain::obstacle(&seen.machine, owner, seen.parent.as_deref(), placement)

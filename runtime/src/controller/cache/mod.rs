@@ -8,7 +8,6 @@ mod room;
 mod settings;
 mod sorted;
 mod store;
-mod weight;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -10,10 +10,10 @@ use kube::{Resource, ResourceExt};
 use super::room::{Budget, LargeObjects};
 use super::settings::Watch;
 use super::sorted::Sorted;
-use super::weight::weigh;
 use crate::client::{Error, Key, Kind};
 use crate::controller::pass::{Pass, Subscribers, hash};
 use crate::memory::CACHES;
+use crate::weight::weigh;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
@@ -140,8 +140,9 @@ impl<K: Kind + PartialEq> Store<K> {
     /// What is held keeps its place, whatever comes before it in the list.
     fn list(&mut self, object: K) {
         let key = Key::of(&object);
-        let total = self.weight_with(self.listed, &key, Some(&object));
-        let held = self.objects.get(&key).cloned();
+        // A server may name one object twice, and the held one's room must be given back only once.
+        let held = self.listing.get(&key).or(self.objects.get(&key)).cloned();
+        let total = self.weight_with(self.listed, held.as_deref(), Some(&object));
         self.is_listing_partial |= total.is_none();
         self.listed = total.unwrap_or(self.listed);
         self.note_weight(self.listed.max(self.held));
@@ -152,11 +153,10 @@ impl<K: Kind + PartialEq> Store<K> {
     }
 
     /// What `weight` becomes if `new` replaces the held object, unless that is too much.
-    fn weight_with(&self, weight: usize, key: &Key, new: Option<&K>) -> Option<usize> {
+    fn weight_with(&self, weight: usize, held: Option<&K>, new: Option<&K>) -> Option<usize> {
         let Some(budget) = &self.budget else {
             return Some(0);
         };
-        let held = self.objects.get(key).map(Arc::as_ref);
         let total = weight.saturating_sub(held.map_or(0, weigh)) + new.map_or(0, weigh);
         (new.is_none() || budget.allows(total, held.is_some())).then_some(total)
     }
@@ -272,7 +272,8 @@ impl<K: Kind + PartialEq> Store<K> {
     }
 
     fn put(&mut self, key: Key, new: Option<K>, author: Option<&Pass>) {
-        let Some(total) = self.weight_with(self.held, &key, new.as_ref()) else {
+        let Some(total) = self.weight_with(self.held, self.objects.get(&key).map(Arc::as_ref), new.as_ref())
+        else {
             return self.set_partial(true);
         };
         self.held = total;

@@ -76,6 +76,13 @@ async fn ports_are_limited_and_none_is_taken_away() -> Result<()> {
     }
     tenant.api.patch(SERVICE, served[0], with_ports(5)).await?;
     until_refused(&tenant, served[0], "2 more ports").await?;
+    let narrowed = json!({ "spec": { "loadBalancerSourceRanges": ["192.0.2.0/24"] } });
+    tenant.api.patch(SERVICE, served[0], narrowed).await?;
+    let is_narrowed = |mirror: &Value| mirror["spec"]["loadBalancerSourceRanges"].is_array();
+    tenant
+        .infra
+        .until(SERVICE, name(&mirrors[0]), is_narrowed)
+        .await?;
     tenant.api.patch(SERVICE, served[0], with_ports(4)).await?;
     until_ports(&tenant, 10).await?;
 
@@ -137,7 +144,7 @@ async fn a_fleets_policy_outlasts_its_file() -> Result<()> {
     api.patch(CLUSTER, "c", opted_in).await?;
 
     let write_policy = |text: &str| sandbox::write("policy/cloud-config", text);
-    let file = write_policy("loadBalancer:\n  allowedAnnotations:\n  # - pool\n")?;
+    let file = format!("{}/policy/cloud-config", sandbox::STATE);
     let kubeconfig = sandbox::write(
         "policy/fleet",
         plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-fleet").await?,
@@ -156,6 +163,10 @@ async fn a_fleets_policy_outlasts_its_file() -> Result<()> {
         anyhow::Ok(mirror["metadata"]["annotations"]["pool"] == "a")
     };
     let mut fleet = start()?;
+    until_logged(&fleet, "using the defaults").await?;
+    write_policy("policy: strict")?;
+    until_logged(&fleet, "serving no tenant").await?;
+    write_policy("loadBalancer:\n  allowedAnnotations:\n  # - pool\n")?;
     assert!(!is_copied("first").await?);
     api.within(PROVIDER_NAMESPACE)
         .until_exists(CONFIG_MAP, "capk-fleet-has-policy")

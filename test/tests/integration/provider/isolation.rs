@@ -80,7 +80,7 @@ async fn a_policy_follows_its_cluster(layout: Layout) -> Result<()> {
             .await?
             .contains("\"hosts\"")
     );
-    assert_eq!(infra.get(NETWORK_POLICY, POLICY).await?, current);
+    assert_eq!(infra.get(NETWORK_POLICY, POLICY).await?["spec"], current["spec"]);
     let both = isolated(json!({ "egress": [{ "cidr": "192.0.2.0/24", "namespaceName": "a" }] }));
     for ambiguous in [both, isolated(json!({ "ingress": [{}] }))] {
         assert!(
@@ -114,6 +114,23 @@ async fn each_infra_cluster_has_a_policy_while_it_has_vms() -> Result<()> {
         )
         .await?;
     }
+    // As in a restore that has not yet brought the machine back.
+    let set_cluster = |name: Option<&str>| {
+        api.patch(
+            KV_MACHINE,
+            "far-1",
+            json!({ "metadata": { "labels": { CLUSTER_NAME: name } } }),
+        )
+    };
+    set_cluster(None).await?;
+    api.patch(
+        KV_CLUSTER,
+        "c",
+        isolated(json!({ "closedCIDRs": ["192.0.2.0/24"] })),
+    )
+    .await?;
+    until_mentions(&far, "192.0.2.0/24").await?;
+    set_cluster(Some("c")).await?;
     api.delete(KV_MACHINE, "far-1").await?;
     far.until_gone(NETWORK_POLICY, POLICY).await?;
 

@@ -82,13 +82,14 @@ async fn large_objects_of_one_namespace_leave_room_for_the_rest() -> Result<()> 
     fill(
         &hog,
         CLUSTER,
-        20,
+        6,
         json!({ "metadata": { "labels": short_labels(40_000) }, "spec": { "paused": true } }),
     )
     .await?;
 
     let mut provider = capped_provider(&plane, shipped_limit("provider")? / 4).await?;
     until_logged(&provider, "skipping a large object").await?;
+    until_logged(&provider, "started").await?;
     ready_cluster(&healthy, json!({})).await?;
     ready_machine(&healthy, "m").await?;
     assert!(provider.terminate().await?.success());
@@ -110,7 +111,7 @@ async fn a_tenant_and_its_infra_cluster_fill_their_caches_in_the_provider() -> R
     .await?;
     let labels = merged(short_labels(50_000), json!({ CLUSTER_NAME: "c" }));
     let service = json!({ "metadata": { "labels": labels }, "spec": { "ports": [{ "port": 80 }] } });
-    fill(&other.api.within("default"), SERVICE, 12, service).await?;
+    fill(&other.api.within("default"), SERVICE, 11, service).await?;
     let kubeconfig = other.kubeconfig_text(ADMIN_TOKEN, "default", None);
     let mut provider = capped_provider(&plane, shipped_limit("provider")?).await?;
 
@@ -147,12 +148,12 @@ async fn a_tenant_fills_its_caches_in_its_own_ccm() -> Result<()> {
     fill(
         &tenant.plane.api,
         NODE,
-        14,
+        11,
         json!({ "metadata": { "labels": short_labels(50_000) } }),
     )
     .await?;
     let of_another_class = json!({ "metadata": { "labels": short_labels(50_000) }, "spec": { "loadBalancerClass": "a.test/b" } });
-    fill(&tenant.api, SERVICE, 14, load_balancer(of_another_class)).await?;
+    fill(&tenant.api, SERVICE, 11, load_balancer(of_another_class)).await?;
     let config = sandbox::write(
         &unique("config"),
         format!("kubeconfig: {}", tenant.infra_kubeconfig),

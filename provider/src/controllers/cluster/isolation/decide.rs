@@ -89,13 +89,15 @@ pub fn decide<'a>(
     facts: &'a Facts,
 ) -> Plan<'a> {
     let mut plan = Plan::default();
-    let mut places = BTreeSet::new();
+    let (recorded, mut places) = (place::recorded(object), BTreeSet::new());
     for site in &facts.sites {
-        if site.is_wanted || !is_cleared(object, site, facts, &mut plan) {
+        // No policy can be made where none can be read, and a record of such a place would hold up the deletion.
+        let may_have_policy = site.seen.is_ok() || recorded.contains(&site.place);
+        if may_have_policy && (site.is_wanted || !is_cleared(object, site, facts, &mut plan)) {
             places.insert(site.place.clone());
         }
     }
-    if places != place::recorded(object) {
+    if places != recorded {
         plan.actions = vec![Action::RecordPlaces(place::record(&places))];
         plan.is_removing = true;
         return plan;

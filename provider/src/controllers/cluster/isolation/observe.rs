@@ -2,15 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::CheckStrategy;
 use capkv_api::meta::Meta;
-use capkv_api::names::annotation;
-use capkv_runtime::client::Key;
+use capkv_api::names::{annotation, label};
+use capkv_runtime::client::{Key, selector};
 use capkv_runtime::controller::cache::Health;
 
 use super::decide::{Facts, Seen, Site};
 use super::place::{self, Place};
 use crate::connections::connection::vms_of_cluster;
+use crate::connections::target::infra_unreachable;
 use crate::controllers::cluster::lifecycle::{Stage, cluster_name, finalizer_of};
 use crate::controllers::cluster::scope::Scope;
 use crate::status::{Blocked, Reason, Verdict};
@@ -46,12 +48,18 @@ pub async fn observe(scope: &Scope<'_>, stage: &Stage<'_>) -> Option<Facts> {
     wanted.retain(|place| is_isolated && (!object.is_deleting() || recorded.contains(place)));
     let mut sites = Vec::new();
     for place in wanted.union(&recorded) {
-        let is_wanted = wanted.contains(place);
-        sites.push(Site {
-            seen: look_at(scope, &cluster, place, is_wanted).await,
+        let mut site = Site {
+            seen: look_at(scope, &cluster, place, wanted.contains(place)).await,
             place: place.clone(),
-            is_wanted,
-        });
+            is_wanted: wanted.contains(place),
+        };
+        if is_isolated && !site.is_wanted && site.seen.is_ok() {
+            match has_vms(scope, &cluster, place).await {
+                Ok(has_vms) => site.is_wanted = has_vms,
+                Err(blocked) => site.seen = Err(blocked),
+            }
+        }
+        sites.push(site);
     }
     let has_ssh_check = machines
         .iter()
@@ -93,4 +101,26 @@ async fn look_at(scope: &Scope<'_>, cluster: &Key, place: &Place, is_wanted: boo
         policy: policy.map_err(|error| Blocked::UntilRetry(failed(error)))?,
         instances,
     })
+}
+
+/// Asks the infra cluster, since the machines of its VMs may not be restored yet.
+async fn has_vms(scope: &Scope<'_>, cluster: &Key, place: &Place) -> Result<bool, Blocked> {
+    let target = scope
+        .context
+        .infra(scope.pass, scope.object(), place.location())
+        .await?;
+    let vms = target.connection.vms(scope.pass, target.scope());
+    vms.group(scope.pass, &vms_of_cluster(cluster, &place.namespace));
+    let labels = selector([
+        (label::CLUSTER_NAME, Some(cluster.name.as_str())),
+        (label::MACHINE_NAMESPACE, Some(&cluster.namespace)),
+    ]);
+    match vms
+        .client()
+        .list_if_served::<VirtualMachine>(&place.namespace, &labels)
+        .await
+    {
+        Err(error) if error.is_forbidden() => Ok(false),
+        listed => Ok(!listed.map_err(infra_unreachable)?.is_empty()),
+    }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use capkv_api::capi::Cluster;
 use capkv_api::cluster::KubevirtCluster;
-use capkv_api::isolation::{Isolation, Opening, parse_range};
+use capkv_api::isolation::{Isolation, Opening, is_host_local, parse_range};
 use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::label;
 use ipnet::IpNet;
@@ -288,7 +288,9 @@ fn matching(labels: BTreeMap<String, String>) -> LabelSelector {
 }
 
 fn address(text: &str) -> Option<NetworkPolicyPeer> {
-    Some(range(&text.parse::<IpAddr>().ok()?.into()))
+    let ip = text.parse::<IpAddr>().ok()?;
+    // Some load balancers give whatever address a tenant asks for.
+    (!is_host_local(ip)).then(|| range(&ip.into()))
 }
 
 fn range(range: &IpNet) -> NetworkPolicyPeer {

@@ -149,6 +149,20 @@ fn a_new_list_does_not_crowd_out_what_is_held() {
 }
 
 #[test]
+fn a_list_that_repeats_an_object_gains_no_room_by_it() {
+    let mut store = Store::new(Watch::all().within_budget(Some(20_000)));
+    store.handle(Ok(Event::Apply(object(1, "x".repeat(12_000)))));
+    store.handle(Ok(Event::Init));
+    for index in 0..10 {
+        let mut other = object(3, "y".repeat(12_000));
+        other.meta_mut().name = Some(index.to_string());
+        store.handle(Ok(Event::InitApply(object(2, "x"))));
+        store.handle(Ok(Event::InitApply(other)));
+    }
+    assert_eq!(store.listing.all().len(), 2);
+}
+
+#[test]
 fn an_undecodable_object_is_skipped() {
     let mut store = synced();
     store.handle(Ok(Event::Apply(object(1, [1]))));

@@ -123,6 +123,31 @@ fn only_public_addresses_are_open_unless_the_fields_say_otherwise() {
 }
 
 #[test]
+fn a_load_balancers_address_is_open_unless_it_is_link_local() {
+    let ingress = json!([{ "ip": "10.0.0.1" }, { "ip": "169.254.169.254" }]);
+    let mirror = json!({ "spec": { "ports": [{ "port": 80 }] }, "status": { "loadBalancer": { "ingress": ingress } } });
+    let facts = Facts {
+        mirrors: vec![Arc::new(parse(mirror))],
+        ..facts([site(None, true, None, json!([]))])
+    };
+    let spec = written(&object(json!({}), "vms"), "", &facts);
+    assert!(may_reach(&spec, "10.0.0.1") && !may_reach(&spec, "169.254.169.254"));
+}
+
+#[test]
+fn a_place_that_has_never_been_read_is_not_recorded() {
+    let facts = facts([unreachable(
+        site(None, true, None, json!([])),
+        Reason::NetworkPolicyFailed,
+    )]);
+    let plan = decide(&object(json!({}), ""), Some(&cluster("")), None, &facts);
+    assert_eq!(
+        (plan.actions, plan.verdict.unwrap().reason),
+        (vec![], Reason::NetworkPolicyFailed)
+    );
+}
+
+#[test]
 fn a_mistake_in_the_fields_changes_no_policy() {
     for isolation in [
         json!({ "closedCIDRs": ["10.0.0.0/33"] }),
