@@ -63,6 +63,47 @@ mod tests {
         weigh(&object) as f64 / (real.bytes_total + 24 * real.count_total) as f64
     }
 
+    /// The objects have the fields that the caches keep.
+    #[test]
+    fn the_budgets_hold_as_many_objects_as_the_manual_says() {
+        fn count<K: DeserializeOwned + Debug>(mebibytes: usize, object: Value) -> usize {
+            (mebibytes << 20) / weigh(&serde_json::from_value::<K>(object).unwrap())
+        }
+        let (name, uid, time) = (
+            "production-md-0-abcde-fghij",
+            "0".repeat(36),
+            "2026-01-01T00:00:00Z",
+        );
+        let metadata =
+            json!({ "name": name, "uid": uid, "resourceVersion": "123456789", "creationTimestamp": time });
+        let conditions =
+            json!([{ "type": "Ready", "status": "True" }, { "type": "LiveMigratable", "status": "True" }]);
+        let node = json!({
+            "metadata": metadata, "spec": { "providerID": format!("kubevirt://{name}") },
+            "status": { "conditions": [conditions[0]], "addresses": [{ "type": "InternalIP", "address": "10.0.0.1" }] },
+        });
+        let mut vmi = json!({
+            "metadata": metadata,
+            "spec": { "networks": [{ "name": "default", "pod": {} }], "volumes": [{ "name": "root" }, { "name": "cloud-init" }] },
+            "status": { "phase": "Running", "nodeName": name, "conditions": conditions, "interfaces": [{ "name": "default", "ipAddress": "10.0.0.1", "ipAddresses": ["10.0.0.1"] }] },
+        });
+        vmi["metadata"]["labels"] =
+            Map::from_iter((0..4).map(|index| (format!("{index:40}"), json!(name)))).into();
+        let endpoint =
+            json!({ "addresses": [], "nodeName": name, "conditions": { "ready": true, "serving": true } });
+        let slice = json!({ "metadata": metadata, "addressType": "IPv4", "endpoints": vec![endpoint; 100] });
+        let counts = [
+            count::<Node>(16, node),
+            count::<capkv_api::kubevirt::VirtualMachineInstance>(64, vmi),
+            100 * count::<EndpointSlice>(32, slice),
+        ];
+        println!("{counts:?}");
+        assert!(
+            counts[0] >= 5000 && counts[1] >= 10_000 && counts[2] >= 100_000,
+            "{counts:?}"
+        );
+    }
+
     #[test]
     fn no_shape_of_object_holds_much_more_than_it_weighs() {
         let labels = |count| Map::from_iter((0..count).map(|index| (format!("{index:x}"), json!("a"))));

@@ -22,6 +22,11 @@ const MAX_PAGE_BYTES: usize = 8 * 1024 * 1024;
 /// What a list or a watch costs for the throttle however little it brings, so that endless empty pages come slowly.
 const REQUEST_WEIGHT: usize = 1024 * 1024;
 
+/// Ten times an ordinary Node. No other cluster is served while one object is decoded, so the throttle counts
+/// what an object weighs beyond this several times.
+const LARGE_OBJECT_WEIGHT: usize = 1024 * 1024;
+const LARGE_OBJECT_FACTOR: usize = 8;
+
 #[derive(Debug, thiserror::Error)]
 #[error("its answer is too large")]
 pub struct TooLarge;
@@ -143,19 +148,28 @@ struct Meter {
     used: usize,
     length: usize,
     longest: usize,
+    /// The weight of the present item of a list, or object of an event, and how many braces are open.
+    object: usize,
+    depth: usize,
     is_in_string: bool,
     is_escaped: bool,
 }
 
 impl Meter {
-    /// `None` if the data passes a limit.
+    /// Returns what the throttle is to count, or `None` if the data passes a limit.
     fn weigh(&mut self, data: &[u8]) -> Option<usize> {
         let mut total = 0;
         if self.limit == usize::MAX {
             self.length = self.length.saturating_add(data.len());
         } else {
             for byte in data {
-                total += self.weigh_byte(*byte);
+                let weight = self.weigh_byte(*byte);
+                total += weight
+                    * if self.object > LARGE_OBJECT_WEIGHT {
+                        LARGE_OBJECT_FACTOR
+                    } else {
+                        1
+                    };
                 if self.used > self.limit {
                     return None;
                 }
@@ -172,13 +186,19 @@ impl Meter {
             b',' | b'[' => 32,
             _ => 4,
         };
+        self.depth = match byte {
+            b'{' if !self.is_in_string => self.depth + 1,
+            b'}' if !self.is_in_string => self.depth.saturating_sub(1),
+            _ => self.depth,
+        };
+        self.object = if self.depth > 1 { self.object + weight } else { 0 };
         self.is_in_string ^= byte == b'"' && !self.is_escaped;
         self.is_escaped = byte == b'\\' && !self.is_escaped;
         (self.used, self.length) = (self.used + weight, self.length + 1);
         self.longest = self.longest.max(self.length);
         if byte == b'\n' && self.is_by_line {
             // A quote that one line leaves open must not make the next one's structure pass for text.
-            (self.used, self.length, self.is_in_string) = (0, 0, false);
+            (self.used, self.length, self.depth, self.is_in_string) = (0, 0, 0, false);
         }
         weight
     }
@@ -211,6 +231,21 @@ mod tests {
                 "{text} {is_by_line}"
             );
         }
+    }
+
+    #[test]
+    fn one_large_object_costs_more_than_many_small_ones() {
+        let cost = |count: usize| {
+            let items = vec![format!("{{\"a\":\"{}\"}}", "b".repeat(1_000_000 / count)); count].join(",");
+            let mut meter = Meter {
+                limit: usize::MAX - 1,
+                ..Meter::default()
+            };
+            meter
+                .weigh(format!("{{\"items\":[{items}]}}").as_bytes())
+                .unwrap()
+        };
+        assert!(cost(1) > 6 * cost(10) && cost(10) < 4_100_000);
     }
 
     #[test]

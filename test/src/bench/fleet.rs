@@ -125,8 +125,12 @@ pub async fn bad_neighbours(column: &mut Column<'_>) -> Result<()> {
     services::time_one(&stage, &served, "first").await?;
     let mut measure = async |when: &str| {
         let (mut of_services, mut of_machines) = (Vec::new(), Vec::new());
-        for name in (0..SAMPLES).map(|index| format!("{}-{index}", &when[..4])) {
+        let names = || (0..SAMPLES).map(|index| format!("{}-{index}", &when[..4]));
+        // Not in turn with the machines, since each new Node has every Service's slice written again.
+        for name in names() {
             of_services.push(services::time_one(&stage, &served, &name).await?);
+        }
+        for name in names() {
             machines::add_owner(api, &name).await?;
             machines::add_machine(api, &name).await?;
             let start = Instant::now();

@@ -31,6 +31,9 @@ pub struct Options {
     /// The binary of cloud-provider-kubevirt
     #[arg(long)]
     go_ccm: Option<PathBuf>,
+    /// For thousands of machines, leave out capkv and the bare client
+    #[arg(long, requires = "go_provider")]
+    go_only: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -127,7 +130,9 @@ pub async fn run(options: Options) -> Result<()> {
             }
             Part::Scale => scale::measure(&mut table.column(Contender::Capkv.title())).await?,
             Part::Thousands => {
-                for contender in Contender::all(options.go_provider.as_ref(), &[Tuning::Tuned]) {
+                let mut contenders = Contender::all(options.go_provider.as_ref(), &[Tuning::Tuned]);
+                contenders.retain(|contender| !options.go_only || matches!(contender, Contender::Go { .. }));
+                for contender in contenders {
                     let column = &mut table.column(contender.title());
                     match machines::thousands(&contender, column).await {
                         Err(error) if matches!(contender, Contender::Go { .. }) => {

@@ -109,6 +109,8 @@ async fn answer(
         serde_json::from_slice(&body).unwrap_or_default(),
     );
     if method == Method::POST {
+        let mut body: Value = body;
+        body["metadata"]["namespace"] = json!(path.rsplit('/').nth(1));
         objects.insert(format!("{path}/{}", name(&body)), body.clone());
         return Json(body).into_response();
     }

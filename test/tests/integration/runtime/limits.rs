@@ -20,6 +20,7 @@ use crate::support::fixtures::*;
 use crate::support::tenant::{Tenant, expose, mirror_of};
 
 capkv_lab::tests![
+    shipped_deployments_have_limits_a_priority_and_a_budget,
     the_provider_refuses_what_is_too_large,
     the_ccm_refuses_what_is_too_large,
     too_many_nodes_are_refused_until_they_go,
@@ -60,6 +61,42 @@ fn capped_ccm(tenant: &Tenant, config: &str) -> Result<Daemon> {
         )?
     );
     Daemon::start(&unique("capped"), &mut capped("capkv-ccm", &arguments))
+}
+
+async fn shipped_deployments_have_limits_a_priority_and_a_budget() -> Result<()> {
+    let installed =
+        run(command("kubectl", "kustomize").arg(sandbox::repository().join("config/default"))).await?;
+    let mut objects: Vec<Value> = serde_saphyr::from_multiple(&installed)?;
+    let of_kind = |objects: &[Value], kind: &str| {
+        Vec::from_iter(objects.iter().filter(|object| object["kind"] == kind).cloned())
+    };
+    // These are the ones that may have several replicas.
+    let selectors = |kind| {
+        Vec::from_iter(
+            of_kind(&objects, kind)
+                .iter()
+                .map(|object| object["spec"]["selector"].clone()),
+        )
+    };
+    assert_eq!(selectors("PodDisruptionBudget"), selectors("Deployment"));
+    for flavor in ["autoscaler", "lb-kccm", "ext-infra-kccm"] {
+        let path = sandbox::repository().join(format!("templates/cluster-template-{flavor}.yaml"));
+        objects.extend(serde_saphyr::from_multiple::<Value>(&std::fs::read_to_string(
+            path,
+        )?)?);
+    }
+    let class = of_kind(&objects, "PriorityClass").pop().context("no class")?;
+    assert_eq!(class["preemptionPolicy"], "Never");
+    for deployment in of_kind(&objects, "Deployment") {
+        let pod = &deployment["spec"]["template"]["spec"];
+        let has_limit = pod["containers"][0]["resources"]["limits"]["memory"].is_string();
+        assert!(
+            has_limit && pod["priorityClassName"] == name(&class),
+            "{}",
+            name(&deployment)
+        );
+    }
+    Ok(())
 }
 
 /// Each with words of its refusal.

@@ -155,12 +155,23 @@ fn own_vms(inputs: &Inputs) -> Option<Rule> {
     Rule::all_ports(near.chain(inputs.remote_vms.iter().map(range)))
 }
 
-/// Kamaji's Pods, if they are in this infra cluster.
+/// Its API servers' Pods, if they are in this infra cluster and of a kind whose labels we know.
 fn hosted_control_plane(inputs: &Inputs) -> Option<Rule> {
-    let reference = &inputs.cluster.spec.control_plane_ref;
-    let labels = string_map([("kamaji.clastix.io/name", reference.name.as_str())]);
-    let is_here = inputs.is_management_cluster && reference.kind == "KamajiControlPlane";
-    Rule::all_ports(is_here.then(|| pods(Some(inputs.cluster.ns()), Some(labels))))
+    let (cluster, reference) = (inputs.cluster, &inputs.cluster.spec.control_plane_ref);
+    let labels = match reference.kind.as_str() {
+        "KamajiControlPlane" => string_map([("kamaji.clastix.io/name", reference.name.as_str())]),
+        "K0smotronControlPlane" => string_map([
+            ("app", "k0smotron"),
+            ("cluster", cluster.name()),
+            (label::CONTROL_PLANE, "true"),
+        ]),
+        _ => return None,
+    };
+    Rule::all_ports(
+        inputs
+            .is_management_cluster
+            .then(|| pods(Some(cluster.ns()), Some(labels))),
+    )
 }
 
 fn dns() -> Option<Rule> {

@@ -179,6 +179,8 @@ fn ssh_and_a_hosted_control_plane_come_from_their_pods_where_those_can_be_named(
         ]
         .map(|text| ingress.contains(text));
         assert_eq!(found, [true, are_named, are_named], "{ingress}");
+        let spec = written(&object(json!({}), recorded), "K0smotronControlPlane", &facts);
+        assert_eq!(spec.to_string().contains(r#""app":"k0smotron""#), are_named);
     }
 }
 
