@@ -25,6 +25,8 @@ const REQUEST_WEIGHT: usize = 1024 * 1024;
 /// Ten times an ordinary Node. No other cluster is served while one object is decoded, so the throttle counts
 /// what an object weighs beyond this several times.
 const LARGE_OBJECT_WEIGHT: usize = 1024 * 1024;
+/// Likewise in a list, where a page that is cut off is paid for again as smaller ones.
+const LARGE_ITEM_WEIGHT: usize = 4 * LARGE_OBJECT_WEIGHT;
 const LARGE_OBJECT_FACTOR: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -158,6 +160,11 @@ struct Meter {
 impl Meter {
     /// Returns what the throttle is to count, or `None` if the data passes a limit.
     fn weigh(&mut self, data: &[u8]) -> Option<usize> {
+        let large = if self.is_by_line {
+            LARGE_OBJECT_WEIGHT
+        } else {
+            LARGE_ITEM_WEIGHT
+        };
         let mut total = 0;
         if self.limit == usize::MAX {
             self.length = self.length.saturating_add(data.len());
@@ -165,7 +172,7 @@ impl Meter {
             for byte in data {
                 let weight = self.weigh_byte(*byte);
                 total += weight
-                    * if self.object > LARGE_OBJECT_WEIGHT {
+                    * if self.object > large {
                         LARGE_OBJECT_FACTOR
                     } else {
                         1
@@ -236,7 +243,7 @@ mod tests {
     #[test]
     fn one_large_object_costs_more_than_many_small_ones() {
         let cost = |count: usize| {
-            let items = vec![format!("{{\"a\":\"{}\"}}", "b".repeat(1_000_000 / count)); count].join(",");
+            let items = vec![format!("{{\"a\":\"{}\"}}", "b".repeat(4_000_000 / count)); count].join(",");
             let mut meter = Meter {
                 limit: usize::MAX - 1,
                 ..Meter::default()
@@ -245,7 +252,7 @@ mod tests {
                 .weigh(format!("{{\"items\":[{items}]}}").as_bytes())
                 .unwrap()
         };
-        assert!(cost(1) > 6 * cost(10) && cost(10) < 4_100_000);
+        assert!(cost(1) > 6 * cost(10) && cost(10) < 16_100_000);
     }
 
     #[test]

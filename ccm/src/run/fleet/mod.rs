@@ -40,11 +40,11 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
         "--fleet always takes each tenant's lease; remove --leader-elect=false"
     );
     let (mut files, policy) = (Files::default(), PolicyFile::default());
-    let load = |files: &mut Files| load(flags, files, &policy);
-    let loaded = match load(&mut files)? {
-        (Found::Fault(error), _) => return Err(error),
-        loaded => loaded,
+    let loaded = match find_policy(flags, &mut files, &policy)? {
+        Found::Fault(error) => return Err(error),
+        found => (found, connect(flags)?),
     };
+    let load = |files: &mut Files| Ok((find_policy(flags, files, &policy)?, connect(flags)?));
     probes::serve(flags, process)?;
     let work = async |(found, client): &(Found, Client)| {
         let obstacle = match (found, &flags.cloud_config) {
@@ -76,7 +76,8 @@ pub async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
     files.follow(loaded, load, work).await
 }
 
-fn load(flags: &Flags, files: &mut Files, policy: &PolicyFile) -> anyhow::Result<(Found, Client)> {
+/// Also notes the files whose change starts the fleet over.
+fn find_policy(flags: &Flags, files: &mut Files, policy: &PolicyFile) -> anyhow::Result<Found> {
     files.note(
         flags
             .cloud_config
@@ -84,13 +85,14 @@ fn load(flags: &Flags, files: &mut Files, policy: &PolicyFile) -> anyhow::Result
             .chain(&flags.kubeconfig)
             .map(PathBuf::as_path),
     );
-    Ok((
-        flags
-            .cloud_config
-            .as_deref()
-            .map_or(Ok(Found::Nothing), |path| policy.load(path))?,
-        kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())?,
-    ))
+    flags
+        .cloud_config
+        .as_deref()
+        .map_or(Ok(Found::Nothing), |path| policy.load(path))
+}
+
+fn connect(flags: &Flags) -> anyhow::Result<Client> {
+    kubeconfig::connect(flags.kubeconfig.as_deref(), flags.master.as_ref())
 }
 
 async fn serve(

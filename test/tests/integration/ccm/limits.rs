@@ -11,6 +11,7 @@ use capkv_lab::wait::eventually;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
 
+use crate::support::capped::ccm_at_its_limit;
 use crate::support::fixtures::*;
 use crate::support::tenant::{Tenant, expose, load_balancer, mirror_of};
 
@@ -57,14 +58,14 @@ async fn until_ports(tenant: &Tenant, total: usize) -> Result<()> {
 async fn ports_are_limited_and_none_is_taken_away() -> Result<()> {
     let tenant = Tenant::start().await?;
     expose(&tenant, "huge", with_ports(2001)).await?;
-    let mut ccm = tenant.ccm("", "")?;
+    let mut ccm = ccm_at_its_limit(&tenant, "")?;
     until_refused(&tenant, "huge", "limit of 2000").await?;
     ccm.terminate().await?;
     tenant.api.delete(SERVICE, "huge").await?;
 
     let names: Vec<_> = (0..6).map(|index| format!("web-{index}")).collect();
     try_join_all(names.iter().map(|name| expose(&tenant, name, with_ports(3)))).await?;
-    let mut ccm = tenant.ccm("loadBalancer: {maxPorts: 10}", "")?;
+    let mut ccm = ccm_at_its_limit(&tenant, "loadBalancer: {maxPorts: 10}")?;
     until_ports(&tenant, 9).await?;
     let mirrors = tenant.infra.list(SERVICE, "").await?;
     let served: Vec<_> = mirrors

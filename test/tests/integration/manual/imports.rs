@@ -17,7 +17,7 @@ const LAYERS: [(&str, &str); 5] = [
     ("api", ""),
     (
         "runtime",
-        "process controller infra > client > telemetry > digest yaml",
+        "process controller infra > client > telemetry > digest memory weight yaml",
     ),
     (
         "provider",

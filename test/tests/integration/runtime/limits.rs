@@ -7,7 +7,6 @@ use capkv_lab::management::PROVIDER_NAMESPACE;
 use capkv_lab::network::next_port;
 use capkv_lab::plane::Plane;
 use capkv_lab::process::{Daemon, command, run};
-use capkv_lab::stand_in::pods::memory_limit;
 use capkv_lab::wait::eventually;
 use capkv_lab::{pki, sandbox};
 use futures::future::{join_all, try_join_all};
@@ -16,6 +15,7 @@ use tokio::process::Command;
 use tonic::Code;
 
 use crate::provider::autoscaler::{Fields, Scaler};
+use crate::support::capped::capped_at;
 use crate::support::fixtures::*;
 use crate::support::tenant::{Tenant, expose, mirror_of};
 
@@ -27,27 +27,10 @@ capkv_lab::tests![
     too_many_slices_are_refused_until_they_go
 ];
 
-/// In bytes, of the Deployment in this folder of `config`.
-pub fn shipped_limit(part: &str) -> Result<u64> {
-    let path = sandbox::repository().join(format!("config/{part}/deployment.yaml"));
-    let objects: Vec<Value> = serde_saphyr::from_multiple(&std::fs::read_to_string(path)?)?;
-    let deployment = objects.iter().find(|object| object["kind"] == "Deployment");
-    memory_limit(&deployment.context("no Deployment")?["spec"]["template"]["spec"]["containers"][0])
-}
-
 /// Each limit alone must hold in far less than any Deployment allows, so the program is not told of this cap.
 fn capped(program: &str, arguments: &str) -> Command {
     let mut capped = capped_at(128 << 20, program, arguments);
     capped.env_remove("CAPKV_MEMORY_LIMIT");
-    capped
-}
-
-pub fn capped_at(bytes: u64, program: &str, arguments: &str) -> Command {
-    let mut capped = command("prlimit", &format!("--data={bytes}"));
-    capped
-        .env("CAPKV_MEMORY_LIMIT", bytes.to_string())
-        .arg(sandbox::built(program))
-        .args(arguments.split_whitespace());
     capped
 }
 

@@ -11,7 +11,7 @@ use capkv_lab::wait::eventually;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Map, Value, json};
 
-use super::limits::{capped_at, shipped_limit};
+use crate::support::capped::*;
 use crate::support::fixtures::*;
 use crate::support::tenant::{Tenant, expose, load_balancer, until_slice};
 
@@ -27,30 +27,25 @@ fn short_labels(count: usize) -> Value {
     Map::from_iter((0..count).map(|index| (format!("{index:x}"), json!("")))).into()
 }
 
-/// Makes objects that have no managed fields, which would double their size. Their names sort last.
-async fn fill(api: &Api, kind: Kind, count: usize, object: Value) -> Result<()> {
-    let object = merged(object, json!({ "metadata": { "managedFields": [{}] } }));
+/// Makes objects whose names sort last. Their labels come once the API server has stopped tracking their fields, which
+/// would make each ten times as slow to write and to read.
+async fn fill(api: &Api, kind: Kind, count: usize, mut object: Value) -> Result<()> {
+    let labels = json!({ "metadata": { "labels": object["metadata"]["labels"].take() } });
     let create = async |index| {
-        api.create(kind, &format!("z-{index}"), object.clone())
-            .await
-            .map(drop)
+        let name = format!("z-{index}");
+        api.create(kind, &name, object.clone()).await?;
+        if labels["metadata"]["labels"].is_object() {
+            api.patch(kind, &name, json!({ "metadata": { "managedFields": [{}] } }))
+                .await?;
+            api.patch(kind, &name, labels.clone()).await?;
+        }
+        Ok(())
     };
     stream::iter(0..count)
         .map(create)
         .buffer_unordered(4)
         .try_collect()
         .await
-}
-
-async fn capped_provider(plane: &Plane, bytes: u64) -> Result<Daemon> {
-    let name = unique("capped");
-    let kubeconfig = sandbox::write(
-        &name,
-        plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?,
-    )?;
-    let arguments =
-        format!("--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=0 --webhook-port=0");
-    Daemon::start(&name, &mut capped_at(bytes, "capkv-provider", &arguments))
 }
 
 /// Waits for the warning that a cache of this kind is full.
@@ -87,7 +82,7 @@ async fn large_objects_of_one_namespace_leave_room_for_the_rest() -> Result<()> 
     )
     .await?;
 
-    let mut provider = capped_provider(&plane, shipped_limit("provider")? / 4).await?;
+    let mut provider = capped_provider(&plane, shipped_limit("provider")? / 4, "").await?;
     until_logged(&provider, "skipping a large object").await?;
     until_logged(&provider, "started").await?;
     ready_cluster(&healthy, json!({})).await?;
@@ -113,7 +108,7 @@ async fn a_tenant_and_its_infra_cluster_fill_their_caches_in_the_provider() -> R
     let service = json!({ "metadata": { "labels": labels }, "spec": { "ports": [{ "port": 80 }] } });
     fill(&other.api.within("default"), SERVICE, 11, service).await?;
     let kubeconfig = other.kubeconfig_text(ADMIN_TOKEN, "default", None);
-    let mut provider = capped_provider(&plane, shipped_limit("provider")?).await?;
+    let mut provider = capped_provider(&plane, shipped_limit("provider")?, "").await?;
 
     first.create_secret("infra", "kubeconfig", &kubeconfig).await?;
     cluster(
@@ -154,18 +149,7 @@ async fn a_tenant_fills_its_caches_in_its_own_ccm() -> Result<()> {
     .await?;
     let of_another_class = json!({ "metadata": { "labels": short_labels(50_000) }, "spec": { "loadBalancerClass": "a.test/b" } });
     fill(&tenant.api, SERVICE, 11, load_balancer(of_another_class)).await?;
-    let config = sandbox::write(
-        &unique("config"),
-        format!("kubeconfig: {}", tenant.infra_kubeconfig),
-    )?;
-    let arguments = format!(
-        "--cluster-name=c --secure-port=0 --kubeconfig={} --cloud-config={config}",
-        tenant.kubeconfig
-    );
-    let mut ccm = Daemon::start(
-        &unique("capped"),
-        &mut capped_at(shipped_limit("ccm")?, "capkv-ccm", &arguments),
-    )?;
+    let mut ccm = ccm_at_its_limit(&tenant, "")?;
     until_full(&ccm, "Node", 64).await?;
     until_full(&ccm, "Service", 64).await?;
     until_slice(&tenant, &mirror, |slice| {

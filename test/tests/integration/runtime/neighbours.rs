@@ -13,6 +13,7 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::support::capped::{capped_provider, shipped_limit};
 use crate::support::fixtures::*;
 
 capkv_lab::tests![
@@ -45,7 +46,12 @@ async fn a_bad_secret_harms_only_its_own_users() -> Result<()> {
         Some(&format!("{GATEWAY}:1/{}", "a".repeat(65_480))),
     );
     api.create_secret("infra", "kubeconfig", long).await?;
-    let mut provider = provider(plane, &format!("--namespace={}", api.namespace)).await?;
+    let mut provider = capped_provider(
+        plane,
+        shipped_limit("provider")?,
+        &format!("--namespace={}", api.namespace),
+    )
+    .await?;
 
     cluster(
         &api,
@@ -101,7 +107,12 @@ async fn a_webhook_that_hangs_holds_up_only_its_own_cluster() -> Result<()> {
 
 async fn unfinished_requests_take_little_and_delay_no_probe() -> Result<()> {
     let (plane, port) = (unattended().await?, next_port());
-    let provider = provider(plane, &format!("--namespace=none --health-addr=:{port}")).await?;
+    let provider = capped_provider(
+        plane,
+        shipped_limit("provider")?,
+        &format!("--namespace=none --health-addr=:{port}"),
+    )
+    .await?;
     let url = format!("http://127.0.0.1:{port}/readyz");
     eventually(|| network::get(&url)).await?;
     let before = provider.usage()?.0;

@@ -4,6 +4,7 @@
 pub mod layout;
 
 pub mod admission;
+pub mod capped;
 pub mod command;
 pub mod drill;
 pub mod fixtures;
