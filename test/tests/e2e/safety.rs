@@ -17,7 +17,6 @@ use capkv_lab::tenant::Tenant;
 use capkv_lab::wait::{eventually, within};
 use capkv_lab::{launcher, network};
 use futures::{StreamExt, stream};
-use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::home;
@@ -33,10 +32,6 @@ const INTERVAL: Duration = Duration::from_millis(200);
 const DEADLINE: Duration = Duration::from_secs(10);
 /// Far more than the first seconds of a crash, and less than its Machine's replacement takes.
 const CRASH_ALLOWANCE: Duration = Duration::from_secs(20);
-/// What an API server answers when etcd has dropped a write: at once on the leader, after a wait on a follower.
-const DROPPED_BY_ETCD: [&str; 2] = ["raft proposal dropped", "etcdserver: request timed out"];
-/// How near to a transfer of etcd's leadership a write must be sent, for that to be why it was dropped.
-const TRANSFER_WINDOW: SignedDuration = SignedDuration::from_millis(500);
 
 /// What the client has seen.
 #[derive(Default)]
@@ -47,8 +42,6 @@ struct Tally {
     pending: RefCell<BTreeSet<Instant>>,
     /// When each was sent, and how it failed.
     failures: RefCell<Vec<(Instant, String)>>,
-    /// Writes that etcd itself dropped while its leadership was transferred.
-    dropped_in_transfer: Cell<usize>,
     slowest_success: Cell<Duration>,
 }
 
@@ -62,36 +55,13 @@ impl Tally {
         let ask = async |number: u64| {
             let name = format!("write-{number}");
             let (is_written, is_answered) = tokio::join!(
-                self.note(self.write_through_transfer(tenant, &name)),
+                self.note(write(tenant, &name)),
                 self.note(async { network::get(url).await.map(drop) })
             );
             self.acknowledged.borrow_mut().extend(is_written.then_some(name));
             self.answers.update(|count| count + usize::from(is_answered));
         };
         ticks.for_each_concurrent(None, ask).await;
-    }
-
-    /// Before Cluster API deletes the member that leads etcd, it transfers the leadership, and Raft drops every write
-    /// that arrives meanwhile, through any member. No infrastructure provider has a part in that. So a write is
-    /// counted and sent once more if etcd both says that it dropped it and logs a transfer at that moment.
-    async fn write_through_transfer(&self, tenant: &Tenant, name: &str) -> Result<()> {
-        let sent = Timestamp::now();
-        let Err(error) = write(tenant, name).await else {
-            return Ok(());
-        };
-        let answer = format!("{error:#}");
-        if !DROPPED_BY_ETCD.iter().any(|words| answer.contains(words)) {
-            return Err(error);
-        }
-        let transfers = leadership_transfers(tenant).await.context(answer)?;
-        if !transfers
-            .iter()
-            .any(|at| at.duration_since(sent).abs() < TRANSFER_WINDOW)
-        {
-            return Err(error.context(format!("sent at {sent}, with transfers at {transfers:?}")));
-        }
-        self.dropped_in_transfer.update(|count| count + 1);
-        write(tenant, name).await
     }
 
     async fn note(&self, request: impl Future<Output = Result<()>>) -> bool {
@@ -102,7 +72,7 @@ impl Tally {
         match &outcome {
             Ok(()) => self.slowest_success.update(|slowest| slowest.max(sent.elapsed())),
             Err(error) => {
-                let (now, waited) = (Timestamp::now(), sent.elapsed());
+                let (now, waited) = (jiff::Timestamp::now(), sent.elapsed());
                 let how = format!("at {now:.3}, having waited {waited:.1?}: {error:#}");
                 self.failures.borrow_mut().push((sent, how));
             }
@@ -145,8 +115,7 @@ impl Tally {
             Ok((
                 (),
                 format!(
-                    "{summary}; etcd dropped {} in a transfer of its leadership; the slowest success took {:.1?}",
-                    self.dropped_in_transfer.take(),
+                    "{summary}; the slowest success took {:.1?}",
                     self.slowest_success.take()
                 ),
             ))
@@ -172,17 +141,6 @@ async fn write(tenant: &Tenant, name: &str) -> Result<()> {
         .await
         .context("a write got no answer")?
         .map(drop)
-}
-
-/// When a present member was told to take etcd's leadership, by its own log.
-async fn leadership_transfers(tenant: &Tenant) -> Result<Vec<Timestamp>> {
-    let logs =
-        "logs --namespace=kube-system --selector=component=etcd --tail=-1 --timestamps --ignore-errors";
-    let logs = tenant.kubectl(logs).await?;
-    logs.lines()
-        .filter(|line| line.contains("received MsgTimeoutNow"))
-        .map(|line| Ok(line.split(' ').next().unwrap_or_default().parse()?))
-        .collect()
 }
 
 /// Waits until the cluster is whole again, with none of these Machines.
@@ -252,7 +210,7 @@ async fn no_write_is_lost_to_a_crash_a_drain_or_a_roll() -> Result<()> {
         tally
             .during("Roll the control plane ", Duration::ZERO, async {
                 let old = api.list(MACHINE, MEMBERS).await?;
-                edit(json!({ "rollout": { "after": format!("{:.0}", Timestamp::now()) } })).await?;
+                edit(json!({ "rollout": { "after": format!("{:.0}", jiff::Timestamp::now()) } })).await?;
                 until_replaced(&api, &old).await
             })
             .await
@@ -262,10 +220,6 @@ async fn no_write_is_lost_to_a_crash_a_drain_or_a_roll() -> Result<()> {
         () = tally.keep_asking(&tenant, &url) => unreachable!(),
     }
 
-    ensure!(
-        !leadership_transfers(&tenant).await?.is_empty(),
-        "a roll must transfer etcd's leadership to a new member"
-    );
     let stored = tenant
         .kubectl(&format!(
             "get configmaps -l {WRITTEN} -o custom-columns=:.metadata.name"
