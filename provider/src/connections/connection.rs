@@ -350,3 +350,26 @@ fn must_move(pod: &Pod) -> bool {
         && pod.annotation(STATIC_POD).is_none()
         && !owners.any(|owner| owner.kind == "DaemonSet")
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn of_a_mirrors_spec_only_the_ports_are_kept() {
+        let spec = json!({ "ports": [{ "port": 80 }], "loadBalancerSourceRanges": ["192.0.2.0/24"] });
+        let trimmed = |label: &str| {
+            let service = json!({ "metadata": { "labels": { label: "a" } }, "spec": spec });
+            let mut service = serde_json::from_value(service).unwrap();
+            trim_service(&mut service);
+            json!(service.spec)
+        };
+        assert_eq!(
+            trimmed(label::TENANT_SERVICE_NAME),
+            json!({ "ports": spec["ports"] })
+        );
+        assert_eq!(trimmed(label::CLUSTER_NAME), spec);
+    }
+}

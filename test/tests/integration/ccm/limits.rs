@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
 use capkv_lab::management::PROVIDER_NAMESPACE;
-use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::process::{Daemon, command};
 use capkv_lab::sandbox;
 use capkv_lab::wait::eventually;
@@ -13,10 +12,12 @@ use serde_json::{Value, json};
 
 use crate::support::capped::ccm_at_its_limit;
 use crate::support::fixtures::*;
-use crate::support::tenant::{Tenant, expose, load_balancer, mirror_of};
+use crate::support::fleet::Fleet;
+use crate::support::tenant::{Tenant, expose, load_balancer, mirror_of, until_event};
 
 capkv_lab::tests![
     ports_are_limited_and_none_is_taken_away,
+    ports_count_whichever_tenant_uid_their_mirror_has,
     mirrors_can_do_without_node_ports_and_chosen_addresses,
     a_fleets_policy_outlasts_its_file,
 ];
@@ -24,21 +25,6 @@ capkv_lab::tests![
 fn with_ports(count: usize) -> Value {
     let port = |number| json!({ "name": format!("p{number}"), "port": number });
     json!({ "spec": { "ports": Vec::from_iter((1..=count).map(port)) } })
-}
-
-async fn until_refused(tenant: &Tenant, service: &str, words: &str) -> Result<()> {
-    eventually(async || {
-        let events = tenant.api.list(EVENT, "").await?;
-        let is_refusal = |event: &Value| {
-            event["involvedObject"]["name"] == service && text(&event["message"]).contains(words)
-        };
-        ensure!(
-            events.iter().any(is_refusal),
-            "{service} has no Event with {words:?}"
-        );
-        Ok(())
-    })
-    .await
 }
 
 async fn until_ports(tenant: &Tenant, total: usize) -> Result<()> {
@@ -59,7 +45,7 @@ async fn ports_are_limited_and_none_is_taken_away() -> Result<()> {
     let tenant = Tenant::start().await?;
     expose(&tenant, "huge", with_ports(2001)).await?;
     let mut ccm = ccm_at_its_limit(&tenant, "")?;
-    until_refused(&tenant, "huge", "limit of 2000").await?;
+    until_event(&tenant.api, "huge", "limit of 2000").await?;
     ccm.terminate().await?;
     tenant.api.delete(SERVICE, "huge").await?;
 
@@ -73,10 +59,10 @@ async fn ports_are_limited_and_none_is_taken_away() -> Result<()> {
         .map(|mirror| text(&mirror["metadata"]["labels"]["cluster.x-k8s.io/tenant-service-name"]))
         .collect();
     for name in names.iter().filter(|name| !served.contains(&name.as_str())) {
-        until_refused(&tenant, name, "3 more ports").await?;
+        until_event(&tenant.api, name, "3 more ports").await?;
     }
     tenant.api.patch(SERVICE, served[0], with_ports(5)).await?;
-    until_refused(&tenant, served[0], "2 more ports").await?;
+    until_event(&tenant.api, served[0], "2 more ports").await?;
     let narrowed = json!({ "spec": { "loadBalancerSourceRanges": ["192.0.2.0/24"] } });
     tenant.api.patch(SERVICE, served[0], narrowed).await?;
     let is_narrowed = |mirror: &Value| mirror["spec"]["loadBalancerSourceRanges"].is_array();
@@ -93,6 +79,23 @@ async fn ports_are_limited_and_none_is_taken_away() -> Result<()> {
     until_ports(&tenant, 9).await
 }
 
+/// A tenant can give itself a new UID, which must not reset its count.
+async fn ports_count_whichever_tenant_uid_their_mirror_has() -> Result<()> {
+    let tenant = Tenant::start().await?;
+    let labels = json!({
+        CLUSTER_NAME: "c",
+        "cluster.x-k8s.io/tenant-service-name": "old",
+        "capk.cluster.x-k8s.io/tenant-uid": "earlier",
+    });
+    let mirror = merged(with_ports(9), json!({ "metadata": { "labels": labels } }));
+    tenant.infra.create(SERVICE, "old", mirror).await?;
+    expose(&tenant, "web", with_ports(2)).await?;
+    let _ccm = tenant.ccm("loadBalancer: {maxPorts: 10}", "")?;
+    until_event(&tenant.api, "web", "2 more ports").await?;
+    tenant.api.patch(SERVICE, "web", with_ports(1)).await?;
+    until_ports(&tenant, 10).await
+}
+
 async fn mirrors_can_do_without_node_ports_and_chosen_addresses() -> Result<()> {
     let tenant = Tenant::start().await?;
     let asking = |address: &str| json!({ "spec": { "loadBalancerIP": address } });
@@ -106,14 +109,14 @@ async fn mirrors_can_do_without_node_ports_and_chosen_addresses() -> Result<()> 
     let after = tenant.infra.until(SERVICE, &old, has_none).await?;
     assert_eq!(after["spec"]["ports"], before["spec"]["ports"]);
     tenant.api.patch(SERVICE, "old", asking("192.0.2.2")).await?;
-    until_refused(&tenant, "old", "remove spec.loadBalancerIP").await?;
+    until_event(&tenant.api, "old", "remove spec.loadBalancerIP").await?;
     assert_eq!(
         tenant.infra.get(SERVICE, &old).await?["spec"]["loadBalancerIP"],
         "192.0.2.1"
     );
 
     let (_, new) = expose(&tenant, "new", asking("192.0.2.3")).await?;
-    until_refused(&tenant, "new", "remove spec.loadBalancerIP").await?;
+    until_event(&tenant.api, "new", "remove spec.loadBalancerIP").await?;
     assert_eq!(tenant.infra.find(SERVICE, &new).await?, None);
     tenant
         .api
@@ -128,29 +131,17 @@ async fn mirrors_can_do_without_node_ports_and_chosen_addresses() -> Result<()> 
 }
 
 async fn a_fleets_policy_outlasts_its_file() -> Result<()> {
-    let ((plane, _stand_ins), tenant) =
-        tokio::try_join!(start_unattended("policy"), Plane::start("policy-tenant"))?;
-    plane
-        .apply_kustomization("config/fleet", PROVIDER_NAMESPACE)
-        .await?;
-    let (_provider, api) = (provider(&plane, "").await?, plane.namespace("team").await?);
-    ready_cluster(&api, json!({})).await?;
-    api.create_secret(
-        "c-kubeconfig",
-        "value",
-        tenant.kubeconfig_text(ADMIN_TOKEN, "default", None),
-    )
-    .await?;
-    let opted_in = json!({ "metadata": { "labels": { "capk.cluster.x-k8s.io/cloud-controller": "fleet" } } });
-    api.patch(CLUSTER, "c", opted_in).await?;
-
+    let (
+        Fleet {
+            api,
+            tenant,
+            arguments,
+        },
+        _management,
+    ) = Fleet::prepare().await?;
     let write_policy = |text: &str| sandbox::write("policy/cloud-config", text);
     let file = format!("{}/policy/cloud-config", sandbox::STATE);
-    let kubeconfig = sandbox::write(
-        "policy/fleet",
-        plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-fleet").await?,
-    )?;
-    let arguments = format!("--fleet --secure-port=0 --kubeconfig={kubeconfig} --cloud-config={file}");
+    let arguments = format!("{arguments} --cloud-config={file}");
     let start = || {
         Daemon::start(
             &unique("fleet"),

@@ -17,7 +17,7 @@ use tonic::Code;
 use crate::provider::autoscaler::{Fields, Scaler};
 use crate::support::capped::capped_at;
 use crate::support::fixtures::*;
-use crate::support::tenant::{Tenant, expose, mirror_of};
+use crate::support::tenant::{Tenant, add_large_slices, expose, mirror_of};
 
 capkv_lab::tests![
     shipped_deployments_have_limits_a_priority_and_a_budget,
@@ -35,14 +35,7 @@ fn capped(program: &str, arguments: &str) -> Command {
 }
 
 fn capped_ccm(tenant: &Tenant, config: &str) -> Result<Daemon> {
-    let arguments = format!(
-        "--cluster-name=c --secure-port=0 --kubeconfig={} --cloud-config={}",
-        tenant.plane.kubeconfig,
-        sandbox::write(
-            &unique("config"),
-            format!("kubeconfig: {}\n{config}", tenant.infra_kubeconfig)
-        )?
-    );
+    let arguments = tenant.ccm_arguments(config, "")?;
     Daemon::start(&unique("capped"), &mut capped("capkv-ccm", &arguments))
 }
 
@@ -328,17 +321,7 @@ async fn too_many_slices_are_refused_until_they_go() -> Result<()> {
     let mut ccm = capped_ccm(&tenant, "")?;
     until_backend(&first).await?;
 
-    // Their names come first in a list, and so crowd out the Service's own.
-    let endpoint = json!({ "addresses": ["192.0.2.9"], "nodeName": vec!["n".repeat(61); 4].join(".") });
-    let ballast = json!({ "addressType": "IPv4", "endpoints": vec![endpoint; 1000] });
-    let names: Vec<_> = (0..100).map(|index| format!("ballast-{index}")).collect();
-    for some in names.chunks(10) {
-        try_join_all(
-            some.iter()
-                .map(|name| tenant.api.create(SLICE, name, ballast.clone())),
-        )
-        .await?;
-    }
+    let names = add_large_slices(&tenant.api, 100).await?;
     let until_refused = async |times: usize| {
         eventually(async || {
             let events = tenant.api.list(EVENT, "").await?;

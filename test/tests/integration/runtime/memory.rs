@@ -3,17 +3,16 @@
 use anyhow::{Context, Result};
 use capkv_lab::api::*;
 use capkv_lab::kinds::*;
-use capkv_lab::management::PROVIDER_NAMESPACE;
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::process::Daemon;
-use capkv_lab::sandbox;
 use capkv_lab::wait::eventually;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Map, Value, json};
 
 use crate::support::capped::*;
 use crate::support::fixtures::*;
-use crate::support::tenant::{Tenant, expose, load_balancer, until_slice};
+use crate::support::fleet::Fleet;
+use crate::support::tenant::{Tenant, add_large_slices, expose, load_balancer, until_event, until_slice};
 
 capkv_lab::tests![
     large_objects_of_one_namespace_leave_room_for_the_rest,
@@ -163,28 +162,14 @@ async fn a_tenant_fills_its_caches_in_its_own_ccm() -> Result<()> {
 }
 
 async fn a_tenant_fills_its_caches_in_a_fleet() -> Result<()> {
-    let ((plane, _stand_ins), tenant) =
-        tokio::try_join!(start_unattended("fleet-filled"), Plane::start("fleet-filling"))?;
-    plane
-        .apply_kustomization("config/fleet", PROVIDER_NAMESPACE)
-        .await?;
-    let (mut provider, api) = (provider(&plane, "").await?, plane.namespace("team").await?);
-    ready_cluster(&api, json!({})).await?;
-    ready_machine(&api, "m").await?;
-    provider.terminate().await?;
-    api.create_secret(
-        "c-kubeconfig",
-        "value",
-        tenant.kubeconfig_text(ADMIN_TOKEN, "default", None),
-    )
-    .await?;
-    let opted_in = json!({ "metadata": { "labels": { "capk.cluster.x-k8s.io/cloud-controller": "fleet" } } });
-    api.patch(CLUSTER, "c", opted_in).await?;
-    let kubeconfig = sandbox::write(
-        "fleet-filled/fleet",
-        plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-fleet").await?,
-    )?;
-    let arguments = format!("--fleet --secure-port=0 --kubeconfig={kubeconfig}");
+    let (
+        Fleet {
+            api,
+            tenant,
+            arguments,
+        },
+        _management,
+    ) = Fleet::prepare().await?;
     let mut fleet = Daemon::start(
         &unique("capped"),
         &mut capped_at(shipped_limit("fleet")?, "capkv-ccm", &arguments),
@@ -192,6 +177,11 @@ async fn a_tenant_fills_its_caches_in_a_fleet() -> Result<()> {
     let services = tenant.api.within("default");
     services.create(SERVICE, "web", load_balancer(json!({}))).await?;
     let slice = eventually(async || api.list(SLICE, CLUSTER_NAME).await?.pop().context("no slice")).await?;
+
+    let local = json!({ "spec": { "externalTrafficPolicy": "Local" } });
+    services.create(SERVICE, "local", load_balancer(local)).await?;
+    add_large_slices(&services, 50).await?;
+    until_event(&services, "local", "EndpointSlices exceed the limit of 16 MiB").await?;
 
     let heavy = |labels: Value| json!({ "metadata": { "labels": merged(short_labels(50_000), labels) } });
     fill(&tenant.api, NODE, 4, heavy(json!({}))).await?;

@@ -1,7 +1,6 @@
 //! Programs that may take only so much memory.
 
 use anyhow::{Context, Result};
-use capkv_lab::management::PROVIDER_NAMESPACE;
 use capkv_lab::plane::Plane;
 use capkv_lab::process::{Daemon, command};
 use capkv_lab::sandbox;
@@ -9,7 +8,7 @@ use capkv_lab::stand_in::pods::memory_limit;
 use serde_json::Value;
 use tokio::process::Command;
 
-use super::fixtures::unique;
+use super::fixtures::{provider_arguments, unique};
 use super::tenant::Tenant;
 
 /// In bytes, of the Deployment in this folder of `config`.
@@ -30,30 +29,18 @@ pub fn capped_at(bytes: u64, program: &str, arguments: &str) -> Command {
 }
 
 pub async fn capped_provider(plane: &Plane, bytes: u64, arguments: &str) -> Result<Daemon> {
-    let name = unique("capped");
-    let kubeconfig = sandbox::write(
-        &name,
-        plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?,
-    )?;
-    let arguments = format!(
-        "--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=0 --webhook-port=0 {arguments}"
-    );
-    Daemon::start(&name, &mut capped_at(bytes, "capkv-provider", &arguments))
+    let arguments = provider_arguments(plane, arguments).await?;
+    Daemon::start(
+        &unique("capped"),
+        &mut capped_at(bytes, "capkv-provider", &arguments),
+    )
 }
 
 /// At the shipped limit, with `config` added to its cloud-config.
 pub fn ccm_at_its_limit(tenant: &Tenant, config: &str) -> Result<Daemon> {
-    let name = unique("capped");
-    let config = sandbox::write(
-        &name,
-        format!("kubeconfig: {}\n{config}", tenant.infra_kubeconfig),
-    )?;
-    let arguments = format!(
-        "--cluster-name=c --secure-port=0 --kubeconfig={} --cloud-config={config}",
-        tenant.kubeconfig
-    );
+    let arguments = tenant.ccm_arguments(config, "")?;
     Daemon::start(
-        &name,
+        &unique("capped"),
         &mut capped_at(shipped_limit("ccm")?, "capkv-ccm", &arguments),
     )
 }

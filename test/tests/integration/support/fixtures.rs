@@ -122,18 +122,21 @@ pub async fn provider(plane: &Plane, arguments: &str) -> Result<Daemon> {
 }
 
 pub async fn provider_with(plane: &Plane, arguments: &str, environment: &[(&str, &str)]) -> Result<Daemon> {
-    let name = unique("provider");
-    let kubeconfig = sandbox::write(
-        &name,
-        plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?,
-    )?;
-    let arguments = format!(
-        "--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=0 --webhook-port=0 {arguments}"
-    );
+    let arguments = provider_arguments(plane, arguments).await?;
     Daemon::start(
-        &name,
+        &unique("provider"),
         command(sandbox::built("capkv-provider"), &arguments).envs(environment.iter().copied()),
     )
+}
+
+pub async fn provider_arguments(plane: &Plane, more: &str) -> Result<String> {
+    let kubeconfig = sandbox::write(
+        &unique("kubeconfig"),
+        plane.kubeconfig_of(PROVIDER_NAMESPACE, "capk-manager").await?,
+    )?;
+    Ok(format!(
+        "--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=0 --webhook-port=0 {more}"
+    ))
 }
 
 pub fn unique(prefix: &str) -> String {

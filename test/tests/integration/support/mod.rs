@@ -8,5 +8,6 @@ pub mod capped;
 pub mod command;
 pub mod drill;
 pub mod fixtures;
+pub mod fleet;
 pub mod metrics;
 pub mod tenant;

@@ -7,6 +7,7 @@ use capkv_lab::plane::Plane;
 use capkv_lab::process::{Daemon, command};
 use capkv_lab::wait::eventually;
 use capkv_lab::{sandbox, vm_specs};
+use futures::future::try_join_all;
 use serde_json::{Value, json};
 
 use crate::support::fixtures::*;
@@ -64,16 +65,20 @@ impl Tenant {
     }
 
     pub fn ccm_with(&self, config: &str, arguments: &str, environment: &[(&str, &str)]) -> Result<Daemon> {
-        let name = unique("ccm");
-        let config = sandbox::write(&name, format!("kubeconfig: {}\n{config}", self.infra_kubeconfig))?;
-        let arguments = format!(
-            "--cluster-name=c --cloud-config={config} --kubeconfig={} --secure-port=0 {arguments}",
-            self.kubeconfig
-        );
+        let arguments = self.ccm_arguments(config, arguments)?;
         Daemon::start(
-            &name,
+            &unique("ccm"),
             command(sandbox::built("capkv-ccm"), &arguments).envs(environment.iter().copied()),
         )
+    }
+
+    pub fn ccm_arguments(&self, config: &str, more: &str) -> Result<String> {
+        let config = format!("kubeconfig: {}\n{config}", self.infra_kubeconfig);
+        Ok(format!(
+            "--cluster-name=c --cloud-config={} --kubeconfig={} --secure-port=0 {more}",
+            sandbox::write(&unique("config"), config)?,
+            self.kubeconfig
+        ))
     }
 
     /// Leaves the role only the rights that the Go project's templates give.
@@ -186,6 +191,30 @@ pub async fn expose(tenant: &Tenant, name: &str, patch: Value) -> Result<(Value,
     let service = tenant.api.create(SERVICE, name, load_balancer(patch)).await?;
     let mirror = mirror_of(&service);
     Ok((service, mirror))
+}
+
+/// Makes slices that take about a third of a MiB each, and returns their names. Those come first in a list, and so
+/// crowd out any Service's own.
+pub async fn add_large_slices(api: &Api, count: usize) -> Result<Vec<String>> {
+    let endpoint = json!({ "addresses": ["192.0.2.9"], "nodeName": vec!["n".repeat(61); 4].join(".") });
+    let slice = json!({ "addressType": "IPv4", "endpoints": vec![endpoint; 1000] });
+    let names: Vec<_> = (0..count).map(|index| format!("ballast-{index}")).collect();
+    for some in names.chunks(10) {
+        try_join_all(some.iter().map(|name| api.create(SLICE, name, slice.clone()))).await?;
+    }
+    Ok(names)
+}
+
+pub async fn until_event(api: &Api, service: &str, words: &str) -> Result<()> {
+    eventually(async || {
+        let events = api.list(EVENT, "").await?;
+        let is_it = |event: &Value| {
+            event["involvedObject"]["name"] == service && text(&event["message"]).contains(words)
+        };
+        ensure!(events.iter().any(is_it), "{service} has no Event with {words:?}");
+        Ok(())
+    })
+    .await
 }
 
 /// The one EndpointSlice of a mirror, once it `holds`.
