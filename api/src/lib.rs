@@ -21,6 +21,7 @@ pub mod meta;
 pub mod mirror;
 pub mod names;
 pub mod node;
+pub mod quantity;
 pub mod remediation;
 pub mod slice;
 pub mod workload;

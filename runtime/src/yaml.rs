@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 use serde_saphyr::granit_parser::ErrorKind;
 use serde_saphyr::{Error, ExternalMessageSource};
 
@@ -19,6 +20,26 @@ pub struct NotText;
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     if is_malformed { Err(NotText) } else { Ok(text) }
+}
+
+/// A key with nothing after it, as when all below it is commented out, means the default.
+pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(yaml)?.unwrap_or_default())
+}
+
+/// Templates leave a `---` at the end of a file.
+pub fn without_empty_last_documents(text: &str) -> &str {
+    let mut end = text.len();
+    let mut start = end;
+    for line in text.split_inclusive('\n').rev() {
+        start -= line.len();
+        match line.split('#').next().unwrap_or_default().trim_end() {
+            "---" => end = start,
+            "" | "..." => {}
+            _ => break,
+        }
+    }
+    &text[..end]
 }
 
 /// Other faults are left to the real parser, which stops at the same place and can say more.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail, ensure};
 use capkv_api::addresses::AddressRule;
 use capkv_api::names::{is_dns_label, is_label_key, is_label_value};
-use capkv_runtime::yaml;
+use capkv_runtime::yaml::{self, or_default, without_empty_last_documents};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -348,11 +348,6 @@ pub fn as_file(kubeconfig: &str) -> Option<&Path> {
         .map(Path::new)
 }
 
-/// A key with nothing after it, as when all below it is commented out, means the default.
-fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D) -> Result<T, D::Error> {
-    Ok(Option::deserialize(yaml)?.unwrap_or_default())
-}
-
 /// A key with nothing after it is still there.
 fn given<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(yaml: D) -> Result<Option<T>, D::Error> {
     or_default(yaml).map(Some)
@@ -369,21 +364,6 @@ fn texts<'de, D: Deserializer<'de>>(yaml: D) -> Result<BTreeMap<String, String>,
         .into_iter()
         .map(|(key, text)| (key, text.unwrap_or_default()))
         .collect())
-}
-
-/// Templates leave a `---` at the end of a file.
-fn without_empty_last_documents(text: &str) -> &str {
-    let mut end = text.len();
-    let mut start = end;
-    for line in text.split_inclusive('\n').rev() {
-        start -= line.len();
-        match line.split('#').next().unwrap_or_default().trim_end() {
-            "---" => end = start,
-            "" | "..." => {}
-            _ => break,
-        }
-    }
-    &text[..end]
 }
 
 #[cfg(test)]

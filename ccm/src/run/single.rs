@@ -6,11 +6,11 @@ use anyhow::{Context, ensure};
 use capkv_runtime::client::Role;
 use capkv_runtime::client::kubeconfig;
 use capkv_runtime::process::Process;
+use capkv_runtime::process::files::Files;
 
 use super::probes;
 use super::tenant::{election, serve};
 use crate::config::cloud_config::CloudConfig;
-use crate::config::files::Files;
 use crate::flags::Flags;
 use crate::infra::target;
 use crate::infra::tenant::Tenant;

@@ -6,7 +6,7 @@ use capkv_api::instancetype::InstancetypeSpec;
 use capkv_api::machine::NodeInfo;
 use serde_json::Value;
 
-use super::quantity;
+use capkv_api::quantity;
 
 const ARCHITECTURE_LABEL: &str = "kubernetes.io/arch";
 

@@ -12,6 +12,5 @@ pub mod member;
 pub mod movable;
 pub mod network_config;
 pub mod network_policy;
-pub mod quantity;
 pub mod readiness;
 pub mod spec;

@@ -27,6 +27,7 @@ use tracing::Instrument;
 use super::error::{Error, Result, root_cause};
 use super::key::{Key, Kind};
 use super::request_metrics::{self, Reachability, RequestMetrics, Role};
+use super::retry::VIRT_API;
 use super::size_limit::SizeLimit;
 use super::{transport, url};
 use crate::weight::weigh;
@@ -375,6 +376,19 @@ impl Client {
         let request =
             object_request::<Pod>(&Key::of(seen))?.create_subresource("eviction", seen.name(), &params, body);
         absent_if_not_found(self.send::<IgnoredAny>(request).await, seen.name()).map(drop)
+    }
+
+    /// Calls one of KubeVirt's subresources of a VM or an instance, such as `addvolume`. It takes no precondition.
+    pub async fn ask_kubevirt<K: Kind>(&self, key: &Key, action: &str, body: &impl Serialize) -> Result<()> {
+        object_request::<K>(key)?;
+        let (Key { namespace, name }, plural) = (key, K::plural(&()));
+        let request = http::Request::put(format!(
+            "{VIRT_API}/namespaces/{namespace}/{plural}/{name}/{action}"
+        ))
+        .header(http::header::CONTENT_TYPE, "application/json")
+        .body(to_json(body)?.to_string().into_bytes())
+        .map_err(kube::Error::HttpError)?;
+        within_deadline(self.inner.request_text(request)).await.map(drop)
     }
 
     async fn delete_at<K: Kind>(

@@ -80,7 +80,7 @@ impl Error {
     }
 
     /// No answer came, or one that leaves open what became of the request.
-    pub(crate) fn may_yet_succeed(&self) -> bool {
+    pub fn may_yet_succeed(&self) -> bool {
         self.code.is_none_or(|code| code >= 500)
     }
 

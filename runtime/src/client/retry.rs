@@ -14,6 +14,9 @@ use tower::retry::Policy;
 
 /// API servers ask for about half a minute at most.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// KubeVirt's subresources. They take no precondition, and 503 from there says that virt-api is down, which is what
+/// the caller wants to know.
+pub(super) const VIRT_API: &str = "/apis/subresources.kubevirt.io/v1";
 
 /// Repeats a call that met a busy server.
 #[derive(Clone)]
@@ -33,12 +36,12 @@ impl<B> Policy<Request<Body>, Response<B>, BoxError> for RetryPolicy {
         request: &mut Request<Body>,
         answer: &mut Result<Response<B>, BoxError>,
     ) -> Option<Self::Future> {
-        // After any other answer a creation may still land, and its caller has to know.
-        let is_in_doubt = request.method() == Method::POST
+        // After any other answer a write with no precondition may still land, and its caller has to know.
+        let is_in_doubt = (request.method() == Method::POST || is_for_virt_api(request))
             && !answer
                 .as_ref()
                 .is_ok_and(|answer| answer.status() == StatusCode::TOO_MANY_REQUESTS);
-        let is_final = is_in_doubt || is_eviction(request) || asks_for_virt_api(request);
+        let is_final = is_in_doubt || is_eviction(request);
         if is_final {
             None
         } else {
@@ -93,9 +96,8 @@ fn is_eviction(request: &Request<Body>) -> bool {
     request.method() == Method::POST && request.uri().path().ends_with("/eviction")
 }
 
-/// There 503 says that virt-api is down, which is what the caller wants to know.
-fn asks_for_virt_api(request: &Request<Body>) -> bool {
-    request.uri().path() == "/apis/subresources.kubevirt.io/v1"
+fn is_for_virt_api(request: &Request<Body>) -> bool {
+    request.uri().path().starts_with(VIRT_API)
 }
 
 #[cfg(test)]
@@ -127,9 +129,17 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_creation_that_timed_out_is_not_repeated() {
-        for (method, is_repeated) in [(Method::POST, false), (Method::PATCH, true)] {
-            let mut request = Request::builder().method(method).body(Body::empty()).unwrap();
+    async fn a_write_with_no_precondition_that_timed_out_is_not_repeated() {
+        for (method, path, is_repeated) in [
+            (Method::POST, "/a", false),
+            (Method::PATCH, "/a", true),
+            (Method::PUT, VIRT_API, false),
+        ] {
+            let mut request = Request::builder()
+                .method(method)
+                .uri(path)
+                .body(Body::empty())
+                .unwrap();
             let mut answer = Ok(Response::builder().status(504).body(()).unwrap());
             assert_eq!(
                 RetryPolicy::default().retry(&mut request, &mut answer).is_some(),

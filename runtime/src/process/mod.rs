@@ -2,11 +2,13 @@
 
 mod connections;
 pub mod diagnostics;
+pub mod files;
 pub mod flags;
 pub mod leader;
 mod lease;
 pub mod server;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
@@ -90,7 +92,17 @@ pub fn run<F: clap::Parser>(
     log_flags: fn(&F) -> &LogFlags,
     program: impl AsyncFnOnce(&F, &Process) -> anyhow::Result<()>,
 ) -> ExitCode {
-    let parsed = match flags::parse::<F>(std::env::args_os(), ignored) {
+    run_with(std::env::args_os(), ignored, log_flags, program)
+}
+
+/// As [`run`], with another command line than the process's own.
+pub fn run_with<F: clap::Parser>(
+    arguments: impl IntoIterator<Item = OsString>,
+    ignored: &Ignored,
+    log_flags: fn(&F) -> &LogFlags,
+    program: impl AsyncFnOnce(&F, &Process) -> anyhow::Result<()>,
+) -> ExitCode {
+    let parsed = match flags::parse::<F>(arguments, ignored) {
         Ok(parsed) => parsed,
         Err(error) => {
             let Some(line) = flags::one_line(&error) else {

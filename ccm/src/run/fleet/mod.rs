@@ -20,12 +20,12 @@ use capkv_runtime::controller::pass::Pass;
 use capkv_runtime::controller::queue::{Next, Queue};
 use capkv_runtime::controller::secrets::Secrets;
 use capkv_runtime::process::Process;
+use capkv_runtime::process::files::Files;
 use futures::StreamExt;
 use tracing::Instrument;
 
 use super::probes;
 use crate::config::cloud_config::CloudConfig;
-use crate::config::files::Files;
 use crate::flags::Flags;
 use crate::reason::Reason;
 use policy_file::{Found, PolicyFile};

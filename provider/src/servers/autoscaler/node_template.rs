@@ -2,6 +2,7 @@
 //!
 //! The annotations are those of the autoscaler's clusterapi provider, so a group can change between the two.
 
+use capkv_api::quantity;
 use std::collections::BTreeMap;
 
 use capkv_api::capi::MachineDeployment;
@@ -11,7 +12,6 @@ use capkv_api::names::{is_label_key, is_label_value};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::protocol::{Metadata, Node, NodeCondition, NodeSpec, NodeStatus, Quantity, Taint};
-use crate::vm::quantity;
 
 const PREFIX: &str = "capacity.cluster-autoscaler.kubernetes.io/";
 const TOPOLOGY: [&str; 2] = ["topology.kubernetes.io/zone", "topology.kubernetes.io/region"];
