@@ -36,9 +36,16 @@ impl Guest {
         let may_migrate = limits.and_then(|limits| limits.migration_timeout_seconds) != Some(0);
         let networks = &vmi.spec.networks;
         let has_pods_address = networks.iter().any(|network| network.pod.is_some()) && !vmi.is_masqueraded();
-        // A secondary network's DHCP or IPAM may give a new instance another address.
-        let has_leased_address =
-            networks.iter().any(|network| network.pod.is_none()) && !spec.has_network_data();
+        // A secondary network's DHCP or IPAM may give a new instance another address. A user's own network data may ask
+        // for DHCP too.
+        let is_static = |name: &str| {
+            spec.static_addresses()
+                .iter()
+                .any(|address| address.network == name)
+        };
+        let has_leased_address = networks
+            .iter()
+            .any(|network| network.pod.is_none() && !is_static(&network.name));
         Self {
             can_migrate: may_migrate && vmi.condition("LiveMigratable").is_some_and(Condition::is_true),
             forgets_on_restart: vm.forgets_on_restart(),
@@ -127,7 +134,10 @@ mod tests {
             json!({ "name": "default", "pod": {} }),
             json!({ "name": "lan", "multus": {} }),
         );
-        let fixed = json!({ "cloudInit": { "networkDataSecretRef": { "name": "fixed" } } });
+        let storage = json!({ "name": "storage", "multus": {} });
+        let pool = json!({ "apiGroup": "", "kind": "", "name": "" });
+        let fixed = json!({ "staticAddresses": [{ "network": "lan", "poolRef": pool }] });
+        let own = json!({ "cloudInit": { "networkDataSecretRef": { "name": "own" } } });
         let none = json!({});
         let annotated = json!({ BRIDGE_MIGRATION: "" });
         for (networks, binding, annotations, spec, is_promised, expected) in [
@@ -147,6 +157,16 @@ mod tests {
             ),
             (json!([lan]), "bridge", &none, &none, false, (true, false)),
             (json!([lan]), "bridge", &none, &fixed, false, (true, true)),
+            (
+                json!([lan, storage]),
+                "bridge",
+                &none,
+                &fixed,
+                false,
+                (true, false),
+            ),
+            (json!([lan]), "bridge", &none, &own, false, (true, false)),
+            (json!([lan]), "bridge", &none, &own, true, (true, true)),
         ] {
             fn parse<T: serde::de::DeserializeOwned>(value: &Value) -> T {
                 serde_json::from_value(value.clone()).unwrap()

@@ -51,6 +51,14 @@ impl Placement {
             .annotation(annotation::NOTHING_MADE, None)
     }
 
+    /// Whether two UIDs show that, so that anything here with the object's labels is a copy. Two URLs, or a URL
+    /// and a UID, may be one cluster.
+    pub fn is_proven_elsewhere(&self, object: &impl Meta) -> bool {
+        let is_uid = |identity: &str| !identity.contains(':');
+        let recorded = object.annotation(annotation::INFRA_CLUSTER);
+        recorded.is_some_and(|recorded| recorded != self.cluster && is_uid(recorded) && is_uid(&self.cluster))
+    }
+
     /// A verdict if the object's infrastructure was made in another cluster than this one.
     pub fn elsewhere(&self, object: &impl Meta) -> Option<Verdict> {
         let recorded = object

@@ -49,21 +49,18 @@ impl MachineFacts {
     }
 
     pub fn our_vm(&self) -> Option<&VirtualMachine> {
-        self.infra
-            .as_ref()
-            .ok()?
-            .vm
-            .as_deref()
-            .filter(|vm| owns(&self.machine, *vm))
+        let vm = self.believed_infra()?.vm.as_deref();
+        vm.filter(|vm| owns(&self.machine, *vm))
     }
 
     pub fn our_vmi(&self) -> Option<&VirtualMachineInstance> {
-        self.infra
-            .as_ref()
-            .ok()?
-            .vmi
-            .as_deref()
-            .filter(|vmi| owns(&self.machine, *vmi))
+        let vmi = self.believed_infra()?.vmi.as_deref();
+        vmi.filter(|vmi| owns(&self.machine, *vmi))
+    }
+
+    fn believed_infra(&self) -> Option<&Infra> {
+        let infra = self.infra.as_ref().ok()?;
+        (!infra.placement.is_proven_elsewhere(self.machine.as_ref())).then_some(infra)
     }
 
     /// Whether nothing is known of the VM: its infra cluster does not answer, or the credentials lead to another.

@@ -88,6 +88,9 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
         Stage::DeletingService(_, service) => {
             clean_up(seen, &stage, facts, Action::DeleteService(service), &mut plan)
         }
+        Stage::Discarding => plan
+            .actions
+            .add_each([Action::RemoveFinalizer(finalizer_of(object))]),
         Stage::Releasing(_) if policies.is_removing => {
             let waiting = || Verdict::waiting(Reason::Deleting, "Waiting for the NetworkPolicies to go");
             plan.findings.service = Some(policies.verdict.clone().unwrap_or_else(waiting));

@@ -46,6 +46,8 @@ pub enum Stage<'a> {
     DeletingService(&'a Placement, &'a Service),
     /// The Service has gone. Mirrors and volumes are deleted only if there is a place.
     Releasing(Option<&'a Placement>),
+    /// A restored copy goes, to be restored again. All that it names is still in use.
+    Discarding,
 }
 
 /// Whether something else manages the cluster, as every hosted control plane does. Then its spec and status are not
@@ -76,7 +78,7 @@ pub fn cluster_name(object: &KubevirtCluster) -> Option<&str> {
 /// Whether what would follow cannot be undone, or rests on an absence, which a cache cannot prove.
 pub fn needs_live_facts(seen: &ClusterFacts) -> bool {
     match stage(seen) {
-        Stage::Creating(_) | Stage::DeletingService(..) | Stage::Releasing(_) => true,
+        Stage::Creating(_) | Stage::DeletingService(..) | Stage::Releasing(_) | Stage::Discarding => true,
         Stage::Ignored
         | Stage::Paused
         | Stage::Blocked(_)
@@ -106,6 +108,9 @@ pub fn stage(seen: &ClusterFacts) -> Stage<'_> {
             None => when_reachable(seen, infra, cluster),
         },
     };
+    if stage == Stage::Releasing(None) && stale_owner(object, "Cluster", seen.cluster.as_deref()).is_some() {
+        return Stage::Discarding;
+    }
     let rests = matches!(
         stage,
         Stage::Steady(_) | Stage::Blocked(Blocked::UntilChange(_) | Blocked::UntilRetry(_))
@@ -152,6 +157,7 @@ fn when_reachable<'a>(seen: &'a ClusterFacts, infra: &'a Infra, cluster: &str) -
             .service
             .as_deref()
             .filter(|service| match template::ownership(service, object, cluster) {
+                _ if placement.is_proven_elsewhere(object) => false,
                 Ownership::Ours => true,
                 Ownership::Unstamped => infra.selects_our_vms.unwrap_or(placement.refusal.is_none()),
                 Ownership::Foreign => false,

@@ -64,6 +64,7 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts) -> Plan<'a> {
             &mut plan,
         ),
         Stage::Abandoning => release(seen, facts, Action::Abandon, &mut steps, &mut plan),
+        Stage::Discarding => steps.push(Action::Abandon),
     }
     plan.actions.add_in_order(steps);
     plan.findings.bootstrap = Some(verdicts::of_machine(seen, facts.startup.check.as_ref()));
@@ -84,7 +85,8 @@ pub fn needs_upkeep(seen: &MachineFacts, stage: &Stage) -> bool {
         | Stage::Provisioned
         | Stage::Stopping
         | Stage::Releasing(_)
-        | Stage::Abandoning => false,
+        | Stage::Abandoning
+        | Stage::Discarding => false,
     }
 }
 

@@ -41,6 +41,8 @@ pub enum Stage<'a> {
     /// The VM and its instance have gone.
     Releasing(&'a Placement),
     Abandoning,
+    /// A restored copy goes, to be restored again. All that it names is still in use.
+    Discarding,
 }
 
 /// A machine that has all that it needs from Cluster API.
@@ -54,7 +56,7 @@ pub struct NewMachine<'a> {
 /// Whether what would follow cannot be undone, or rests on an absence, which a cache cannot prove.
 pub fn needs_live_facts(seen: &MachineFacts) -> bool {
     match stage(seen, &Startup::default()) {
-        Stage::Stopping | Stage::Releasing(_) | Stage::Abandoning => true,
+        Stage::Stopping | Stage::Releasing(_) | Stage::Abandoning | Stage::Discarding => true,
         Stage::Steady(verdict) => {
             verdict.reason == Reason::VMNotFound || (seen.our_vmi().is_none() && member::has_lost_disk(seen))
         }
@@ -104,7 +106,10 @@ fn when_unreachable<'a>(seen: &MachineFacts, blocked: Blocked) -> Stage<'a> {
         return Stage::Blocked(blocked);
     }
     if is_abandoned(seen.machine.as_ref()) || seen.parent.as_deref().is_some_and(is_abandoned) {
-        return Stage::Abandoning;
+        return match stale_owner(seen.machine.as_ref(), "Machine", seen.owner.as_deref()) {
+            Some(_) => Stage::Discarding,
+            None => Stage::Abandoning,
+        };
     }
     Stage::Blocked(with_abandon_hint(blocked))
 }

@@ -32,18 +32,29 @@ pub enum Change {
     Withdraw,
 }
 
+/// What has become of a machine.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    /// It runs, or may run again.
+    Open,
+    Dead,
+    /// It is a member that is lost, and its disks may be needed to recover etcd.
+    DeadAndNeeded,
+}
+
 pub fn change(
     seen: &MachineFacts,
     owner: &Machine,
     vm: &Verdict,
-    is_dead: bool,
+    fate: Fate,
     for_evacuation: bool,
 ) -> Option<Change> {
     let instance = seen.our_vmi().map(Meta::unique_id);
     match owner.annotation(annotation::REMEDIATE_MACHINE) {
         _ if owner.is_deleting() => None,
-        None if is_dead => Some(Change::Request(format!("{OURS}{}", vm.reason.as_str()))),
+        None if fate == Fate::Dead => Some(Change::Request(format!("{OURS}{}", vm.reason.as_str()))),
         None if for_evacuation => Some(Change::Request(format!("{EVACUATING}{}", instance?))),
+        Some(request) if request.starts_with(OURS) && fate == Fate::DeadAndNeeded => Some(Change::Withdraw),
         Some(request) if request.starts_with(OURS) && vm.is_good() && !for_evacuation => {
             // Once the instance that was to be evacuated has been restarted, the node is lost.
             request

@@ -11,10 +11,10 @@ use super::evacuation::decide as evacuation;
 use super::evacuation::facts::{Facts as EvacuationFacts, Subjects};
 use super::network::decide::needs_owner;
 use super::plan::Plan;
-use super::replacement::{self, Change};
+use super::replacement::{self, Change, Fate};
 use super::{member, node};
 use crate::status::{Blocked, Reason, Verdict};
-use crate::vm::control_plane::ControlPlane;
+use crate::vm::control_plane::{ControlPlane, Visibility};
 use crate::vm::facts::MachineFacts;
 
 #[derive(Default)]
@@ -42,11 +42,9 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
         return;
     }
     identify_node(seen, facts, plan);
-    let is_dead = protect_member(seen, facts, plan).unwrap_or_else(|| {
-        plan.findings
-            .vm
-            .as_ref()
-            .is_some_and(|vm| replacement::is_dead(seen, vm))
+    let fate = protect_member(seen, facts, plan).unwrap_or_else(|| match &plan.findings.vm {
+        Some(vm) if replacement::is_dead(seen, vm) => Fate::Dead,
+        _ => Fate::Open,
     });
 
     let evacuation = match &facts.evacuation {
@@ -54,7 +52,7 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
         None => evacuation::without_evacuation(seen),
     };
     if let Some((owner, vm)) = seen.owner.as_deref().zip(plan.findings.vm.as_ref()) {
-        let change = replacement::change(seen, owner, vm, is_dead, evacuation.wants_replacement);
+        let change = replacement::change(seen, owner, vm, fate, evacuation.wants_replacement);
         plan.actions.add_each(change.map(|change| match change {
             Change::Request(value) => Action::RequestReplacement(owner, value),
             Change::Withdraw => Action::WithdrawReplacement(owner),
@@ -104,8 +102,8 @@ fn identify_node<'a>(seen: &MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
     }
 }
 
-/// For a member that cannot be one again, returns whether it may be replaced.
-fn protect_member<'a>(seen: &'a MachineFacts, facts: &Facts, plan: &mut Plan<'a>) -> Option<bool> {
+/// Returns the fate of a member that cannot be one again.
+fn protect_member<'a>(seen: &'a MachineFacts, facts: &Facts, plan: &mut Plan<'a>) -> Option<Fate> {
     let control_plane = facts.control_plane.as_ref()?;
     if let Some((vm, patch)) = seen.our_vm().zip(member::guard(seen)) {
         plan.actions.add_each([Action::GuardVm(vm, patch)]);
@@ -113,5 +111,12 @@ fn protect_member<'a>(seen: &'a MachineFacts, facts: &Facts, plan: &mut Plan<'a>
     plan.findings.member = member::warning(seen);
     let loss = member::loss(seen, control_plane)?;
     plan.findings.vm = Some(loss.verdict);
-    Some(loss.may_be_replaced)
+    Some(if loss.may_be_replaced {
+        Fate::Dead
+    } else if control_plane.tenant == Visibility::Loading {
+        // A start of the provider takes back no request.
+        Fate::Open
+    } else {
+        Fate::DeadAndNeeded
+    })
 }

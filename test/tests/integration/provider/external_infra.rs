@@ -16,6 +16,7 @@ capkv_lab::tests![
     unsafe_credentials_are_refused_until_mended,
     another_namespaces_secret_needs_an_invitation,
     repointed_credentials_lose_no_vm,
+    a_copy_in_another_cluster_is_not_the_vm,
     credentials_that_cannot_watch_are_polled,
     a_dead_infra_cluster_delays_no_other,
     the_clusters_namespace_holds_everything,
@@ -156,6 +157,37 @@ async fn repointed_credentials_lose_no_vm() -> Result<()> {
     set_kubeconfig(&api, &kubeconfig).await?;
     api.until_gone(KV_MACHINE, "m").await?;
     assert_eq!(infra.find(VM, "m").await?, None);
+    Ok(())
+}
+
+/// As after a rehearsed recovery of the infra cluster, whose original still runs.
+async fn a_copy_in_another_cluster_is_not_the_vm() -> Result<()> {
+    let (api, (infra, _)) = (namespace().await?, infra_namespace(unattended().await?).await?);
+    let other = management().await?;
+    let copies = other.namespace(&infra.namespace).await?;
+    let kubeconfigs = [unattended().await?, other]
+        .map(|plane| plane.kubeconfig_text(capkv_lab::plane::ADMIN_TOKEN, &infra.namespace, None));
+    api.create_secret("infra", "kubeconfig", &kubeconfigs[0]).await?;
+    ready_cluster(&api, using("")).await?;
+    ready_machine(&api, "m").await?;
+    for (kind, name) in [(VM, "m"), (SERVICE, "c-lb")] {
+        let original = infra.get(kind, name).await?;
+        let [labels, annotations] = ["labels", "annotations"].map(|field| &original["metadata"][field]);
+        let copy =
+            json!({ "metadata": { "labels": labels, "annotations": annotations }, "spec": original["spec"] });
+        let unallocated = json!({ "spec": { "clusterIP": null, "clusterIPs": null } });
+        copies.create(kind, name, merged(copy, unallocated)).await?;
+    }
+
+    set_kubeconfig(&api, &kubeconfigs[1]).await?;
+    api.until_reason(KV_CLUSTER, "c", "InfraClusterChanged").await?;
+    api.until_reason(KV_MACHINE, "m", "InfraClusterChanged").await?;
+    api.delete(KV_MACHINE, "m").await?;
+    poke(&api, "m").await?;
+    set_kubeconfig(&api, &kubeconfigs[0]).await?;
+    api.until_gone(KV_MACHINE, "m").await?;
+    assert_eq!(infra.find(VM, "m").await?, None);
+    assert!(!is_deleting(&copies.get(VM, "m").await?));
     Ok(())
 }
 

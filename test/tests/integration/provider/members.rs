@@ -209,14 +209,16 @@ async fn a_member_at_a_new_address_is_replaced() -> Result<()> {
     drill.until_marked(&first).await?;
     drill.until_serving(&[&second, &third]).await?;
 
+    // The quorum goes before anything has replaced it.
+    let is_unmarked = |machine: &Value| remediation_request(machine).is_null();
+    drill.set_answering(&third, false).await?;
+    drill.api.until(MACHINE, name(&first), is_unmarked).await?;
+    drill.set_answering(&third, true).await?;
+    drill.until_marked(&first).await?;
+
     // Some distributions cope with a new address.
     drill.set_answering(&back, true).await?;
-    drill
-        .api
-        .until(MACHINE, name(&first), |machine| {
-            remediation_request(machine).is_null()
-        })
-        .await?;
+    drill.api.until(MACHINE, name(&first), is_unmarked).await?;
     drill
         .api
         .until(KV_MACHINE, name(&first), |machine| {

@@ -72,9 +72,8 @@ async fn a_machine_that_returns_before_its_vm_waits_for_it(layout: Layout) -> Re
         .map(drop)
 }
 
-async fn a_restored_claim_is_its_machines_again_and_goes_with_it(layout: Layout) -> Result<()> {
-    let Layout { api, infra, .. } = &layout;
-    layout.ready_cluster(json!({})).await?;
+/// The machine is `m`, and its claim `m-0`.
+async fn ready_machine_with_claim(api: &Api) -> Result<()> {
     let pool = json!({ "apiGroup": "ipam.cluster.x-k8s.io", "kind": "InClusterIPPool", "name": "pool" });
     let spec = json!({ "spec": { "staticAddresses": [{ "network": "lan", "poolRef": pool }] } });
     machine(api, "m", merged(with_networks(), spec)).await?;
@@ -84,7 +83,13 @@ async fn a_restored_claim_is_its_machines_again_and_goes_with_it(layout: Layout)
     api.create(IP_ADDRESS, "m-0", json!({ "spec": spec })).await?;
     api.patch_status(IP_CLAIM, "m-0", json!({ "addressRef": { "name": "m-0" } }))
         .await?;
-    api.until_reason(KV_MACHINE, "m", "Ready").await?;
+    api.until_reason(KV_MACHINE, "m", "Ready").await.map(drop)
+}
+
+async fn a_restored_claim_is_its_machines_again_and_goes_with_it(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout.ready_cluster(json!({})).await?;
+    ready_machine_with_claim(api).await?;
     let made = infra.identities(&[VM, VMI]).await?;
 
     let (machine, claim) = (
@@ -111,7 +116,10 @@ async fn a_restored_claim_is_its_machines_again_and_goes_with_it(layout: Layout)
 async fn the_garbage_collector_deletes_no_vm_for_a_stale_owner(layout: Layout) -> Result<()> {
     let Layout { api, infra, .. } = &layout;
     layout.ready_cluster(json!({})).await?;
-    ready_machine(api, "m").await?;
+    ready_machine_with_claim(api).await?;
+    let labels = json!({ CLUSTER_NAME: "c", "capk.cluster.x-k8s.io/template-kind": "extra-resource" });
+    api.create(CONFIG_MAP, "ccm", json!({ "metadata": { "labels": labels } }))
+        .await?;
     let made = infra.identities(&[VM, VMI, SERVICE]).await?;
     for (kind, owner_kind, name) in [(KV_MACHINE, MACHINE, "m"), (KV_CLUSTER, CLUSTER, "c")] {
         let (object, owner) = (lose(api, kind, name).await?, lose(api, owner_kind, name).await?);
@@ -127,7 +135,9 @@ async fn the_garbage_collector_deletes_no_vm_for_a_stale_owner(layout: Layout) -
         api.until_gone(kind, name).await?;
     }
     assert_eq!(infra.identities(&[VM, VMI, SERVICE]).await?, made);
-    Ok(())
+    // The VM still uses its address, and the cluster its CCM.
+    api.get(IP_CLAIM, "m-0").await?;
+    api.get(CONFIG_MAP, "ccm").await.map(drop)
 }
 
 async fn what_a_cluster_refers_to_is_marked_for_a_move() -> Result<()> {

@@ -354,7 +354,15 @@ fn worlds() -> impl Strategy<Value = World> {
     let bit = || select(&[None, Some(false), Some(true)][..]);
     (
         (any::<[bool; 3]>(), [weighted(0.85); 4], [weighted(0.15); 7]),
-        select(&[None, Some("here"), Some("here"), Some("here"), Some("there")][..]),
+        select(
+            &[
+                None,
+                Some("here"),
+                Some("here"),
+                Some("here"),
+                Some("https://there"),
+            ][..],
+        ),
         select(
             &[
                 None,
@@ -446,7 +454,7 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
         let may_serve = is_in_place && !world.deleting && world.finalizer && world.owns_service();
         let may_delete = world.deleting && world.finalizer && lifecycle::needs_live_facts(&seen);
         let may_delete_in_infra =
-            may_delete && world.reachable && world.recorded != Some("there") && !world.pending;
+            may_delete && world.reachable && world.recorded != Some("https://there") && !world.pending;
         for action in plan.actions.iter().chain(recognition.iter()) {
             kinds.borrow_mut().insert(action.into());
             prop_assert!(!world.paused);
@@ -454,7 +462,7 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
                 Action::Isolate(_) => false,
                 Action::AddFinalizer(_) => !world.deleting && !world.managed,
                 Action::RecordPlacement(_) => {
-                    world.reachable && (world.recorded != Some("there") || world.owns_service())
+                    world.reachable && (world.recorded != Some("https://there") || world.owns_service())
                 }
                 Action::MarkProvisioned => world.managed && world.published && !world.deleting,
                 Action::CreateService(_) => {
@@ -492,7 +500,7 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
                 }
                 Action::RemoveFinalizer(_) => {
                     let is_seen_clean =
-                        world.reachable && world.recorded != Some("there") && !world.owns_service();
+                        world.reachable && world.recorded != Some("https://there") && !world.owns_service();
                     let leaves_mirror = is_in_place && !world.refused && world.mirror == Some(Some("tenant"));
                     may_delete
                         && (is_seen_clean || world.abandoned)

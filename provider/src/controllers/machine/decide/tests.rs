@@ -31,6 +31,7 @@ impl World {
 fn each_state_has_its_step() {
     for (world, expected) in [
         (World { owned: false, ..NEW }, "WaitingForMachine"),
+        (World { parent: None, ..NEW }, "WaitingForClusterInfrastructure"),
         (
             World {
                 cluster_ready: false,
@@ -158,7 +159,7 @@ fn each_state_has_its_step() {
         (
             World {
                 deleting: true,
-                recorded: Some("there"),
+                recorded: Some("https://there"),
                 ..GONE
             },
             "InfraClusterChanged",
@@ -230,7 +231,7 @@ fn a_deletion_names_the_host_and_the_way_out_if_it_is_lost() {
 /// Whether this action is right in this world. `is_live` says that its facts are read from the API servers.
 fn is_right(action: &Action, world: &World, is_live: bool) -> bool {
     let is_ours = |thing| matches!(thing, Thing::Ours | Thing::OursTerminating);
-    let is_in_place = world.reachable && world.recorded != Some("there");
+    let is_in_place = world.reachable && world.recorded != Some("https://there");
     let is_abandoned =
         world.abandoned == Some("machine") || (world.abandoned.is_some() && world.parent.is_some());
     let may_destroy = world.reachable && world.deleting && is_live && !world.pending;
@@ -242,7 +243,7 @@ fn is_right(action: &Action, world: &World, is_live: bool) -> bool {
         && world.reachable
         && world.finalizer
         && world.recorded == Some("here")
-        && world.parent != Some("other")
+        && world.parent == Some("ns")
         && world.vm == Thing::Absent;
     let has_address = world.claim.is_none_or(|claim| claim == Claim::Bound);
     let lives = !world.deleting;

@@ -183,7 +183,7 @@ impl World {
             "spec": { "bootstrap": { "dataSecretName": self.bootstrap_data.then_some("boot") } },
         });
         let cluster = json!({
-            "spec": { "paused": self.pause == Some("cluster") },
+            "spec": { "paused": self.pause == Some("cluster"), "infrastructureRef": { "kind": "KubevirtCluster" } },
             "status": { "initialization": { "infrastructureProvisioned": self.cluster_ready } },
         });
         let parent = self.parent.map(|namespace| {
@@ -335,7 +335,15 @@ pub fn worlds() -> impl Strategy<Value = World> {
             rarely(&["machine", "parent"]),
             rarely(&["capkv: VMNotFound", "somebody else's"]),
         ],
-        select(&[None, Some("here"), Some("here"), Some("here"), Some("there")][..]),
+        select(
+            &[
+                None,
+                Some("here"),
+                Some("here"),
+                Some("here"),
+                Some("https://there"),
+            ][..],
+        ),
         select(&[None, Some("ns"), Some("ns"), Some("other")][..]),
         select(&[None, Some("ns"), Some("other"), Some("go")][..]),
         proptest::option::weighted(0.3, select(&[None, Some("first"), Some("earlier")][..])),
