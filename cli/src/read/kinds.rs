@@ -64,6 +64,7 @@ pub struct Status {
     pub ready: bool,
     pub initialization: ClusterInitialization,
     pub control_plane: Replicas,
+    pub workers: Replicas,
     pub failure_domain: String,
     pub failure_message: String,
 }

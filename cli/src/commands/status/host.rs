@@ -126,7 +126,23 @@ fn foretell(
             "The provider leaves it alone while it or its Cluster is paused".into(),
         );
     }
-    match guest.way_out(is_member.then(|| quorum(survey, cluster, machine))) {
+    let way = guest.way_out(is_member.then(|| quorum(survey, cluster, machine)));
+    if way == Way::Replace
+        && !is_member
+        && let Some(cause) = cluster.and_then(|cluster| why_no_worker_may_go(survey, cluster, machine))
+    {
+        return (
+            Outcome::Blocks,
+            format!("It must be replaced, which waits while {cause}"),
+        );
+    }
+    let is_under_talos =
+        cluster.is_some_and(|cluster| cluster.spec.control_plane_ref.kind == "TalosControlPlane");
+    match way {
+        Way::Replace if is_member && is_under_talos => (
+            Outcome::Blocks,
+            format!("It must be replaced, which Talos's provider does not do by itself. Run `{delete}`"),
+        ),
         Way::Migrate => (Outcome::Migrated, "Its guest goes on running".into()),
         Way::Replace if has_health_check => (
             Outcome::Replaced,
@@ -167,6 +183,43 @@ fn foretell(
             "Another etcd member is down, joining or leaving. It waits for that one".into(),
         ),
     }
+}
+
+/// What keeps a worker from its turn to be replaced, for however long it lasts.
+fn why_no_worker_may_go(survey: &Survey, cluster: &Cluster, machine: &KubevirtMachine) -> Option<String> {
+    let is_worker = |owner: &&Machine| {
+        owner.ns() == cluster.ns()
+            && owner.spec.cluster_name == cluster.name()
+            && !is_control_plane(owner)
+            && !owner.is_deleting()
+    };
+    let workers: Vec<_> = survey.inventory.machines.iter().filter(is_worker).collect();
+    let desired = cluster
+        .status
+        .as_ref()
+        .map_or(0, |status| status.workers.desired_replicas);
+    if workers.len() < desired {
+        return Some("the cluster has fewer workers than it should".into());
+    }
+    let nodes = survey
+        .tenant(cluster)
+        .ok()
+        .and_then(|tenant| tenant.nodes.as_ref().ok());
+    workers.into_iter().find_map(|owner| {
+        let reference = &owner.spec.infrastructure_ref;
+        let id = names::provider_id(&reference.name);
+        let is_its_node =
+            |node| provider_id(node).map_or(Meta::name(node) == reference.name, |stated| *stated == id);
+        if reference.kind != "KubevirtMachine" || reference.name == machine.name() {
+            None
+        } else if owner.annotation(annotation::REMEDIATE_MACHINE).is_some() {
+            Some(format!("{} is yet to be replaced", reference.name))
+        } else if nodes.is_some_and(|nodes| !nodes.iter().any(is_its_node)) {
+            Some(format!("{} has no Node", reference.name))
+        } else {
+            None
+        }
+    })
 }
 
 /// The provider has no say under any other eviction strategy.

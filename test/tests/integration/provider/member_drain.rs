@@ -17,6 +17,7 @@ capkv_lab::tests![
     members_that_keep_their_address_restart_in_turn_and_keep_the_quorum,
     a_member_migrates_only_if_its_address_stays,
     a_remediation_spares_the_address_and_the_quorum,
+    of_two_remediations_at_once_one_waits,
     status_foretells_a_drain,
     no_worker_is_drained_straight_after_a_member_has_gone,
 ];
@@ -176,17 +177,47 @@ async fn a_member_migrates_only_if_its_address_stays() -> Result<()> {
     Ok(())
 }
 
+async fn remediate(drill: &Drill<'_>, vmi: &Value) -> Result<Value> {
+    let owner = owned_by(&drill.api.get(MACHINE, name(vmi)).await?);
+    let remediation = json!({ "metadata": { "ownerReferences": owner }, "spec": { "timeoutSeconds": 3600 } });
+    drill.api.create(KV_REMEDIATION, name(vmi), remediation).await
+}
+
+/// Remediations take no turns, so each may find the quorum whole.
+async fn of_two_remediations_at_once_one_waits() -> Result<()> {
+    let layout = Layout::together().await?;
+    let drill = Drill::start(&layout).await?;
+    keep_addresses(&drill).await?;
+    let [first, second, _] = drill.members(with_disk(RWO)).await?;
+    let set_paused = |paused: bool| {
+        drill
+            .api
+            .patch(CLUSTER, "c", json!({ "spec": { "paused": paused } }))
+    };
+    // The end of a pause starts both passes together.
+    set_paused(true).await?;
+    drill.api.until(KV_CLUSTER, "c", is_seen_paused).await?;
+    tokio::try_join!(remediate(&drill, &first), remediate(&drill, &second))?;
+    set_paused(false).await?;
+    let restarts = [&first, &second].map(|member| Box::pin(until_restarted(drill.infra, member)));
+    let back = futures::future::select_ok(restarts).await?.0;
+    let other = if name(&back) == name(&first) {
+        &second
+    } else {
+        &first
+    };
+    drill
+        .api
+        .until_reason(KV_REMEDIATION, name(other), "WaitingForQuorum")
+        .await?;
+    drill.assert_running(other).await
+}
+
 async fn a_remediation_spares_the_address_and_the_quorum() -> Result<()> {
     let layout = Layout::together().await?;
     let drill = Drill::start(&layout).await?;
     let [first, second, third] = drill.members(with_disk(RWO)).await?;
-    let remediate = async |vmi: &Value| {
-        let owner = owned_by(&drill.api.get(MACHINE, name(vmi)).await?);
-        let remediation =
-            json!({ "metadata": { "ownerReferences": owner }, "spec": { "timeoutSeconds": 3600 } });
-        drill.api.create(KV_REMEDIATION, name(vmi), remediation).await
-    };
-    remediate(&first).await?;
+    remediate(&drill, &first).await?;
     assert_explains(
         &drill
             .api
@@ -199,7 +230,7 @@ async fn a_remediation_spares_the_address_and_the_quorum() -> Result<()> {
     keep_addresses(&drill).await?;
     drill.set_answering(&third, false).await?;
     drill.until_serving(&[&first, &second]).await?;
-    remediate(&second).await?;
+    remediate(&drill, &second).await?;
     drill
         .api
         .until_reason(KV_REMEDIATION, name(&second), "WaitingForQuorum")
@@ -247,6 +278,17 @@ async fn status_foretells_a_drain() -> Result<()> {
     expect(&worker, "true Restarted", "wiped").await?;
     drill.check_health(&worker).await?;
     expect(&worker, "true Replaced", "").await?;
+    drill.desire("workers", 5).await?;
+    expect(&worker, "false Blocks", "fewer workers").await?;
+    machine(drill.api, "new", json!({})).await?;
+    expect(&worker, "false Blocks", "new has no Node").await?;
+    drill
+        .api
+        .annotate(MACHINE, "new", "cluster.x-k8s.io/remediate-machine", Some(""))
+        .await?;
+    expect(&worker, "false Blocks", "new is yet to be replaced").await?;
+    drill.desire("workers", 4).await?;
+    drill.api.delete(MACHINE, "new").await?;
 
     let [first] = drill.members(with_disk(None)).await?;
     expect(&first, "false Blocks", "only etcd member").await?;
@@ -265,6 +307,13 @@ async fn status_foretells_a_drain() -> Result<()> {
     expect(&first, "false Blocks", "no MachineHealthCheck").await?;
     drill.check_health(&first).await?;
     expect(&first, "true Replaced", "").await?;
+    let talos =
+        json!({ "apiGroup": "controlplane.cluster.x-k8s.io", "kind": "TalosControlPlane", "name": "c" });
+    drill
+        .api
+        .patch(CLUSTER, "c", json!({ "spec": { "controlPlaneRef": talos } }))
+        .await?;
+    expect(&first, "false Blocks", "Talos").await?;
     run(plane, drill.api, "status --host elsewhere")
         .await?
         .assert(0, "No machine's VM");
