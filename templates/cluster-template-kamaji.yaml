@@ -274,7 +274,7 @@ spec:
   clusterName: "${CLUSTER_NAME}"
   remediation:
     triggerIf:
-      unhealthyLessThanOrEqualTo: 50%
+      unhealthyLessThanOrEqualTo: 2
   selector:
     matchLabels:
       cluster.x-k8s.io/cluster-name: "${CLUSTER_NAME}"

@@ -17,3 +17,7 @@ patches:
   patch: |
     - {op: add, path: /metadata/annotations, value: {cluster.x-k8s.io/managed-by: kamaji}}
     - {op: remove, path: /spec}
+# With no control-plane Machines to count, the base's 50% would never replace a sole worker.
+- target: {kind: MachineHealthCheck}
+  patch: |
+    - {op: replace, path: /spec/remediation/triggerIf/unhealthyLessThanOrEqualTo, value: 2}
