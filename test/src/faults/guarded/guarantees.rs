@@ -38,6 +38,12 @@ pub fn breaches(state: &State, world: &World) -> Vec<String> {
     if !working.is_empty() && !working.iter().any(|(name, _)| world.is_backend(name)) {
         breaches.push("the API address leads to no member that answers".into());
     }
+    let is_being_given_up = |(name, _): &&(&String, &Guest)| is_marked(find(&world.machines, name));
+    if let Some((name, _)) = working.iter().find(is_being_given_up)
+        && working.len() < Role::Member.desired()
+    {
+        breaches.push(format!("{name} is to be replaced while the quorum needs it"));
+    }
     // A Machine outlasts its KubevirtMachine by a moment, in which it has nothing left to replace.
     let is_being_replaced = |machine: &&Value| is_marked(find(&world.machines, name(machine)));
     if world.kubevirt_machines.iter().filter(is_being_replaced).count() > 1 {
@@ -152,7 +158,7 @@ mod tests {
     #[test]
     fn each_guarantee_can_be_broken_alone() {
         type Damage = fn(&mut State, &mut World);
-        let cases: [(Damage, &str); 14] = [
+        let cases: [(Damage, &str); 15] = [
             (|state, world| mark(state, world, 0, Some(Harm::Evicted)), ""),
             (delete, ""),
             (
@@ -197,7 +203,23 @@ mod tests {
             (
                 |state, world| {
                     mark(state, world, 0, Some(Harm::Evicted));
-                    state.guests.get_mut("c").unwrap().joined = None;
+                    state.guests.get_mut("c").unwrap().harm = Some(Harm::Crashed);
+                    world.vmis.remove(2);
+                },
+                "a is to be replaced while the quorum needs it",
+            ),
+            (
+                |state, world| {
+                    mark(state, world, 0, Some(Harm::Evicted));
+                    state
+                        .guests
+                        .values_mut()
+                        .for_each(|guest| guest.role = Role::Worker);
+                    state
+                        .guests
+                        .values_mut()
+                        .skip(1)
+                        .for_each(|guest| guest.joined = None);
                 },
                 "a is to be replaced before the last one's replacement has joined",
             ),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
@@ -11,21 +11,26 @@ use super::{Guarded, Harm, NAME, Phase, Role, State};
 use crate::api::{Api, merged};
 use crate::kinds::{CLUSTER, KV_CLUSTER, KV_MACHINE, Kind, MACHINE, VMI};
 use crate::stand_in::kubevirt::steer::{self, Command, Ending};
-use crate::wait::eventually;
+use crate::wait::{eventually, within};
+
+/// For what the provider does while faults go on.
+const STORM_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Incident {
     Crash,
     Drain,
+    DrainAfterCrash,
     LostHost,
     Restore,
     DeleteCluster,
 }
 
 impl Incident {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::Crash,
         Self::Drain,
+        Self::DrainAfterCrash,
         Self::LostHost,
         Self::Restore,
         Self::DeleteCluster,
@@ -41,12 +46,39 @@ impl Guarded<'_> {
         let (harm, count) = match incident {
             Incident::Restore => return self.restore(&state, random).await,
             Incident::DeleteCluster => return self.delete_cluster(&mut state, random).await,
+            Incident::DrainAfterCrash => {
+                names.retain(|name| state.guests[name].role == Role::Member);
+                drop(state);
+                return self.drain_after_crash(&names, random).await;
+            }
             Incident::Crash => (Harm::Crashed, 1),
             Incident::LostHost => (Harm::HostLost, 1),
             Incident::Drain => (Harm::Evicted, random.usize(2..=4)),
         };
         names.truncate(count);
-        for name in &names {
+        self.harm(&mut state, &names, harm, random).await?;
+        Ok(names.join(" "))
+    }
+
+    /// The first member crashes. The others are evicted once the provider has shown that it knows of that.
+    async fn drain_after_crash(&self, members: &[String], random: &mut Rng) -> Result<String> {
+        let (crashed, others) = members.split_at(1);
+        self.harm(&mut *self.state.lock().await, crashed, Harm::Crashed, random)
+            .await?;
+        within(STORM_PATIENCE, async || {
+            let state = self.state.lock().await;
+            let is_known = state.guests.get(&crashed[0]).is_none_or(|guest| guest.is_leaving);
+            ensure!(is_known, "{} is not yet to be replaced", crashed[0]);
+            Ok(())
+        })
+        .await?;
+        self.harm(&mut *self.state.lock().await, others, Harm::Evicted, random)
+            .await?;
+        Ok(members.join(" "))
+    }
+
+    async fn harm(&self, state: &mut State, names: &[String], harm: Harm, random: &mut Rng) -> Result<()> {
+        for name in names {
             let guest = state.guests.get_mut(name).context("no such guest")?;
             guest.harm = Some(harm);
             let infra = self
@@ -71,7 +103,7 @@ impl Guarded<'_> {
                 }
             }
         }
-        Ok(names.join(" "))
+        Ok(())
     }
 
     /// Every management object is lost, and comes back in any order with a new UID, no owner and no status.
