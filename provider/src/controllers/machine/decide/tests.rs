@@ -296,6 +296,25 @@ fn is_right(action: &Action, world: &World, is_live: bool) -> bool {
 }
 
 #[test]
+fn a_vanished_machines_vm_and_secrets_do_not_wait_for_a_pending_creation() {
+    for (world, expected) in [
+        (RUNNING, &["DeleteOrphanVm"][..]),
+        (GONE, &["DeleteSecret", "DeleteSecret"]),
+    ] {
+        let world = World {
+            deleting: true,
+            claim: Some(Claim::Bound),
+            secrets: Some("ns"),
+            ..world
+        };
+        let (seen, leftovers) = (world.seen(), world.leftovers(true));
+        let (actions, then) = orphans::clean_up(&seen, Some(&leftovers), true);
+        let names: Vec<&str> = actions.iter().map(Into::into).collect();
+        assert_eq!((&names[..], then), (expected, orphans::Then::LookAgain));
+    }
+}
+
+#[test]
 fn no_state_destroys_or_leaks_a_vm() {
     let config = ProptestConfig {
         cases: 20_000,
@@ -310,7 +329,7 @@ fn no_state_destroys_or_leaks_a_vm() {
         let leftovers = world.leftovers(true);
         let has_vanished = world.deleting && !world.pending;
         let orphaned = if has_vanished {
-            orphans::clean_up(&seen, Some(&leftovers)).0
+            orphans::clean_up(&seen, Some(&leftovers), false).0
         } else {
             Vec::new()
         };

@@ -26,12 +26,24 @@ pub fn delete_vm(seen: &MachineFacts) -> Option<Action<'_>> {
 }
 
 /// For a machine that went in spite of its finalizer. `leftovers` are read once its VM has gone.
-pub fn clean_up<'a>(seen: &'a MachineFacts, leftovers: Option<&'a Leftovers>) -> (Vec<Action<'a>>, Then<'a>) {
+///
+/// What is there goes at once, even while a creation may still land, since a restart would forget the machine.
+pub fn clean_up<'a>(
+    seen: &'a MachineFacts,
+    leftovers: Option<&'a Leftovers>,
+    is_creation_pending: bool,
+) -> (Vec<Action<'a>>, Then<'a>) {
     match (lifecycle::stage(seen, &Startup::default()), leftovers) {
         (Stage::Stopping, _) if seen.our_vm().is_some() => match delete_vm(seen) {
             Some(action) => (vec![action], Then::LookAgain),
             None => (Vec::new(), Then::Forget),
         },
+        (Stage::Releasing(_), Some(leftovers)) if is_creation_pending => {
+            let mut actions = deletion::clean_up(seen, leftovers);
+            // A late VM would have the address.
+            actions.retain(|action| !matches!(action, Action::ReleaseClaim(_)));
+            (actions, Then::LookAgain)
+        }
         (Stage::Releasing(placement), Some(leftovers)) => {
             (deletion::clean_up(seen, leftovers), Then::Watch(placement))
         }

@@ -70,16 +70,15 @@ pub async fn reconcile(context: &Context<'_>, state: &State, key: &Key, pass: &P
         state.recent.forget(key);
         return Ok(Next::Forget);
     }
-    if state.pending_creates.delays_deletion(pass, machine.as_ref()) {
-        return Ok(Next::OnChange);
-    }
+    // Asked first, so that whatever lands until then is found by the reads below.
+    let is_creation_pending = state.pending_creates.delays_deletion(pass, machine.as_ref());
     let (seen, infra) = look_up(context, pass, &machine, Source::Live).await?;
     let mut scope = Scope::new(context, state, pass, seen.clone(), infra);
     let leftovers = match lifecycle::stage(&seen, &Startup::default()) {
         Stage::Releasing(placement) => Some(leftovers::observe(&mut scope, Some(placement)).await?),
         _ => None,
     };
-    let (actions, then) = decide::clean_up(&seen, leftovers.as_ref());
+    let (actions, then) = decide::clean_up(&seen, leftovers.as_ref(), is_creation_pending);
     if perform(&scope, actions).await? == Outcome::Failed {
         return Outcome::Failed.next();
     }
