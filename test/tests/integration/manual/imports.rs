@@ -13,7 +13,7 @@ capkv_lab::tests![imports_run_in_one_direction, each_kind_of_wrong_import_is_fou
 
 /// For each crate, its modules from the highest to the lowest. Those between two `>` do not import each other, and
 /// nor do the modules inside one that ends in `/`.
-const LAYERS: [(&str, &str); 5] = [
+const LAYERS: [(&str, &str); 6] = [
     ("api", ""),
     (
         "runtime",
@@ -26,6 +26,10 @@ const LAYERS: [(&str, &str); 5] = [
     (
         "ccm",
         "run > controllers/ > context > infra > config > flags reason",
+    ),
+    (
+        "csi",
+        "controller node identity > grpc > config locks > volume > flags protocol",
     ),
     ("cli", "commands > read > flags > output"),
 ];
