@@ -92,7 +92,7 @@ pub struct Evacuation {
     pub drain_timeout_seconds: Option<u32>,
 }
 
-/// The DataVolumes of a tenant's CSI driver.
+/// The DataVolumes and VolumeSnapshots of a tenant's CSI driver.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CsiVolumes {

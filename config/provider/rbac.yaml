@@ -67,6 +67,9 @@ rules:
 - apiGroups: [cdi.kubevirt.io]
   resources: [datavolumes]
   verbs: [list, watch, delete]
+- apiGroups: [snapshot.storage.k8s.io]
+  resources: [volumesnapshots]
+  verbs: [list, delete]
 - apiGroups: [""]
   resources: [secrets, services]
   verbs: [get, list, watch, create, patch, delete]
@@ -100,7 +103,7 @@ rules:
   resources: [namespaces]
   resourceNames: [kube-system]
   verbs: [get]
-# The rest removes the CCM of a deleted cluster.
+# The rest removes the CCM and the CSI driver of a deleted cluster.
 - apiGroups: [apps]
   resources: [deployments]
   verbs: [list, watch, delete]
@@ -109,6 +112,9 @@ rules:
   verbs: [list, delete]
 - apiGroups: [rbac.authorization.k8s.io]
   resources: [roles, rolebindings]
+  verbs: [list, delete]
+- apiGroups: [addons.cluster.x-k8s.io]
+  resources: [clusterresourcesets]
   verbs: [list, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

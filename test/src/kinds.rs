@@ -20,6 +20,9 @@ kinds! {
     "admissionregistration.k8s.io/v1": MUTATING_WEBHOOKS = "MutatingWebhookConfiguration",
         VALIDATING_WEBHOOKS = "ValidatingWebhookConfiguration";
     "apiextensions.k8s.io/v1": CRD = "CustomResourceDefinition";
+    "addons.cluster.x-k8s.io/v1beta2": RESOURCE_SET = "ClusterResourceSet";
+    "apiregistration.k8s.io/v1": API_SERVICE = "APIService";
+    "snapshot.storage.k8s.io/v1": SNAPSHOT = "VolumeSnapshot", SNAPSHOT_CLASS = "VolumeSnapshotClass";
     "apps/v1": DEPLOYMENT = "Deployment";
     "coordination.k8s.io/v1": LEASE = "Lease";
     "discovery.k8s.io/v1": SLICE = "EndpointSlice";
@@ -42,7 +45,7 @@ kinds! {
     "infrastructure.cluster.x-k8s.io/v1alpha1": KV_CLUSTER = "KubevirtCluster", KV_MACHINE = "KubevirtMachine",
         KV_CLUSTER_TEMPLATE = "KubevirtClusterTemplate", KV_MACHINE_TEMPLATE = "KubevirtMachineTemplate",
         KV_REMEDIATION = "KubevirtRemediation", KV_REMEDIATION_TEMPLATE = "KubevirtRemediationTemplate";
-    "kubevirt.io/v1": VM = "VirtualMachine", VMI = "VirtualMachineInstance",
+    "kubevirt.io/v1": INSTALLATION = "KubeVirt", VM = "VirtualMachine", VMI = "VirtualMachineInstance",
         MIGRATION = "VirtualMachineInstanceMigration";
 }
 
@@ -73,7 +76,7 @@ impl Kind {
     pub fn plural(self) -> String {
         let ending = match self {
             ENDPOINTS => "",
-            IP_ADDRESS | STORAGE_CLASS => "es",
+            IP_ADDRESS | SNAPSHOT_CLASS | STORAGE_CLASS => "es",
             BINDING_POLICY | NETWORK_POLICY => return self.name.to_lowercase().replace("policy", "policies"),
             _ => "s",
         };
@@ -105,10 +108,13 @@ impl Kind {
         json!({
             "apiVersion": CRD.api_version,
             "kind": CRD.name,
-            "metadata": { "name": format!("{}.{group}", self.plural()) },
+            "metadata": {
+                "name": format!("{}.{group}", self.plural()),
+                "annotations": { "api-approved.kubernetes.io": "unapproved" },
+            },
             "spec": {
                 "group": group,
-                "scope": if self == CLUSTER_INSTANCETYPE || KUBESTELLAR.contains(&self) { "Cluster" } else { "Namespaced" },
+                "scope": if [CLUSTER_INSTANCETYPE, SNAPSHOT_CLASS].contains(&self) || KUBESTELLAR.contains(&self) { "Cluster" } else { "Namespaced" },
                 "names": { "kind": self.name, "plural": self.plural() },
                 "versions": [{
                     "name": version, "served": true, "storage": true,

@@ -1,7 +1,6 @@
 //! Performs one action for a KubevirtCluster.
 
 use capkv_api::cluster::KubevirtCluster;
-use capkv_api::kubevirt::DataVolume;
 use capkv_api::meta::{Initialization, Meta};
 use capkv_api::names::{annotation, label};
 use capkv_runtime::client::{Changes, Client, Error, Key, Kind, Patch};
@@ -130,6 +129,7 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
                     delete_extra(context.client, account, at_once).await?
                 }
                 ExtraResource::ConfigMap(config) => delete_extra(context.client, config, at_once).await?,
+                ExtraResource::ResourceSet(set) => delete_extra(context.client, set, at_once).await?,
             }
         }
         Action::DeleteMirror(mirror) => {
@@ -138,6 +138,7 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
                 .map_err(|error| cleanup_failed(&error))?;
             return Ok(Outcome::Changed);
         }
+        Action::DeleteSnapshots(snapshots) => delete_volumes(scope, snapshots).await?,
         Action::DeleteVolumes(volumes) => delete_volumes(scope, volumes).await?,
         Action::RemoveFinalizer(finalizer) => {
             patch_cluster(scope, object, &Patch::new().remove_finalizer(object, finalizer)).await?;
@@ -198,13 +199,13 @@ async fn delete_extra<K: Kind>(client: &Client, extra: &K, how: DeleteParams) ->
     Ok(())
 }
 
-async fn delete_volumes(scope: &Scope<'_>, volumes: &[&DataVolume]) -> Result<()> {
+async fn delete_volumes<K: Kind>(scope: &Scope<'_>, volumes: &[&K]) -> Result<()> {
     for volume in volumes {
         delete(scope.services()?.client(), *volume)
             .await
             .map_err(|error| cleanup_failed(&error))?;
     }
-    let message = format!("Deleted these DataVolumes: {}", volumes::names(volumes));
+    let message = format!("Deleted these {}s: {}", K::kind(&()), volumes::names(volumes));
     scope
         .context
         .tell(scope.object(), Reason::VolumesDeleted, &message);

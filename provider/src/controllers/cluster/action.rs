@@ -2,6 +2,8 @@
 
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::kubevirt::DataVolume;
+use capkv_api::meta::Present;
+use capkv_api::resource;
 use capkv_api::slice::EndpointSlice;
 use capkv_api::workload::Deployment;
 use capkv_runtime::client::Patch;
@@ -46,15 +48,25 @@ pub enum Action<'a> {
     DeleteDeployment(&'a Deployment),
     DeleteExtraResource(&'a ExtraResource),
     DeleteMirror(&'a Service),
+    DeleteSnapshots(Vec<&'a VolumeSnapshot>),
     DeleteVolumes(Vec<&'a DataVolume>),
     RemoveFinalizer(&'static str),
 }
 
-/// What a cluster template puts beside a CCM's Deployment, and nothing owns.
+/// What a cluster template puts beside the Deployment of a CCM or a CSI driver, and nothing owns.
 #[derive(Debug)]
 pub enum ExtraResource {
     RoleBinding(PartialObjectMeta<RoleBinding>),
     Role(PartialObjectMeta<Role>),
     ServiceAccount(PartialObjectMeta<ServiceAccount>),
     ConfigMap(PartialObjectMeta<ConfigMap>),
+    ResourceSet(ClusterResourceSet),
+}
+
+resource! {
+    ClusterResourceSet(Present) in "addons.cluster.x-k8s.io", "v1beta2", "clusterresourcesets"
+}
+
+resource! {
+    VolumeSnapshot(Present) in "snapshot.storage.k8s.io", "v1", "volumesnapshots"
 }

@@ -293,6 +293,15 @@ async fn a_policy_deletes_this_clusters_volumes_after_its_vms(layout: Layout) ->
     ready_machine(api, "m").await?;
     let other = csi_volume(infra, "others", "other").await?;
     csi_volume(infra, "ours", "c").await?;
+    for (snapshot, cluster) in [("ours", "c"), ("others", "other")] {
+        infra
+            .create(
+                SNAPSHOT,
+                snapshot,
+                json!({ "metadata": { "labels": { CLUSTER_NAME: cluster } } }),
+            )
+            .await?;
+    }
     csi_volume(infra, "owned", "c").await?;
     infra
         .patch(
@@ -317,6 +326,10 @@ async fn a_policy_deletes_this_clusters_volumes_after_its_vms(layout: Layout) ->
             .map(name)
             .collect::<Vec<_>>(),
         ["earlier", "others", "owned", "plugged"]
+    );
+    assert_eq!(
+        Vec::from_iter(infra.list(SNAPSHOT, "").await?.iter().map(name)),
+        ["others"]
     );
     Ok(())
 }

@@ -39,7 +39,7 @@ pub async fn unattended() -> Result<&'static Plane> {
 
 /// For a test that other tests' objects would disturb. The stand-ins run until they are dropped.
 pub async fn start_unattended(name: &str) -> Result<(Plane, impl Sized + use<>)> {
-    let mut plane = provider_plane(name, &[&CLUSTER_API, &KUBEVIRT]).await?;
+    let mut plane = provider_plane(name, &[&CLUSTER_API, &KUBEVIRT, &[SNAPSHOT]]).await?;
     plane.start_controllers()?;
     let stand_ins = (kubevirt::start(&plane.api, None), addresses::start(&plane.api));
     Ok((plane, stand_ins))

@@ -110,7 +110,9 @@ pub async fn planes_apart() -> Result<(&'static Plane, &'static Plane)> {
             .apply_kustomization("config/default", PROVIDER_NAMESPACE)
             .await?;
         let management = Management::run_pods(plane)?;
-        let mut infra = Management::run_pods(Management::plane("infra", &[&KUBEVIRT, &CERT_MANAGER]).await?)?;
+        let mut infra = Management::run_pods(
+            Management::plane("infra", &[&KUBEVIRT, &CERT_MANAGER, &[SNAPSHOT]]).await?,
+        )?;
         infra.run_vms(None);
         management
             .until_available(PROVIDER_NAMESPACE, "capk-controller-manager")

@@ -7,13 +7,13 @@ use capkv_api::kubevirt::DataVolume;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::workload::Deployment;
-use capkv_runtime::client::{Error, Key};
+use capkv_runtime::client::{Error, Key, Kind};
 use k8s_openapi::api::core::v1::Service;
 
 use super::mirrors;
 use super::volumes::{self, Users};
 use crate::connections::placement::is_abandoned;
-use crate::controllers::cluster::action::{Action, ExtraResource};
+use crate::controllers::cluster::action::{Action, ExtraResource, VolumeSnapshot};
 use crate::controllers::cluster::lifecycle::{Stage, cluster_name};
 use crate::status::{Reason, Verdict};
 
@@ -35,6 +35,7 @@ pub struct Leftovers {
     pub mirrors: Option<Result<Vec<Service>, Error>>,
     /// Those that the cluster's labels select.
     pub volumes: Option<Result<Vec<DataVolume>, Error>>,
+    pub snapshots: Option<Result<Vec<VolumeSnapshot>, Error>>,
     pub volume_users: Option<Users>,
 }
 
@@ -45,6 +46,7 @@ pub enum Part {
     Machines,
     Mirrors,
     Volumes,
+    Snapshots,
     VolumeUsers,
 }
 
@@ -195,35 +197,64 @@ fn settle_volumes<'a>(
         // Keeping them needs no rights, so a failure to name them holds nothing up.
         Err(_) => Vec::new(),
     };
+    let snapshots = match need(&leftovers.snapshots, Part::Snapshots)? {
+        Ok(listed) => volumes::candidates(object, listed),
+        // A role that was written before snapshots were deleted must not hold the deletion up.
+        Err(error) if are_deleted && error.is_forbidden() => {
+            let message = format!("Cannot look for VolumeSnapshots: {error}");
+            cleanup
+                .notices
+                .push(Verdict::problem(Reason::VolumesKept, message));
+            Vec::new()
+        }
+        Err(error) if are_deleted => return Err(Progress::Failed(failed(error))),
+        Err(_) => Vec::new(),
+    };
+    // Some storage systems delete no volume that has a snapshot.
+    let snapshots = sort_out(object, place, snapshots, leftovers, &mut cleanup.notices)?;
+    let volumes = sort_out(object, place, candidates, leftovers, &mut cleanup.notices)?;
+    cleanup
+        .actions
+        .extend((!snapshots.is_empty()).then_some(Action::DeleteSnapshots(snapshots)));
+    cleanup
+        .actions
+        .extend((!volumes.is_empty()).then_some(Action::DeleteVolumes(volumes)));
+    Ok(())
+}
+
+/// Returns the volumes or snapshots that are to be deleted, and names the rest in a notice.
+fn sort_out<'a, K: Kind>(
+    object: &KubevirtCluster,
+    place: &Key,
+    candidates: Vec<&'a K>,
+    leftovers: &Leftovers,
+    notices: &mut Vec<Verdict>,
+) -> Result<Vec<&'a K>, Progress> {
     if candidates.is_empty() {
-        return Ok(());
+        return Ok(Vec::new());
     }
-    if !are_deleted {
+    if !volumes::are_deleted(object) {
         let message = format!(
-            "Kept these DataVolumes in namespace {}: {}",
+            "Kept these {}s in namespace {}: {}",
+            K::kind(&()),
             place.namespace,
             volumes::names(&candidates)
         );
-        cleanup.notices.push(Verdict::good(Reason::VolumesKept, message));
-        return Ok(());
+        notices.push(Verdict::good(Reason::VolumesKept, message));
+        return Ok(Vec::new());
     }
     let users = need(&leftovers.volume_users, Part::VolumeUsers)?;
     let (ours, doubtful): (Vec<_>, Vec<_>) = candidates
         .into_iter()
-        .partition(|volume| volumes::is_ours(volume, object, &place.name, users));
-    if !ours.is_empty() {
-        cleanup.actions.push(Action::DeleteVolumes(ours));
-    }
+        .partition(|volume| volumes::is_ours(*volume, object, &place.name, users));
     if !doubtful.is_empty() {
         let message = format!(
             "These are older than this cluster, or may be other VMs': {}",
             volumes::names(&doubtful)
         );
-        cleanup
-            .notices
-            .push(Verdict::problem(Reason::VolumesKept, message));
+        notices.push(Verdict::problem(Reason::VolumesKept, message));
     }
-    Ok(())
+    Ok(ours)
 }
 
 fn need<T>(fact: &Option<T>, part: Part) -> Result<&T, Progress> {

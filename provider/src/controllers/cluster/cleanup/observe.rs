@@ -46,15 +46,8 @@ pub async fn leftovers(scope: &Scope<'_>, extent: &Extent<'_>) -> Result<Leftove
                     listed => Some(listed),
                 };
             }
-            Part::Volumes => {
-                let infra = scope.services()?.client();
-                let list = async {
-                    infra
-                        .list_if_served(namespace, &volumes::selector(object, extent.cluster)?)
-                        .await
-                };
-                leftovers.volumes = Some(list.await);
-            }
+            Part::Volumes => leftovers.volumes = Some(of_driver(scope, extent).await),
+            Part::Snapshots => leftovers.snapshots = Some(of_driver(scope, extent).await),
             Part::VolumeUsers => {
                 let infra = scope.services()?.client();
                 let (vms, instances) =
@@ -63,6 +56,16 @@ pub async fn leftovers(scope: &Scope<'_>, extent: &Extent<'_>) -> Result<Leftove
             }
         }
     }
+}
+
+async fn of_driver<K: Kind>(scope: &Scope<'_>, extent: &Extent<'_>) -> Result<Vec<K>> {
+    let (infra, namespace) = (
+        scope.services()?.client(),
+        extent.infra_namespace.unwrap_or_default(),
+    );
+    infra
+        .list_if_served(namespace, &volumes::selector(scope.object(), extent.cluster)?)
+        .await
 }
 
 /// The Go provider looks for no extra resources of a managed cluster, so a platform's role need not allow that.
@@ -116,7 +119,7 @@ async fn extra_resources(scope: &Scope<'_>, cluster: &str) -> Result<Vec<ExtraRe
         wrap: fn(K) -> ExtraResource,
     ) -> Result<Vec<ExtraResource>> {
         let listed = client
-            .list::<K>(&cluster.namespace, &extra_labels(&cluster.name))
+            .list_if_served::<K>(&cluster.namespace, &extra_labels(&cluster.name))
             .await?;
         Ok(listed
             .into_iter()
@@ -130,6 +133,13 @@ async fn extra_resources(scope: &Scope<'_>, cluster: &str) -> Result<Vec<ExtraRe
     all.extend(living(client, &cluster, ExtraResource::Role).await?);
     all.extend(living(client, &cluster, ExtraResource::ServiceAccount).await?);
     all.extend(living(client, &cluster, ExtraResource::ConfigMap).await?);
+    match living(client, &cluster, ExtraResource::ResourceSet).await {
+        Err(error) if error.is_forbidden() => client.warn_of_missing(
+            "list clusterresourcesets.addons.cluster.x-k8s.io",
+            "a cluster's ClusterResourceSets are not deleted with it",
+        ),
+        sets => all.extend(sets?),
+    }
     Ok(all)
 }
 

@@ -1,7 +1,7 @@
-//! The disks that a tenant's CSI driver made in the infra cluster. They hold users' data. No I/O.
+//! The disks and snapshots that a tenant's CSI driver made in the infra cluster. They hold users' data. No I/O.
 
 use capkv_api::cluster::{DeletionPolicy, KubevirtCluster};
-use capkv_api::kubevirt::{DataVolume, InstanceVolumes, VirtualMachine, Volume};
+use capkv_api::kubevirt::{InstanceVolumes, VirtualMachine, Volume};
 use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::{annotation, is_label_key, is_label_value, label};
 use capkv_runtime::client::{self, Error};
@@ -47,13 +47,9 @@ pub fn selector(object: &KubevirtCluster, cluster: &str) -> Result<String, Error
 }
 
 /// Those of the selected volumes that may be this tenant's. A VM's own disks have an owner.
-pub fn candidates<'a>(object: &KubevirtCluster, selected: &'a [DataVolume]) -> Vec<&'a DataVolume> {
-    let may_be_ours = |volume: &&DataVolume| {
-        volume
-            .metadata
-            .owner_references
-            .as_ref()
-            .is_none_or(Vec::is_empty)
+pub fn candidates<'a, K: Meta>(object: &KubevirtCluster, selected: &'a [K]) -> Vec<&'a K> {
+    let may_be_ours = |volume: &&K| {
+        volume.meta().owner_references.as_ref().is_none_or(Vec::is_empty)
             && volume
                 .label(label::CLUSTER_NAMESPACE)
                 .is_none_or(|namespace| namespace == object.ns())
@@ -63,7 +59,7 @@ pub fn candidates<'a>(object: &KubevirtCluster, selected: &'a [DataVolume]) -> V
 
 /// Whether a candidate is surely this tenant's: no namesake has VMs here, it is not older than the cluster, and
 /// no VM uses it.
-pub fn is_ours(volume: &DataVolume, object: &KubevirtCluster, cluster: &str, users: &Users) -> bool {
+pub fn is_ours(volume: &impl Meta, object: &KubevirtCluster, cluster: &str, users: &Users) -> bool {
     let has_namesake = users
         .vms
         .iter()
@@ -71,7 +67,7 @@ pub fn is_ours(volume: &DataVolume, object: &KubevirtCluster, cluster: &str, use
     let cluster_created = object
         .annotation(annotation::CREATED)
         .and_then(|text| text.parse::<Timestamp>().ok());
-    let volume_created = volume.metadata.creation_timestamp.as_ref().map(|time| time.0);
+    let volume_created = volume.meta().creation_timestamp.as_ref().map(|time| time.0);
     let is_younger = volume_created
         .zip(cluster_created)
         .is_some_and(|(volume, cluster)| volume >= cluster);
@@ -84,7 +80,7 @@ pub fn is_ours(volume: &DataVolume, object: &KubevirtCluster, cluster: &str, use
     !has_namesake && is_younger && !is_in_use
 }
 
-pub fn names(volumes: &[&DataVolume]) -> String {
+pub fn names(volumes: &[&impl Meta]) -> String {
     volumes
         .iter()
         .map(|volume| volume.name())

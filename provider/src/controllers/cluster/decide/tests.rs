@@ -2,6 +2,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use capkv_api::kubevirt::DataVolume;
 use capkv_api::names::{self, label};
 use proptest::bool::weighted;
 use proptest::prelude::*;
@@ -175,7 +176,7 @@ impl World {
             parse(json!({ "metadata": metadata }))
         };
         let owner = json!({ "apiVersion": "", "kind": "VirtualMachine", "name": "", "uid": "" });
-        let volumes = vec![
+        let volumes: Vec<DataVolume> = vec![
             volume("data", json!({})),
             volume("old", json!({})),
             volume("attached", json!({})),
@@ -199,6 +200,11 @@ impl World {
             extra_resources: Some(vec![ExtraResource::Role(parse(json!({ "metadata": {} })))]),
             machines: Some(Vec::from_iter(self.machine.map(machine).map(Arc::new))),
             mirrors: Some(Ok(Vec::from_iter(self.mirror()))),
+            snapshots: Some(Ok(volumes
+                .iter()
+                .filter(|volume| ["data", "old", "foreign"].contains(&volume.name()))
+                .map(|volume| parse(json!({ "metadata": volume.metadata })))
+                .collect())),
             volumes: Some(Ok(volumes)),
             volume_users: Some(Users {
                 vms: vec![vm],
@@ -327,7 +333,7 @@ fn each_part_of_a_cluster_waits_for_the_one_before() {
                 mirror: Some(None),
                 ..all.clone()
             },
-            "DeleteExtraResource DeleteVolumes RemoveFinalizer",
+            "DeleteExtraResource DeleteSnapshots DeleteVolumes RemoveFinalizer",
         ),
         (
             World {
@@ -342,7 +348,7 @@ fn each_part_of_a_cluster_waits_for_the_one_before() {
                 mirror: None,
                 ..all
             },
-            "DeleteExtraResource DeleteVolumes RemoveFinalizer",
+            "DeleteExtraResource DeleteSnapshots DeleteVolumes RemoveFinalizer",
         ),
     ] {
         assert_eq!(world.actions(), expected, "{world:?}");
@@ -455,6 +461,8 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
         let may_delete = world.deleting && world.finalizer && lifecycle::needs_live_facts(&seen);
         let may_delete_in_infra =
             may_delete && world.reachable && world.recorded != Some("https://there") && !world.pending;
+        let may_delete_data =
+            may_delete_in_infra && world.deletes_volumes && world.machine.is_none() && !world.has_namesake;
         for action in plan.actions.iter().chain(recognition.iter()) {
             kinds.borrow_mut().insert(action.into());
             prop_assert!(!world.paused);
@@ -491,12 +499,11 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
                     let may_come_back = world.has_deployment || world.machine == Some(true);
                     may_delete_in_infra && world.mirror == Some(Some("tenant")) && !may_come_back
                 }
+                Action::DeleteSnapshots(snapshots) => {
+                    may_delete_data && snapshots.iter().all(|snapshot| snapshot.name() == "data")
+                }
                 Action::DeleteVolumes(volumes) => {
-                    let is_asked_for = world.deletes_volumes && world.machine.is_none();
-                    may_delete_in_infra
-                        && is_asked_for
-                        && !world.has_namesake
-                        && volumes.iter().all(|volume| volume.name() == "data")
+                    may_delete_data && volumes.iter().all(|volume| volume.name() == "data")
                 }
                 Action::RemoveFinalizer(_) => {
                     let is_seen_clean =
