@@ -9,6 +9,8 @@ trap 'rm -rf "$work"' EXIT
 mkdir -p "$work/out/templates" "$work/out/config/crd" "$work/out/docs" "$work/src/templates"
 cp -r config "$work/src"
 cp -r templates/src "$work/src/templates"
+# shellcheck disable=SC2016 # a variable of clusterctl's
+kustomize build config/csi-node | sed 's/image: \(localhost.*\)/image: ${CAPKV_CSI_IMAGE:=\1}/' >"$work/src/templates/src/csi/objects/node.yaml"
 
 # Kustomize drops quotes, after which a cluster named 123 or "no" would stop being a string.
 quote_variables() {
@@ -34,7 +36,7 @@ cargo build --quiet --locked --workspace --all-targets
 "${CARGO_TARGET_DIR:-target}/debug/examples/apidoc" >"$work/out/docs/api.md"
 {
   printf '# Flags\n\n%s\n' "Generated from the code by \`make generate\`. The controllers also accept the Go programs' other flags, each with a warning."
-  for words in capkv-provider 'capkv-provider autoscaler' capkv-ccm capkv 'capkv status' 'capkv doctor' 'capkv get kubeconfig'; do
+  for words in capkv-provider 'capkv-provider autoscaler' capkv-ccm capkv-csi capkv 'capkv status' 'capkv doctor' 'capkv get kubeconfig'; do
     read -ra program <<<"${CARGO_TARGET_DIR:-target}/debug/$words"
     # The options that all of capkv's commands share are shown once.
     help=$("${program[@]}" -h | if [[ $words == 'capkv '* ]]; then sed '/^Connection:/,$d'; else cat; fi)

@@ -100,4 +100,4 @@ done
 for name in controller speaker; do
   layer "$name" "$(checksum "$metallb/$name")" one_program "$metallb/$name" "$name"
 done
-layer capkv "$(checksum api ccm provider runtime Cargo.* hack/image-root.sh)" hack/image-root.sh
+layer capkv "$(checksum api ccm csi provider runtime Cargo.* hack/image-root.sh)" hack/image-root.sh

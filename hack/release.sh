@@ -6,7 +6,9 @@ cd "$(dirname "$0")/.."
 source hack/lib.sh
 
 image=${IMAGE:-$DEV_IMAGE}
-[[ $image =~ ^[a-zA-Z0-9][a-zA-Z0-9._/:@-]*[a-zA-Z0-9_]$ ]] || fail "IMAGE is not an image reference: $image"
+reference='^[a-zA-Z0-9][a-zA-Z0-9._/:@-]*[a-zA-Z0-9_]$'
+[[ $image =~ $reference ]] || fail "IMAGE is not an image reference: $image"
+[[ $(csi_image) =~ $reference ]] || fail "CSI_IMAGE is not an image reference: $(csi_image)"
 version=$(sed -n 's/^version = "\(.*\)"$/\1/p' Cargo.toml)
 IFS=. read -r major minor _ <<<"$version"
 grep -q "major: $major, minor: $minor," metadata.yaml || fail "metadata.yaml lacks the series of version $version"
@@ -18,7 +20,7 @@ mkdir -p "$folder"
 kubectl kustomize config/default | sed 's/^  replicas: 0$/  replicas: ${CAPKV_FLEET_REPLICAS:=0}/' \
   >"$folder/infrastructure-components.yaml"
 cp metadata.yaml templates/*.yaml "$folder"
-sed -i "s|$DEV_IMAGE|$image|" "$folder"/*.yaml
+sed -i -e "s|$DEV_IMAGE-csi|$(csi_image)|;t" -e "s|$DEV_IMAGE|$image|" "$folder"/*.yaml
 
 cat <<END
 # The release runs the image $image. Add this to ~/.config/cluster-api/clusterctl.yaml:

@@ -99,7 +99,7 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
         }
         booting.push((flavor, api));
     }
-    assert_eq!(booting.len(), 19);
+    assert_eq!(booting.len(), 21);
     for (flavor, api) in booting {
         if flavor == "kamaji" {
             submit_vms_of_templates(plane, &api).await

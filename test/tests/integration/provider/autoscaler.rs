@@ -1,15 +1,12 @@
 //! The externalgrpc service, as its example deploys it. The test is the autoscaler, with messages of its own.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
+use capkv_lab::grpc::{self, Fields};
 use capkv_lab::kinds::*;
 use capkv_lab::pki::{self, Identity};
 use capkv_lab::stand_in::cluster_api::{machine_spec, reference};
 use capkv_lab::wait::eventually;
-use prost::Message;
-use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
 use serde_json::{Value, json};
 use tonic::transport::{self, Certificate, Channel, ClientTlsConfig};
 use tonic::{Code, Status};
@@ -21,103 +18,6 @@ capkv_lab::tests![
     a_group_grows_from_zero_and_loses_exactly_the_named_machines,
     a_caller_reaches_only_its_own_cluster
 ];
-
-/// A protobuf message, by field number.
-#[derive(Clone, Debug, Default)]
-pub struct Fields(pub Vec<u8>);
-
-impl Fields {
-    fn with(mut self, number: u32, bytes: impl AsRef<[u8]>) -> Self {
-        prost::encoding::bytes::encode(number, &bytes.as_ref().to_vec(), &mut self.0);
-        self
-    }
-
-    fn with_number(mut self, number: u32, value: i64) -> Self {
-        encode_key(number, WireType::Varint, &mut self.0);
-        encode_varint(value as u64, &mut self.0);
-        self
-    }
-
-    /// Each occurrence, as its number or length and its bytes.
-    fn occurrences(&self, wanted: u32) -> Vec<(u64, Self)> {
-        let (mut rest, mut found) = (self.0.as_slice(), Vec::new());
-        while !rest.is_empty() {
-            let (number, kind) = decode_key(&mut rest).unwrap();
-            let value = decode_varint(&mut rest).unwrap();
-            let bytes = rest
-                .split_off(
-                    ..if kind == WireType::Varint {
-                        0
-                    } else {
-                        value as usize
-                    },
-                )
-                .unwrap();
-            found.extend((number == wanted).then(|| (value, Self(bytes.into()))));
-        }
-        found
-    }
-
-    fn all(&self, number: u32) -> Vec<Self> {
-        self.occurrences(number)
-            .into_iter()
-            .map(|(_, field)| field)
-            .collect()
-    }
-
-    fn at(&self, path: &[u32]) -> Self {
-        path.iter().fold(self.clone(), |fields, number| {
-            fields.all(*number).pop().unwrap_or_default()
-        })
-    }
-
-    fn number(&self, number: u32) -> u64 {
-        self.occurrences(number).pop().map_or(0, |(value, _)| value)
-    }
-
-    fn text(&self, path: &[u32]) -> String {
-        String::from_utf8(self.at(path).0).unwrap()
-    }
-
-    fn map(&self, number: u32, value: &[u32]) -> BTreeMap<String, String> {
-        self.all(number)
-            .iter()
-            .map(|entry| (entry.text(&[1]), entry.text(value)))
-            .collect()
-    }
-}
-
-impl Message for Fields {
-    fn encode_raw(&self, buffer: &mut impl prost::bytes::BufMut) {
-        buffer.put_slice(&self.0);
-    }
-
-    fn merge_field(
-        &mut self,
-        number: u32,
-        kind: WireType,
-        buffer: &mut impl prost::bytes::Buf,
-        _: prost::encoding::DecodeContext,
-    ) -> Result<(), prost::DecodeError> {
-        let value = decode_varint(buffer)?;
-        encode_key(number, kind, &mut self.0);
-        encode_varint(value, &mut self.0);
-        self.0.extend(buffer.copy_to_bytes(if kind == WireType::Varint {
-            0
-        } else {
-            value as usize
-        }));
-        Ok(())
-    }
-
-    fn encoded_len(&self) -> usize {
-        self.0.len()
-    }
-
-    fn clear(&mut self) {
-        self.0.clear();
-    }
-}
 
 pub struct Scaler {
     pub api: Api,
@@ -164,15 +64,8 @@ impl Scaler {
             .tls_config(tls)
             .unwrap()
             .connect_lazy();
-        let mut client = tonic::client::Grpc::new(channel);
-        client.ready().await.unwrap();
         let path = format!("/clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider/{method}");
-        let answer = client.unary(
-            tonic::Request::new(request),
-            path.parse().unwrap(),
-            tonic_prost::ProstCodec::default(),
-        );
-        Ok(answer.await?.into_inner())
+        grpc::call(channel, &path, tonic::Request::new(request)).await
     }
 
     pub async fn refusal(&self, method: &str, request: Fields) -> Code {

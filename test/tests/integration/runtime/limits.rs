@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
+use capkv_lab::grpc::Fields;
 use capkv_lab::kinds::*;
 use capkv_lab::management::PROVIDER_NAMESPACE;
 use capkv_lab::network::next_port;
@@ -14,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 use tonic::Code;
 
-use crate::provider::autoscaler::{Fields, Scaler};
+use crate::provider::autoscaler::Scaler;
 use crate::support::capped::capped_at;
 use crate::support::fixtures::*;
 use crate::support::tenant::{Tenant, add_large_slices, expose, mirror_of};
@@ -55,7 +56,7 @@ async fn shipped_deployments_have_limits_a_priority_and_a_budget() -> Result<()>
         )
     };
     assert_eq!(selectors("PodDisruptionBudget"), selectors("Deployment"));
-    for flavor in ["autoscaler", "lb-kccm", "ext-infra-kccm"] {
+    for flavor in ["autoscaler", "lb-csi", "ext-infra-kccm"] {
         let path = sandbox::repository().join(format!("templates/cluster-template-{flavor}.yaml"));
         objects.extend(serde_saphyr::from_multiple::<Value>(&std::fs::read_to_string(
             path,
