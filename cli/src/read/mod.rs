@@ -5,4 +5,5 @@ pub mod kinds;
 pub mod reader;
 pub mod rights;
 pub mod session;
+pub mod storage;
 pub mod survey;

@@ -20,6 +20,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use super::inventory::{InfraTarget, Inventory, cluster_location, domain_location};
 use super::kinds::{Cluster, KubevirtCluster, KubevirtMachine};
 use super::reader::{Obstacle, Reader, Seen, known};
+use super::storage::{InfraStorage, TenantStorage};
 
 /// Each takes several connections, and a process may have few files open.
 pub const CLUSTERS_AT_ONCE: usize = 24;
@@ -52,6 +53,7 @@ pub struct InfraSnapshot {
     pub hosts: BTreeMap<String, Seen<Option<Node>>>,
     pub services: Seen<Vec<Service>>,
     pub slices: Seen<Vec<EndpointSlice>>,
+    pub storage: InfraStorage,
 }
 
 pub struct TenantSnapshot {
@@ -64,6 +66,7 @@ pub struct TenantSnapshot {
     pub services: Seen<Vec<Service>>,
     /// Warnings about Services that have no address, oldest first.
     pub warnings: Vec<Event>,
+    pub storage: TenantStorage,
 }
 
 impl Survey {
@@ -208,11 +211,12 @@ impl InfraSnapshot {
             .cluster_uid()
             .await?
             .or(place.secret.as_ref().map(|_| server.clone()));
-        let ((vms, has_every_vm), (vmis, _), services, slices) = tokio::join!(
+        let ((vms, has_every_vm), (vmis, _), services, slices, storage) = tokio::join!(
             list_or_get(reader, namespace, machines),
             list_or_get::<VirtualMachineInstance>(reader, namespace, machines),
             reader.list(namespace, ""),
             reader.list(namespace, label::SLICE_SERVICE),
+            InfraStorage::read(reader, namespace),
         );
         let ours = known(&vmis).iter().filter(|vmi| machines.contains(&vmi.name()));
         let hosts = stream::iter(ours.filter_map(|vmi| vmi.host()).collect::<BTreeSet<_>>())
@@ -229,6 +233,7 @@ impl InfraSnapshot {
             hosts,
             services,
             slices,
+            storage,
         })
     }
 
@@ -264,10 +269,11 @@ impl TenantSnapshot {
         let secret = Key::new(&cluster.namespace, &names::kubeconfig_secret(&cluster.name));
         let (reader, _) = management.follow(&secret, Role::Tenant).await?;
         let uid = reader.cluster_uid().await?;
-        let (nodes, mut services, slices) = tokio::join!(
+        let (nodes, mut services, slices, storage) = tokio::join!(
             reader.list("", ""),
             reader.list::<Service>("", ""),
             reader.list::<capkv_api::slice::EndpointSlice>("default", API_SERVER_SLICES),
+            TenantStorage::read(&reader),
         );
         let api_servers = known(&slices)
             .iter()
@@ -302,6 +308,7 @@ impl TenantSnapshot {
             api_servers,
             services,
             warnings,
+            storage,
         })
     }
 
@@ -394,6 +401,10 @@ pub mod tests {
             hosts: [("h".into(), Ok(Some(object("h", ready.clone()))))].into(),
             services: Ok(vec![]),
             slices: Ok(vec![]),
+            storage: InfraStorage {
+                volumes: Ok(vec![]),
+                instances: vec![],
+            },
         };
         let tenant = TenantSnapshot {
             server: "https://tenant".into(),
@@ -402,6 +413,10 @@ pub mod tests {
             services: Ok(vec![]),
             api_servers: vec![],
             warnings: vec![],
+            storage: TenantStorage {
+                classes: Ok(vec![]),
+                volumes: Ok(vec![]),
+            },
         };
         let (sites, tenants) = (
             [(here(), Ok(site))].into(),

@@ -17,6 +17,7 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::{Node, Secret, Service, ServiceAccount};
 use k8s_openapi::api::networking::v1::ServiceCIDR;
+use k8s_openapi::api::storage::v1::StorageClass;
 use russh::keys::decode_secret_key;
 
 use super::findings::Findings;
@@ -69,6 +70,7 @@ pub struct Infra {
     pub components: Seen<Vec<Component>>,
     pub nodes: Seen<Vec<Node>>,
     pub service_ranges: Seen<Vec<ServiceCIDR>>,
+    pub storage_classes: Seen<Vec<StorageClass>>,
     /// Of all namespaces.
     pub services: Seen<Vec<Service>>,
     /// Of all namespaces. Read only where the Go CCM has mirrors, or if some cluster is isolated.
@@ -338,8 +340,9 @@ impl Infra {
             reader.list_if_served(""),
             reader.list("", ""),
         );
-        let (has_virt_api, components) = tokio::join!(
+        let (has_virt_api, storage_classes, components) = tokio::join!(
             reader.serves::<VirtApi>(),
+            reader.list("", ""),
             components(reader, known(&installations))
         );
         let has_selector = |service: &Service| service.spec.iter().any(|spec| spec.selector.is_some());
@@ -365,6 +368,7 @@ impl Infra {
             components,
             nodes,
             service_ranges,
+            storage_classes,
             services,
         }
     }

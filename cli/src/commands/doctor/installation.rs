@@ -90,7 +90,7 @@ fn is_optional(right: &rights::Right) -> bool {
     matches!(
         (right.resource.as_str(), right.verb.as_str()),
         ("events" | "machinedrainrules", "list" | "watch")
-            | ("networkpolicies", _)
+            | ("clusterresourcesets" | "networkpolicies" | "volumesnapshots", _)
             | ("virtualmachines", "patch")
             | ("kubeadmcontrolplanes" | "namespaces", "get")
     )

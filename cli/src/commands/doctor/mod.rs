@@ -12,6 +12,7 @@ mod migration;
 mod mirrors;
 mod network;
 mod rules;
+mod storage;
 
 use std::process::ExitCode;
 
@@ -26,7 +27,7 @@ use findings::{Findings, Outcome, Report};
 type Check = fn(&Facts, &mut Findings);
 
 /// Each has a name, and a sentence for when it finds nothing.
-const CHECKS: [(&str, Check, &str); 14] = [
+const CHECKS: [(&str, Check, &str); 15] = [
     (
         "scope",
         installation::scope,
@@ -72,6 +73,11 @@ const CHECKS: [(&str, Check, &str); 14] = [
         "migration",
         migration::check,
         "No VM is tied to its host by a disk or a device",
+    ),
+    (
+        "storage",
+        storage::check,
+        "Each tenant's StorageClasses lead to infra classes, and its volumes are known as its own",
     ),
     (
         "control-plane",

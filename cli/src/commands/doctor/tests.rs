@@ -56,6 +56,7 @@ pub fn sound() -> Facts {
             "h",
             json!({ "spec": { "podCIDRs": ["10.3.0.0/24"] } }),
         )]),
+        storage_classes: Ok(vec![]),
         service_ranges: Ok(vec![object(
             "kubernetes",
             json!({ "spec": { "cidrs": ["10.4.0.0/16"] } }),

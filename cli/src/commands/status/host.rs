@@ -56,7 +56,12 @@ pub fn report(survey: &Survey, host: &str) -> Report {
         let name = survey.inventory.cluster_name(machine).unwrap_or_default();
         let cluster = find(&survey.inventory.clusters, machine.ns(), name);
         let is_member = survey.inventory.owner(machine).is_some_and(is_control_plane);
-        let (outcome, message) = foretell(survey, cluster, machine, (vm, vmi), is_member);
+        let (outcome, mut message) = foretell(survey, cluster, machine, (vm, vmi), is_member);
+        if let Some(volumes) = unshared_volumes(survey, machine) {
+            message += &format!(
+                ". It cannot migrate while it has {volumes}, whose infra claim is not ReadWriteMany"
+            );
+        }
         vms.push(Forecast {
             vm: Key::of(vm).to_string(),
             cluster: Key::new(machine.ns(), name).to_string(),
@@ -97,6 +102,18 @@ fn running<'a>(
         vm,
         find(known(&site.vmis), &place.namespace, machine.name()).filter(|vmi| !vmi.has_ended())?,
     ))
+}
+
+/// Those that the tenant's CSI driver has plugged into the machine's VM.
+fn unshared_volumes(survey: &Survey, machine: &KubevirtMachine) -> Option<String> {
+    let plugged = survey
+        .site(&survey.machine_place(machine))
+        .ok()?
+        .storage
+        .plugged();
+    let unshared = plugged.filter(|(vm, volume)| *vm == machine.name() && volume.prevents_migration());
+    let names: Vec<_> = unshared.map(|(_, volume)| volume.name.as_str()).collect();
+    (!names.is_empty()).then(|| names.join(" or "))
 }
 
 fn foretell(

@@ -6,6 +6,7 @@ mod load_balancers;
 mod machines;
 mod reported;
 mod tree;
+mod volumes;
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;

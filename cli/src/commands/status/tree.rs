@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::line::{Line, State};
 use super::reported::as_reported;
-use super::{load_balancers, machines};
+use super::{load_balancers, machines, volumes};
 use crate::read::kinds::Cluster;
 use crate::read::survey::Survey;
 
@@ -63,10 +63,13 @@ pub fn report(survey: &Survey, cluster: &Cluster) -> Report {
         line = line
             .saying("It is paused, so nothing changes until spec.paused and the paused annotation are gone");
     }
-    let tenant = survey
-        .inventory
-        .infrastructure(cluster)
-        .map(|infrastructure| load_balancers::tenant(survey, cluster, infrastructure));
+    let tenant = survey.inventory.infrastructure(cluster).map(|infrastructure| {
+        load_balancers::tenant(survey, cluster, infrastructure).above(volumes::lines(
+            survey,
+            cluster,
+            infrastructure,
+        ))
+    });
     Report {
         ready: line.state == State::Ready,
         cluster: line.above(parts).above(tenant),
