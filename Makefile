@@ -14,7 +14,7 @@ test: light-lab ## Run the unit tests, then the real binaries against real API s
 	cargo test --locked --workspace
 
 e2e: $(if $(filter kubevirt,$(LAB)),kubevirt,full)-lab ## Test with real Cluster API and real nodes, as root [LAB=kubevirt] [ONLY=part of a test's name]
-	@$(if $(filter kubevirt basics,$(LAB) $(ONLY)),,hack/enforcer.sh)
+	@$(if $(filter kubevirt basics storage,$(LAB) $(ONLY)),,hack/enforcer.sh)
 	cargo test --locked --workspace --test $(if $(filter kubevirt,$(LAB)),kubevirt,e2e) -- $(ONLY)
 
 bench: ## Measure release builds [ONLY=parts, as docs/performance.md names them] [GO_PROVIDER=file] [GO_CCM=file]
@@ -48,10 +48,10 @@ generate: ## Write the CRDs, the references and the flavors
 	@hack/tools.sh kustomize
 	hack/generate.sh
 
-image: ## Build the container image [IMAGE=name] [ENGINE=docker|podman|buildah]
+image: ## Build the container images [IMAGE=name] [CSI_IMAGE=name] [ENGINE=docker|podman|buildah]
 	@hack/image.sh
 
-release: ## Write a clusterctl repository under dist/ [IMAGE=name]
+release: ## Write a clusterctl repository under dist/ [IMAGE=name] [CSI_IMAGE=name]
 	@hack/tools.sh kubectl
 	@hack/release.sh
 
@@ -61,7 +61,7 @@ kubevirt-lab:
 	@hack/kubevirt-lab.sh
 
 full-lab: light-lab
-	@hack/tools.sh kube-scheduler kubeadm kubelet kustomize
+	@hack/tools.sh kube-scheduler kubeadm kubelet kustomize blkid losetup mkfs.ext4 mkfs.xfs resize2fs xfs_growfs
 	@hack/full-lab.sh
 
 # The tests turn this feature on. With it here too, they need no second build of everything that uses tokio.

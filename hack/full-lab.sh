@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Gets what the full lab needs beyond the light one, into .tools: Cluster API, etcd and MetalLB as the Go
 # module tools that hack/cluster-api and hack/metallb pin (unless CAPI_BIN and METALLB_BIN name ready ones),
-# and the packages of a node.
+# csi-sanity as hack/csi-sanity pins it, and the packages of a node.
 # With --check it only tells whether this machine can run that lab, and can get the Go modules.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -11,7 +11,8 @@ source hack/lib.sh
 source test/node/cgroups.sh
 
 module=sigs.k8s.io/cluster-api
-node_packages=(busybox-static cloud-init containerd containernetworking-plugins iproute2 jq nftables openssh-server runc)
+node_packages=(busybox-static cloud-init containerd containernetworking-plugins e2fsprogs iproute2 jq nftables
+  openssh-server runc xfsprogs)
 
 # Usage: source_of PINS MODULE
 source_of() {
@@ -47,6 +48,11 @@ build_metallb() {
   cat "$(source_of metallb "$metallb")/config/manifests/metallb-native.yaml" >"$folder/metallb-native.yaml"
 }
 
+build_csi_sanity() {
+  echo "Building csi-sanity into .tools" >&2
+  build_tool csi-sanity "$1/csi-sanity" github.com/kubernetes-csi/csi-test/v5/cmd/csi-sanity
+}
+
 unpack_node() {
   local folder=$1 name
   debian_unpack "$folder" "${node_packages[@]}"
@@ -58,12 +64,14 @@ unpack_node() {
 
 ((EUID == 0)) || fail "The full lab needs root."
 parent_cgroups >/dev/null
-if [[ -z ${CAPI_BIN:-} || -z ${METALLB_BIN:-} ]]; then
-  type -P go >/dev/null || fail "Install Go, or set CAPI_BIN and METALLB_BIN as docs/lab.md describes."
+if [[ -z ${CAPI_BIN:-} || -z ${METALLB_BIN:-} || -z ${CSI_SANITY_BIN:-} ]]; then
+  type -P go >/dev/null || fail "Install Go, or set CAPI_BIN, METALLB_BIN and CSI_SANITY_BIN as docs/lab.md describes."
 fi
 [[ -n ${CAPI_BIN:-} ]] || go -C hack/cluster-api mod download
 [[ -n ${METALLB_BIN:-} ]] || go -C hack/metallb mod download
+[[ -n ${CSI_SANITY_BIN:-} ]] || go -C hack/csi-sanity mod download
 [[ ${1:-} != --check ]] || exit 0
 [[ -n ${CAPI_BIN:-} ]] || fill cluster-api "$(cksum <hack/cluster-api/go.mod)" build_cluster_api
 [[ -n ${METALLB_BIN:-} ]] || fill metallb "$(cksum <hack/metallb/go.mod)" build_metallb
+[[ -n ${CSI_SANITY_BIN:-} ]] || fill csi-sanity "$(cksum <hack/csi-sanity/go.mod)" build_csi_sanity
 fill node "${node_packages[*]}" unpack_node

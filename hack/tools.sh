@@ -16,7 +16,8 @@ declare -A from_conda=(
   [ssh-keygen]=openssh=10.5p1 [sshd]=openssh=10.5p1
   [shellcheck]=shellcheck=0.11.0
 )
-declare -A from_debian=([ip]=iproute2 [nft]=nftables [nsenter]=util-linux [prlimit]=util-linux [unshare]=util-linux)
+declare -A from_debian=([ip]=iproute2 [nft]=nftables [nsenter]=util-linux [prlimit]=util-linux [unshare]=util-linux
+  [blkid]=util-linux [losetup]=mount [mkfs.ext4]=e2fsprogs [resize2fs]=e2fsprogs [mkfs.xfs]=xfsprogs [xfs_growfs]=xfsprogs)
 
 # Our own installs come before PATH, so that kubectl matches an API server that we had to install.
 locate() {
@@ -27,7 +28,7 @@ locate() {
 # Unpacked programs need their unpacked libraries.
 wrap() {
   local program libraries
-  program=$(PATH="$TOOLS/debian/usr/sbin:$TOOLS/debian/usr/bin:$TOOLS/debian/bin" type -P "$1")
+  program=$(PATH="$TOOLS/debian/usr/sbin:$TOOLS/debian/usr/bin:$TOOLS/debian/sbin:$TOOLS/debian/bin" type -P "$1")
   libraries=$(find "$TOOLS/debian" -name 'lib*.so.*' -printf '%h\n' | sort -u | paste -sd:)
   mkdir -p "$TOOLS/wrappers"
   printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "$libraries" "$program" >"$TOOLS/wrappers/$1"

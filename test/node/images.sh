@@ -6,6 +6,8 @@ folder=$1
 environment=$(printf '"%s",' PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin "${@:2}")
 packages=$(dirname "$0")/../../.tools/node
 web=localhost/lab/web:1
+csi=localhost/capkv:dev-csi
+registrar=$(grep -o '[^ ]*/csi-node-driver-registrar:.*' "$(dirname "$0")/../../config/csi-node/driver.yaml")
 
 # Containers see the node's /usr, so an image needs only a command. That saves each node half a gigabyte.
 # A sandbox does not see it, and gets a static busybox.
@@ -18,7 +20,7 @@ rm -r "$layer"
 digest=$(sha256sum <"$folder/images/layer.tar")
 
 manifest=()
-for image in $(kubeadm config images list --kubernetes-version "$(kubeadm version -o short)") "$web"; do
+for image in $(kubeadm config images list --kubernetes-version "$(kubeadm version -o short)") "$web" "$csi" "$registrar"; do
   case $image in
   */pause:*)
     command='["/busybox", "sleep", "2147483647"]'
@@ -26,6 +28,8 @@ for image in $(kubeadm config images list --kubernetes-version "$(kubeadm versio
     ;;
   */coredns:*) command='["/bin/sh", "-c", "exec serve 8080 8181"]' ;;
   "$web") command='["serve", "8080"]' ;;
+  "$csi") command='["capkv-csi"]' ;;
+  "$registrar") command='["csi-node-driver-registrar"]' ;;
   *) command='[]' ;;
   esac
   config=${#manifest[@]}.json

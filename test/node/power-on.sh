@@ -31,12 +31,14 @@ fi
 mount -t overlay usr -o "lowerdir=$image/usr:$here/../../.tools/node/usr:/usr,upperdir=.usr/changes,workdir=.usr/work" usr
 mount -t tmpfs run run
 
-# No disks, and no kernel log.
-mount -t tmpfs -o mode=755 dev dev
-mkdir dev/{pts,shm}
-cp -a /dev/{null,zero,full,random,urandom,tty} dev
-ln -s null dev/kmsg
-ln -s pts/ptmx /proc/self/fd dev
+# No kernel log, and no disks but those that are plugged into the folder that the file SEED.devices names.
+devices=
+[[ ! -f $seed.devices ]] || devices=$(<"$seed.devices")
+if [[ $devices ]]; then mount --bind "$devices/dev" dev; else mount -t tmpfs -o mode=755 dev dev; fi
+mkdir -p dev/{pts,shm}
+cp -a --remove-destination /dev/{null,zero,full,random,urandom,tty} dev
+ln -sf null dev/kmsg
+ln -sf pts/ptmx /proc/self/fd dev
 mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts
 
 # The kubelet sets these for the whole machine unless it finds them already so.
@@ -52,6 +54,7 @@ for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/p
 done
 
 mount -t sysfs -o ro sysfs sys
+[[ ! $devices ]] || mount --bind "$devices/block" sys/block
 mount_cgroups sys/fs/cgroup
 
 pivot_root . .host

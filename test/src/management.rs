@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::kinds::{CERT_MANAGER, CLUSTER_API, DEPLOYMENT, KUBEVIRT, Kind, NODE, PROMETHEUS};
+use crate::kinds::{CERT_MANAGER, CLUSTER_API, DEPLOYMENT, KUBEVIRT, Kind, NODE, PROMETHEUS, SNAPSHOT};
 use crate::network::{self, GATEWAY};
 use crate::plane::Plane;
 use crate::process::Daemon;
@@ -28,7 +28,7 @@ impl Management {
     pub async fn start(hypervisor: Option<Arc<dyn Hypervisor>>) -> Result<Self> {
         let plane = Self::plane(
             "management",
-            &[&CLUSTER_API, &KUBEVIRT, &CERT_MANAGER, &PROMETHEUS],
+            &[&CLUSTER_API, &KUBEVIRT, &CERT_MANAGER, &PROMETHEUS, &[SNAPSHOT]],
         )
         .await?;
         plane

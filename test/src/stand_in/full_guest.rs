@@ -11,7 +11,9 @@ use futures::future::BoxFuture;
 use serde_json::json;
 
 use super::kubevirt::{Guest, Hypervisor};
+use super::storage;
 use crate::clusterctl;
+use crate::csi;
 use crate::node::{Image, Machine};
 use crate::process::{command, run};
 use crate::sandbox::{self, STATE};
@@ -41,7 +43,12 @@ pub async fn kubernetes_version() -> Result<String> {
 impl FullGuests {
     /// Makes the machine image that every node boots from.
     pub async fn prepare() -> Result<Self> {
-        let mut programs = vec![clusterctl::program("etcd"), sandbox::built("capkv-lab")];
+        let mut programs = vec![
+            clusterctl::program("etcd"),
+            sandbox::built("capkv-lab"),
+            sandbox::built("capkv-csi"),
+        ];
+        programs.extend(csi::sidecar("csi-node-driver-registrar"));
         programs.extend(KUBERNETES_PROGRAMS.map(PathBuf::from));
         Ok(Self {
             image: Image::prepare("node", &programs).await?,
@@ -62,8 +69,14 @@ impl FullGuests {
         let drive = "var/lib/cloud/seed/config_drive/openstack/latest";
         let metadata = json!({ "uuid": hostname, "hostname": hostname }).to_string();
         let disk = persistent_disk.map(|disk| PathBuf::from(format!("{STATE}/disks/{disk}")));
+        let name = format!("node-{hostname}-{boot}");
+        let devices = storage::make_devices_of(&hostname)?;
+        sandbox::write(
+            &format!("seeds/{name}.devices"),
+            devices.as_os_str().as_encoded_bytes(),
+        )?;
         let machine = Machine {
-            name: &format!("node-{hostname}-{boot}"),
+            name: &name,
             files: &[
                 (&format!("{drive}/meta_data.json"), metadata.as_bytes()),
                 (&format!("{drive}/user_data"), &user_data),

@@ -9,6 +9,7 @@ pub mod kubevirt;
 pub mod light_guest;
 pub mod pods;
 pub mod ssh_guest;
+pub mod storage;
 pub mod tenants;
 pub mod volumes;
 

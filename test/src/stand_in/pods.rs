@@ -1,4 +1,4 @@
-//! In place of a scheduler and kubelet: runs each Pod's first container as a local process, with the
+//! In place of a scheduler and kubelet: runs each of a Pod's containers as a local process, with the
 //! Pod's own arguments, volumes, ServiceAccount and readiness probe, in a network namespace of its own.
 
 use std::collections::HashMap;
@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use futures::future::join_all;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -20,7 +21,7 @@ use crate::plane::Plane;
 use crate::process::Daemon;
 use crate::sandbox::{self, STATE};
 use crate::wait::eventually;
-use crate::{clusterctl, metallb};
+use crate::{clusterctl, csi, metallb};
 
 pub const WEB_IMAGE: &str = "localhost/lab/web:1";
 const VOLUME_PERIOD: Duration = Duration::from_secs(1);
@@ -80,6 +81,7 @@ fn program(container: &Value) -> Result<(PathBuf, &'static [&'static str])> {
     let image = text(&container["image"]);
     Ok(match text(&container["command"][0]) {
         "/bin/capkv-provider" => (sandbox::built("capkv-provider"), &[]),
+        "/bin/capkv-csi" => (sandbox::built("capkv-csi"), &[]),
         "/bin/capkv-ccm" | "/bin/kubevirt-cloud-controller-manager" => (sandbox::built("capkv-ccm"), &[]),
         "/manager" => (
             clusterctl::program(
@@ -93,6 +95,10 @@ fn program(container: &Value) -> Result<(PathBuf, &'static [&'static str])> {
         ),
         "" if image == WEB_IMAGE => (sandbox::built("capkv-lab"), &["/web", "serve", "8080"]),
         "" if image.contains("metallb/controller") => (metallb::file("controller"), &["/controller"]),
+        "" if let Some((_, rest)) = image.split_once("/sig-storage/") => {
+            let file = csi::sidecar(rest.split(':').next().unwrap_or(rest));
+            (file.context("a sidecar needs CSI_SIDECAR_BIN")?, &["/sidecar"])
+        }
         _ => bail!("the lab has no program for the image {image}"),
     })
 }
@@ -120,7 +126,7 @@ impl Runner {
 
     async fn run_once(&self, stop: &CancellationToken) -> Result<()> {
         let container = &self.pod["spec"]["containers"][0];
-        let (program, default_command) = program(container)?;
+        program(container)?;
         let root = format!("pods/{}", text(&self.pod["metadata"]["uid"]));
         let mut empty_mounts = Vec::new();
         for mount in items(&container["volumeMounts"]) {
@@ -129,6 +135,50 @@ impl Runner {
             }
         }
         let host = Host::attach(network::next_address()).await?;
+        let mut process = self.start(&host, &root, container)?;
+
+        let report_readiness = async {
+            while let Some(url) = probe_url(container, &host)
+                && eventually(|| network::get(&url)).await.is_err()
+            {}
+            self.report(&host, "True").await?;
+            std::future::pending().await
+        };
+        // MetalLB stores its certificate in a Secret, and waits for that to show in its own volume.
+        let fill_empty_mounts = async {
+            for mount in empty_mounts {
+                while !self.fill(&root, mount).await.unwrap_or_default() {
+                    tokio::time::sleep(VOLUME_PERIOD).await;
+                }
+            }
+            std::future::pending().await
+        };
+        let run_others = async {
+            let others = items(&self.pod["spec"]["containers"]).iter().skip(1);
+            join_all(others.map(|other| self.keep_running(&host, &root, other))).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            failure = run_others => failure,
+            failure = report_readiness => failure,
+            failure = fill_empty_mounts => failure,
+            status = process.ended() => {
+                self.report(&host, "False").await?;
+                bail!("the container ended: {}", status?)
+            }
+            () = stop.cancelled() => process.terminate().await.map(drop),
+        }
+    }
+
+    /// The containers share one root, and so all of their volumes.
+    fn start(&self, host: &Host, root: &str, container: &Value) -> Result<Daemon> {
+        let (program, default_command) = program(container)?;
+        let is_first = *container == self.pod["spec"]["containers"][0];
+        let suffix = if is_first {
+            String::new()
+        } else {
+            format!("-{}", text(&container["name"]))
+        };
         let mut command = host.command("unshare", "--mount");
         command
             .arg(sandbox::repository().join("test/scripts/pod.sh"))
@@ -161,35 +211,25 @@ impl Runner {
                 text(self.pod.pointer(&field).unwrap_or(&variable["value"])),
             );
         }
-        let mut process = Daemon::start(
-            &format!("{}-{}-{}", self.cluster, self.api.namespace, name(&self.pod)),
+        Daemon::start(
+            &format!(
+                "{}-{}-{}{suffix}",
+                self.cluster,
+                self.api.namespace,
+                name(&self.pod)
+            ),
             &mut command,
-        )?;
+        )
+    }
 
-        let report_readiness = async {
-            while let Some(url) = probe_url(container, &host)
-                && eventually(|| network::get(&url)).await.is_err()
-            {}
-            self.report(&host, "True").await?;
-            std::future::pending().await
-        };
-        // MetalLB stores its certificate in a Secret, and waits for that to show in its own volume.
-        let fill_empty_mounts = async {
-            for mount in empty_mounts {
-                while !self.fill(&root, mount).await.unwrap_or_default() {
-                    tokio::time::sleep(VOLUME_PERIOD).await;
-                }
+    /// Keeps a further container running. One that the lab has no program for is left out, with a line in its log.
+    async fn keep_running(&self, host: &Host, root: &str, container: &Value) {
+        loop {
+            match self.start(host, root, container) {
+                Ok(mut process) => drop(process.ended().await),
+                Err(error) => return sandbox::log(format!("Pod {}: {error:#}", name(&self.pod))),
             }
-            std::future::pending().await
-        };
-        tokio::select! {
-            failure = report_readiness => failure,
-            failure = fill_empty_mounts => failure,
-            status = process.ended() => {
-                self.report(&host, "False").await?;
-                bail!("the container ended: {}", status?)
-            }
-            () = stop.cancelled() => process.terminate().await.map(drop),
+            tokio::time::sleep(RESTART_DELAY).await;
         }
     }
 
@@ -221,6 +261,9 @@ impl Runner {
             return entries(self.api.get(SECRET, secret).await?)
                 .map(|(key, value)| Ok((key, decode(&value)?)))
                 .collect();
+        }
+        if volume["emptyDir"].is_object() {
+            return Ok(vec![(".empty".into(), Vec::new())]);
         }
         // The only projected volume is the ServiceAccount's.
         let config_map = volume["configMap"]["name"].as_str().unwrap_or("kube-root-ca.crt");

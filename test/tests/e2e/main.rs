@@ -7,6 +7,8 @@ mod lifecycle;
 mod moving;
 mod neighbours;
 mod safety;
+mod storage;
+mod storage_basics;
 mod upgrade;
 
 use anyhow::Result;
@@ -27,6 +29,8 @@ fn main() {
             moving::tests(),
             neighbours::tests(),
             safety::tests(),
+            storage::tests(),
+            storage_basics::tests(),
             upgrade::tests(),
         ],
     )

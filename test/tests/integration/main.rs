@@ -5,6 +5,7 @@ mod support;
 
 mod ccm;
 mod cli;
+mod csi;
 mod lab;
 mod manual;
 mod provider;
@@ -14,6 +15,7 @@ fn main() {
     let groups = [
         provider::tests(),
         ccm::tests(),
+        csi::tests(),
         runtime::tests(),
         cli::tests(),
         manual::tests(),

@@ -34,6 +34,7 @@ use crate::sandbox;
 pub use admission::until_serving;
 use guests::Guests;
 pub use guests::{Guest, Hypervisor};
+pub(super) use objects::MANAGER;
 use objects::Objects;
 
 pub const LAUNCHER_LABEL: (&str, &str) = ("kubevirt.io", "virt-launcher");

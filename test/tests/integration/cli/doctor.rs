@@ -284,17 +284,9 @@ async fn it_fails_where_cluster_api_or_kubevirt_is_missing() -> Result<()> {
 }
 
 async fn it_fails_where_kubevirt_does_not_run() -> Result<()> {
-    const INSTALLATION: Kind = Kind {
-        api_version: "kubevirt.io/v1",
-        name: "KubeVirt",
-    };
     const DAEMON_SET: Kind = Kind {
         api_version: "apps/v1",
         name: "DaemonSet",
-    };
-    const API_SERVICE: Kind = Kind {
-        api_version: "apiregistration.k8s.io/v1",
-        name: "APIService",
     };
     // It has no controllers, so each status stays as it is written.
     let plane = Plane::start(&unique("infra")).await?;

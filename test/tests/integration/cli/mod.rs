@@ -4,6 +4,7 @@ mod arguments;
 mod credentials;
 mod doctor;
 mod status;
+mod storage;
 
 use capkv_lab::suite::Test;
 
@@ -13,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         credentials::tests(),
         doctor::tests(),
         status::tests(),
+        storage::tests(),
         status::in_both_layouts(),
     ]
     .into_iter()

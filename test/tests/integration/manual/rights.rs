@@ -113,7 +113,7 @@ fn shipped(folder: &str) -> Result<Rights> {
 }
 
 async fn the_tables_are_the_shipped_roles_and_need_no_more_than_go() -> Result<()> {
-    for folder in ["provider", "infra", "ccm", "tenant"] {
+    for folder in ["provider", "infra", "ccm", "tenant", "csi"] {
         let Table {
             needed,
             optional,
