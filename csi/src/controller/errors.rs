@@ -9,7 +9,9 @@ pub fn failed(error: Error) -> Status {
     if error.is_forbidden() && message.contains("exceeded quota") {
         Status::resource_exhausted(message)
     } else if error.is_forbidden() {
-        Status::permission_denied(message)
+        // An API server that has just started forbids everything. After a final code, a sidecar would forget what an
+        // earlier call has made.
+        Status::aborted(message)
     } else {
         Status::unavailable(message)
     }

@@ -158,10 +158,8 @@ async fn make<'a>(
         // A full quota refuses even a name that exists.
         Err(error) => match infra.find_volume(&name).await? {
             Some(earlier) => earlier,
-            None if error.is_forbidden() || error.is_conflict() || error.is_not_found() => {
-                return Err(failed(error));
-            }
-            None => return Err(Status::invalid_argument(failed(error).message())),
+            None if error.is_invalid() => return Err(Status::invalid_argument(failed(error).message())),
+            None => return Err(failed(error)),
         },
     };
     Ok((infra, made))

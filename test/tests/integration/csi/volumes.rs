@@ -1,6 +1,6 @@
 //! Making, copying, growing and deleting volumes.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::csi::*;
 use capkv_lab::kinds::*;
@@ -241,6 +241,23 @@ async fn the_infra_clusters_refusal_is_told_and_leaves_nothing() -> Result<()> {
     })
     .await?;
     api.get(SNAPSHOT, "s").await?;
+
+    // With a final code, what an earlier call has made would be forgotten.
+    api.patch(ROLE, "csi", json!({ "rules": [] })).await?;
+    eventually(|| async {
+        let status = csi.create("pvc-1", SMALL).await.err().context("still allowed")?;
+        ensure!(
+            status.code() == Code::Aborted && status.message().contains("forbidden"),
+            status
+        );
+        Ok(())
+    })
+    .await?;
+    assert_refused(
+        csi.snapshot("s", &volume, BROKEN_CLASS).await,
+        Code::Aborted,
+        "forbidden",
+    );
     Ok(())
 }
 
