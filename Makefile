@@ -26,8 +26,9 @@ bench: ## Measure release builds [ONLY=parts, as docs/performance.md names them]
 demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full|kubevirt] [MANIFEST=file] [KEEP=1]
 	@$(CAPKV_LAB) demo --lab $(LAB) $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)
 
-faults: light-lab ## Inject faults and check the invariants [SEED=number] [COUNT=faults] [FLEET=1]
-	@$(CAPKV_LAB) faults $(if $(SEED),--seed $(SEED)) $(if $(COUNT),--count $(COUNT)) $(if $(filter-out 0,$(FLEET)),--fleet)
+faults: light-lab ## Inject faults and check the invariants [SEED=number] [COUNT=faults] [FLEET=1 or VOLUMES=1]
+	@$(CAPKV_LAB) faults $(if $(SEED),--seed $(SEED)) $(if $(COUNT),--count $(COUNT)) $(if $(filter-out 0,$(FLEET)),--fleet) \
+		$(if $(filter-out 0,$(VOLUMES)),--volumes)
 
 fuzz: ## Fuzz the parsers, guided by coverage [TIME=seconds for each] [ONLY=name], or at random [CASES=n] [SEED=n]
 ifeq ($(CASES)$(SEED),)

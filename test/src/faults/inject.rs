@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::credentials::Credential;
 use super::guarded::Incident;
-use super::proxy::Effect;
+use super::proxy::{Effect, Proxy};
 use super::replicas::Program;
 use super::request_checks::{Call, Purpose, WRITES};
 use super::stage::{Side, Stage};
@@ -91,36 +91,41 @@ impl Fault {
         } else {
             Program::Ccm
         };
-        let (writes, anything) = match random.u8(..10) {
-            0 => (&[Purpose::Lease][..], &[Purpose::Lease][..]),
-            1..4 => (WRITES, &[Purpose::Read][..]),
-            _ => (WRITES, WRITES),
-        };
-        let trap = async |purposes, effect, patience| {
-            stage
-                .proxy
-                .trap(program, (purposes, ""), effect, patience)
-                .await
-                .map(|call| call.to_string())
-        };
         let credential = Credential::ALL[random.usize(..Credential::ALL.len())];
         Ok(match self {
-            Self::Incident(_) => None,
             Self::Kill => {
                 let leader = stage.checks.leader(program);
                 leader
                     .filter(|life| stage.replicas.signal(*life, Signal::KILL))
                     .map(|life| life.to_string())
             }
-            Self::KillBetweenWrites => trap(WRITES, Effect::KillAuthor, AMBUSH).await,
             Self::Freeze => freeze(stage, program, (&[Purpose::Change], ""), async |_| Ok(())).await?,
             Self::FreezeCreating(resource) => freeze_creating(stage, workload, resource).await?,
             Self::Restart => Some(restart(stage, &mut random).await?),
             Self::Rotate => rotate(stage, credential).await?,
             Self::Revoke => revoke(stage, credential).await?,
-            Self::BlackHole | Self::Cut | Self::Stall => self.disturb_wire(stage, &mut random).await,
+            _ => self.inject_at(&stage.proxy, program, &mut random).await,
+        })
+    }
+
+    /// The same for the faults that need only the proxy. Any other hits nothing.
+    pub async fn inject_at(self, proxy: &Proxy, program: Program, random: &mut Rng) -> Option<String> {
+        let (writes, anything) = match random.u8(..10) {
+            0 => (&[Purpose::Lease][..], &[Purpose::Lease][..]),
+            1..4 => (WRITES, &[Purpose::Read][..]),
+            _ => (WRITES, WRITES),
+        };
+        let trap = async |purposes, effect, patience| {
+            proxy
+                .trap(program, (purposes, ""), effect, patience)
+                .await
+                .map(|call| call.to_string())
+        };
+        match self {
+            Self::KillBetweenWrites => trap(WRITES, Effect::KillAuthor, AMBUSH).await,
+            Self::BlackHole | Self::Cut | Self::Stall => self.disturb_wire(proxy, random).await,
             Self::LostReply => trap(WRITES, Effect::LoseReply, GLANCE).await,
-            Self::ExpiredWatch => stage.proxy.expire_watch(&mut random),
+            Self::ExpiredWatch => proxy.expire_watch(random),
             Self::Conflict => trap(writes, Effect::Refuse(409), GLANCE).await,
             Self::TooManyRequests => trap(anything, Effect::Refuse(429), GLANCE).await,
             Self::ServerError => trap(anything, Effect::Refuse(500), GLANCE).await,
@@ -133,11 +138,12 @@ impl Fault {
                 )
                 .await
             }
-        })
+            _ => None,
+        }
     }
 
-    async fn disturb_wire(self, stage: &Stage, random: &mut Rng) -> Option<String> {
-        let wire = random.choice(stage.proxy.open_wires())?;
+    async fn disturb_wire(self, proxy: &Proxy, random: &mut Rng) -> Option<String> {
+        let wire = random.choice(proxy.open_wires())?;
         match self {
             Self::Cut => wire.closed.cancel(),
             Self::Stall => wire.stall(Duration::from_millis(random.u64(100..1200))).await,
@@ -227,14 +233,7 @@ async fn restart(stage: &Stage, random: &mut Rng) -> Result<String> {
         .map_or(random.usize(..3), |last| (last + 1) % 3);
     stage.restarts.set(Some(turn));
     let (side, plane) = (Side::ALL[turn], &mut stage.planes.lock().await[turn]);
-    plane.api_server.signal(Signal::KILL)?;
-    stage
-        .proxy
-        .wires()
-        .iter()
-        .filter(|wire| wire.side == side)
-        .for_each(|wire| wire.closed.cancel());
-    plane.restart().await?;
+    stage.proxy.restart(side, plane).await?;
     Ok(format!("{side:?}"))
 }
 

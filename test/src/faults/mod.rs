@@ -11,6 +11,7 @@ mod proxy;
 mod replicas;
 mod request_checks;
 mod stage;
+pub mod volumes;
 mod wire;
 mod workload;
 
@@ -50,9 +51,25 @@ pub struct Options {
     /// Run the fleet's CCM in place of the tenant's own
     #[arg(long)]
     fleet: bool,
+    /// Test the CSI driver instead; with an even seed, under the Go driver's role
+    #[arg(long, conflicts_with = "fleet")]
+    volumes: bool,
 }
 
-pub async fn run(Options { seed, count, fleet }: Options) -> Result<()> {
+pub async fn run(
+    Options {
+        seed,
+        count,
+        fleet,
+        volumes,
+    }: Options,
+) -> Result<()> {
+    if volumes {
+        let runner = volumes::Runner::start(seed.is_multiple_of(2)).await?;
+        let outcome = runner.run(seed, count).await;
+        println!("Seed {seed}\n{}", runner.summary());
+        return outcome;
+    }
     let stage = Stage::start(fleet).await?;
     let runner = Runner::new(&stage, seed);
     let outcome = runner.run(count, CONVERGENCE).await;

@@ -120,6 +120,15 @@ impl Proxy {
         wires.clone()
     }
 
+    /// Kills this side's API server, with the connections to it, and starts it again.
+    pub async fn restart(&self, side: Side, plane: &mut Plane) -> Result<()> {
+        plane.api_server.signal(Signal::KILL)?;
+        for wire in self.wires().iter().filter(|wire| wire.side == side) {
+            wire.closed.cancel();
+        }
+        plane.restart().await
+    }
+
     /// Ends one watch with 410, and returns its path.
     pub fn expire_watch(&self, random: &mut fastrand::Rng) -> Option<String> {
         let mut watches = self.watches.lock();

@@ -23,6 +23,8 @@ const LEASE_FLAGS: &str = "--leader-elect --leader-elect-lease-duration=3s --lea
 pub enum Program {
     Provider,
     Ccm,
+    /// It has one replica, and no lease.
+    Csi,
 }
 
 /// One process of one replica.
@@ -58,7 +60,10 @@ impl Replicas {
         breaches: Breaches,
     ) -> Result<Task> {
         let host = Host::attach(network::next_address()).await?;
-        let arguments = format!("{arguments} {LEASE_FLAGS}");
+        let arguments = match program {
+            Program::Csi => arguments.into(),
+            _ => format!("{arguments} {LEASE_FLAGS}"),
+        };
         Ok(Task::new(tokio::spawn(async move {
             loop {
                 if let Err(error) = self.live_once(program, &host, &arguments).await {

@@ -141,12 +141,15 @@ impl RequestChecks {
         self.writes.fetch_add(1, Ordering::Relaxed);
         let may_write = |author: Life| {
             let leader = self.leaders.lock().get(&author.program).copied();
-            leader.is_some_and(|(leader, since)| leader == author || call.sent_at < since)
+            author.program == Program::Csi
+                || leader.is_some_and(|(leader, since)| leader == author || call.sent_at < since)
         };
         if !call.wire.author.is_some_and(may_write) && !call.only_follows_vms() {
             self.breaches.report(format!("a write without the lease: {call}"));
         }
-        if purpose == Purpose::Change && !call.has_precondition() {
+        // KubeVirt's subresources take none.
+        let is_hotplug = call.path().ends_with("/addvolume") || call.path().ends_with("/removevolume");
+        if purpose == Purpose::Change && !is_hotplug && !call.has_precondition() {
             self.breaches
                 .report(format!("a write without a precondition: {call}"));
         }

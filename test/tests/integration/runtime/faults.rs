@@ -2,14 +2,42 @@
 
 use anyhow::{Context, Result, ensure};
 use capkv_lab::api::{Api, name};
-use capkv_lab::faults::{Credential, Runner, Side, Stage};
+use capkv_lab::faults::{Credential, Runner, Side, Stage, volumes};
 use capkv_lab::kinds::*;
 use capkv_lab::wait::{PATIENCE, eventually};
 use serde_json::json;
 
 use crate::support::fixtures::is_seen_paused;
 
-capkv_lab::tests![every_fault_is_survived_and_sabotage_is_caught];
+capkv_lab::tests![
+    every_fault_is_survived_and_sabotage_is_caught,
+    volumes_survive_faults_and_sabotage_is_caught
+];
+
+async fn volumes_survive_faults_and_sabotage_is_caught() -> Result<()> {
+    let runner = volumes::Runner::start(false).await?;
+    runner.run(1, 30).await.with_context(|| runner.summary())?;
+
+    let api = &runner.api;
+    let kept = api.list(DATA_VOLUME, "").await?;
+    let storage = json!({ "resources": { "requests": { "storage": "1048576" } } });
+    let spec = json!({ "source": { "blank": {} }, "storage": storage });
+    api.create(DATA_VOLUME, "pvc-leak", json!({ "spec": spec }))
+        .await?;
+    until_named(|| runner.check(), "leaked: [\"pvc-leak").await?;
+    let volume = kept.first().context("no claim has a volume")?;
+    api.delete(DATA_VOLUME, name(volume)).await?;
+    until_named(|| runner.check(), "was lost").await?;
+    for vm in ["m-0", "m-1"] {
+        let volumes =
+            json!([{ "name": "pvc-leak", "dataVolume": { "name": "pvc-leak", "hotpluggable": true } }]);
+        let spec =
+            json!({ "volumes": volumes, "domain": { "devices": { "disks": [{ "name": "pvc-leak" }] } } });
+        api.patch(VM, vm, json!({ "spec": { "template": { "spec": spec } } }))
+            .await?;
+    }
+    until_named(|| runner.check(), "pvc-leak is attached twice").await
+}
 
 /// One test, because the three API servers take long to start.
 async fn every_fault_is_survived_and_sabotage_is_caught() -> Result<()> {
