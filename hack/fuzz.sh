@@ -8,8 +8,6 @@ cd "$(dirname "$0")/.."
 target=${CARGO_TARGET_DIR:-$PWD/target}/fuzz
 coverage=(level=4 inline-8bit-counters pc-table trace-compares)
 export CAPKV_FUZZ_SECONDS=$1 CAPKV_FUZZ_FOLDER=$target/inputs
-# Optimised, since a run finds more the more inputs it tries. Debug assertions and overflow checks stay on.
-export CARGO_PROFILE_DEV_OPT_LEVEL=1
 export RUSTFLAGS="--cfg fuzzing -Cpasses=sancov-module ${coverage[*]/#/-Cllvm-args=-sanitizer-coverage-}"
 # With --target the flags stay away from build scripts and macros. Programs are not built, since they lack libFuzzer.
 tests=(cargo test --locked --target-dir "$target" --target "$(rustc --print host-tuple)"
