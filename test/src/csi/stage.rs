@@ -57,21 +57,21 @@ impl Stage {
 
     pub async fn site(&self) -> Result<Site> {
         let api = self.plane.namespace(&format!("vms-{}", next_number())).await?;
-        let role = sandbox::repository().join("config/csi/rbac.yaml");
-        run(self
-            .plane
-            .kubectl(&format!("apply -n {} -f", api.namespace))
-            .arg(role))
-        .await?;
-        let kubeconfig = self.plane.kubeconfig_of(&api.namespace, "csi").await?;
-        Ok(Site {
-            kubeconfig: sandbox::write(&format!("{}.kubeconfig", api.namespace), kubeconfig)?,
-            api,
-        })
+        Site::new(&self.plane, api).await
     }
 }
 
 impl Site {
+    pub async fn new(plane: &Plane, api: Api) -> Result<Self> {
+        let role = sandbox::repository().join("config/csi/rbac.yaml");
+        run(plane.kubectl(&format!("apply -n {} -f", api.namespace)).arg(role)).await?;
+        let kubeconfig = plane.kubeconfig_of(&api.namespace, "csi").await?;
+        Ok(Self {
+            kubeconfig: sandbox::write(&format!("{}.kubeconfig", api.namespace), kubeconfig)?,
+            api,
+        })
+    }
+
     /// Leaves the role only the rights that the Go driver's samples give in a namespace.
     pub async fn use_go_role(&self) -> Result<()> {
         let rule = |group, resources: &[&str], verbs: &[&str]| json!({ "apiGroups": [group], "resources": resources, "verbs": verbs });

@@ -6,6 +6,7 @@ mod fixtures;
 mod guests;
 mod lifecycle;
 mod members;
+mod storage;
 
 use anyhow::Result;
 use capkv_lab::kubevirt::Lab;
@@ -19,6 +20,7 @@ fn main() {
             contract::tests(),
             lifecycle::tests(),
             members::tests(),
+            storage::tests(),
             guests::tests(),
             causes::tests(),
         ],
