@@ -163,7 +163,8 @@ async fn services_lead_to_their_mirrors_and_backends() -> Result<()> {
     assert_eq!(waiting["name"], format!("{}/{mirror}", api.namespace));
     assert!(text(&waiting["next"]).contains("load-balancer implementation"));
 
-    api.annotate(SERVICE, &mirror, MANUAL, None).await?;
+    let given = json!({ "loadBalancer": { "ingress": [{ "ip": "192.0.2.11" }] } });
+    api.patch_status(SERVICE, &mirror, given).await?;
     let service = until(&["Tenant", "Service"], "state", "Ready").await?;
     assert_eq!(
         service["details"],
