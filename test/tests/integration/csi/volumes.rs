@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::csi::*;
 use capkv_lab::kinds::*;
+use capkv_lab::network;
 use capkv_lab::stand_in::storage::{BROKEN_CLASS, WAITING_CLASS, file_of};
 use capkv_lab::stand_in::volumes::VOLUME_CLAIM;
 use capkv_lab::wait::eventually;
@@ -46,7 +47,9 @@ async fn a_volume_lives_under_the_go_drivers_role() -> Result<()> {
 
 /// Returns the driver's log.
 async fn live(site: &Site) -> Result<String> {
-    let (Driver { csi, process, .. }, api) = (&site.controller("", &[]).await?, &site.api);
+    let address = format!("127.0.0.1:{}", network::next_port());
+    let driver = site.controller(&format!("--health-addr={address}"), &[]).await?;
+    let (Driver { csi, process, .. }, api) = (&driver, &site.api);
     site.vm("m", "c").await?;
     let volume = csi.create("pvc-1", SMALL).await?;
     let made = api.get(DATA_VOLUME, "pvc-1").await?;
@@ -113,6 +116,11 @@ async fn live(site: &Site) -> Result<String> {
         }
     }
     api.until_none(&[DATA_VOLUME, VOLUME_CLAIM, SNAPSHOT], "").await?;
+    let metrics = network::get(&format!("http://{address}/metrics")).await?;
+    assert!(
+        metrics.contains("capkv_csi_call_duration_seconds_count{"),
+        "{metrics}"
+    );
     Ok(process.log())
 }
 
