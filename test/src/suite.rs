@@ -1,8 +1,11 @@
 //! Runs async tests inside the sandbox, with the usual test command line.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Trial};
+use tokio::sync::Semaphore;
 
 use crate::sandbox;
 
@@ -35,15 +38,25 @@ pub fn upstream() -> Option<&'static str> {
         .then_some("needs CAPKV_UPSTREAM")
 }
 
-/// `threads` is how many tests run at once, unless the command line says; by default, one for each core.
+/// Tests whose names begin so keep a core busy. The others mostly wait.
+const BUSY_TESTS: &str = "runtime::";
+
+/// `threads` is how many tests run at once, unless the command line says. By default that is one more than there
+/// are cores, but only one busy test for each core.
 pub fn run(threads: Option<usize>, modules: impl IntoIterator<Item = Vec<Test>>) -> ! {
     let mut arguments = Arguments::from_args();
-    arguments.test_threads = arguments.test_threads.or(threads);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads = arguments.test_threads.or(threads).or(Some(cores + 1));
+    let free_cores = Arc::new(Semaphore::new(cores));
     let runtime = sandbox::enter(false);
     let trials = modules.into_iter().flatten().map(|test| {
         let runtime = runtime.handle().clone();
         let name = test.name.split_once("::").map_or(test.name, |(_, name)| name);
+        let free_cores = free_cores.clone();
         Trial::test(name, move || {
+            let _core = name
+                .starts_with(BUSY_TESTS)
+                .then(|| runtime.block_on(free_cores.acquire()));
             runtime
                 .block_on((test.body)())
                 .map_err(|error| format!("{error:#}").into())
