@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Writes the generated files: the CRDs and their reference from api/, the flags' reference, and the flavors and the ClusterClass from templates/src/.
+# Writes the generated files: the CRDs and their reference from api/, the flags' reference, and the flavors and the ClusterClasses from templates/src/.
 # With --check it writes nothing, and fails if any is stale.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -20,7 +20,7 @@ quote_variables() {
 flavor() {
   local name=$1 source=$work/src/templates/src
   shift
-  (IFS=,; echo "{namespace: '\${NAMESPACE}', resources: [base], components: [$*]}") >"$source/kustomization.yaml"
+  (IFS=,; echo "{namespace: '\${NAMESPACE}', resources: [base], components: [version, $*]}") >"$source/kustomization.yaml"
   local file=cluster-template-$name.yaml
   kustomize build "$source" | quote_variables >"$work/out/templates/${file/-default/}"
 }
@@ -31,6 +31,8 @@ done < <(grep -v '^#' templates/src/flavors)
 kustomize build templates/src/class |
   sed -E 's/\$\{CLUSTER_NAME\}/kubevirt-class/; s/\$\{NODE_VM_IMAGE_TEMPLATE\}/set-by-the-image-variable/; s/\$\{[A-Z_]+:=([^}]*)\}/\1/' \
     >"$work/out/templates/clusterclass-kubevirt.yaml"
+cp templates/src/production/cluster.yaml "$work/out/templates/cluster-template-production.yaml"
+kustomize build templates/src/production >"$work/out/templates/clusterclass-kubevirt-production.yaml"
 cargo build --quiet --locked --workspace --all-targets
 "${CARGO_TARGET_DIR:-target}/debug/examples/crdgen" >"$work/out/config/crd/crds.yaml"
 "${CARGO_TARGET_DIR:-target}/debug/examples/apidoc" >"$work/out/docs/api.md"

@@ -16,8 +16,9 @@ grep -q "major: $major, minor: $minor," metadata.yaml || fail "metadata.yaml lac
 folder=$(realpath --canonicalize-missing "${DIST:-dist}/infrastructure-kubevirt/v$version")
 rm -rf "$folder"
 mkdir -p "$folder"
-# shellcheck disable=SC2016 # a variable of clusterctl's
-kubectl kustomize config/default | sed 's/^  replicas: 0$/  replicas: ${CAPKV_FLEET_REPLICAS:=0}/' \
+# shellcheck disable=SC2016 # variables of clusterctl's
+kubectl kustomize config/default | sed -e 's/^  replicas: 0$/  replicas: ${CAPKV_FLEET_REPLICAS:=0}/' \
+  -e 's/- --image=\(.*\)/- --image=${CAPKV_IMAGE:=\1}/' -e 's/- --csi-image=\(.*\)/- --csi-image=${CAPKV_CSI_IMAGE:=\1}/' \
   >"$folder/infrastructure-components.yaml"
 cp metadata.yaml templates/*.yaml "$folder"
 sed -i -e "s|$DEV_IMAGE-csi|$(csi_image)|;t" -e "s|$DEV_IMAGE|$image|" "$folder"/*.yaml

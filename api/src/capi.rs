@@ -34,6 +34,13 @@ pub struct Reference {
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterNetwork {
     pub api_server_port: Option<i32>,
+    pub pods: NetworkRanges,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NetworkRanges {
+    pub cidr_blocks: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -93,6 +100,7 @@ impl Machine {
 #[serde(default, rename_all = "camelCase")]
 pub struct MachineSpec {
     pub cluster_name: String,
+    pub version: String,
     pub bootstrap: Bootstrap,
     pub infrastructure_ref: Reference,
     pub failure_domain: String,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::addons::Addons;
 use crate::condition::Condition;
 use crate::isolation::Isolation;
 use crate::meta::{InfraMetadata, Initialization, ObjectReference, TemplateMetadata};
@@ -37,12 +38,28 @@ pub struct KubevirtClusterSpec {
     /// Keeps a NetworkPolicy for the VMs, which closes the infra cluster and other tenants in both directions.
     /// An empty object gives the defaults. Without it there is no policy.
     pub isolation: Option<Isolation>,
+    /// What the provider runs for the cluster: a CCM, storage, a network plugin and an autoscaler.
+    pub addons: Option<Addons>,
+    /// Imports a node image once for the infra namespace, and has new VMs clone their disks from that.
+    /// An empty object gives the defaults. Without it each VM imports its own.
+    pub image_cache: Option<ImageCache>,
+    /// Once a Node shows that an image lacks the version of Kubernetes that its Machine asks for, no further
+    /// VM is made from that pair. Otherwise this is only reported.
+    pub stop_on_version_mismatch: Option<bool>,
     /// What becomes of the disks that the tenant's CSI driver made, when the cluster is deleted.
     pub csi_volumes: Option<CsiVolumes>,
     /// Places that Cluster API can spread machines over. An edit affects only VMs that are not made yet.
     #[schemars(length(max = 100))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub failure_domains: Option<Vec<DomainSpec>>,
+}
+
+/// How node images are kept.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ImageCache {
+    /// Room for one image, such as 25Gi. Disks of this size or more then share it. Defaults to each disk's own size.
+    #[schemars(regex(pattern = r"^[0-9]{1,12}[MGT]i?$"))]
+    pub size: Option<String>,
 }
 
 /// A group of hosts, another infra cluster, or both.
@@ -227,8 +244,8 @@ pub struct KubevirtClusterStatus {
     pub ready: bool,
     /// Tells Cluster API that machines can be made.
     pub initialization: Option<Initialization>,
-    /// Ready, LoadBalancerAvailable, Paused, with spec.isolation Isolated and, only while false,
-    /// ServiceUpToDate and DomainsServed.
+    /// Ready, LoadBalancerAvailable, Paused, with spec.isolation Isolated, with spec.addons
+    /// AddonsInstalled and, only while false, ServiceUpToDate and DomainsServed.
     /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]

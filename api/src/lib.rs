@@ -3,6 +3,7 @@
 #[macro_use]
 mod resource;
 
+pub mod addons;
 pub mod addresses;
 pub mod capi;
 pub mod cluster;

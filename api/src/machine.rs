@@ -187,7 +187,7 @@ pub struct KubevirtMachineStatus {
     /// The VM's names and IP addresses. The last known ones stay while the VM reports none.
     pub addresses: Option<Vec<MachineAddress>>,
     /// Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable, NodeProviderIDSet, Paused and,
-    /// only while false, HostEvacuated, MemberSafe and UserDataUpToDate.
+    /// only while false, HostEvacuated, MemberSafe, UserDataUpToDate and VersionMatches.
     /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
@@ -248,7 +248,8 @@ pub struct KubevirtMachineTemplateStatus {
     pub capacity: Option<BTreeMap<String, IntOrString>>,
     /// What its Node would report.
     pub node_info: Option<NodeInfo>,
-    /// CapacityKnown. While that is not true, the last known capacity stays.
+    /// VMAccepted, which tells of a dry run in the infra cluster, and CapacityKnown. While that is not
+    /// true, the last known capacity stays.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

@@ -2,6 +2,8 @@
 
 /// Labels. Those that mark ownership are the ones the Go programs set.
 pub mod label {
+    /// On what the provider has made for a cluster's `spec.addons`.
+    pub const ADDON: &str = "capk.cluster.x-k8s.io/addon";
     /// With the value `fleet`, on a Cluster that the fleet's CCM is to serve.
     pub const CLOUD_CONTROLLER: &str = "capk.cluster.x-k8s.io/cloud-controller";
     pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
@@ -17,6 +19,10 @@ pub mod label {
     pub const EVACUATING: &str = "capk.cluster.x-k8s.io/evacuating";
     /// On a Pod: `skip` or `wait-completed`, for a drain of its Node.
     pub const POD_DRAIN: &str = "cluster.x-k8s.io/drain";
+    /// On a DataVolume that holds a node image for VMs to clone.
+    pub const IMAGE_CACHE: &str = "capk.cluster.x-k8s.io/image-cache";
+    /// Such a DataVolume has one label that begins so for each cluster that uses it.
+    pub const IMAGE_USER_PREFIX: &str = "image-user.capk.cluster.x-k8s.io/";
     /// Marks the infra Secrets that carry our finalizer.
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";
     pub const MACHINE_NAME: &str = "capk.cluster.x-k8s.io/kubevirt-machine-name";

@@ -50,6 +50,8 @@ pub struct NodeCondition {
 pub struct SystemInfo {
     #[serde(rename = "systemUUID")]
     pub system_uuid: String,
+    #[serde(rename = "kubeletVersion")]
+    pub kubelet_version: String,
 }
 
 impl NodeCondition {

@@ -55,6 +55,53 @@ spec:
           spec:
             description: Where the cluster's VMs run, and how its API server is reached.
             properties:
+              addons:
+                description: "What the provider runs for the cluster: a CCM, storage, a network plugin and an autoscaler."
+                properties:
+                  autoscaler:
+                    description: Runs Cluster Autoscaler.
+                    properties:
+                      version:
+                        description: A release of the tenant's minor version, such as v1.34.3.
+                        pattern: ^v[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}$
+                        type: string
+                    required:
+                    - version
+                    type: object
+                  cloudController:
+                    description: >-
+                      Runs a CCM with this cloud-config, which may be empty. The provider says where
+                      the infra cluster is.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  network:
+                    description: Installs Flannel in the tenant. An empty object gives the defaults.
+                    properties:
+                      image:
+                        description: Defaults to Flannel's own image.
+                        type: string
+                      mtu:
+                        description: >-
+                          The largest packet that the network between the VMs carries; Pods get 50 bytes
+                          less. Defaults to the MTU of each guest's interface.
+                        format: int32
+                        maximum: 65535
+                        minimum: 576
+                        type: integer
+                      port:
+                        description: >-
+                          The UDP port of the tunnel. Defaults to 9879, since the infra cluster's own
+                          tunnel may use a usual one.
+                        format: int32
+                        maximum: 65535
+                        minimum: 1
+                        type: integer
+                    type: object
+                  storage:
+                    description: Runs the CSI driver with this configuration, which holds its storageClasses.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
               controlPlaneEndpoint:
                 description: >-
                   Address of the tenant's API server. What is left out is filled in from the
@@ -279,6 +326,19 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              imageCache:
+                description: >-
+                  Imports a node image once for the infra namespace, and has new VMs clone their
+                  disks from that. An empty object gives the defaults. Without it each VM imports
+                  its own.
+                properties:
+                  size:
+                    description: >-
+                      Room for one image, such as 25Gi. Disks of this size or more then share it.
+                      Defaults to each disk's own size.
+                    pattern: ^[0-9]{1,12}[MGT]i?$
+                    type: string
+                type: object
               infraClusterSecretRef:
                 description: "A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally, key namespace. Without it, VMs run in the management cluster."
                 properties:
@@ -472,15 +532,20 @@ spec:
                     description: Name of a Secret whose key `key` is an unencrypted ECDSA or Ed25519 private key.
                     type: string
                 type: object
+              stopOnVersionMismatch:
+                description: >-
+                  Once a Node shows that an image lacks the version of Kubernetes that its
+                  Machine asks for, no further VM is made from that pair. Otherwise this is only reported.
+                type: boolean
             type: object
           status:
             description: What the provider last saw.
             properties:
               conditions:
                 description: >-
-                  Ready, LoadBalancerAvailable, Paused, with spec.isolation Isolated and, only
-                  while false, ServiceUpToDate and DomainsServed. The message of Ready says what is
-                  being waited for.
+                  Ready, LoadBalancerAvailable, Paused, with spec.isolation Isolated, with
+                  spec.addons AddonsInstalled and, only while false, ServiceUpToDate and DomainsServed.
+                  The message of Ready says what is being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -620,6 +685,53 @@ spec:
                   spec:
                     description: Spec of the KubevirtCluster.
                     properties:
+                      addons:
+                        description: "What the provider runs for the cluster: a CCM, storage, a network plugin and an autoscaler."
+                        properties:
+                          autoscaler:
+                            description: Runs Cluster Autoscaler.
+                            properties:
+                              version:
+                                description: A release of the tenant's minor version, such as v1.34.3.
+                                pattern: ^v[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}$
+                                type: string
+                            required:
+                            - version
+                            type: object
+                          cloudController:
+                            description: >-
+                              Runs a CCM with this cloud-config, which may be empty. The provider says where
+                              the infra cluster is.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          network:
+                            description: Installs Flannel in the tenant. An empty object gives the defaults.
+                            properties:
+                              image:
+                                description: Defaults to Flannel's own image.
+                                type: string
+                              mtu:
+                                description: >-
+                                  The largest packet that the network between the VMs carries; Pods get 50 bytes
+                                  less. Defaults to the MTU of each guest's interface.
+                                format: int32
+                                maximum: 65535
+                                minimum: 576
+                                type: integer
+                              port:
+                                description: >-
+                                  The UDP port of the tunnel. Defaults to 9879, since the infra cluster's own
+                                  tunnel may use a usual one.
+                                format: int32
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                            type: object
+                          storage:
+                            description: Runs the CSI driver with this configuration, which holds its storageClasses.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
                       controlPlaneEndpoint:
                         description: >-
                           Address of the tenant's API server. What is left out is filled in from the
@@ -844,6 +956,19 @@ spec:
                         x-kubernetes-list-map-keys:
                         - name
                         x-kubernetes-list-type: map
+                      imageCache:
+                        description: >-
+                          Imports a node image once for the infra namespace, and has new VMs clone their
+                          disks from that. An empty object gives the defaults. Without it each VM imports
+                          its own.
+                        properties:
+                          size:
+                            description: >-
+                              Room for one image, such as 25Gi. Disks of this size or more then share it.
+                              Defaults to each disk's own size.
+                            pattern: ^[0-9]{1,12}[MGT]i?$
+                            type: string
+                        type: object
                       infraClusterSecretRef:
                         description: "A Secret with credentials for the cluster that runs KubeVirt: key kubeconfig and, optionally, key namespace. Without it, VMs run in the management cluster."
                         properties:
@@ -1037,6 +1162,11 @@ spec:
                             description: Name of a Secret whose key `key` is an unencrypted ECDSA or Ed25519 private key.
                             type: string
                         type: object
+                      stopOnVersionMismatch:
+                        description: >-
+                          Once a Node shows that an image lacks the version of Kubernetes that its
+                          Machine asks for, no further VM is made from that pair. Otherwise this is only reported.
+                        type: boolean
                     type: object
                 required:
                 - spec
@@ -1310,8 +1440,8 @@ spec:
               conditions:
                 description: >-
                   Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable,
-                  NodeProviderIDSet, Paused and, only while false, HostEvacuated, MemberSafe and UserDataUpToDate.
-                  The message of Ready says what is being waited for.
+                  NodeProviderIDSet, Paused and, only while false, HostEvacuated, MemberSafe, UserDataUpToDate and
+                  VersionMatches. The message of Ready says what is being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -1643,7 +1773,9 @@ spec:
                   zero.
                 type: object
               conditions:
-                description: CapacityKnown. While that is not true, the last known capacity stays.
+                description: >-
+                  VMAccepted, which tells of a dry run in the infra cluster, and CapacityKnown.
+                  While that is not true, the last known capacity stays.
                 items:
                   description: One aspect of an object's state.
                   properties:

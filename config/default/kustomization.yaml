@@ -5,6 +5,7 @@ labels:
     cluster.x-k8s.io/provider: infrastructure-kubevirt
 resources:
 - namespace.yaml
+- ../addons
 - ../crd
 - ../fleet
 - ../provider

@@ -23,7 +23,10 @@ spec:
       - name: manager
         image: localhost/capkv:dev
         command: [/bin/capkv-provider]
-        args: [--leader-elect]
+        args:
+        - --leader-elect
+        - --image=localhost/capkv:dev
+        - --csi-image=localhost/capkv:dev-csi
         env:
         - name: CAPKV_MEMORY_LIMIT
           valueFrom: {resourceFieldRef: {resource: limits.memory}}

@@ -66,7 +66,7 @@ rules:
   verbs: [list, watch]
 - apiGroups: [cdi.kubevirt.io]
   resources: [datavolumes]
-  verbs: [list, watch, delete]
+  verbs: [list, watch, create, patch, delete]
 - apiGroups: [snapshot.storage.k8s.io]
   resources: [volumesnapshots]
   verbs: [list, delete]
@@ -103,7 +103,7 @@ rules:
   resources: [namespaces]
   resourceNames: [kube-system]
   verbs: [get]
-# The rest removes the CCM and the CSI driver of a deleted cluster.
+# These remove the CCM and the CSI driver of a deleted cluster.
 - apiGroups: [apps]
   resources: [deployments]
   verbs: [list, watch, delete]
@@ -116,6 +116,23 @@ rules:
 - apiGroups: [addons.cluster.x-k8s.io]
   resources: [clusterresourcesets]
   verbs: [list, delete]
+# Optional: for spec.addons.
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [create, patch]
+- apiGroups: [""]
+  resources: [configmaps, serviceaccounts]
+  verbs: [watch, create, patch]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [rolebindings]
+  verbs: [watch, create, patch]
+- apiGroups: [addons.cluster.x-k8s.io]
+  resources: [clusterresourcesets]
+  verbs: [watch, create, patch]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [clusterroles]
+  resourceNames: [capk-addon-autoscaler, capk-addon-ccm, capk-addon-csi]
+  verbs: [bind]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use capkv_api::capi::{Cluster, Machine};
+use capkv_api::capi::{self, Cluster, Machine};
 use capkv_api::cluster::KubevirtCluster;
 use capkv_api::machine::{KubevirtMachine, KubevirtMachineTemplate};
 use capkv_api::meta::{Meta, keep_annotations, keep_labels};
@@ -40,6 +40,7 @@ pub struct Context<'a> {
     pub kubevirt_clusters: Cache<KubevirtCluster>,
     pub kubevirt_machines: Cache<KubevirtMachine>,
     pub remediations: Cache<KubevirtRemediation>,
+    /// Grouped by their Cluster.
     pub templates: Cache<KubevirtMachineTemplate>,
     cluster_locks: Shared<Key, Mutex<()>>,
     local: Arc<Connection>,
@@ -103,7 +104,9 @@ impl<'a> Context<'a> {
             templates: Cache::namespaced(
                 client,
                 namespace,
-                Watch::all().trigger(triggers.templates.clone()),
+                Watch::all()
+                    .group_by(cluster_of_template)
+                    .trigger(triggers.templates.clone()),
             ),
             cluster_locks: Shared::default(),
             local: Connection::new(client.clone()),
@@ -240,6 +243,11 @@ impl<'a> Context<'a> {
             )))),
         }
     }
+}
+
+pub fn cluster_of_template(template: &KubevirtMachineTemplate) -> Option<Key> {
+    let name = capi::owner(template, "Cluster").or(template.label(label::CLUSTER_NAME))?;
+    Some(Key::new(template.ns(), name))
 }
 
 /// No Secret has such a name, so it differs from the keys of the machines' other index.

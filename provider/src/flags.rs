@@ -44,6 +44,22 @@ pub struct Flags {
     /// The routed networks in which control-plane VMs of other infra clusters may become backends
     #[arg(long, value_delimiter = ',', value_name = "CIDR")]
     pub backend_cidrs: Vec<IpNet>,
+    /// Run add-ons only for clusters in these namespaces [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = one_namespace, value_name = "NAMESPACE")]
+    pub addon_namespaces: Vec<String>,
+    /// The image of the CCM and of the CSI driver's controller, for clusters that ask for those as add-ons
+    #[arg(long)]
+    pub image: Option<String>,
+    /// The image of the CSI driver's node part, likewise
+    #[arg(long, value_name = "IMAGE")]
+    pub csi_image: Option<String>,
+    /// The image of Cluster Autoscaler, likewise, without a tag
+    #[arg(
+        long,
+        default_value = "registry.k8s.io/autoscaling/cluster-autoscaler",
+        value_name = "IMAGE"
+    )]
+    pub autoscaler_image: String,
     /// How long a host drain leaves a cluster's workers alone after one of its control-plane machines has gone
     #[arg(long, default_value = "1m", value_parser = duration, value_name = "DURATION")]
     pub tenant_reconnect_time: Duration,

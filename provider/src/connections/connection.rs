@@ -55,6 +55,7 @@ struct Watches {
     vmis: Shared<Scope, Cache<VirtualMachineInstance>>,
     migrations: Shared<String, Cache<VirtualMachineInstanceMigration>>,
     data_volumes: Shared<String, Cache<DataVolume>>,
+    cached_images: Shared<String, Cache<DataVolume>>,
     sync_failures: Shared<String, Cache<Event>>,
     services: Shared<Scope, Cache<Service>>,
     network_policies: Shared<Scope, Cache<NetworkPolicy>>,
@@ -148,6 +149,15 @@ impl Connection {
             .data_volumes
             .get_or_start(pass, namespace.into(), || {
                 let watch = Watch::labelled(label::CREATED_BY).trim(|volume| keep_annotations(volume, &[]));
+                Cache::namespaced(&self.client, Some(namespace), watch)
+            })
+    }
+
+    pub fn cached_images(&self, pass: &Pass, namespace: &str) -> Arc<Cache<DataVolume>> {
+        self.watches
+            .cached_images
+            .get_or_start(pass, namespace.into(), || {
+                let watch = Watch::labelled(label::IMAGE_CACHE).trim(|volume| keep_annotations(volume, &[]));
                 Cache::namespaced(&self.client, Some(namespace), watch)
             })
     }
@@ -296,7 +306,7 @@ fn trim_node(node: &mut Node) {
         }
         status.addresses.retain(|address| address.type_ == "InternalIP");
         status.addresses.truncate(2);
-        status.node_info = Default::default();
+        status.node_info.system_uuid = String::new();
     }
     (node.spec.taints, node.metadata.labels) = (None, None);
     keep_annotations(node, &[PROVIDED_NODE_IP]);

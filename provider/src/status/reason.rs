@@ -43,6 +43,13 @@ pub enum Reason {
     NetworkPolicyFailed,
     NetworkPolicyLeft,
 
+    // Of a KubevirtCluster's add-ons and images.
+    AddonsInstalled,
+    InvalidAddons,
+    AddonsFailed,
+    ImageCacheFailed,
+    ImageDeleted,
+
     // Of a machine, until its VM is made.
     WaitingForMachine,
     WaitingForClusterInfrastructure,
@@ -96,6 +103,7 @@ pub enum Reason {
     ProviderIDSet,
     ForeignProviderID,
     NodeUpdated,
+    VersionMismatch,
 
     // Of a member of the control plane.
     DiskLost,
@@ -130,6 +138,8 @@ pub enum Reason {
     CapacityKnown,
     InstancetypeUnknown,
     MemoryNotStated,
+    VMAccepted,
+    VMNotTried,
 }
 
 impl Reason {

@@ -184,7 +184,8 @@ fn advice(vm: &VirtualMachine, vmi: Option<&VirtualMachineInstance>, error: Opti
     Some(format!("It is on host {host}. {}", if_host_is_lost()))
 }
 
-fn unfinished(volume: &DataVolume) -> Option<Verdict> {
+/// `None` once the DataVolume is filled.
+pub fn unfinished(volume: &DataVolume) -> Option<Verdict> {
     let status = volume.status.clone().unwrap_or_default();
     let obstacle = |kind: &str| {
         status

@@ -273,10 +273,19 @@ impl Client {
 
     /// Creates with strict validation, so that a misspelt field is refused rather than dropped.
     pub async fn create<K: Kind>(&self, namespace: &str, object: &impl Serialize) -> Result<K> {
+        self.post(namespace, object, "").await
+    }
+
+    /// Gets the answer that [`Self::create`] would get, and stores nothing.
+    pub async fn dry_run<K: Kind>(&self, namespace: &str, object: &impl Serialize) -> Result<K> {
+        self.post(namespace, object, "&dryRun=All").await
+    }
+
+    async fn post<K: Kind>(&self, namespace: &str, object: &impl Serialize, options: &str) -> Result<K> {
         let path = collection_request::<K>(namespace)?.url_path;
         let body = serde_json::to_vec(object).map_err(|error| Error::other(error.to_string()))?;
         let request = http::Request::post(format!(
-            "{path}?fieldManager={FIELD_MANAGER}&fieldValidation=Strict"
+            "{path}?fieldManager={FIELD_MANAGER}&fieldValidation=Strict{options}"
         ))
         .header(http::header::CONTENT_TYPE, "application/json")
         .body(body);

@@ -75,6 +75,11 @@ impl Error {
         self.kind == ErrorKind::Status && self.code == Some(422)
     }
 
+    /// The object is not valid, has an unknown field, or is refused by a webhook, whose answer may give no reason.
+    pub fn is_about_content(&self) -> bool {
+        matches!(self.code, Some(400 | 422))
+    }
+
     pub(crate) fn is_too_large(&self) -> bool {
         self.kind == ErrorKind::TooLarge
     }

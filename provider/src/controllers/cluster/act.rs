@@ -12,9 +12,9 @@ use serde::Serialize;
 use super::action::{Action, ExtraResource};
 use super::cleanup::decide::failed as cleanup_failed;
 use super::cleanup::volumes;
-use super::isolation;
 use super::scope::Scope;
 use super::service::backends;
+use super::{addons, images, isolation};
 use crate::status::{Failure, Reason, Verdict};
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -100,6 +100,13 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
             .await
             .map_err(backends_failed)?,
         Action::Isolate(action) => return isolation::act::act(scope, action).await,
+        Action::Addon(kind, action) => {
+            let written = addons::observe::watches(scope)
+                .perform(pass, object.ns(), *kind, action)
+                .await;
+            written.map_err(|error| Failure::unless_conflict(error, addons::decide::failed))?;
+        }
+        Action::Image(action) => return images::act(scope, action).await,
         Action::RecordTenantUid(latest, patch) => return patch_cluster(scope, latest, patch).await,
         Action::StampMirror(mirror, uid) => {
             scope

@@ -11,9 +11,9 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::core::PartialObjectMeta;
 
-use super::isolation;
 use super::service::endpoint::Published;
 use super::service::template::SpecChanges;
+use super::{addons, images, isolation};
 
 #[derive(Debug)]
 #[cfg_attr(test, derive(strum::IntoStaticStr, strum::VariantNames))]
@@ -38,6 +38,8 @@ pub enum Action<'a> {
     DeleteSlice(&'a EndpointSlice),
 
     Isolate(isolation::decide::Action<'a>),
+    Addon(addons::kinds::Kind, addons::decide::Action<'a>),
+    Image(images::Action<'a>),
 
     RecordTenantUid(&'a KubevirtCluster, Patch),
     /// Labels a mirror of the Go CCM's with this UID of its tenant.

@@ -10,7 +10,9 @@ use capkv_runtime::controller::actions::{Actions, Outcome};
 use k8s_openapi::api::core::v1::Service;
 
 use super::action::Action;
+use super::addons::decide as addons;
 use super::cleanup::decide::{self as cleanup, Progress};
+use super::images;
 use super::isolation::decide as isolation;
 use super::lifecycle::{self, ClusterFacts, Stage, finalizer_of, is_managed};
 use super::service::endpoint::{self, Endpoint};
@@ -29,6 +31,8 @@ pub struct Facts {
     pub backends: Option<Result<backends::Facts, Error>>,
     pub leftovers: Option<Result<cleanup::Leftovers, Error>>,
     pub isolation: Option<isolation::Facts>,
+    pub addons: Option<addons::Facts>,
+    pub images: Option<Result<images::Facts, Error>>,
 }
 
 #[derive(Debug, Default)]
@@ -67,6 +71,7 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
     };
     let isolate = |facts| isolation::decide(object, seen.cluster.as_deref(), api_service, facts);
     let policies = facts.isolation.as_ref().map(isolate).unwrap_or_default();
+    let images = facts.images.as_ref().map(images::decide).unwrap_or_default();
     match &stage {
         Stage::Ignored => {}
         Stage::Paused => plan.is_paused = true,
@@ -95,6 +100,11 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
             let waiting = || Verdict::waiting(Reason::Deleting, "Waiting for the NetworkPolicies to go");
             plan.findings.service = Some(policies.verdict.clone().unwrap_or_else(waiting));
         }
+        Stage::Releasing(_) if images.delay.is_some() || !images.actions.is_empty() => {
+            let waiting = || Verdict::waiting(Reason::Deleting, "Letting go of the cached images");
+            plan.findings.service = Some(images.delay.clone().unwrap_or_else(waiting));
+            plan.outcome = Outcome::Waiting;
+        }
         Stage::Releasing(_) => clean_up(
             seen,
             &stage,
@@ -115,6 +125,23 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
         plan.notices.extend(policies.still_needed);
     }
     plan.outcome = plan.outcome.max(policies.outcome);
+    if let Some(((cluster, placement), facts)) =
+        lifecycle::living_place(seen, &stage).zip(facts.addons.as_ref())
+    {
+        let addons = addons::decide(object, cluster, placement, facts);
+        plan.actions.add_each(
+            addons
+                .actions
+                .into_iter()
+                .map(|(kind, action)| Action::Addon(kind, action)),
+        );
+        (plan.findings.addons, plan.findings.has_no_addons) = (addons.verdict, addons.is_finished);
+    }
+    plan.actions
+        .add_each(images.actions.into_iter().map(Action::Image));
+    if images.delay.is_some() {
+        plan.outcome = plan.outcome.max(Outcome::Waiting);
+    }
     plan
 }
 

@@ -27,7 +27,7 @@ pub struct Infra {
     pub service: Option<Arc<Service>>,
     /// Whether the VMs that an unstamped Service selects are this cluster's. `None` if there are none.
     pub selects_our_vms: Option<bool>,
-    /// It has mirrors, a CCM, isolation or a policy for volumes. Read only for a managed cluster.
+    /// It has mirrors, a CCM, add-ons, cached images, isolation or a policy for volumes. Read only for a managed cluster.
     pub needs_cleanup: bool,
 }
 
@@ -73,6 +73,16 @@ pub fn cluster_name(object: &KubevirtCluster) -> Option<&str> {
     capi::owner(object, "Cluster")
         .or(from_label)
         .filter(|name| is_object_name(name) && is_label_value(name))
+}
+
+/// The Cluster and its place, if that is recorded, may be used, and is not being given up.
+pub fn living_place<'a>(seen: &'a ClusterFacts, stage: &Stage) -> Option<(&'a Cluster, &'a Placement)> {
+    let (object, placement) = (seen.object.as_ref(), &seen.infra.as_ref().ok()?.placement);
+    let is_living = matches!(stage, Stage::Serving(..) | Stage::Steady(_))
+        && !object.is_deleting()
+        && placement.refusal.is_none()
+        && placement.is_recorded_with_finalizer(object, finalizer_of(object));
+    is_living.then_some((seen.cluster.as_deref()?, placement))
 }
 
 /// Whether what would follow cannot be undone, or rests on an absence, which a cache cannot prove.

@@ -2,8 +2,10 @@
 
 mod act;
 mod action;
+mod addons;
 mod cleanup;
 mod decide;
+mod images;
 mod isolation;
 mod lifecycle;
 mod observe;

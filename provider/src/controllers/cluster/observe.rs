@@ -18,7 +18,7 @@ use super::lifecycle::{self, ClusterFacts, Infra, Stage, is_managed};
 use super::scope::{InfraClients, Scope, State};
 use super::service::template::{self, Ownership};
 use super::service::{backends, ports};
-use super::{cleanup, isolation};
+use super::{addons, cleanup, images, isolation};
 use crate::connections::target::{Source, infra_unreachable, require_synced};
 use crate::context::Context;
 use crate::status::Blocked;
@@ -60,6 +60,8 @@ pub async fn observe<'a>(
     }
     // After the leftovers, so that a machine which they no longer show keeps no policy.
     facts.isolation = isolation::observe::observe(&scope, &stage).await;
+    facts.addons = addons::observe::observe(&scope, &stage);
+    facts.images = images::observe(&scope, &stage).await.transpose();
     Ok((scope, facts))
 }
 
@@ -116,6 +118,8 @@ async fn look_up_infra(
         infra.needs_cleanup = object.has_finalizer(finalizer::MIRRORS)
             || object.spec.csi_volumes.is_some()
             || object.spec.isolation.is_some()
+            || object.spec.addons.is_some()
+            || object.spec.image_cache.is_some()
             || !services.group(pass, &place).is_empty()
             || cleanup::observe::has_extra_deployment(context.client, &Key::new(object.ns(), cluster))
                 .await

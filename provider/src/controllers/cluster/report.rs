@@ -31,12 +31,13 @@ pub async fn report(
         }
     }
     if is_managed(object) {
-        // Its status is not ours, so only an Event can say what holds up its deletion or its isolation.
+        // Its status is not ours, so only an Event can say what holds up its deletion, its isolation or its add-ons.
         let is_trouble =
             |verdict: &&Verdict| matches!(verdict.severity, Severity::Problem | Severity::Unknown);
         findings
             .isolation
             .iter()
+            .chain(&findings.addons)
             .filter(is_trouble)
             .for_each(|trouble| notify(scope, trouble));
         match findings.service.as_ref().filter(is_trouble) {
@@ -63,6 +64,7 @@ fn condition_of<'a>(action: &Action, findings: &'a mut Findings) -> &'a mut Opti
         | Action::UpdateSlice(..)
         | Action::DeleteSlice(_) => &mut findings.backends,
         Action::Isolate(_) => &mut findings.isolation,
+        Action::Addon(..) => &mut findings.addons,
         _ => &mut findings.service,
     }
 }

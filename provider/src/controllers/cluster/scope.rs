@@ -12,6 +12,7 @@ use capkv_runtime::controller::pass::{Pass, Shared};
 use capkv_runtime::controller::pending_creates::PendingCreates;
 use k8s_openapi::api::core::v1::Service;
 
+use super::addons::watches::Watches;
 use super::lifecycle::ClusterFacts;
 use crate::connections::connection::Connection;
 use crate::context::Context;
@@ -21,6 +22,7 @@ pub struct State {
     pub pending_creates: PendingCreates,
     /// Watches on the CCM Deployments of clusters that are being deleted.
     pub extra_deployments: Shared<Key, Cache<Deployment>>,
+    pub addons: Shared<(), Watches>,
 }
 
 impl State {

@@ -11,6 +11,8 @@ use crate::status::{Verdict, pause};
 const UP_TO_DATE: &str = "ServiceUpToDate";
 const DOMAINS_SERVED: &str = "DomainsServed";
 const ISOLATED: &str = "Isolated";
+/// It also notes that the cluster may have add-ons, until the last has gone.
+pub const ADDONS_INSTALLED: &str = "AddonsInstalled";
 
 /// What the conditions of a cluster are to say.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +23,9 @@ pub struct Findings {
     pub backends: Option<Verdict>,
     /// Without it the condition stays as it is, for as long as the cluster wants isolation.
     pub isolation: Option<Verdict>,
+    /// Without it the condition stays as it is, unless the cluster is known to have no add-ons.
+    pub addons: Option<Verdict>,
+    pub has_no_addons: bool,
 }
 
 impl Findings {
@@ -30,6 +35,7 @@ impl Findings {
             (UP_TO_DATE, &self.template),
             (DOMAINS_SERVED, &self.backends),
             (ISOLATED, &self.isolation),
+            (ADDONS_INSTALLED, &self.addons),
         ]
         .into_iter()
         .filter_map(|(kind, verdict)| Some((kind, verdict.as_ref()?)))
@@ -69,6 +75,7 @@ pub fn status(
     fresh.push(pause::condition(false));
     let mut transient = vec![UP_TO_DATE, DOMAINS_SERVED];
     transient.extend(object.spec.isolation.is_none().then_some(ISOLATED));
+    transient.extend(findings.has_no_addons.then_some(ADDONS_INSTALLED));
     status.conditions = condition::merge_transient(
         &status.conditions,
         fresh,

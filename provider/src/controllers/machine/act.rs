@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use super::action::Action;
 use super::member::VmGuard;
 use super::scope::Scope;
-use super::{bootstrap, evacuation, lifecycle, metrics, network, node};
+use super::{bootstrap, creation, evacuation, images, lifecycle, metrics, network, node};
 use crate::connections::target::infra_unreachable;
 use crate::connections::tenant::with_tenant_timeout;
 use crate::status::{Blocked, Failure, Reason, Verdict};
@@ -32,6 +32,7 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
         Action::RecordPlacement(patch) | Action::RecordMember(patch) => {
             return Ok(scope.patch_machine(patch).await?);
         }
+        Action::Image(action) => return use_image(scope, action).await,
         Action::CreateClaim(claim) => network::act::create_claim(scope, claim).await?,
         Action::CreateNetworkData(secret) => network::act::create_secret(scope, secret).await?,
         Action::UpdateNetworkData(old, new) => network::act::update_secret(scope, old, new).await?,
@@ -114,6 +115,24 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
     Ok(Outcome::Settled)
 }
 
+async fn use_image(scope: &Scope<'_>, action: &images::Action<'_>) -> Result<Outcome> {
+    let namespace = scope.namespace()?;
+    let cache = scope.infra()?.connection.cached_images(scope.pass, namespace);
+    let written = match action {
+        images::Action::Import(image) => cache.create(scope.pass, namespace, image).await,
+        images::Action::Use(image, patch) => cache.merge(scope.pass, image, patch).await,
+    };
+    match written {
+        Ok(_) => Ok(Outcome::Settled),
+        // Most often another machine of the same pool was first.
+        Err(error) if error.is_conflict() => Err(Failure::Deferred(Verdict::waiting(
+            Reason::DVPending,
+            "Waiting for the image cache",
+        ))),
+        Err(error) => Err(images::failed(&error).into()),
+    }
+}
+
 async fn create_vm(scope: &Scope<'_>, vm: &NewObject<Map<String, Value>>) -> Result<Outcome> {
     let machine = scope.machine();
     let vms = &scope.infra()?.vms;
@@ -136,7 +155,14 @@ async fn create_vm(scope: &Scope<'_>, vm: &NewObject<Map<String, Value>>) -> Res
         }
         Err(error) => {
             let message = format!("Cannot create VirtualMachine {key}: {error}");
-            Err(Verdict::problem(Reason::VMCreateFailed, message).into())
+            let blocked = Blocked::UntilRetry(Verdict::problem(Reason::VMCreateFailed, message));
+            let is_refused = error.is_about_content();
+            Err(if is_refused {
+                blocked.adding(creation::REMEDY)
+            } else {
+                blocked
+            }
+            .into())
         }
     }
 }

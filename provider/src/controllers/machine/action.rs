@@ -13,6 +13,7 @@ use serde_json::{Map, Value};
 use super::bootstrap::user_data::UserData;
 use super::evacuation::decide::Action as EvacuationAction;
 use super::evacuation::facts::Subjects;
+use super::images;
 use super::member::VmGuard;
 use crate::connections::placement::Placement;
 use crate::status::Verdict;
@@ -24,6 +25,7 @@ pub enum Action<'a> {
     AdoptUserData(&'a Secret),
     /// Adds the finalizer, and notes where the VM and its Secrets are or will be.
     RecordPlacement(Patch),
+    Image(images::Action<'a>),
     CreateClaim(Box<NewObject<ClaimSpec>>),
     CreateNetworkData(Box<Secret>),
     UpdateNetworkData(&'a Secret, Box<Secret>),

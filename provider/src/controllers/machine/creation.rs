@@ -7,11 +7,15 @@ use capkv_runtime::client::Key;
 
 use super::action::Action;
 use super::bootstrap::user_data::UserData;
+use super::images;
 use super::lifecycle::NewMachine;
 use super::network::decide as network;
 use crate::status::{Blocked, Reason, Verdict};
 use crate::vm::facts::MachineFacts;
 use crate::vm::spec;
+
+/// A machine keeps its copy of the template, and a control plane waits for it.
+pub const REMEDY: &str = "If the template is wrong, refer to a corrected one, then delete this Machine";
 
 #[derive(Debug, Default)]
 pub struct Facts {
@@ -23,6 +27,10 @@ pub struct Facts {
     pub network: Option<Result<network::Facts, Blocked>>,
     /// The cluster wants isolation, and this NetworkPolicy is not known to be there.
     pub missing_policy: Option<Key>,
+    /// `None` if the VM is to import its own disks.
+    pub images: Option<Result<images::Facts, Blocked>>,
+    /// Another machine has shown that this one's image lacks its version, and the cluster stops at that.
+    pub version_mismatch: Option<Verdict>,
     /// No VM refers to the user-data Secret.
     pub is_user_data_unused: bool,
 }
@@ -36,7 +44,7 @@ pub fn decide<'a>(
 ) -> Result<(), Blocked> {
     let machine = seen.machine.as_ref();
     let user_data = UserData::new(machine.ns(), new.bootstrap_secret, &new.placement.namespace);
-    let vm = spec::build(
+    let mut vm = spec::build(
         machine,
         new.owner,
         seen.domain(),
@@ -48,6 +56,7 @@ pub fn decide<'a>(
             Reason::InvalidVMTemplate,
             format!("Cannot make a VM: {cause}"),
         ))
+        .adding(REMEDY)
     })?;
     if yields_to_namesake(machine.ns(), &facts.neighbours) {
         let message = format!(
@@ -59,6 +68,9 @@ pub fn decide<'a>(
             message,
         )));
     }
+    if let Some(mismatch) = &facts.version_mismatch {
+        return Err(Blocked::UntilChange(mismatch.clone()));
+    }
     if let Some(policy) = &facts.missing_policy {
         let message =
             format!("Waiting for NetworkPolicy {policy}. The KubevirtCluster says what holds it up");
@@ -66,6 +78,11 @@ pub fn decide<'a>(
             Reason::WaitingForNetworkPolicy,
             message,
         )));
+    }
+    if let Some(cache) = &facts.images {
+        let (steps, delay) = images::decide(&mut vm.object.spec, new, cache.as_ref().map_err(Clone::clone)?);
+        actions.extend(steps.into_iter().map(Action::Image));
+        delay.map_or(Ok(()), Err)?;
     }
     if let Some(network) = &facts.network {
         network::decide(

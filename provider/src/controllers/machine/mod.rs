@@ -7,6 +7,7 @@ mod creation;
 mod decide;
 mod deletion;
 mod evacuation;
+mod images;
 mod last_error;
 mod lifecycle;
 mod member;

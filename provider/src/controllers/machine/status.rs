@@ -13,6 +13,7 @@ use k8s_openapi::api::core::v1::NodeAddress;
 
 use crate::status::{Verdict, pause};
 use crate::vm::facts::MachineFacts;
+use crate::vm::version::VERSION_MATCHES;
 
 const EVACUATED: &str = "HostEvacuated";
 const MEMBER_SAFE: &str = "MemberSafe";
@@ -30,6 +31,8 @@ pub struct Findings<'a> {
     pub evacuation: Option<Verdict>,
     pub member: Option<Verdict>,
     pub user_data: Option<Verdict>,
+    /// While the Node cannot be seen, the stored verdict stays.
+    pub version: Option<Verdict>,
 }
 
 impl Findings<'_> {
@@ -39,6 +42,7 @@ impl Findings<'_> {
             (EVACUATED, &self.evacuation),
             (MEMBER_SAFE, &self.member),
             (USER_DATA, &self.user_data),
+            (VERSION_MATCHES, &self.version),
         ]
         .into_iter()
         .filter_map(|(kind, verdict)| Some((kind, verdict.as_ref()?)))
@@ -73,6 +77,8 @@ pub fn status(
         .our_vmi()
         .or(presumed.as_ref())
         .and_then(|vmi| reported_addresses(machine, vmi, found.node, stored.addresses.as_deref()));
+    let mut passing = vec![EVACUATED, MEMBER_SAFE, USER_DATA];
+    passing.extend(found.node.map(|_| VERSION_MATCHES));
     let generation = machine.metadata.generation;
     let status = KubevirtMachineStatus {
         ready: ready.is_good(),
@@ -80,13 +86,7 @@ pub fn status(
             provisioned: Some(true),
         }),
         addresses: addresses.or(stored.addresses),
-        conditions: condition::merge_transient(
-            &stored.conditions,
-            conditions,
-            &[EVACUATED, MEMBER_SAFE, USER_DATA],
-            generation,
-            now,
-        ),
+        conditions: condition::merge_transient(&stored.conditions, conditions, &passing, generation, now),
         failure_domain: machine
             .annotation(names::annotation::FAILURE_DOMAIN)
             .map(Into::into),

@@ -16,6 +16,7 @@ use super::{member, node};
 use crate::status::{Blocked, Reason, Verdict};
 use crate::vm::control_plane::{ControlPlane, Visibility};
 use crate::vm::facts::MachineFacts;
+use crate::vm::version;
 
 #[derive(Default)]
 pub struct Facts {
@@ -91,6 +92,12 @@ fn identify_node<'a>(seen: &MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
         Some(Ok(node)) => {
             let node = node.as_deref();
             plan.findings.node = node;
+            let own = node.filter(|node| node::is_own(&seen.machine, node));
+            plan.findings.version = seen
+                .owner
+                .as_deref()
+                .zip(own)
+                .and_then(|(owner, node)| version::mismatch(owner, node));
             let unidentified = node.filter(|node| node::needs_provider_id(seen, node));
             plan.findings.node_verdict = Some(match unidentified {
                 // If the write fails, its verdict takes the place of this one.

@@ -225,6 +225,8 @@ impl World {
         };
         Facts {
             isolation: None,
+            addons: None,
+            images: None,
             api_server_port: None,
             is_creation_pending: self.pending,
             backends: Some(Ok(backends)),
@@ -467,7 +469,7 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
             kinds.borrow_mut().insert(action.into());
             prop_assert!(!world.paused);
             let is_right = match action {
-                Action::Isolate(_) => false,
+                Action::Isolate(_) | Action::Addon(..) | Action::Image(_) => false,
                 Action::AddFinalizer(_) => !world.deleting && !world.managed,
                 Action::RecordPlacement(_) => {
                     world.reachable && (world.recorded != Some("https://there") || world.owns_service())
@@ -525,7 +527,10 @@ fn no_state_destroys_or_leaks_a_service_a_mirror_or_a_volume() {
             check,
         )
         .unwrap();
-    // The isolation has tests of its own.
-    let expected = Action::VARIANTS.iter().copied().filter(|kind| *kind != "Isolate");
+    // These have tests of their own.
+    let expected = Action::VARIANTS
+        .iter()
+        .copied()
+        .filter(|kind| !["Addon", "Image", "Isolate"].contains(kind));
     assert_eq!(kinds.take(), expected.collect());
 }

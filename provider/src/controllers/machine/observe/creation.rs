@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use capkv_api::capi;
+use capkv_api::cluster::ImageCache;
 use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, label};
 use capkv_runtime::client::{Key, Result, selector};
-use capkv_runtime::controller::cache::Cache;
+use capkv_runtime::controller::cache::{Cache, Health};
 use capkv_runtime::controller::pass::Pass;
 use tokio::sync::{Mutex, RwLock};
 
@@ -15,9 +17,10 @@ use crate::connections::connection::{vms_of_cluster, vms_of_namesakes};
 use crate::controllers::machine::bootstrap::user_data::UserData;
 use crate::controllers::machine::creation::Facts;
 use crate::controllers::machine::lifecycle::NewMachine;
-use crate::controllers::machine::network;
 use crate::controllers::machine::scope::Scope;
-use crate::vm::{hostname, network_policy};
+use crate::controllers::machine::{images, network};
+use crate::status::{Blocked, Verdict};
+use crate::vm::{hostname, image_cache, network_policy, version};
 
 pub async fn observe(scope: &mut Scope<'_>, new: &NewMachine<'_>) -> Result<Facts> {
     let Scope {
@@ -73,8 +76,66 @@ pub async fn observe(scope: &mut Scope<'_>, new: &NewMachine<'_>) -> Result<Fact
         neighbours,
         network,
         missing_policy: missing_policy(scope, new)?,
+        images: cached_images(scope, new)?,
+        version_mismatch: version_mismatch(scope, new),
         is_user_data_unused,
     })
+}
+
+/// Only a cluster's own place has a cache, since only there does the cluster let go of what it no longer needs.
+fn cached_images(
+    scope: &Scope<'_>,
+    new: &NewMachine,
+) -> Result<Option<std::result::Result<images::Facts, Blocked>>> {
+    let parent = scope
+        .seen
+        .parent
+        .as_deref()
+        .filter(|parent| new.placement.is_recorded_by(*parent));
+    let settings = parent.and_then(|parent| parent.spec.image_cache.as_ref());
+    let imports = |settings: &&ImageCache| {
+        image_cache::images(&scope.machine().spec.vm_spec(), settings)
+            .next()
+            .is_some()
+    };
+    let Some(settings) = settings.filter(imports).cloned() else {
+        return Ok(None);
+    };
+    let cache = scope
+        .infra()?
+        .connection
+        .cached_images(scope.pass, &new.placement.namespace);
+    Ok(Some(match cache.health_as_whole(scope.pass) {
+        Health::Loading => Err(Blocked::Loading),
+        Health::Failing(error) => Err(Blocked::UntilChange(images::failed(&error))),
+        Health::Synced => Ok(images::Facts {
+            settings,
+            cached: cache.all(scope.pass),
+        }),
+    }))
+}
+
+fn version_mismatch(scope: &Scope<'_>, new: &NewMachine) -> Option<Verdict> {
+    let Scope { context, pass, .. } = *scope;
+    scope
+        .seen
+        .parent
+        .as_ref()
+        .filter(|parent| parent.spec.stop_on_version_mismatch == Some(true))?;
+    let cluster = Key::new(new.owner.ns(), &new.owner.spec.cluster_name);
+    // Only one that stands in the way is followed, or each machine would wake all that are being made.
+    let machines = context.machines_of(&Pass::unwatched(), &cluster);
+    machines
+        .iter()
+        .filter(|other| version::is_mismatched(other))
+        .find_map(|other| {
+            let other = context.kubevirt_machines.get(pass, &Key::of(other.as_ref()))?;
+            let owner = context.machines.get(
+                pass,
+                &Key::new(other.ns(), capi::owner(other.as_ref(), "Machine")?),
+            )?;
+            version::repeats((scope.machine(), new.owner), (&other, &owner))
+        })
 }
 
 /// A VM that started before its policy would be open meanwhile.

@@ -1,4 +1,6 @@
-//! KubevirtMachineTemplate: tells autoscalers what a machine would offer, with no VM running.
+//! KubevirtMachineTemplate: tells whether KubeVirt would take its VM, and what a machine would offer to an autoscaler.
+
+mod trial;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,7 +10,7 @@ use capkv_api::condition::{self, Condition};
 use capkv_api::instancetype::InstancetypeSpec;
 use capkv_api::machine::{KubevirtMachineTemplate, KubevirtMachineTemplateStatus, NodeInfo};
 use capkv_api::meta::Meta;
-use capkv_api::names::{is_object_name, label};
+use capkv_api::names::is_object_name;
 use capkv_runtime::client::{self, Key, Kind, Patch};
 use capkv_runtime::controller::actions::{Actions, Outcome};
 use capkv_runtime::controller::cache::{Cache, Health};
@@ -21,8 +23,9 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::context::Context;
-use crate::status::{Blocked, Failure, Reason, Verdict, conclude};
+use crate::connections::target::InfraTarget;
+use crate::context::{Context, cluster_of_template};
+use crate::status::{Blocked, Failure, Reason, Severity, Verdict, conclude};
 use crate::vm::{capacity, movable};
 
 const CAPACITY_KNOWN: &str = "CapacityKnown";
@@ -32,6 +35,8 @@ struct Facts {
     network_data: Option<Secret>,
     /// `None` if the template names none.
     instancetype: Result<Option<InstancetypeSpec>, Blocked>,
+    /// `None` for a ClusterClass's own template, which its patches have yet to complete.
+    trial: Option<Result<Verdict, Blocked>>,
     now: Timestamp,
 }
 
@@ -73,6 +78,21 @@ pub async fn reconcile(context: &Context<'_>, key: Key, pass: Pass) -> client::R
         .await;
     if let Some(status) = &plan.status {
         report(context, &pass, &facts.template, status).await?;
+        if let Some(Ok(verdict)) = &facts.trial
+            && verdict.severity == Severity::Problem
+        {
+            let before = facts
+                .template
+                .status
+                .as_ref()
+                .map_or(&[][..], |status| &status.conditions);
+            verdict.announce(
+                trial::VM_ACCEPTED,
+                &context.events,
+                facts.template.as_ref(),
+                before,
+            );
+        }
     }
     conclude(plan.outcome, &performed)?.next()
 }
@@ -84,8 +104,7 @@ async fn observe(
     template: Arc<KubevirtMachineTemplate>,
 ) -> client::Result<Option<Facts>> {
     let beside = |name: &str| Key::new(template.ns(), name);
-    let cluster_name = capi::owner(template.as_ref(), "Cluster").or(template.label(label::CLUSTER_NAME));
-    let cluster = cluster_name.and_then(|name| context.clusters.get(pass, &beside(name)));
+    let cluster = cluster_of_template(&template).and_then(|key| context.clusters.get(pass, &key));
     if is_paused(template.as_ref(), cluster.as_deref()) {
         return Ok(None);
     }
@@ -93,47 +112,65 @@ async fn observe(
         Some(name) if is_object_name(name) => context.secrets.read(pass, &beside(name)).await?,
         _ => None,
     };
-    let instancetype = instancetype(context, pass, &template, cluster.as_deref()).await;
+    let mut target = None;
+    if capi::owner(template.as_ref(), "ClusterClass").is_none() {
+        target = Some(infra(context, pass, &template, cluster.as_deref()).await);
+    }
+    let instancetype = instancetype(pass, &template, target.as_ref());
+    let trial = match target {
+        Some(Ok(target)) => Some(trial::observe(pass, &template, &target).await),
+        Some(Err(blocked)) => Some(Err(blocked)),
+        None => None,
+    };
     Ok(Some(Facts {
         template,
         network_data,
         instancetype,
+        trial,
         now: Timestamp::now(),
     }))
 }
 
-/// Looks in the infra cluster of the template's own Secret, else in its cluster's.
-async fn instancetype(
+/// That of the template's own Secret, else its cluster's.
+async fn infra(
     context: &Context<'_>,
     pass: &Pass,
     template: &KubevirtMachineTemplate,
     cluster: Option<&Cluster>,
+) -> Result<InfraTarget, Blocked> {
+    let parent_key = cluster.map(|cluster| Key::new(cluster.ns(), &cluster.spec.infrastructure_ref.name));
+    let parent = parent_key.and_then(|key| context.kubevirt_clusters.get(pass, &key));
+    let parent = parent.as_deref().map(|parent| (parent, &parent.spec));
+    let location = locate_machine(template, &template.spec.template.spec, parent, None);
+    let target = context.infra(pass, template, location).await?;
+    match target.refusal {
+        Some(refusal) => Err(Blocked::UntilChange(refusal)),
+        None => Ok(target),
+    }
+}
+
+fn instancetype(
+    pass: &Pass,
+    template: &KubevirtMachineTemplate,
+    target: Option<&Result<InfraTarget, Blocked>>,
 ) -> Result<Option<InstancetypeSpec>, Blocked> {
-    let machine = &template.spec.template.spec;
-    let reference = machine.vm_spec().remove("instancetype").unwrap_or_default();
+    let reference = template
+        .spec
+        .template
+        .spec
+        .vm_spec()
+        .remove("instancetype")
+        .unwrap_or_default();
     if reference.is_null() {
         return Ok(None);
     }
     let Some(name) = reference["name"].as_str().filter(|name| is_object_name(name)) else {
         return Err(unknown("The template gives no name for its instancetype".into()));
     };
-    if capi::owner(template, "ClusterClass").is_some() {
-        return Err(unknown(
-            "Only a Cluster's own copy of this template has an infra cluster to ask".into(),
-        ));
-    }
-    let parent_key = cluster.map(|cluster| Key::new(cluster.ns(), &cluster.spec.infrastructure_ref.name));
-    let parent = parent_key.and_then(|key| context.kubevirt_clusters.get(pass, &key));
-    let location = locate_machine(
-        template,
-        machine,
-        parent.as_deref().map(|parent| (parent, &parent.spec)),
-        None,
-    );
-    let target = context.infra(pass, template, location).await?;
-    if let Some(refusal) = target.refusal {
-        return Err(Blocked::UntilChange(refusal));
-    }
+    let target = target.ok_or_else(|| {
+        unknown("Only a Cluster's own copy of this template has an infra cluster to ask".into())
+    })?;
+    let target = target.as_ref().map_err(Clone::clone)?;
     // KubeVirt takes the kind in any case, singular or plural.
     let kind = reference["kind"].as_str().unwrap_or_default().to_lowercase();
     let spec = if kind.starts_with("virtualmachineinstancetype") {
@@ -175,14 +212,18 @@ fn decide(facts: &Facts) -> Plan<'_> {
         .network_data
         .as_ref()
         .and_then(|secret| Some(Action::MarkMovable(secret, movable::mark(secret)?)));
+    let obstacles = [
+        facts.instancetype.as_ref().err(),
+        facts.trial.as_ref().and_then(|trial| trial.as_ref().err()),
+    ];
     Plan {
         actions: Actions::in_order(mark),
         status: status(facts),
-        outcome: facts
-            .instancetype
-            .as_ref()
-            .err()
+        outcome: obstacles
+            .into_iter()
+            .flatten()
             .map(Blocked::outcome)
+            .max()
             .unwrap_or_default(),
     }
 }
@@ -192,6 +233,7 @@ fn status(
     Facts {
         template,
         instancetype,
+        trial,
         now,
         ..
     }: &Facts,
@@ -219,8 +261,21 @@ fn status(
         }
     };
     status.observed_generation = template.metadata.generation;
-    let fresh = [verdict.condition(CAPACITY_KNOWN)];
-    status.conditions = condition::merge(&status.conditions, fresh, status.observed_generation, *now);
+    let tried = trial
+        .as_ref()
+        .and_then(|trial| trial.as_ref().map_or_else(Blocked::verdict, Some));
+    let fresh = [verdict.condition(CAPACITY_KNOWN)]
+        .into_iter()
+        .chain(tried.map(|tried| tried.condition(trial::VM_ACCEPTED)));
+    // A ClusterClass's template may have been tried before it had that owner.
+    let outdated = Vec::from_iter(trial.is_none().then_some(trial::VM_ACCEPTED));
+    status.conditions = condition::merge_transient(
+        &status.conditions,
+        fresh.collect(),
+        &outdated,
+        status.observed_generation,
+        *now,
+    );
     Some(status)
 }
 
@@ -268,6 +323,7 @@ async fn report(
 
 #[cfg(test)]
 mod tests {
+    use capkv_api::names::label;
     use serde_json::json;
 
     use super::*;
@@ -278,6 +334,7 @@ mod tests {
             template: Arc::new(serde_json::from_value(template).unwrap()),
             network_data: serde_json::from_value(json!({ "metadata": metadata })).unwrap(),
             instancetype,
+            trial: None,
             now: Timestamp::UNIX_EPOCH,
         }
     }
