@@ -57,7 +57,15 @@ async fn volumes_are_shown_and_classes_checked() -> Result<()> {
     plane.api.create(VOLUME, "pvc-1", json!({ "spec": spec })).await?;
 
     let status = run(plane, api, "status c").await?;
-    status.assert(0, "/pvc-1  Ready  64Mi, for shop/data, on VM m");
+    status.assert(
+        0,
+        "/pvc-1  Ready  64Mi, for shop/data, on VM m, outlives the cluster",
+    );
+    let policy = json!({ "spec": { "csiVolumes": { "deletionPolicy": "Delete" } } });
+    api.patch(KV_CLUSTER, "c", policy).await?;
+    run(plane, api, "status c")
+        .await?
+        .assert(0, "on VM m, deleted with the cluster");
     status.assert(0, "/pvc-2  Not ready: PendingPopulation");
     run(plane, api, "status --host host").await?.assert(
         0,
