@@ -253,7 +253,7 @@ spec:
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: KubevirtMachineTemplate
-        name: ${CLUSTER_NAME}-md-0
+        name: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${KUBERNETES_VERSION/+/-}}"
       version: "${KUBERNETES_VERSION}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
@@ -305,7 +305,7 @@ metadata:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-md-0
+  name: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${KUBERNETES_VERSION/+/-}}"
   namespace: "${NAMESPACE}"
 spec:
   template:

@@ -57,7 +57,7 @@ spec:
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: KubevirtMachineTemplate
-        name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
+        name: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${TALOS_CODE:=talos}-${KUBERNETES_VERSION/+/-}}"
       version: "${KUBERNETES_VERSION}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
@@ -96,7 +96,7 @@ spec:
   infrastructureTemplate:
     apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
     kind: KubevirtMachineTemplate
-    name: "${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}"
+    name: "${CLUSTER_NAME}-${CONTROL_PLANE_TEMPLATE:=control-plane-${TALOS_CODE:=talos}-${KUBERNETES_VERSION/+/-}}"
     namespace: "${NAMESPACE}"
   replicas: ${CONTROL_PLANE_MACHINE_COUNT:=1}
   version: "${KUBERNETES_VERSION}"
@@ -114,7 +114,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: "${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}"
+  name: "${CLUSTER_NAME}-${CONTROL_PLANE_TEMPLATE:=control-plane-${TALOS_CODE:=talos}-${KUBERNETES_VERSION/+/-}}"
   namespace: "${NAMESPACE}"
 spec:
   template:
@@ -176,7 +176,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"
+  name: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${TALOS_CODE:=talos}-${KUBERNETES_VERSION/+/-}}"
   namespace: "${NAMESPACE}"
 spec:
   template:

@@ -198,6 +198,13 @@ metadata:
 spec:
   template:
     spec:
+      files:
+      - content: |
+          [Match]
+          Name=enp1s0 eth0
+          [Network]
+          DHCP=yes
+        path: /etc/systemd/network/99-first-interface.network
       joinConfiguration:
         nodeRegistration:
           criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
@@ -253,7 +260,7 @@ spec:
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: KubevirtMachineTemplate
-        name: ${CLUSTER_NAME}-md-0
+        name: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${KUBERNETES_VERSION/+/-}}"
       version: "${KUBERNETES_VERSION}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
@@ -286,6 +293,13 @@ metadata:
   namespace: "${NAMESPACE}"
 spec:
   kubeadmConfigSpec:
+    files:
+    - content: |
+        [Match]
+        Name=enp1s0 eth0
+        [Network]
+        DHCP=yes
+      path: /etc/systemd/network/99-first-interface.network
     initConfiguration:
       nodeRegistration:
         criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
@@ -303,7 +317,7 @@ spec:
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: KubevirtMachineTemplate
-        name: ${CLUSTER_NAME}-control-plane
+        name: "${CLUSTER_NAME}-${CONTROL_PLANE_TEMPLATE:=control-plane-${KUBERNETES_VERSION/+/-}}"
   replicas: ${CONTROL_PLANE_MACHINE_COUNT:=1}
   version: "${KUBERNETES_VERSION}"
 ---
@@ -320,7 +334,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-control-plane
+  name: "${CLUSTER_NAME}-${CONTROL_PLANE_TEMPLATE:=control-plane-${KUBERNETES_VERSION/+/-}}"
   namespace: "${NAMESPACE}"
 spec:
   template:
@@ -378,7 +392,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-md-0
+  name: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${KUBERNETES_VERSION/+/-}}"
   namespace: "${NAMESPACE}"
 spec:
   template:

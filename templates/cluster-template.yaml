@@ -58,7 +58,7 @@ spec:
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: KubevirtMachineTemplate
-        name: ${CLUSTER_NAME}-md-0
+        name: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${KUBERNETES_VERSION/+/-}}"
       version: "${KUBERNETES_VERSION}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
@@ -102,7 +102,7 @@ spec:
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: KubevirtMachineTemplate
-        name: ${CLUSTER_NAME}-control-plane
+        name: "${CLUSTER_NAME}-${CONTROL_PLANE_TEMPLATE:=control-plane-${KUBERNETES_VERSION/+/-}}"
   replicas: ${CONTROL_PLANE_MACHINE_COUNT:=1}
   version: "${KUBERNETES_VERSION}"
 ---
@@ -119,7 +119,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-control-plane
+  name: "${CLUSTER_NAME}-${CONTROL_PLANE_TEMPLATE:=control-plane-${KUBERNETES_VERSION/+/-}}"
   namespace: "${NAMESPACE}"
 spec:
   template:
@@ -163,7 +163,7 @@ spec:
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: KubevirtMachineTemplate
 metadata:
-  name: ${CLUSTER_NAME}-md-0
+  name: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${KUBERNETES_VERSION/+/-}}"
   namespace: "${NAMESPACE}"
 spec:
   template:

@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-# Template names end in TALOS_CODE, so that generating again with another one rolls the machines.
+# Template names hold TALOS_CODE too, so that generating again with another one rolls the machines.
 resources:
 - talos.yaml
 patches:
@@ -14,7 +14,7 @@ patches:
   patch: |
     - {op: replace, path: /spec/template/spec/bootstrap/configRef/kind, value: TalosConfigTemplate}
     - {op: replace, path: /spec/template/spec/bootstrap/configRef/name, value: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"}
-    - {op: replace, path: /spec/template/spec/infrastructureRef/name, value: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"}
+    - {op: replace, path: /spec/template/spec/infrastructureRef/name, value: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${TALOS_CODE:=talos}-${KUBERNETES_VERSION/+/-}}"}
 - target: {kind: KubevirtMachineTemplate}
   patch: |
     - op: replace
@@ -26,7 +26,7 @@ patches:
     - {op: add, path: /spec/template/spec/virtualMachineTemplate/spec/dataVolumeTemplates/0/spec/storage/volumeMode, value: Block}
 - target: {kind: KubevirtMachineTemplate, name: .*-control-plane}
   patch: |
-    - {op: replace, path: /metadata/name, value: "${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}"}
+    - {op: replace, path: /metadata/name, value: "${CLUSTER_NAME}-${CONTROL_PLANE_TEMPLATE:=control-plane-${TALOS_CODE:=talos}-${KUBERNETES_VERSION/+/-}}"}
 - target: {kind: KubevirtMachineTemplate, name: .*-md-0}
   patch: |
-    - {op: replace, path: /metadata/name, value: "${CLUSTER_NAME}-md-0-${TALOS_CODE:=talos}"}
+    - {op: replace, path: /metadata/name, value: "${CLUSTER_NAME}-${WORKER_TEMPLATE:=md-0-${TALOS_CODE:=talos}-${KUBERNETES_VERSION/+/-}}"}

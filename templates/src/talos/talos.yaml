@@ -9,7 +9,7 @@ spec:
     apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
     kind: KubevirtMachineTemplate
     namespace: ${NAMESPACE}
-    name: ${CLUSTER_NAME}-control-plane-${TALOS_CODE:=talos}
+    name: ${CLUSTER_NAME}-${CONTROL_PLANE_TEMPLATE:=control-plane-${TALOS_CODE:=talos}-${KUBERNETES_VERSION/+/-}}
   controlPlaneConfig:
     controlplane:
       generateType: controlplane
