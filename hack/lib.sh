@@ -16,14 +16,15 @@ fail() {
   exit 1
 }
 
+# Installs into CONDA_FOLDER, by default .tools/conda.
 conda_install() {
-  local installer packages action=create
+  local installer packages action=create folder=${CONDA_FOLDER:-$TOOLS/conda}
   mapfile -t packages < <(printf '%s\n' "$@" | sort -u)
   installer=$(type -P micromamba || type -P mamba || type -P conda) ||
     fail "Install micromamba, mamba or conda, or put the programs of these conda-forge packages on PATH: ${packages[*]}"
-  [[ ! -d $TOOLS/conda/conda-meta ]] || action=install
+  [[ ! -d $folder/conda-meta ]] || action=install
   echo "Installing ${packages[*]} into .tools" >&2
-  "$installer" "$action" --yes --quiet --prefix "$TOOLS/conda" --override-channels --channel conda-forge "${packages[@]}" >&2
+  "$installer" "$action" --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "${packages[@]}" >&2
 }
 
 # Unpacks packages, and whatever they need that this machine lacks, into a folder. Nothing is installed.
