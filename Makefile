@@ -4,7 +4,7 @@ LAB ?= light
 LAB_TOOLS := etcd kube-apiserver kube-controller-manager kube-proxy kubectl ip nft nsenter prlimit unshare
 CAPKV_LAB := $(or $(CARGO_TARGET_DIR),target)/debug/capkv-lab
 
-.PHONY: bench build demo e2e faults full-lab fuzz generate image kubevirt-lab light-lab lint release test
+.PHONY: bench build demo e2e faults full-lab fuzz generate image kubevirt-lab light-lab lint node-image release test
 
 build: ## Build everything, for development
 	cargo build --locked --workspace
@@ -17,11 +17,11 @@ e2e: $(if $(filter kubevirt,$(LAB)),kubevirt,full)-lab ## Test with real Cluster
 	@$(if $(filter kubevirt basics storage,$(LAB) $(ONLY)),,hack/enforcer.sh)
 	cargo test --locked --workspace --test $(if $(filter kubevirt,$(LAB)),kubevirt,e2e) -- $(ONLY)
 
-bench: ## Measure release builds [ONLY=parts, as docs/performance.md names them] [GO_PROVIDER=file] [GO_CCM=file]
+bench: ## Measure release builds [ONLY=parts, as docs/performance.md names them] [GO_PROVIDER=file] [GO_CCM=file] [GO_CSI=file]
 	@hack/tools.sh $(LAB_TOOLS)
-	cargo build --locked --release --workspace
-	@$(subst /debug/,/release/,$(CAPKV_LAB)) bench $(if $(ONLY),--only "$(ONLY)") \
-		$(if $(GO_PROVIDER),--go-provider "$(GO_PROVIDER)") $(if $(GO_CCM),--go-ccm "$(GO_CCM)")
+	@built=$$(hack/build-static.sh --workspace --bins) && "$$built/capkv-lab" bench $(if $(ONLY),--only "$(ONLY)") \
+		$(if $(GO_PROVIDER),--go-provider "$(GO_PROVIDER)") $(if $(GO_CCM),--go-ccm "$(GO_CCM)") \
+		$(if $(GO_CSI),--go-csi "$(GO_CSI)")
 
 demo: $(LAB)-lab ## Make a cluster, expose a Service and call it [LAB=full|kubevirt] [MANIFEST=file] [KEEP=1]
 	@$(CAPKV_LAB) demo --lab $(LAB) $(if $(MANIFEST),--manifest "$(MANIFEST)") $(if $(filter-out 0,$(KEEP)),--keep)
@@ -52,6 +52,9 @@ generate: ## Write the CRDs, the references and the flavors
 image: ## Build the container images [IMAGE=name] [CSI_IMAGE=name] [ENGINE=docker|podman|buildah]
 	@hack/image.sh
 
+node-image: ## Make a bootable node image under dist/, as root [KUBERNETES_VERSION=version]
+	@hack/node-image.sh "$(KUBERNETES_VERSION)" "dist/node-$(KUBERNETES_VERSION)"
+
 release: ## Write a clusterctl repository under dist/ [IMAGE=name] [CSI_IMAGE=name]
 	@hack/tools.sh kubectl
 	@hack/release.sh
@@ -62,7 +65,8 @@ kubevirt-lab:
 	@hack/kubevirt-lab.sh
 
 full-lab: light-lab
-	@hack/tools.sh kube-scheduler kubeadm kubelet kustomize blkid losetup mkfs.ext4 mkfs.xfs resize2fs xfs_growfs
+	@hack/tools.sh kube-scheduler kubeadm kubelet kustomize blkid losetup mkfs.ext4 mkfs.xfs resize2fs xfs_growfs \
+		$(if $(FLANNEL_BIN),coredns)
 	@hack/full-lab.sh
 
 # The tests turn this feature on. With it here too, they need no second build of everything that uses tokio.

@@ -4,10 +4,8 @@ set -euo pipefail
 out=$(realpath --canonicalize-missing "$1")
 cd "$(dirname "$0")/.."
 
-# Naming the target keeps the static linking away from build scripts and macros.
-target=$(rustc --print host-tuple)
-RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target "$target" --bin=capkv-{provider,ccm,csi}
-install -D -t "$out/bin" "${CARGO_TARGET_DIR:-target}/$target"/release/capkv-{provider,ccm,csi}
+built=$(hack/build-static.sh --bin=capkv-{provider,ccm,csi})
+install -D -t "$out/bin" "$built"/capkv-{provider,ccm,csi}
 install -D -m 644 -t "$out/etc/ssl/certs" /etc/ssl/certs/ca-certificates.crt
 install -m 644 LICENSE "$out"
 # The links are the commands of the Go programs' images, so that their Deployments need only a new image.
