@@ -11,7 +11,7 @@ source hack/lib.sh
 source test/node/cgroups.sh
 
 module=sigs.k8s.io/cluster-api
-node_packages=(busybox-static cloud-init containerd containernetworking-plugins e2fsprogs iproute2 jq nftables
+node_packages=(busybox-static cloud-init containerd containernetworking-plugins e2fsprogs iproute2 iptables jq nftables
   openssh-server runc xfsprogs)
 
 # Usage: source_of PINS MODULE

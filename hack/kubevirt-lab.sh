@@ -5,18 +5,13 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=hack/lib.sh
 source hack/lib.sh
-# shellcheck source=test/kubevirt/debian.sh
-source test/kubevirt/debian.sh
+# shellcheck source=hack/node-image/debian.sh
+source hack/node-image/debian.sh
 
 kubevirt_programs=(virt-{operator,api,controller,exportproxy,handler,chroot,launcher,launcher-monitor,tail}
   libvirt-hook-client container-disk)
 kubevirt_files=(kubevirt-operator.yaml node-labeller.sh qemu qemu.conf virtqemud.conf)
 cdi_programs=(cdi-{operator,apiserver,controller,importer,uploadproxy})
-image_tools=(debian-archive-keyring e2fsprogs libcap2-bin mmdebstrap qemu-utils)
-
-unpack_image_tools() {
-  debian_unpack "$1" "${image_tools[@]}"
-}
 
 check_folder() {
   local file missing=()
@@ -52,9 +47,20 @@ container_disk() {
   chown -R 107:107 "$root/disk"
 }
 
+recipe() {
+  hack/node-image.sh "$KUBERNETES_RELEASE" "$1/disk" >/dev/null
+  rm "$1/disk/Dockerfile"
+  chown -R 107:107 "$1/disk"
+}
+
 one_program() {
   local file=$1 name=$2 root=$3
   install "$file" "$root/$name"
+}
+
+# In a guest a container sees the guest's /usr, and by these links can run its programs.
+links() {
+  ln -s usr/bin usr/lib usr/lib64 usr/sbin "$1"
 }
 
 # Usage: pack FUNCTION [ARGUMENT...] FOLDER. Writes FOLDER/layer.tar and its digest.
@@ -84,15 +90,15 @@ check_folder
 [[ ${1:-} != --check ]] || exit 0
 KUBEVIRT_BIN=$(realpath "$KUBEVIRT_BIN")
 capi=${CAPI_BIN:-$TOOLS/cluster-api} metallb=${METALLB_BIN:-$TOOLS/metallb}
-fill image-tools "${image_tools[*]}" unpack_image_tools
+get_image_tools
 
-layer system "$(checksum test/kubevirt/{debian.sh,system*})" test/kubevirt/system.sh
+layer system "$(checksum test/kubevirt/system*)" test/kubevirt/system.sh
 layer kubevirt "$(checksum "${kubevirt_programs[@]/#/$KUBEVIRT_BIN/}" "${kubevirt_files[@]/#/$KUBEVIRT_BIN/}")" kubevirt
 layer cdi "$(checksum "${cdi_programs[@]/#/$KUBEVIRT_BIN/}")" cdi
 layer idle "$(checksum test/kubevirt/idle*)" container_disk idle.sh
-fill guest-packages "$(checksum test/kubevirt/{debian,guest-packages}.sh)" test/kubevirt/guest-packages.sh
-layer node "$(checksum test/kubevirt/guest* test/node/{images.sh,root/etc/kubelet.d} "$capi/etcd" "$TOOLS/bin/kubeadm")" \
+layer node "$(checksum hack/node-image test/kubevirt/guest* test/node/{images.sh,root} "$capi/etcd" "$TOOLS/bin/kubeadm")${FLANNEL_BIN:+ DNS}" \
   container_disk guest.sh
+layer recipe "$(checksum hack/node-image{,.sh}) $KUBERNETES_RELEASE" recipe
 layer pause "$(checksum "$TOOLS/node/usr/bin/busybox")" one_program "$TOOLS/node/usr/bin/busybox" busybox
 for name in cluster-api-controller kubeadm-bootstrap-controller kubeadm-control-plane-controller; do
   layer "$name" "$(checksum "$capi/$name")" one_program "$capi/$name" manager
@@ -100,4 +106,12 @@ done
 for name in controller speaker; do
   layer "$name" "$(checksum "$metallb/$name")" one_program "$metallb/$name" "$name"
 done
-layer capkv "$(checksum api ccm csi provider runtime Cargo.* hack/image-root.sh)" hack/image-root.sh
+layer links links links
+given=()
+[[ -z ${CSI_SIDECAR_BIN:-} ]] || given+=("$CSI_SIDECAR_BIN"/csi-{attacher,node-driver-registrar,provisioner,resizer,snapshotter})
+[[ -z ${FLANNEL_BIN:-} ]] || given+=("$FLANNEL_BIN/flanneld")
+[[ -z ${GO_CSI_BIN:-} ]] || given+=("$GO_CSI_BIN"/{kubevirt-csi-driver,livenessprobe})
+for file in "${given[@]}"; do
+  layer "${file##*/}" "$(checksum "$file")" one_program "$file" "${file##*/}"
+done
+layer capkv "$(checksum api ccm config csi provider runtime Cargo.* hack/{build-static,image-root}.sh)" hack/image-root.sh

@@ -9,6 +9,7 @@ source hack/lib.sh
 kubernetes="kubernetes-server=$KUBERNETES_RELEASE kubernetes-client=$KUBERNETES_RELEASE"
 declare -A from_conda=(
   [cargo-deny]=cargo-deny=0.19.0
+  [coredns]=coredns=1.8.4
   [etcd]=etcd=3.4.16
   [kube-apiserver]=$kubernetes [kube-controller-manager]=$kubernetes [kube-proxy]=$kubernetes [kubectl]=$kubernetes
   [kube-scheduler]=$kubernetes [kubeadm]=$kubernetes [kubelet]=$kubernetes

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: images.sh FOLDER [VARIABLE=VALUE...]. Gives the machine image in FOLDER the container images that kubeadm
-# and the demo ask for, and the settings that containerd needs for them.
+# and the demo ask for, and the settings that containerd needs for them. A machine with the CSI driver or Flannel gets their images too.
 set -euo pipefail
 folder=$1
 environment=$(printf '"%s",' PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin "${@:2}")
@@ -8,6 +8,13 @@ packages=$(dirname "$0")/../../.tools/node
 web=localhost/lab/web:1
 csi=localhost/capkv:dev-csi
 registrar=$(grep -o '[^ ]*/csi-node-driver-registrar:.*' "$(dirname "$0")/../../config/csi-node/driver.yaml")
+flannel=$(grep -o '[^ ]*/flannel:.*' "$(dirname "$0")/../../config/network/flannel.yaml")
+
+# Containers see only /usr, so these may not be links through /etc/alternatives.
+mkdir -p "$folder/usr/local/sbin"
+for name in {ip,ip6}tables{,-restore,-save}; do
+  ln -s ../../sbin/xtables-nft-multi "$folder/usr/local/sbin/$name"
+done
 
 # Containers see the node's /usr, so an image needs only a command. That saves each node half a gigabyte.
 # A sandbox does not see it, and gets a static busybox.
@@ -19,14 +26,18 @@ tar -C "$layer" -cf "$folder/images/layer.tar" .
 rm -r "$layer"
 digest=$(sha256sum <"$folder/images/layer.tar")
 
+images=("$web")
+[[ ! -e $folder/usr/local/libexec/capkv-csi ]] || images+=("$csi" "$registrar")
+[[ ! -e $folder/usr/local/libexec/flanneld ]] || images+=("$flannel")
 manifest=()
-for image in $(kubeadm config images list --kubernetes-version "$(kubeadm version -o short)") "$web" "$csi" "$registrar"; do
+for image in $(kubeadm config images list --kubernetes-version "$(kubeadm version -o short)") "${images[@]}"; do
   case $image in
   */pause:*)
     command='["/busybox", "sleep", "2147483647"]'
     sed -i "s|PAUSE_IMAGE|$image|" "$folder/etc/containerd/config.toml"
     ;;
-  */coredns:*) command='["/bin/sh", "-c", "exec serve 8080 8181"]' ;;
+  */coredns:*) command='["coredns"]' ;;
+  */flannel:*) command='["flanneld"]' ;;
   "$web") command='["serve", "8080"]' ;;
   "$csi") command='["capkv-csi"]' ;;
   "$registrar") command='["csi-node-driver-registrar"]' ;;

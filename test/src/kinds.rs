@@ -22,14 +22,15 @@ kinds! {
     "apiextensions.k8s.io/v1": CRD = "CustomResourceDefinition";
     "addons.cluster.x-k8s.io/v1beta2": RESOURCE_SET = "ClusterResourceSet";
     "apiregistration.k8s.io/v1": API_SERVICE = "APIService";
-    "snapshot.storage.k8s.io/v1": SNAPSHOT = "VolumeSnapshot", SNAPSHOT_CLASS = "VolumeSnapshotClass";
+    "snapshot.storage.k8s.io/v1": SNAPSHOT = "VolumeSnapshot", SNAPSHOT_CLASS = "VolumeSnapshotClass",
+        SNAPSHOT_CONTENT = "VolumeSnapshotContent";
     "apps/v1": DEPLOYMENT = "Deployment";
     "coordination.k8s.io/v1": LEASE = "Lease";
     "discovery.k8s.io/v1": SLICE = "EndpointSlice";
     "networking.k8s.io/v1": NETWORK_POLICY = "NetworkPolicy";
     "rbac.authorization.k8s.io/v1": CLUSTER_ROLE = "ClusterRole", ROLE = "Role", ROLE_BINDING = "RoleBinding";
     "policy/v1": BUDGET = "PodDisruptionBudget";
-    "storage.k8s.io/v1": STORAGE_CLASS = "StorageClass";
+    "storage.k8s.io/v1": CSI_DRIVER = "CSIDriver", STORAGE_CLASS = "StorageClass", VOLUME_ATTACHMENT = "VolumeAttachment";
     "cdi.kubevirt.io/v1beta1": DATA_VOLUME = "DataVolume";
     "ipam.cluster.x-k8s.io/v1beta2": IP_ADDRESS = "IPAddress", IP_CLAIM = "IPAddressClaim";
     "instancetype.kubevirt.io/v1beta1": INSTANCETYPE = "VirtualMachineInstancetype",
@@ -114,7 +115,7 @@ impl Kind {
             },
             "spec": {
                 "group": group,
-                "scope": if [CLUSTER_INSTANCETYPE, SNAPSHOT_CLASS].contains(&self) || KUBESTELLAR.contains(&self) { "Cluster" } else { "Namespaced" },
+                "scope": if [CLUSTER_INSTANCETYPE, SNAPSHOT_CLASS, SNAPSHOT_CONTENT].contains(&self) || KUBESTELLAR.contains(&self) { "Cluster" } else { "Namespaced" },
                 "names": { "kind": self.name, "plural": self.plural() },
                 "versions": [{
                     "name": version, "served": true, "storage": true,

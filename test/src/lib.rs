@@ -23,6 +23,7 @@ pub mod node;
 pub mod pki;
 pub mod plane;
 pub mod process;
+pub mod production;
 pub mod relay;
 pub mod sandbox;
 pub mod stand_in;

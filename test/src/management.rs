@@ -5,7 +5,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::kinds::{CERT_MANAGER, CLUSTER_API, DEPLOYMENT, KUBEVIRT, Kind, NODE, PROMETHEUS, SNAPSHOT};
+use crate::kinds::{
+    CERT_MANAGER, CLUSTER_API, DEPLOYMENT, KUBEVIRT, Kind, NODE, PROMETHEUS, RESOURCE_SET, SNAPSHOT,
+};
 use crate::network::{self, GATEWAY};
 use crate::plane::Plane;
 use crate::process::Daemon;
@@ -28,7 +30,13 @@ impl Management {
     pub async fn start(hypervisor: Option<Arc<dyn Hypervisor>>) -> Result<Self> {
         let plane = Self::plane(
             "management",
-            &[&CLUSTER_API, &KUBEVIRT, &CERT_MANAGER, &PROMETHEUS, &[SNAPSHOT]],
+            &[
+                &CLUSTER_API,
+                &KUBEVIRT,
+                &CERT_MANAGER,
+                &PROMETHEUS,
+                &[RESOURCE_SET, SNAPSHOT],
+            ],
         )
         .await?;
         plane

@@ -7,20 +7,26 @@ use crate::api::text;
 use crate::process::{command, run};
 use crate::sandbox;
 
-/// Fills in `${NAME}` and `${NAME:=default}`. A name with neither a value nor a default is an error.
+/// Fills in `${NAME}`, `${NAME/old/new}` and `${NAME:=default}`, where a default may hold variables too. A name with neither a value
+/// nor a default is an error.
 pub fn render(template: &str, value_of: impl Fn(&str) -> Option<String>) -> Result<String> {
-    let mut parts = template.split("${");
-    let mut rendered = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let (variable, rest) = part
-            .split_once('}')
-            .context("a variable lacks its closing brace")?;
+    let mut rendered = template.to_owned();
+    // From the last, so that a default is whole when its turn comes.
+    for (start, _) in template.rmatch_indices("${") {
+        let end = start
+            + rendered[start..]
+                .find('}')
+                .context("a variable lacks its closing brace")?;
+        let variable = &rendered[start + 2..end];
         let (name, default) = variable
             .split_once(":=")
             .map_or((variable, None), |(name, default)| (name, Some(default)));
-        let value = value_of(name.trim()).or(default.map(Into::into));
-        rendered += &value.with_context(|| format!("set the variable {name} in the environment"))?;
-        rendered += rest;
+        let value = match name.split('/').collect::<Vec<_>>()[..] {
+            [name, old, new] => value_of(name).map(|value| value.replacen(old, new, 1)),
+            _ => value_of(name.trim()).or(default.map(Into::into)),
+        };
+        let value = value.with_context(|| format!("set the variable {name} in the environment"))?;
+        rendered.replace_range(start..=end, &value);
     }
     Ok(rendered)
 }

@@ -133,6 +133,17 @@ impl Plane {
         Ok(())
     }
 
+    pub fn start_scheduler(&self) -> Result<Daemon> {
+        let arguments = format!(
+            "--kubeconfig={} --leader-elect=false --secure-port=0",
+            self.kubeconfig
+        );
+        Daemon::start(
+            &format!("{}-scheduler", self.name),
+            &mut command("kube-scheduler", &arguments),
+        )
+    }
+
     /// Installs the real CRDs of these kinds if [`upstream`] is given, and otherwise minimal ones.
     pub async fn install(&self, kinds: &[Kind]) -> Result<()> {
         for kind in kinds {

@@ -140,7 +140,7 @@ pub async fn capkv(stage: &Stage) -> Result<Daemon> {
 
 pub fn capkv_with(kubeconfig: &str) -> Result<Daemon> {
     let arguments = format!(
-        "--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=:{} --webhook-port=0",
+        "--kubeconfig={kubeconfig} --health-addr=0 --diagnostics-address=:{} --webhook-port=0 --image=a --csi-image=b",
         next_port()
     );
     Daemon::start(

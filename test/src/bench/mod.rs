@@ -4,10 +4,12 @@ mod bare;
 mod fleet;
 mod machines;
 mod node_failure;
+mod production;
 mod report;
 mod scale;
 mod services;
 mod stage;
+mod volumes;
 
 use std::path::PathBuf;
 
@@ -22,7 +24,7 @@ pub struct Options {
         long,
         value_enum,
         value_delimiter = ',',
-        default_value = "machines,services,scale,thousands,fleet,neighbours,node-failure"
+        default_value = "machines,services,scale,thousands,fleet,neighbours,node-failure,volumes,production"
     )]
     only: Vec<Part>,
     /// The binary of cluster-api-provider-kubevirt
@@ -31,6 +33,9 @@ pub struct Options {
     /// The binary of cloud-provider-kubevirt
     #[arg(long)]
     go_ccm: Option<PathBuf>,
+    /// The binary of kubevirt/csi-driver
+    #[arg(long)]
+    go_csi: Option<PathBuf>,
     /// For thousands of machines, leave out capkv and the bare client
     #[arg(long, requires = "go_provider")]
     go_only: bool,
@@ -45,6 +50,8 @@ enum Part {
     Fleet,
     Neighbours,
     NodeFailure,
+    Volumes,
+    Production,
 }
 
 #[derive(Clone)]
@@ -145,6 +152,8 @@ pub async fn run(options: Options) -> Result<()> {
             Part::Fleet => fleet::many_tenants(&mut table.column(Contender::Capkv.title())).await?,
             Part::Neighbours => fleet::bad_neighbours(&mut table.column(Contender::Capkv.title())).await?,
             Part::NodeFailure => node_failure::compare(&mut table).await?,
+            Part::Production => production::measure(&mut table.column(Contender::Capkv.title())).await?,
+            Part::Volumes => volumes::compare(options.go_csi.as_deref(), &mut table).await?,
         }
         println!("\n{table}");
     }

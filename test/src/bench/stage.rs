@@ -58,10 +58,10 @@ impl Stage {
     pub async fn start() -> Result<Self> {
         let (management, tenant) = tokio::try_join!(audited("management"), audited("tenant"))?;
         management
-            .install(&[&CLUSTER_API[..], &KUBEVIRT].concat())
+            .install(&[&CLUSTER_API[..], &KUBEVIRT, &[RESOURCE_SET]].concat())
             .await?;
         management.namespace(PROVIDER_NAMESPACE).await?;
-        for part in ["crd", "provider", "fleet"] {
+        for part in ["addons", "crd", "provider", "fleet"] {
             management
                 .apply_kustomization(&format!("config/{part}"), PROVIDER_NAMESPACE)
                 .await?;
@@ -257,11 +257,14 @@ pub async fn many<T, F: Future<Output = Result<T>>>(count: usize, work: impl Fn(
         .await
 }
 
-fn changes(api: &Api, kind: Kind) -> impl Stream<Item = Value> + use<> {
+pub fn changes(api: &Api, kind: Kind) -> impl Stream<Item = Value> + use<> {
     let (group, version) = kind.group_and_version();
     let resource =
         ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind.name), &kind.plural());
-    let watched = kube::Api::<DynamicObject>::namespaced_with(api.client.clone(), &api.namespace, &resource);
+    let watched: kube::Api<DynamicObject> = match api.namespace.as_str() {
+        "" => kube::Api::all_with(api.client.clone(), &resource),
+        namespace => kube::Api::namespaced_with(api.client.clone(), namespace, &resource),
+    };
     watcher(watched, watcher::Config::default())
         .default_backoff()
         .applied_objects()

@@ -111,8 +111,12 @@ impl Csi {
 
     /// One whose calls have a short deadline, for those that are not to end by themselves.
     pub fn impatient(&self) -> Self {
+        self.with_deadline(Duration::from_secs(3))
+    }
+
+    pub fn with_deadline(&self, patience: Duration) -> Self {
         Self {
-            patience: Duration::from_secs(3),
+            patience,
             ..self.clone()
         }
     }

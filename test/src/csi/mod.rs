@@ -2,11 +2,13 @@
 
 mod client;
 mod stage;
+mod workload;
 
 use std::path::PathBuf;
 
 pub use client::{Csi, EXT4, MIB, SMALL, Use, Volume, Wanted, assert_refused};
 pub use stage::{Driver, Site, Stage};
+pub use workload::Workload;
 
 /// A file of `CSI_SIDECAR_BIN`, if that is given.
 pub fn sidecar(name: &str) -> Option<PathBuf> {

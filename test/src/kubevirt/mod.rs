@@ -15,7 +15,7 @@ pub use self::registry::REGISTRY;
 use crate::demo::{full, step};
 use crate::kinds::CERT_MANAGER;
 use crate::plane::Plane;
-use crate::process::{Daemon, command, run};
+use crate::process::{Daemon, run};
 use crate::stand_in::{Task, certificates, volumes};
 use crate::{metallb, pki, sandbox, wait};
 
@@ -31,7 +31,7 @@ pub struct Lab {
     pub plane: Plane,
     _hosts: Hosts,
     _scheduler: Daemon,
-    _tasks: [Task; 3],
+    _tasks: [Task; 4],
 }
 
 /// Whether the user asked for hardware virtualisation.
@@ -83,14 +83,10 @@ impl Lab {
         .await?;
         plane.install(&CERT_MANAGER).await?;
         plane.start_these_controllers("*")?;
-        let arguments = format!(
-            "--kubeconfig={} --leader-elect=false --secure-port=0",
-            plane.kubeconfig
-        );
-        let scheduler = Daemon::start("management-scheduler", &mut command("kube-scheduler", &arguments))?;
+        let scheduler = plane.start_scheduler()?;
         let hosts = Hosts::start(&plane).await?;
-        let volumes = volumes::start(&plane.api, hosts::disk).await?;
-        let tasks = [registry, certificates::start(&plane.api), volumes];
+        let [volumes, snapshots] = volumes::start(&plane, hosts::disk).await?;
+        let tasks = [registry, certificates::start(&plane.api), volumes, snapshots];
         Ok(Self {
             plane,
             _hosts: hosts,

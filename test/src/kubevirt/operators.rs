@@ -9,6 +9,7 @@ use crate::clusterctl::LONG_PATIENCE;
 use crate::kinds::{Kind, NODE};
 use crate::plane::Plane;
 use crate::process::run;
+use crate::stand_in::volumes;
 use crate::wait::{eventually, within};
 
 /// Returns its version, once both hosts can run VMs.
@@ -45,6 +46,20 @@ pub async fn install_cdi(plane: &Plane) -> Result<String> {
         name: "CDI",
     };
     let deployed = install(plane, "cdi", kind, json!({ "config": config })).await?;
+    // CDI knows no modes for the lab's provisioner.
+    let modes = json!([{ "accessModes": ["ReadWriteOnce"], "volumeMode": "Filesystem" }]);
+    let profile = Kind {
+        name: "StorageProfile",
+        ..kind
+    };
+    eventually(|| {
+        plane.api.patch(
+            profile,
+            volumes::CLASS,
+            json!({ "spec": { "claimPropertySets": modes } }),
+        )
+    })
+    .await?;
     Ok(text(&deployed["status"]["observedVersion"]).to_owned())
 }
 

@@ -24,19 +24,36 @@ pub const REGISTRY: &str = "198.18.0.1:5000";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const CHUNK: u64 = 1 << 20;
 
-/// The image configurations that manifests have named, by digest.
-type Configs = Arc<Mutex<HashMap<String, String>>>;
+/// The programs of `CSI_SIDECAR_BIN`, `FLANNEL_BIN` and `GO_CSI_BIN`, by how the names of their images end.
+const GIVEN_PROGRAMS: [(&str, &str); 8] = [
+    ("-attacher", "csi-attacher"),
+    ("-provisioner", "csi-provisioner"),
+    ("-registrar", "csi-node-driver-registrar"),
+    ("-resizer", "csi-resizer"),
+    ("-snapshotter", "csi-snapshotter"),
+    ("flannel", "flanneld"),
+    ("kubevirt-csi-driver", "kubevirt-csi-driver"),
+    ("livenessprobe", "livenessprobe"),
+];
+
+/// The manifests and image configurations that have been given out or named, by digest.
+type Documents = Arc<Mutex<HashMap<String, String>>>;
 
 pub async fn start() -> Result<Task> {
     let listener = tokio::net::TcpListener::bind(REGISTRY).await?;
-    let routes = axum::Router::new().fallback(serve).with_state(Configs::default());
+    let routes = axum::Router::new()
+        .fallback(serve)
+        .with_state(Documents::default());
     Ok(Task::new(tokio::spawn(async move {
         _ = axum::serve(listener, routes).await
     })))
 }
 
-/// An image's layers, user and command, by the last part of its name. Its tag is not read.
-fn describe(name: &str) -> (Vec<&str>, &'static str, Vec<String>) {
+/// An image's layers, user and command, by the last part of its name. Only capkv's images differ by their tags.
+fn describe<'a>(name: &'a str, tag: &str) -> (Vec<&'a str>, &'static str, Vec<String>) {
+    if let Some((_, program)) = GIVEN_PROGRAMS.iter().find(|(ending, _)| name.ends_with(ending)) {
+        return (vec!["links", program], "0", vec![format!("/{program}")]);
+    }
     let program = vec![format!("/usr/bin/{name}")];
     match name {
         "virt-handler" => (vec!["system", "kubevirt"], "0", program),
@@ -49,24 +66,32 @@ fn describe(name: &str) -> (Vec<&str>, &'static str, Vec<String>) {
             "65535",
             ["/busybox", "sleep", "2147483647"].map(String::from).into(),
         ),
+        "capkv" if tag.ends_with("-csi") => (vec!["links", name], "0", vec!["/bin/capkv-csi".into()]),
         "capkv" => (vec![name], "65532:65532", vec!["/bin/capkv-provider".into()]),
         // Cluster API's controllers, whose manifests name the command, and container disks.
         _ => (vec![name], "65532", Vec::new()),
     }
 }
 
-async fn serve(State(configs): State<Configs>, uri: Uri) -> Response {
+async fn serve(State(documents): State<Documents>, uri: Uri) -> Response {
     let parts: Vec<&str> = uri.path().rsplit('/').collect();
     let found = match parts[..] {
-        [_, "manifests", name, ..] => manifest(name, &configs),
-        [digest, "blobs", name, ..] => blob(name, digest, &configs),
+        [reference, "manifests", name, ..] => manifest(name, reference, &documents),
+        [digest, "blobs", ..] => blob(digest, &documents),
         _ => Ok(StatusCode::OK.into_response()),
     };
     found.unwrap_or_else(|_| StatusCode::NOT_FOUND.into_response())
 }
 
-fn manifest(name: &str, configs: &Configs) -> Result<Response> {
-    let (names, user, command) = describe(name);
+fn manifest(name: &str, reference: &str, documents: &Documents) -> Result<Response> {
+    let known = documents.lock().get(reference).cloned();
+    let manifest = known.map_or_else(|| write_manifest(name, reference, documents), Ok)?;
+    let digest = [("docker-content-digest", sha256(&manifest))];
+    Ok(([(CONTENT_TYPE, MANIFEST)], digest, manifest).into_response())
+}
+
+fn write_manifest(name: &str, tag: &str, documents: &Documents) -> Result<String> {
+    let (names, user, command) = describe(name, tag);
     let mut layers = Vec::new();
     for name in names {
         let (file, digest) = layer(name)?;
@@ -76,34 +101,40 @@ fn manifest(name: &str, configs: &Configs) -> Result<Response> {
     let digests: Vec<&Value> = layers.iter().map(|layer| &layer["digest"]).collect();
     let config = json!({
         "os": "linux", "architecture": "amd64",
-        "config": { "User": user, "Entrypoint": command, "Env": ["PATH=/usr/sbin:/usr/bin"] },
+        "config": { "User": user, "Entrypoint": command, "Env": ["PATH=/usr/local/sbin:/usr/sbin:/usr/bin"] },
         "rootfs": { "type": "layers", "diff_ids": digests },
     })
     .to_string();
     let kind = "application/vnd.oci.image.config.v1+json";
     let described = json!({ "mediaType": kind, "digest": sha256(&config), "size": config.len() });
-    configs.lock().insert(sha256(&config), config);
+    documents.lock().insert(sha256(&config), config);
     let manifest =
         json!({ "schemaVersion": 2, "mediaType": MANIFEST, "config": described, "layers": layers })
             .to_string();
-    let digest = [("docker-content-digest", sha256(&manifest))];
-    Ok(([(CONTENT_TYPE, MANIFEST)], digest, manifest).into_response())
+    documents.lock().insert(sha256(&manifest), manifest.clone());
+    Ok(manifest)
 }
 
-fn blob(name: &str, wanted: &str, configs: &Configs) -> Result<Response> {
-    if let Some(config) = configs.lock().get(wanted) {
+fn blob(wanted: &str, documents: &Documents) -> Result<Response> {
+    if let Some(config) = documents.lock().get(wanted) {
         return Ok(config.clone().into_response());
     }
-    let mut layers = describe(name).0.into_iter().flat_map(layer);
+    let mut layers = std::fs::read_dir(layers())?
+        .flatten()
+        .flat_map(|entry| layer(entry.file_name()));
     let (file, _) = layers
         .find(|(_, digest)| digest == wanted)
         .context("no such blob")?;
     Ok(([(CONTENT_LENGTH, file.metadata()?.len())], stream(&file)?).into_response())
 }
 
+fn layers() -> PathBuf {
+    sandbox::repository().join(".tools/layers")
+}
+
 /// A layer's file and digest.
-fn layer(name: &str) -> Result<(PathBuf, String)> {
-    let folder = sandbox::repository().join(".tools/layers").join(name);
+fn layer(name: impl AsRef<Path>) -> Result<(PathBuf, String)> {
+    let folder = layers().join(name);
     let digest = std::fs::read_to_string(folder.join("digest"))?;
     Ok((folder.join("layer.tar"), format!("sha256:{}", digest.trim())))
 }

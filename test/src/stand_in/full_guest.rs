@@ -16,6 +16,7 @@ use crate::clusterctl;
 use crate::csi;
 use crate::node::{Image, Machine};
 use crate::process::{command, run};
+use crate::production;
 use crate::sandbox::{self, STATE};
 
 const KUBERNETES_PROGRAMS: [&str; 6] = [
@@ -49,6 +50,11 @@ impl FullGuests {
             sandbox::built("capkv-csi"),
         ];
         programs.extend(csi::sidecar("csi-node-driver-registrar"));
+        programs.extend(
+            production::flanneld()
+                .into_iter()
+                .flat_map(|program| [program, "coredns".into()]),
+        );
         programs.extend(KUBERNETES_PROGRAMS.map(PathBuf::from));
         Ok(Self {
             image: Image::prepare("node", &programs).await?,

@@ -4,18 +4,19 @@ use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::demo::{self, full};
 use capkv_lab::kinds::*;
-use capkv_lab::management::PROVIDER_NAMESPACE;
+use capkv_lab::management::{Management, PROVIDER_NAMESPACE};
 use capkv_lab::plane::Plane;
 use capkv_lab::process::feed;
 use capkv_lab::wait::eventually;
 use capkv_lab::{clusterctl, manual, sandbox};
 use serde_json::{Value, json};
 
-use crate::home;
+use crate::{home, production_variables};
 
 capkv_lab::tests![
     a_cluster_serves_and_leaves_nothing,
     every_flavor_makes_two_clusters_in_a_namespace,
+    each_variable_of_the_production_class_has_its_effect,
     clusterctl_understands_the_manual
 ];
 
@@ -70,15 +71,8 @@ async fn a_cluster_serves_and_leaves_nothing() -> Result<()> {
 }
 
 async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
-    let management = clusterctl::infra_cluster("flavors", None).await?;
+    let management = without_guests("flavors").await?;
     let plane = &management.plane;
-    clusterctl::init(plane, "kubevirt").await?;
-    clusterctl::until_serving(plane, "").await?;
-
-    // One of those that KubeVirt installs, and some flavors name.
-    let size = json!({ "spec": { "cpu": { "guest": 2 }, "memory": { "guest": "8Gi" } } });
-    plane.api.create(CLUSTER_INSTANCETYPE, "u1.large", size).await?;
-
     let flavors = std::fs::read_to_string(sandbox::repository().join("templates/src/flavors"))?;
     let flavors = flavors
         .lines()
@@ -110,12 +104,97 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
             api.until_all_ready(KV_MACHINE, 2).await.map(drop)
         }
         .context(flavor.to_owned())?;
+        upgrade(plane, &api, flavor)
+            .await
+            .with_context(|| format!("upgrading {flavor}"))?;
     }
     Ok(())
 }
 
+async fn each_variable_of_the_production_class_has_its_effect() -> Result<()> {
+    production_variables::check(&without_guests("variables").await?.plane).await
+}
+
+/// A management cluster whose VMs do not boot.
+async fn without_guests(name: &str) -> Result<Management> {
+    let management = clusterctl::infra_cluster(name, None).await?;
+    clusterctl::init(&management.plane, "kubevirt").await?;
+    clusterctl::until_serving(&management.plane, "").await?;
+    // One of those that KubeVirt installs, and some flavors name.
+    let size = json!({ "spec": { "cpu": { "guest": 2 }, "memory": { "guest": "8Gi" } } });
+    management
+        .plane
+        .api
+        .create(CLUSTER_INSTANCETYPE, "u1.large", size)
+        .await?;
+    Ok(management)
+}
+
+/// The same flavor with a new version and image is accepted, and whatever makes machines then has both.
+async fn upgrade(plane: &Plane, api: &Api, flavor: &str) -> Result<()> {
+    const NEXT: [(&str, &str); 2] = [
+        ("KUBERNETES_VERSION", "v1.35.0+vendor.1"),
+        ("NODE_VM_IMAGE_TEMPLATE", "next-image"),
+    ];
+    let mut objects = generate(plane, api, flavor, "one", &NEXT).await?;
+    let (all, mut makers) = (objects.clone(), 0);
+    for maker in all
+        .iter()
+        .filter(|object| object["spec"].to_string().contains(NEXT[0].1))
+    {
+        let paths = [
+            "/spec/machineTemplate/spec/infrastructureRef",
+            "/spec/template/spec/infrastructureRef",
+            "/spec/infrastructureTemplate",
+        ];
+        let is_it = |object: &&Value| {
+            let mut references = paths.iter().filter_map(|path| maker.pointer(path));
+            references
+                .any(|reference| reference["kind"] == object["kind"] && reference["name"] == name(object))
+        };
+        let holder = all.iter().find(is_it).unwrap_or(maker);
+        ensure!(
+            maker["kind"] == "KamajiControlPlane" || holder.to_string().contains(NEXT[1].1),
+            "{} lacks the image",
+            name(maker)
+        );
+        makers += 1;
+    }
+    ensure!(
+        makers == if flavor == "topology" { 1 } else { 2 },
+        "{makers} objects have the version"
+    );
+    // Cluster API upgrades no topology whose control plane is still starting.
+    objects.retain(|object| object["kind"] != CLUSTER.name || flavor != "topology");
+    if objects.is_empty() {
+        return Ok(());
+    }
+    submit(
+        plane,
+        "apply --server-side --force-conflicts --dry-run=server",
+        objects,
+    )
+    .await
+}
+
 /// `kubectl create` fails on a name that the other cluster has taken.
 async fn create(plane: &Plane, api: &Api, flavor: &str, cluster: &str) -> Result<()> {
+    let objects = generate(plane, api, flavor, cluster, &[]).await?;
+    let checks_health = |object: &Value| object["kind"] == HEALTH_CHECK.name;
+    ensure!(
+        flavor == "topology" || objects.iter().any(checks_health),
+        "no MachineHealthCheck"
+    );
+    submit(plane, "create", objects).await
+}
+
+async fn generate(
+    plane: &Plane,
+    api: &Api,
+    flavor: &str,
+    cluster: &str,
+    variables: &[(&str, &str)],
+) -> Result<Vec<Value>> {
     let choice = if flavor == "default" {
         String::new()
     } else {
@@ -125,21 +204,21 @@ async fn create(plane: &Plane, api: &Api, flavor: &str, cluster: &str) -> Result
         ("SSH_AUTHORIZED_KEY", "ssh-ed25519 AAAA lab"),
         ("TALOS_VERSION", "v1.11"),
     ];
-    let manifest = clusterctl::generate(plane, api, &format!("{cluster} {choice}"), &without_default).await?;
-    let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifest)?;
+    let variables = [variables, &without_default].concat();
+    let manifest = clusterctl::generate(plane, api, &format!("{cluster} {choice}"), &variables).await?;
+    Ok(serde_saphyr::from_multiple(&manifest)?)
+}
+
+/// Leaves out the kinds that the lab does not have.
+async fn submit(plane: &Plane, verb: &str, mut objects: Vec<Value>) -> Result<()> {
     objects.retain(|object| {
         !["Talos", "Kamaji"]
             .iter()
             .any(|other| text(&object["kind"]).starts_with(other))
     });
-    let checks_health = |object: &Value| object["kind"] == HEALTH_CHECK.name;
-    ensure!(
-        flavor == "topology" || objects.iter().any(checks_health),
-        "no MachineHealthCheck"
-    );
     let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects });
     feed(
-        &mut plane.kubectl("create --validate=strict -f -"),
+        &mut plane.kubectl(&format!("{verb} --validate=strict -f -")),
         &list.to_string(),
     )
     .await

@@ -59,7 +59,9 @@ async fn scaling_and_rolling_lose_no_request() -> Result<()> {
             &[],
         )
         .await?;
-        let template = api.get(KV_MACHINE_TEMPLATE, "c-md-0").await?;
+        let pool = api.get(MACHINE_DEPLOYMENT, "c-md-0").await?;
+        let current = text(&pool["spec"]["template"]["spec"]["infrastructureRef"]["name"]);
+        let template = api.get(KV_MACHINE_TEMPLATE, current).await?;
         api.create(KV_MACHINE_TEMPLATE, "next", json!({ "spec": template["spec"] }))
             .await?;
         let next = json!({ "template": { "spec": { "infrastructureRef": { "name": "next" } } } });
@@ -72,10 +74,16 @@ async fn scaling_and_rolling_lose_no_request() -> Result<()> {
         })
         .await
     };
+    without_losing_a_request(&url, changes).await?;
+    demo::delete_cluster(plane, &api, "c").await
+}
+
+/// Calls the URL without pause while the changes are made.
+pub async fn without_losing_a_request<T>(url: &str, changes: impl Future<Output = Result<T>>) -> Result<()> {
     let answered = Cell::new(0);
     let requests = async {
         loop {
-            if let Err(error) = network::get(&url).await {
+            if let Err(error) = network::get(url).await {
                 return error.context(format!("a request was lost after {} answers", answered.get()));
             }
             answered.set(answered.get() + 1);
@@ -88,7 +96,7 @@ async fn scaling_and_rolling_lose_no_request() -> Result<()> {
     };
     println!("    {} requests, none lost", answered.get());
     assert!(answered.get() > 0);
-    demo::delete_cluster(plane, &api, "c").await
+    Ok(())
 }
 
 /// What any workload needs to live through a drain: a second Pod, a readiness probe and a budget.

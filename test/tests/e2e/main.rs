@@ -6,6 +6,8 @@ mod isolation;
 mod lifecycle;
 mod moving;
 mod neighbours;
+mod production;
+mod production_variables;
 mod safety;
 mod storage;
 mod storage_basics;
@@ -28,6 +30,7 @@ fn main() {
             lifecycle::tests(),
             moving::tests(),
             neighbours::tests(),
+            production::tests(),
             safety::tests(),
             storage::tests(),
             storage_basics::tests(),

@@ -25,14 +25,14 @@ const EXTRA_RESOURCES: &str = "capk.cluster.x-k8s.io/template-kind=extra-resourc
 const MADE: [Kind; 4] = [VM, VMI, SECRET, SERVICE];
 
 /// Has no KubeVirt.
-async fn management(name: &str) -> Result<Management> {
+pub async fn management(name: &str) -> Result<Management> {
     let management = clusterctl::cluster(name, &[]).await?;
     clusterctl::init(&management.plane, "kubevirt").await?;
     clusterctl::until_serving(&management.plane, "").await?;
     Ok(management)
 }
 
-async fn infra_kubeconfig(infra: &Api) -> Result<String> {
+pub async fn infra_kubeconfig(infra: &Api) -> Result<String> {
     let plane = home().await?;
     plane
         .apply_kustomization("config/infra", &infra.namespace)
@@ -46,7 +46,7 @@ async fn infra_kubeconfig(infra: &Api) -> Result<String> {
     Ok(plane.kubeconfig_text(&token, &infra.namespace, None))
 }
 
-async fn move_namespace(from: &Plane, to: &Plane, namespace: &str) -> Result<Api> {
+pub async fn move_namespace(from: &Plane, to: &Plane, namespace: &str) -> Result<Api> {
     step("clusterctl move ", async {
         run(&mut clusterctl(
             from,
@@ -110,7 +110,7 @@ async fn a_cluster_on_external_infra_moves_with_its_ccm() -> Result<()> {
 }
 
 /// Shows that some CCM serves the tenant.
-async fn expose_again(tenant: &Tenant) -> Result<()> {
+pub async fn expose_again(tenant: &Tenant) -> Result<()> {
     tenant
         .kubectl("expose deployment web --name=again --type=LoadBalancer --port=80 --target-port=8080")
         .await?;

@@ -5,7 +5,8 @@ use anyhow::{Context, Result};
 use capkv_lab::api::*;
 use capkv_lab::clusterctl;
 use capkv_lab::kinds::*;
-use capkv_lab::kubevirt::{HOSTS, IDLE_IMAGE};
+use capkv_lab::kubevirt::{HOSTS, IDLE_IMAGE, REGISTRY};
+use capkv_lab::network::{API_SERVICE, GATEWAY};
 use capkv_lab::plane::{ADMIN_TOKEN, Plane};
 use capkv_lab::process::{command, feed, run};
 use capkv_lab::sandbox;
@@ -21,27 +22,31 @@ pub const SPARE_HOST: &str = HOSTS[1];
 pub const IDLE: [(&str, &str); 2] = [("NODE_VM_IMAGE_TEMPLATE", IDLE_IMAGE), ("NODE_MEMORY", "64Mi")];
 pub const EVACUATED: &str = "HostEvacuated";
 
-pub struct Cluster {
+pub struct Cluster<'a> {
     pub plane: &'static Plane,
     pub api: Api,
-    pub tenant: &'static Plane,
+    pub tenant: &'a Plane,
 }
 
 /// Runs a test on a new cluster. However that ends, it deletes the cluster and checks that nothing is left.
 pub async fn with_cluster(test: impl AsyncFnOnce(&Cluster) -> Result<()>) -> Result<()> {
-    let cluster = Cluster::create().await?;
+    static TENANT: OnceCell<Plane> = OnceCell::const_new();
+    crate::lab().await?;
+    let tenant = TENANT.get_or_try_init(async || Plane::start(&unique("tenant")).await);
+    with_tenant(tenant.await?, test).await
+}
+
+/// As [`with_cluster`], with this control plane.
+pub async fn with_tenant(tenant: &Plane, test: impl AsyncFnOnce(&Cluster) -> Result<()>) -> Result<()> {
+    let cluster = Cluster::create(tenant).await?;
     let outcome = test(&cluster).await;
     let deleted = cluster.delete().await;
     outcome.and(deleted)
 }
 
-impl Cluster {
-    async fn create() -> Result<Self> {
-        static TENANT: OnceCell<Plane> = OnceCell::const_new();
+impl<'a> Cluster<'a> {
+    async fn create(tenant: &'a Plane) -> Result<Self> {
         let plane = &crate::lab().await?.plane;
-        let tenant = TENANT
-            .get_or_try_init(async || Plane::start(&unique("tenant")).await)
-            .await?;
         let api = plane.namespace(&unique("test")).await?;
         let kubeconfig = json!({
             "metadata": { "labels": { CLUSTER_NAME: NAME } },
@@ -60,7 +65,16 @@ impl Cluster {
         self.api.delete(CLUSTER, NAME).await?;
         self.api
             .until_none(
-                &[CLUSTER, KV_MACHINE, VM, VMI, MIGRATION, DATA_VOLUME, VOLUME_CLAIM],
+                &[
+                    CLUSTER,
+                    KV_MACHINE,
+                    VM,
+                    VMI,
+                    MIGRATION,
+                    DATA_VOLUME,
+                    VOLUME_CLAIM,
+                    SNAPSHOT,
+                ],
                 "",
             )
             .await?;
@@ -70,20 +84,54 @@ impl Cluster {
         self.plane.api.delete(NAMESPACE, &self.api.namespace).await
     }
 
+    pub async fn objects_of(&self, flavor: &str, variables: &[(&str, &str)]) -> Result<Vec<Value>> {
+        let arguments = format!("{NAME} --flavor {flavor}");
+        let manifest = clusterctl::generate(self.plane, &self.api, &arguments, variables).await?;
+        Ok(serde_saphyr::from_multiple(&manifest)?)
+    }
+
     /// The spec that a flavor gives its workers, with one processor.
     pub async fn worker_of(&self, flavor: &str, variables: &[(&str, &str)]) -> Result<Value> {
         let variables = [variables, &[("NODE_CPU_CORES", "1")]].concat();
-        let arguments = format!("{NAME} --flavor {flavor}");
-        let manifest = clusterctl::generate(self.plane, &self.api, &arguments, &variables).await?;
-        let objects: Vec<Value> = serde_saphyr::from_multiple(&manifest)?;
+        let objects = self.objects_of(flavor, &variables).await?;
         let template = objects
             .iter()
-            .find(|object| object["kind"] == KV_MACHINE_TEMPLATE.name && name(object).ends_with("md-0"));
+            .find(|object| object["kind"] == KV_MACHINE_TEMPLATE.name && name(object).contains("md-0"));
         Ok(template.context("the flavor has no workers")?["spec"]["template"]["spec"].clone())
     }
 
     pub async fn add_machine(&self, name: &str, spec: &Value, user_data: &str) -> Result<()> {
         self.add(name, spec, user_data, json!({})).await
+    }
+
+    /// Starts a kubelet without kubeadm, after these commands. One rule does what its Pods need of kube-proxy.
+    pub fn kubelet_user_data(&self, commands: &[&str]) -> Result<String> {
+        let settings = sandbox::repository().join("test/kubevirt/host/etc/kubelet.d/host.conf");
+        let files = [
+            (
+                "/etc/containerd/certs.d/_default/hosts.toml",
+                format!("[host.\"http://{REGISTRY}\"]"),
+            ),
+            (
+                "/etc/kubernetes/kubelet.conf",
+                self.tenant.kubeconfig_text(ADMIN_TOKEN, "default", None),
+            ),
+            (
+                "/var/lib/kubelet/config.yaml",
+                std::fs::read_to_string(settings)? + "cgroupDriver: systemd\n",
+            ),
+            (
+                "/var/lib/kubelet/kubeadm-flags.env",
+                "KUBELET_KUBEADM_ARGS=--bootstrap-kubeconfig=".into(),
+            ),
+        ];
+        let files = files.map(|(path, content)| json!({ "path": path, "content": content }));
+        let forward = format!(
+            "iptables -t nat -A PREROUTING -d {API_SERVICE} -p tcp -j DNAT --to {GATEWAY}:{}",
+            self.tenant.port
+        );
+        let commands = [commands, &["systemctl start kubelet"]].concat();
+        Ok(json!({ "write_files": files, "bootcmd": [forward], "runcmd": commands }).to_string())
     }
 
     pub async fn add_member(&self, name: &str, spec: &Value) -> Result<()> {
@@ -223,7 +271,7 @@ impl Cluster {
     }
 }
 
-fn unique(prefix: &str) -> String {
+pub fn unique(prefix: &str) -> String {
     format!("{prefix}-{}", fastrand::u16(..))
 }
 

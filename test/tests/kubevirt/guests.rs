@@ -131,7 +131,7 @@ async fn a_bridged_guest_reads_its_config_drive_and_passes_the_ssh_check() -> Re
 }
 
 /// The stand-in's guests do the same. Otherwise the clients of a member that is replaced would hang for 45 seconds.
-async fn ensure_deletion_closes_connections(cluster: &Cluster, vmi: &Value) -> Result<()> {
+async fn ensure_deletion_closes_connections(cluster: &Cluster<'_>, vmi: &Value) -> Result<()> {
     let mut connection = TcpStream::connect((address(vmi), NODE_PORT)).await?;
     let opened = Instant::now();
     cluster.api.delete(VM, name(vmi)).await?;
@@ -195,7 +195,7 @@ async fn a_guest_behind_passt_has_its_pods_address_and_migrates() -> Result<()> 
 
 /// Drains the VM's host while calling the guest through a mirror. The report holds the guest's boot ID, so
 /// the same report afterwards shows that it was not restarted.
-async fn migrate_under_traffic(cluster: &Cluster, vmi: &Value, report: &str) -> Result<()> {
+async fn migrate_under_traffic(cluster: &Cluster<'_>, vmi: &Value, report: &str) -> Result<()> {
     let (api, machine) = (&cluster.api, name(vmi));
     cluster.register(machine).await?;
     cluster

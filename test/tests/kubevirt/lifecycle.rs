@@ -17,7 +17,7 @@ capkv_lab::tests![
     four_vms_migrate_through_kubevirts_queue,
 ];
 
-async fn until_boot(cluster: &Cluster, vmi: &Value, number: u8) -> Result<()> {
+async fn until_boot(cluster: &Cluster<'_>, vmi: &Value, number: u8) -> Result<()> {
     eventually(async || {
         let console = cluster.console(vmi).await?;
         ensure!(
@@ -29,7 +29,7 @@ async fn until_boot(cluster: &Cluster, vmi: &Value, number: u8) -> Result<()> {
     .await
 }
 
-async fn until_restarted(cluster: &Cluster, old: &Value) -> Result<Value> {
+async fn until_restarted(cluster: &Cluster<'_>, old: &Value) -> Result<Value> {
     cluster
         .api
         .until(VMI, name(old), |new| uid(new) != uid(old) && is_ready(new))

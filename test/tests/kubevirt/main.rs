@@ -3,9 +3,11 @@
 mod causes;
 mod contract;
 mod fixtures;
+mod guest_storage;
 mod guests;
 mod lifecycle;
 mod members;
+mod production;
 mod storage;
 
 use anyhow::Result;
@@ -22,6 +24,8 @@ fn main() {
             members::tests(),
             storage::tests(),
             guests::tests(),
+            guest_storage::tests(),
+            production::tests(),
             causes::tests(),
         ],
     )

@@ -16,7 +16,7 @@ capkv_lab::tests![
 ];
 
 /// Adds members whose VMs start on this host and whose Nodes are ready, and returns their VMIs.
-async fn add_members(cluster: &Cluster, names: &[&str], host: &str) -> Result<Vec<Value>> {
+async fn add_members(cluster: &Cluster<'_>, names: &[&str], host: &str) -> Result<Vec<Value>> {
     let mut spec = cluster.worker_of("lb", &IDLE).await?;
     instance(&mut spec)["nodeSelector"] = json!({ "kubernetes.io/hostname": host });
     for name in names {
@@ -30,7 +30,7 @@ async fn add_members(cluster: &Cluster, names: &[&str], host: &str) -> Result<Ve
     Ok(instances)
 }
 
-async fn until_serving(cluster: &Cluster, members: &[Value]) -> Result<()> {
+async fn until_serving(cluster: &Cluster<'_>, members: &[Value]) -> Result<()> {
     eventually(async || {
         let slices = cluster
             .api

@@ -3,10 +3,9 @@
 use anyhow::{Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::csi::{Csi, Driver, EXT4, SMALL, Site, Volume, Wanted, assert_refused};
-use capkv_lab::process::run;
 use capkv_lab::wait::eventually;
 use futures::future::try_join_all;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tonic::Code;
 
 use crate::fixtures::*;
@@ -14,7 +13,7 @@ use crate::fixtures::*;
 capkv_lab::tests![volumes_are_plugged_moved_and_deleted];
 
 /// Whether the instance's QEMU has a disk with the volume's serial.
-async fn has_disk(cluster: &Cluster, instance: &Value, volume: &Volume) -> Result<bool> {
+async fn has_disk(cluster: &Cluster<'_>, instance: &Value, volume: &Volume) -> Result<bool> {
     let domain = cluster
         .in_launcher(instance, "cat /run/libvirt/qemu/run/*.xml")
         .await?;
@@ -23,7 +22,7 @@ async fn has_disk(cluster: &Cluster, instance: &Value, volume: &Volume) -> Resul
 
 /// Returns once the driver says so, which must not be before QEMU has the disks, or has given them up.
 async fn plug(
-    cluster: &Cluster,
+    cluster: &Cluster<'_>,
     csi: &Csi,
     volumes: &[Volume],
     instance: &Value,
@@ -47,14 +46,6 @@ async fn plug(
 
 async fn volumes_are_plugged_moved_and_deleted() -> Result<()> {
     with_cluster(async |cluster| {
-        // CDI knows no modes for the lab's provisioner.
-        let modes = json!([{ "accessModes": ["ReadWriteOnce"], "volumeMode": "Filesystem" }]);
-        let profile = json!({ "spec": { "claimPropertySets": modes } });
-        run(cluster
-            .plane
-            .kubectl("patch storageprofile lab --type=merge -p")
-            .arg(profile.to_string()))
-        .await?;
         let spec = cluster.worker_of("lb", &IDLE).await?;
         let instances = cluster.add_on_spare_host(&["first", "second"], &spec, "").await?;
         let (first, second) = (&instances[0], &instances[1]);

@@ -68,8 +68,12 @@ pub(super) async fn install(api: &Api, requests: Arc<Requests>) -> Result<()> {
 async fn answer(
     State((api, requests)): State<(Api, Arc<Requests>)>,
     Path((namespace, plural, name, action)): Path<(String, String, String, String)>,
-    Json(options): Json<Value>,
+    body: String,
 ) -> Response {
+    // Like KubeVirt, it asks for no content type. Go's client sends none.
+    let Ok(options) = serde_json::from_str::<Value>(&body) else {
+        return StatusCode::BAD_REQUEST.into_response();
+    };
     requests.all.fetch_add(1, Ordering::Relaxed);
     let kind = if plural == VM.plural() { VM } else { VMI };
     let key = if action == "addvolume" {

@@ -1,5 +1,6 @@
 //! The provider.
 
+mod addons;
 mod addresses;
 pub mod autoscaler;
 mod bootstrap;
@@ -13,6 +14,7 @@ mod failure;
 pub mod failure_domains;
 mod guest_identity;
 mod host_drain;
+mod image_cache;
 mod isolation;
 mod kubestellar;
 mod kubevirt_causes;
@@ -24,11 +26,13 @@ mod members;
 mod platforms;
 mod restore;
 mod takeover;
+mod upgrades;
 
 use capkv_lab::suite::Test;
 
 pub fn tests() -> Vec<Test> {
     [
+        addons::in_both_layouts(),
         addresses::in_both_layouts(),
         autoscaler::tests(),
         bootstrap::tests(),
@@ -49,6 +53,7 @@ pub fn tests() -> Vec<Test> {
         guest_identity::tests(),
         host_drain::tests(),
         host_drain::in_both_layouts(),
+        image_cache::in_both_layouts(),
         isolation::tests(),
         isolation::in_both_layouts(),
         kubestellar::tests(),
@@ -67,6 +72,8 @@ pub fn tests() -> Vec<Test> {
         restore::in_both_layouts(),
         takeover::tests(),
         takeover::in_both_layouts(),
+        upgrades::tests(),
+        upgrades::in_both_layouts(),
     ]
     .into_iter()
     .flatten()

@@ -105,7 +105,11 @@ impl Layout {
 pub async fn planes_apart() -> Result<(&'static Plane, &'static Plane)> {
     static SHARED: OnceCell<(Management, Management)> = OnceCell::const_new();
     let start = async || {
-        let plane = Management::plane("without-kubevirt", &[&CLUSTER_API, &CERT_MANAGER]).await?;
+        let plane = Management::plane(
+            "without-kubevirt",
+            &[&CLUSTER_API, &CERT_MANAGER, &[RESOURCE_SET]],
+        )
+        .await?;
         plane
             .apply_kustomization("config/default", PROVIDER_NAMESPACE)
             .await?;
