@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::core::PartialObjectMeta;
 
+use super::addons::kinds::ClusterResourceSet;
 use super::service::endpoint::Published;
 use super::service::template::SpecChanges;
 use super::{addons, images, isolation};
@@ -63,10 +64,6 @@ pub enum ExtraResource {
     ServiceAccount(PartialObjectMeta<ServiceAccount>),
     ConfigMap(PartialObjectMeta<ConfigMap>),
     ResourceSet(ClusterResourceSet),
-}
-
-resource! {
-    ClusterResourceSet(Present) in "addons.cluster.x-k8s.io", "v1beta2", "clusterresourcesets"
 }
 
 resource! {

@@ -24,3 +24,7 @@ resource! {
 resource! {
     ConfigMap(Present) in "", "v1", "configmaps"
 }
+
+resource! {
+    ClusterResourceSet(Present) in "addons.cluster.x-k8s.io", "v1beta2", "clusterresourcesets"
+}

@@ -11,8 +11,7 @@ use kube::api::DeleteParams;
 use kube::core::ObjectMeta;
 
 use super::decide::{Action, Existing, failed};
-use super::kinds::{ConfigMap, Kind, RoleBinding, ServiceAccount};
-use crate::controllers::cluster::action::ClusterResourceSet;
+use super::kinds::{ClusterResourceSet, ConfigMap, Kind, RoleBinding, ServiceAccount};
 use crate::status::Blocked;
 
 trait Part: client::Kind<Scope = NamespaceResourceScope> + Default + PartialEq {}
