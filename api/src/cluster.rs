@@ -245,7 +245,7 @@ pub struct KubevirtClusterStatus {
     /// Tells Cluster API that machines can be made.
     pub initialization: Option<Initialization>,
     /// Ready, LoadBalancerAvailable, Paused, with spec.isolation Isolated, with spec.addons
-    /// AddonsInstalled and, only while false, ServiceUpToDate and DomainsServed.
+    /// AddonsInstalled and, only while false, ServiceUpToDate, DomainsServed and ControlPlaneSpread.
     /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]

@@ -6,6 +6,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
 use crate::meta::{Meta, Present};
+use crate::quantity::Amount;
 
 resource! {
     VirtualMachine(VmSpec, VmStatus) in "kubevirt.io", "v1", "virtualmachines"
@@ -45,7 +46,26 @@ pub struct VmiTemplateSpec {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Domain {
+    pub cpu: Cpu,
+    pub memory: Memory,
     pub devices: Devices,
+}
+
+/// What is not stated is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Cpu {
+    pub sockets: u32,
+    pub cores: u32,
+    pub threads: u32,
+    pub max_sockets: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Memory {
+    pub guest: Amount,
+    pub max_guest: Amount,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -279,6 +299,7 @@ resource! {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VmiSpec {
+    pub architecture: Architecture,
     pub readiness_probe: Option<Present>,
     pub eviction_strategy: String,
     pub hostname: Option<String>,
@@ -287,9 +308,20 @@ pub struct VmiSpec {
     pub domain: InstanceDomain,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Architecture {
+    Arm64,
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct InstanceDomain {
+    pub cpu: Cpu,
+    pub memory: Memory,
     pub firmware: Firmware,
     pub devices: InstanceDevices,
 }
@@ -338,6 +370,16 @@ pub struct VmiStatus {
     pub interfaces: Vec<Interface>,
     /// The latest migration's. It stays when that is over.
     pub migration_state: Option<Box<MigrationState>>,
+    /// What the guest has now, which is less than the spec while a hot-plug is under way.
+    #[serde(rename = "currentCPUTopology")]
+    pub current_cpu_topology: Cpu,
+    pub memory: MemoryStatus,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MemoryStatus {
+    pub guest_current: Amount,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -22,6 +22,7 @@ pub mod meta;
 pub mod mirror;
 pub mod names;
 pub mod node;
+pub mod program;
 pub mod quantity;
 pub mod remediation;
 pub mod slice;

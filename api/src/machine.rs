@@ -22,7 +22,7 @@ resource! {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct KubevirtMachineSpec {
-    /// The VirtualMachine. It is created once; later edits here do not reach it.
+    /// The VirtualMachine. It is created once; later edits here do not reach it, but for a live resize.
     pub virtual_machine_template: Option<VirtualMachineTemplate>,
     /// Identifies the VM to Cluster API, as kubevirt://NAME. The provider sets it once the VM is up.
     #[serde(rename = "providerID")]
@@ -187,13 +187,16 @@ pub struct KubevirtMachineStatus {
     /// The VM's names and IP addresses. The last known ones stay while the VM reports none.
     pub addresses: Option<Vec<MachineAddress>>,
     /// Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable, NodeProviderIDSet, Paused and,
-    /// only while false, HostEvacuated, MemberSafe, UserDataUpToDate and VersionMatches.
+    /// only while false, HostEvacuated, MemberSafe, UserDataUpToDate and VersionMatches. Resized is there
+    /// while Cluster API updates the machine in place.
     /// The message of Ready says what is being waited for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The failure domain that the VM was made in.
     pub failure_domain: Option<String>,
+    /// How far the VM can grow while it runs. It is absent while the VM does not run.
+    pub resize_limits: Option<ResizeLimits>,
     /// True while the tenant's Node carries this machine's provider ID.
     #[serde(rename = "nodeupdated")]
     pub node_updated: Option<bool>,
@@ -205,6 +208,25 @@ pub struct KubevirtMachineStatus {
     pub failure_message: Option<String>,
     /// The metadata.generation that this status describes.
     pub observed_generation: Option<i64>,
+}
+
+/// The ceilings that KubeVirt fixed when the VM started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ResizeLimits {
+    /// The most CPU sockets. It is absent if none can be added.
+    pub sockets: Option<i64>,
+    /// The most memory, in bytes. It is absent if none can be added.
+    pub memory: Option<i64>,
+    /// Why the VM cannot grow at all: NotMigratable, AddressWouldChange or RestartRequired.
+    pub obstacle: Option<ResizeObstacle>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum ResizeObstacle {
+    NotMigratable,
+    AddressWouldChange,
+    RestartRequired,
 }
 
 /// One way to address a machine.

@@ -17,6 +17,8 @@ pub mod label {
     pub const DESTINATION: &str = "capk.cluster.x-k8s.io/destination";
     /// With its cluster's name, on the one machine of that cluster whose turn it is to leave a host.
     pub const EVACUATING: &str = "capk.cluster.x-k8s.io/evacuating";
+    /// On a tenant's Node: the same for all Nodes whose VMs run on one host.
+    pub const HOST_ID: &str = "capk.cluster.x-k8s.io/host-id";
     /// On a Pod: `skip` or `wait-completed`, for a drain of its Node.
     pub const POD_DRAIN: &str = "cluster.x-k8s.io/drain";
     /// On a DataVolume that holds a node image for VMs to clone.
@@ -30,6 +32,7 @@ pub mod label {
     /// Has `clusterctl move` take along an object that no Cluster owns.
     pub const MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
     pub const ROLE: &str = "cluster.x-k8s.io/role";
+    pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
     /// Keeps Kubernetes from making EndpointSlices from a Service's Endpoints.
     pub const SKIP_MIRROR: &str = "endpointslice.kubernetes.io/skip-mirror";
     pub const SLICE_MANAGER: &str = "endpointslice.kubernetes.io/managed-by";
@@ -94,6 +97,8 @@ pub mod annotation {
     pub const REMEDIATE_MACHINE: &str = "cluster.x-k8s.io/remediate-machine";
     /// On a cluster whose Service may have EndpointSlices of ours.
     pub const REMOTE_BACKENDS: &str = "capk.cluster.x-k8s.io/remote-backends";
+    /// On a machine that is being resized: its time limit, and the memory that its Node is to reach.
+    pub const RESIZE: &str = "capk.cluster.x-k8s.io/resize";
     /// On a MachineDeployment: the Machines for which the autoscaler has lowered its replicas.
     pub const SCALED_DOWN: &str = "capk.cluster.x-k8s.io/scaled-down";
     pub const SERVICE_ADDRESS: &str = "capk.cluster.x-k8s.io/service-address";
@@ -105,6 +110,8 @@ pub mod annotation {
     /// On a VM that the provider has set to `Manual`: the run strategy that it had before.
     pub const STATED_RUN_STRATEGY: &str = "capk.cluster.x-k8s.io/stated-run-strategy";
     pub const TENANT_UID: &str = super::label::TENANT_UID;
+    /// Cluster API's mark on a Machine and its KubevirtMachine, while it updates them in place.
+    pub const UPDATE_IN_PROGRESS: &str = "in-place-updates.internal.cluster.x-k8s.io/update-in-progress";
     pub const USER_DATA_SECRET: &str = "capk.cluster.x-k8s.io/user-data-secret";
     pub const VM_ADDRESSES: &str = "capk.cluster.x-k8s.io/vm-addresses";
     pub const VM_LABELS: &str = "capk.cluster.x-k8s.io/vm-labels";

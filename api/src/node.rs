@@ -4,6 +4,8 @@ use k8s_openapi::api::core::v1::{NodeAddress, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Serialize};
 
+use crate::quantity::Amount;
+
 resource! {
     Node(NodeSpec, NodeStatus) in "", "v1", "nodes", ClusterResourceScope
 }
@@ -34,6 +36,14 @@ pub struct NodeStatus {
     pub addresses: Vec<NodeAddress>,
     pub conditions: Vec<NodeCondition>,
     pub node_info: SystemInfo,
+    pub capacity: Capacity,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Capacity {
+    pub cpu: Amount,
+    pub memory: Amount,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

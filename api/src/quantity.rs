@@ -1,6 +1,23 @@
 //! Kubernetes quantities, such as `500m` and `4Gi`.
 
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+
+/// A count or a number of bytes, read from a quantity. One that is missing or cannot be read is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct Amount(pub u64);
+
+impl Amount {
+    pub fn of(value: &Value) -> Self {
+        Self(text(value).and_then(|text| parse(&text)).unwrap_or_default() as u64)
+    }
+}
+
+impl<'de> Deserialize<'de> for Amount {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Ok(Self::of(&Value::deserialize(input)?))
+    }
+}
 
 /// The value of a quantity above zero.
 pub fn parse(text: &str) -> Option<f64> {

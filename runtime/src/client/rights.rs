@@ -1,11 +1,18 @@
 //! What a client's credentials may do, and one warning for each right that they lack.
 
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview};
 
 use super::calls::Client;
 use super::error::Result;
 
 impl Client {
+    /// The UID of the credentials' account, which any may ask for. A client certificate has none.
+    pub async fn account_uid(&self) -> Result<Option<String>> {
+        let review: SelfSubjectReview = self.create("", &SelfSubjectReview::default()).await?;
+        Ok(review.status.and_then(|status| status.user_info?.uid))
+    }
+
     /// Whether the credentials allow all of `verbs`. A resource of another group than the core one is
     /// given as `resource.group`.
     pub async fn may(&self, verbs: &[&str], resource: &str, namespace: &str) -> Result<bool> {
