@@ -29,6 +29,8 @@ pub struct Context<'a> {
     pub infra: &'a Client,
     pub config: &'a CloudConfig,
     pub cluster: &'a str,
+    /// As in [`Tenant`].
+    pub cluster_namespace: Option<&'a str>,
     /// Where the mirrors live in the infra cluster.
     pub namespace: &'a str,
     /// The bytes that each cache of infra objects may hold, and each of the tenant's own.
@@ -71,6 +73,7 @@ impl<'a> Context<'a> {
             infra: &tenant.home.client,
             config,
             cluster: &tenant.name,
+            cluster_namespace: tenant.namespace.as_deref(),
             namespace: &tenant.home.namespace,
             cache_budget: tenant.cache_budget,
             tenant_budget,

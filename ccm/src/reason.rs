@@ -20,6 +20,7 @@ pub enum Reason {
     InstanceNotFound,
     NodeIPNotFound,
     ZoneUnknown,
+    HostIDUnknown,
     DeletingNode,
     DeletingNodeFailed,
 

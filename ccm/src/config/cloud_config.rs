@@ -156,6 +156,12 @@ pub struct Instances {
     pub zone_and_region_enabled: bool,
     #[serde(deserialize_with = "or_true")]
     pub sync_labels: bool,
+    /// Label each Node with an ID of its VM's host.
+    #[serde(rename = "hostID", deserialize_with = "or_default")]
+    pub host_id: bool,
+    /// The secret that those IDs derive from. Without it, the UID of the infra credentials' account is used.
+    #[serde(rename = "hostIDKey", deserialize_with = "or_default")]
+    pub host_id_key: String,
     /// For VMs that have no rules of their own.
     #[serde(deserialize_with = "or_default")]
     pub address_rules: Vec<AddressRule>,
@@ -169,6 +175,8 @@ impl Default for Instances {
             enabled: true,
             zone_and_region_enabled: true,
             sync_labels: true,
+            host_id: false,
+            host_id_key: String::new(),
             address_rules: Vec::new(),
             ignored_addresses: Vec::new(),
         }

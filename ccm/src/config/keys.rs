@@ -12,7 +12,7 @@ const SECTION: &str = "a section of further keys";
 const TEXT: &str = "a text";
 
 /// Each with what its value must be.
-pub const KEYS: [(&str, &str); 30] = [
+pub const KEYS: [(&str, &str); 32] = [
     ("kubeconfig", TEXT),
     ("namespace", TEXT),
     ("namespaceFile", TEXT),
@@ -44,6 +44,8 @@ pub const KEYS: [(&str, &str); 30] = [
     ("instancesV2.enabled", BOOLEAN),
     ("instancesV2.zoneAndRegionEnabled", BOOLEAN),
     ("instancesV2.syncLabels", BOOLEAN),
+    ("instancesV2.hostID", BOOLEAN),
+    ("instancesV2.hostIDKey", TEXT),
     (
         "instancesV2.addressRules",
         "a list, each item with the type InternalIP or ExternalIP, and optionally network and cidr",

@@ -8,6 +8,8 @@ use super::target::InfraTarget;
 pub struct Tenant {
     /// The Cluster's name, as its VMs are labelled.
     pub name: String,
+    /// The Cluster's namespace, which only a fleet's CCM knows.
+    pub namespace: Option<String>,
     pub client: Client,
     /// Where the mirrors are, and the VMs of no other failure domain.
     pub home: InfraTarget,

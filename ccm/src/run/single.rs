@@ -42,6 +42,7 @@ fn load(flags: &Flags, path: &Path, files: &mut Files) -> anyhow::Result<(CloudC
     let (home, domains) = target::from_config(&config).with_context(in_config)?;
     let tenant = Tenant {
         name: flags.cluster_name.clone(),
+        namespace: None,
         client: kubeconfig::connect_to_tenant(flags.kubeconfig.as_deref(), flags.master.as_ref())?
             .in_role(Role::Tenant),
         spans_clusters: !domains.is_empty(),

@@ -7,6 +7,7 @@ mod copied;
 mod decide;
 mod lifecycle;
 mod limits;
+mod metrics;
 mod mirror;
 mod observe;
 mod orphans;

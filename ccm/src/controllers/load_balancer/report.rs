@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Service;
 use super::action::Action;
 use super::decide::Plan;
 use super::lifecycle::{ingress, wants_mirror};
-use super::state::{MIRRORS, State};
+use super::state::State;
 use crate::reason::Reason;
 
 pub fn report(
@@ -57,17 +57,10 @@ pub fn report_failure(state: &State<'_>, pass: &Pass, service: &Service, error: 
 /// Counts the Service as it is after this pass's writes.
 fn count(state: &State<'_>, pass: &Pass, key: &Key) {
     let mut gauges = state.gauges.lock();
-    gauges.remove(key);
-    if let Some(service) = state
-        .services
-        .get(pass, key)
-        .filter(|service| wants_mirror(service, &state.policy))
-    {
-        let label = if ingress(&service).is_empty() {
-            "pending"
-        } else {
-            "ready"
-        };
-        gauges.insert(key.clone(), MIRRORS.count(&[("state", label)]));
+    match state.services.get(pass, key) {
+        Some(service) if wants_mirror(&service, &state.policy) => {
+            gauges.set(key, !ingress(&service).is_empty())
+        }
+        _ => gauges.remove(key),
     }
 }

@@ -13,8 +13,9 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::backends::slices;
 use super::lifecycle::{finalizer_for, ingress, is_load_balancer};
+use super::metrics::ServiceGauges;
 use super::policy::{Policy, Routing};
-use super::state::{MIRRORS, State};
+use super::state::State;
 use crate::context::Context;
 use crate::infra::launcher::Launchers;
 
@@ -49,7 +50,11 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
         }
         tokio::time::sleep(RETRY_DELAY).await;
     };
-    MIRRORS.declare(&[("state", "pending")]);
+    let gauges = ServiceGauges::new(
+        context
+            .cluster_namespace
+            .map(|namespace| Key::new(namespace, cluster)),
+    );
     let routing = choose_routing(context, &rights);
     let queues = Queues {
         services: Queue::new("Service"),
@@ -97,7 +102,7 @@ pub async fn start<'a>(context: &'a Context<'a>) -> (State<'a>, Queues) {
         reservations: Default::default(),
         pending_creates: Default::default(),
         started: Timestamp::now(),
-        gauges: Default::default(),
+        gauges: gauges.into(),
         last_patches: Default::default(),
         slice_deletions: Default::default(),
         orphan_check: queues.mirrors.trigger(),

@@ -1,7 +1,7 @@
 //! The caches that mirroring needs, and what it keeps between passes.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use capkv_api::slice::EndpointSlice;
@@ -10,7 +10,6 @@ use capkv_runtime::controller::cache::Cache;
 use capkv_runtime::controller::pass::{Derived, Pass, Shared};
 use capkv_runtime::controller::pending_creates::PendingCreates;
 use capkv_runtime::controller::queue::Trigger;
-use capkv_runtime::telemetry::metrics::{GaugeGuard, Gauges};
 use k8s_openapi::api::core::v1::{Event, Service};
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
@@ -18,16 +17,10 @@ use parking_lot::Mutex;
 use super::backends::candidates::{Candidates, RemoteVms};
 use super::backends::deletions::Deletions;
 use super::limits::{self, Usage};
+use super::metrics::ServiceGauges;
 use super::policy::Policy;
 use crate::context::Context;
 use crate::infra::launcher::Launchers;
-
-pub static MIRRORS: LazyLock<Gauges> = LazyLock::new(|| {
-    Gauges::new(
-        "mirrors",
-        "Tenant Services that are to have a mirror, by whether they have an address",
-    )
-});
 
 pub struct State<'a> {
     pub context: &'a Context<'a>,
@@ -57,7 +50,7 @@ pub struct State<'a> {
     pub last_patches: Mutex<HashMap<Key, (Vec<u8>, Instant)>>,
     /// For each Service.
     pub slice_deletions: Mutex<HashMap<Key, Deletions>>,
-    pub gauges: Mutex<HashMap<Key, GaugeGuard>>,
+    pub gauges: Mutex<ServiceGauges>,
 }
 
 impl State<'_> {

@@ -10,6 +10,7 @@ use capkv_runtime::client::{Error, Patch};
 use k8s_openapi::api::core::v1::{NodeAddress, Taint};
 
 use super::addresses::{self, Step, UNINITIALIZED};
+use super::host_id::HostId;
 use super::labels::{self, Host};
 use crate::infra::instance::NoMatch;
 use crate::reason::Reason;
@@ -36,6 +37,7 @@ pub struct Instance {
     pub sets_addresses: bool,
     /// Read only if [`needs_host`].
     pub host: Host,
+    pub host_id: HostId,
 }
 
 /// What is known of the VM that a Node names.
@@ -120,6 +122,12 @@ fn describe(node: &Node, instance: &Instance, warnings: &mut Vec<(Reason, String
                        region. Allow that, or set instancesV2.zoneAndRegionEnabled to false";
         warnings.push((Reason::ZoneUnknown, message.into()));
     }
+    if instance.host_id == HostId::NoKey {
+        let message = "The CCM's infra credentials have no account, so Nodes get no host ID until \
+                       instancesV2.hostIDKey is set";
+        warnings.push((Reason::HostIDUnknown, message.into()));
+    }
+    let all_labels = || instance.host_id.apply(node, labels::from_vm(vmi, &instance.host));
     match addresses::decide(node, vmi, instance.sets_addresses) {
         Step::SetAddresses(addresses) => return Some(Action::SetAddresses(addresses)),
         Step::RecordAddresses(record) => {
@@ -134,9 +142,7 @@ fn describe(node: &Node, instance: &Instance, warnings: &mut Vec<(Reason, String
                 taints: Some(taints_without(node, UNINITIALIZED)),
                 unschedulable: None,
             };
-            return Some(Action::Initialize(
-                labels::from_vm(vmi, &instance.host).spec(spec),
-            ));
+            return Some(Action::Initialize(all_labels().spec(spec)));
         }
         Step::WaitForAddress(ip) if vmi.is_running() => {
             let message = format!("The kubelet was given the address {ip}, which its VM does not report");
@@ -145,7 +151,10 @@ fn describe(node: &Node, instance: &Instance, warnings: &mut Vec<(Reason, String
         Step::WaitForAddress(_) | Step::Nothing => {}
     }
     if has_stale_labels(node, instance) {
-        return Some(Action::SetLabels(labels::from_vm(vmi, &instance.host)));
+        return Some(Action::SetLabels(all_labels()));
+    }
+    if instance.host_id.differs(node) {
+        return Some(Action::SetLabels(instance.host_id.apply(node, Patch::new())));
     }
     labels::from_twins(node).map(Action::SetLabels)
 }
@@ -277,6 +286,7 @@ mod tests {
                 syncs_labels: true,
                 sets_addresses: true,
                 host: Host::NotWanted,
+                host_id: HostId::NotWanted,
             };
             let node = Arc::new(serde_json::from_value(node).unwrap());
             let reads_host = has_instance && needs_host(&node, &instance);

@@ -71,10 +71,12 @@ pub fn from_twins(node: &Node) -> Option<Patch> {
     patch
 }
 
-/// A digest, since the host's name is not the tenant's to know.
+/// A digest, since the host's name is not the tenant's to know. The instance's UID, which the tenant does not know,
+/// keeps it from guessing the name or comparing the digest with another tenant's.
 fn sources(vmi: &VirtualMachineInstance) -> String {
     digest::hex(
         &[
+            vmi.unique_id().as_bytes(),
             vmi.host().unwrap_or_default().as_bytes(),
             instance_type(vmi).unwrap_or_default().as_bytes(),
         ],

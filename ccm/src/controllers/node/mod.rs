@@ -2,6 +2,7 @@
 
 mod addresses;
 mod decide;
+mod host_id;
 mod labels;
 mod observe;
 

@@ -12,9 +12,11 @@ use capkv_api::node::Node;
 use capkv_runtime::client::{Client, Key, Result};
 use capkv_runtime::controller::pass::Pass;
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::addresses::under_operators_rules;
 use super::decide::{Facts, Instance, Vm, decide, needs_host};
+use super::host_id::{self, HostId};
 use super::labels::Host;
 use crate::context::Context;
 use crate::infra::instance::{self, NoMatch};
@@ -31,6 +33,8 @@ pub struct State {
     seen: Mutex<HashSet<String>>,
     /// Until the tenant refuses that.
     pub may_set_addresses: AtomicBool,
+    /// Of the infra credentials.
+    account_uid: OnceCell<Option<String>>,
 }
 
 impl State {
@@ -40,6 +44,7 @@ impl State {
             follows_vms,
             seen: Mutex::default(),
             may_set_addresses: true.into(),
+            account_uid: OnceCell::new(),
         }
     }
 
@@ -119,6 +124,7 @@ async fn describe(
         syncs_labels: config.sync_labels,
         sets_addresses: state.may_set_addresses.load(Ordering::Relaxed),
         host: Host::NotWanted,
+        host_id: find_host_id(context, state, vmi, target).await?,
     };
     if let Some(name) = vmi.host()
         && config.zone_and_region_enabled
@@ -127,6 +133,36 @@ async fn describe(
         instance.host = read_host(&target.client, name).await?;
     }
     Ok(instance)
+}
+
+async fn find_host_id(
+    context: &Context<'_>,
+    state: &State,
+    vmi: &VirtualMachineInstance,
+    target: &InfraTarget,
+) -> Result<HostId> {
+    let config = &context.config.instances_v2;
+    if !config.host_id {
+        return Ok(HostId::NotWanted);
+    }
+    let key = if config.host_id_key.is_empty() {
+        let read = state.account_uid.get_or_try_init(|| context.infra.account_uid());
+        read.await?.as_deref()
+    } else {
+        Some(config.host_id_key.as_str())
+    };
+    Ok(match (key, vmi.host()) {
+        (None, _) => HostId::NoKey,
+        (_, None) => HostId::Unknown,
+        (Some(key), Some(host)) => {
+            let source = host_id::Source {
+                key,
+                tenant: [context.namespace, context.cluster],
+                infra_server: target.client.server(),
+            };
+            HostId::of(host, &source)
+        }
+    })
 }
 
 async fn read_host(infra: &Client, name: &str) -> Result<Host> {

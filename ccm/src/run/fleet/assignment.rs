@@ -84,6 +84,7 @@ pub async fn find(
         infra_identity: infra_identity.map(Into::into),
         tenant: Tenant {
             name: cluster.into(),
+            namespace: Some(object.ns().into()),
             client: tenant.client,
             home,
             domains: domains.targets,
