@@ -25,9 +25,13 @@ spec:
         command: [/bin/capkv-provider]
         args:
         - --leader-elect
-        - --image=localhost/capkv:dev
-        - --csi-image=localhost/capkv:dev-csi
         env:
+        # The add-ons' images. While these are empty, they follow the image of the provider's own Pod.
+        - {name: CAPKV_IMAGE, value: ""}
+        - {name: CAPKV_CSI_IMAGE, value: ""}
+        - {name: CAPKV_IMAGE_REPOSITORY, value: ""}
+        - name: POD_NAME
+          valueFrom: {fieldRef: {fieldPath: metadata.name}}
         - name: CAPKV_MEMORY_LIMIT
           valueFrom: {resourceFieldRef: {resource: limits.memory}}
         ports:

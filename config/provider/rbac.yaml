@@ -147,13 +147,14 @@ kind: Role
 metadata:
   name: capk-leader-election-role
 rules:
+# No lease is named, since --leader-election-id may choose another.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  verbs: [create]
-- apiGroups: [coordination.k8s.io]
-  resources: [leases]
-  resourceNames: [controller-leader-election-capk]
-  verbs: [get, patch]
+  verbs: [get, create, patch]
+# Optional: add-ons get the image of the provider's own Pod.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

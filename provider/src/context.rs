@@ -23,11 +23,13 @@ use crate::connections::remotes::{Remote, Remotes};
 use crate::connections::target::InfraTarget;
 use crate::connections::tenant::Tenant;
 use crate::flags::Flags;
+use crate::images::Images;
 use crate::status::{Blocked, Reason, Verdict};
 
 pub struct Context<'a> {
     pub client: &'a Client,
     pub flags: &'a Flags,
+    pub images: Images,
     pub events: Events,
     pub triggers: Triggers,
     pub secrets: Secrets,
@@ -58,14 +60,24 @@ pub struct Triggers {
 
 impl<'a> Context<'a> {
     /// Returns once the caches are full.
-    pub async fn start(client: &'a Client, flags: &'a Flags, events: Events, triggers: Triggers) -> Self {
+    pub async fn start(
+        client: &'a Client,
+        flags: &'a Flags,
+        images: Images,
+        events: Events,
+        triggers: Triggers,
+    ) -> Self {
         let namespace = flags.namespace();
         let trim_machine = |machine: &mut Machine| {
             keep_labels(machine, &[label::CONTROL_PLANE]);
             (machine.metadata.generation, machine.metadata.owner_references) = (None, None);
             keep_annotations(
                 machine,
-                &[annotation::EXCLUDE_NODE_DRAINING, annotation::REMEDIATE_MACHINE],
+                &[
+                    annotation::EXCLUDE_NODE_DRAINING,
+                    annotation::REMEDIATE_MACHINE,
+                    annotation::UPDATE_IN_PROGRESS,
+                ],
             );
         };
         let control_plane_of = |machine: &Machine| {
@@ -115,6 +127,7 @@ impl<'a> Context<'a> {
             client,
             events,
             flags,
+            images,
             triggers,
         };
         context.clusters.synced().await;

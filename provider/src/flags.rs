@@ -1,11 +1,12 @@
 //! The command line, a superset of the Go provider's.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use capkv_api::names::{is_dns_label, is_label_value, is_object_name};
+use capkv_runtime::client::Key;
 use capkv_runtime::process::flags::{Ignored, Listen, duration, listen, switch};
 use capkv_runtime::process::leader::LeaseFlags;
 use capkv_runtime::process::server::TlsVersion;
@@ -13,7 +14,7 @@ use capkv_runtime::telemetry::logging::LogFlags;
 use ipnet::IpNet;
 
 pub const IGNORED: Ignored = Ignored {
-    options: "feature-gates kube-api-burst kube-api-qps metrics-bind-addr sync-period tls-cipher-suites",
+    options: "feature-gates kube-api-burst kube-api-qps metrics-bind-addr profiler-address sync-period tls-cipher-suites",
     switches: "",
 };
 
@@ -48,11 +49,20 @@ pub struct Flags {
     #[arg(long, value_delimiter = ',', value_parser = one_namespace, value_name = "NAMESPACE")]
     pub addon_namespaces: Vec<String>,
     /// The image of the CCM and of the CSI driver's controller, for clusters that ask for those as add-ons
-    #[arg(long)]
+    /// [default: that of the Pod $POD_NAME]
+    #[arg(long, env = "CAPKV_IMAGE", hide_env_values = true)]
     pub image: Option<String>,
-    /// The image of the CSI driver's node part, likewise
-    #[arg(long, value_name = "IMAGE")]
+    /// The image of the CSI driver's node part, likewise [default: the one above, with -csi after its tag]
+    #[arg(long, env = "CAPKV_CSI_IMAGE", hide_env_values = true, value_name = "IMAGE")]
     pub csi_image: Option<String>,
+    /// Takes the place of all before the last slash, in the add-ons' other images
+    #[arg(
+        long,
+        env = "CAPKV_IMAGE_REPOSITORY",
+        hide_env_values = true,
+        value_name = "REPOSITORY"
+    )]
+    pub image_repository: Option<String>,
     /// The image of Cluster Autoscaler, likewise, without a tag
     #[arg(
         long,
@@ -64,8 +74,25 @@ pub struct Flags {
     #[arg(long, default_value = "1m", value_parser = duration, value_name = "DURATION")]
     pub tenant_reconnect_time: Duration,
     /// How many objects of each kind to work on at once. A cluster whose work hangs holds up no other
-    #[arg(long, default_value = "10", value_name = "COUNT")]
+    #[arg(
+        long,
+        visible_alias = "max-concurrent-reconciles",
+        default_value = "10",
+        value_name = "COUNT"
+    )]
     pub concurrency: NonZeroUsize,
+    /// The same for KubevirtClusters alone
+    #[arg(long, value_name = "COUNT")]
+    pub kubevirtcluster_concurrency: Option<NonZeroUsize>,
+    /// The same for KubevirtMachines alone
+    #[arg(long, value_name = "COUNT")]
+    pub kubevirtmachine_concurrency: Option<NonZeroUsize>,
+    /// The same for KubevirtMachineTemplates alone
+    #[arg(long, value_name = "COUNT")]
+    pub kubevirtmachinetemplate_concurrency: Option<NonZeroUsize>,
+    /// The same for KubevirtRemediations alone
+    #[arg(long, value_name = "COUNT")]
+    pub kubevirtremediation_concurrency: Option<NonZeroUsize>,
     /// Where to serve /healthz and /readyz; 0 turns them off
     #[arg(long, default_value = ":9440", value_parser = listen, value_name = "ADDRESS")]
     pub health_addr: Listen,
@@ -75,10 +102,13 @@ pub struct Flags {
     /// Serve it over plain HTTP to anyone, rather than over HTTPS to those whom RBAC allows
     #[arg(long, default_value = "false")]
     pub insecure_diagnostics: bool,
-    /// The port of the template webhook; 0 turns it off
+    /// The address of the template webhook and the resize hooks
+    #[arg(long, default_value = "::", value_name = "ADDRESS")]
+    pub webhook_host: IpAddr,
+    /// Their port; 0 turns them off
     #[arg(long, default_value_t = 9443, value_name = "PORT")]
     pub webhook_port: u16,
-    /// Where the webhook's tls.crt and tls.key are; without them it is off
+    /// Where their tls.crt and tls.key are; without those they are off
     #[arg(
         long,
         default_value = "/tmp/k8s-webhook-server/serving-certs/",
@@ -91,6 +121,9 @@ pub struct Flags {
     /// Work only while holding the lease, so that several replicas can run
     #[arg(long, default_value = "false")]
     pub leader_elect: bool,
+    /// The lease, in the provider's own namespace unless one is given. The default is also the Go provider's
+    #[arg(long, default_value = "controller-leader-election-capk", value_parser = lease, value_name = "[NAMESPACE/]NAME")]
+    pub leader_election_id: Key,
     #[command(flatten)]
     pub lease: LeaseFlags,
     #[command(flatten)]
@@ -137,6 +170,11 @@ impl Flags {
             .map_or(&self.log, |Command::Autoscaler(flags)| &flags.log)
     }
 
+    /// How many objects to work on at once, of a kind that may have its own flag.
+    pub fn workers(&self, of_kind: Option<NonZeroUsize>) -> usize {
+        of_kind.unwrap_or(self.concurrency).get()
+    }
+
     pub fn namespace(&self) -> Option<&str> {
         Some(self.namespace.as_str()).filter(|name| !name.is_empty())
     }
@@ -146,6 +184,13 @@ fn namespace(text: &str) -> Result<String, &'static str> {
     (text.is_empty() || is_dns_label(text))
         .then(|| text.to_owned())
         .ok_or("not a valid namespace name")
+}
+
+fn lease(text: &str) -> Result<Key, &'static str> {
+    let (namespace, name) = text.split_once('/').unwrap_or(("", text));
+    ((namespace.is_empty() || is_dns_label(namespace)) && is_object_name(name))
+        .then(|| Key::new(namespace, name))
+        .ok_or("not a valid name")
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {

@@ -6,6 +6,8 @@ mod connections;
 mod context;
 mod controllers;
 mod flags;
+mod health;
+mod images;
 mod servers;
 mod status;
 mod vm;
@@ -24,14 +26,15 @@ use capkv_runtime::process::diagnostics::{self, Access};
 use capkv_runtime::process::leader::Election;
 use capkv_runtime::process::server::{self, Tls};
 use capkv_runtime::process::{self, Process};
+use futures::FutureExt;
 
 use crate::context::{Context, Triggers};
 use crate::controllers::{cluster, infra_secret, machine, remediation, template};
 use crate::flags::{Command, Flags};
-use crate::servers::{autoscaler, webhook};
+use crate::images::Images;
+use crate::servers::{autoscaler, resize_hooks, webhook};
 
-/// The Go provider's lease, so that the two never run at once.
-const LEASE: &str = "controller-leader-election-capk";
+const COMPONENT: &str = "capkv-provider";
 const RECONNECT_DELAY: Duration = Duration::from_secs(2);
 
 fn main() -> ExitCode {
@@ -48,16 +51,23 @@ async fn run(flags: &Flags, process: &Process) -> anyhow::Result<()> {
         server::serve(address, process.probes(), None)?;
     }
     serve_diagnostics(flags)?;
-    webhook::serve(flags)?;
+    // A standby answers the hooks too, so their Events do not wait for the lease.
+    let (events, delivery) = Events::new(&client, COMPONENT);
+    webhook::serve(flags, resize_hooks::routes(client.clone(), events))?;
     check_apis(&client).await?;
-    let lease = Key::new(client.default_namespace(), LEASE);
+    let images = Images::find(&client, flags).await?;
+    let mut lease = flags.leader_election_id.clone();
+    if lease.namespace.is_empty() {
+        lease.namespace = client.default_namespace().into();
+    }
     let election = flags
         .leader_elect
         .then(|| Election::new(&client, lease, flags.lease))
         .transpose()?;
-    process
-        .lead(election.map(Into::into), control(flags, process, &client))
-        .await
+    tokio::select! {
+        outcome = process.lead(election.map(Into::into), control(flags, process, &client, images)) => outcome,
+        never = delivery.then(|()| std::future::pending()) => never,
+    }
 }
 
 fn serve_diagnostics(flags: &Flags) -> anyhow::Result<()> {
@@ -95,7 +105,7 @@ async fn check_apis(client: &Client) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::Result<()> {
+async fn control(flags: &Flags, process: &Process, client: &Client, images: Images) -> anyhow::Result<()> {
     let (clusters, machines) = (Queue::new("KubevirtCluster"), Queue::new("KubevirtMachine"));
     let (remediations, secrets) = (Queue::new("KubevirtRemediation"), Queue::new("Secret"));
     let templates = Queue::new("KubevirtMachineTemplate");
@@ -106,34 +116,42 @@ async fn control(flags: &Flags, process: &Process, client: &Client) -> anyhow::R
         templates: templates.trigger(),
         infra_secrets: secrets.trigger(),
     };
-    let (events, delivery) = Events::new(client, "capkv-provider");
-    let context = Context::start(client, flags, events, triggers).await;
+    let (events, delivery) = Events::new(client, COMPONENT);
+    let context = Context::start(client, flags, images, events, triggers).await;
     let cluster_state = cluster::State::start(&context);
     let machine_state = machine::State::start(&context);
     process.set_ready();
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
-    let workers = flags.concurrency.get();
     let (namespace_of, cluster_of) = (
         |key: &Key| Key::new(&key.namespace, ""),
         |key: &Key| context.cluster_of_machine(key),
     );
     tokio::join!(
-        clusters.run_for_owners(workers, Key::clone, |key, pass| {
-            cluster::reconcile(&context, &cluster_state, key, pass)
-        }),
-        machines.run_for_owners(workers, cluster_of, |key, pass| {
-            machine::reconcile(&context, &machine_state, key, pass)
-        }),
+        clusters.run_for_owners(
+            flags.workers(flags.kubevirtcluster_concurrency),
+            Key::clone,
+            |key, pass| { cluster::reconcile(&context, &cluster_state, key, pass) }
+        ),
+        machines.run_for_owners(
+            flags.workers(flags.kubevirtmachine_concurrency),
+            cluster_of,
+            |key, pass| { machine::reconcile(&context, &machine_state, key, pass) }
+        ),
         // A remediation has its machine's name.
-        remediations.run_for_owners(workers, cluster_of, |key, pass| {
-            remediation::reconcile(&context, key, pass)
-        }),
-        templates.run_for_owners(workers, namespace_of, |key, pass| {
-            template::reconcile(&context, key, pass)
-        }),
-        secrets.run_for_owners(workers, namespace_of, |key, pass| {
+        remediations.run_for_owners(
+            flags.workers(flags.kubevirtremediation_concurrency),
+            cluster_of,
+            |key, pass| { remediation::reconcile(&context, key, pass) }
+        ),
+        templates.run_for_owners(
+            flags.workers(flags.kubevirtmachinetemplate_concurrency),
+            namespace_of,
+            |key, pass| { template::reconcile(&context, key, pass) }
+        ),
+        secrets.run_for_owners(flags.workers(None), namespace_of, |key, pass| {
             infra_secret::reconcile(&context, key, pass)
         }),
+        health::publish(&context),
         delivery,
     );
     Ok(())

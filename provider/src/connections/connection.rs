@@ -19,7 +19,6 @@ use capkv_api::workload::{Namespace, Pod};
 use capkv_runtime::client::{self, Client, Key, selector};
 use capkv_runtime::controller::cache::{Cache, Watch};
 use capkv_runtime::controller::pass::{Pass, Shared};
-use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::{Event, Service, ServiceSpec};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use parking_lot::Mutex;
@@ -97,12 +96,8 @@ impl Connection {
         Ok(self.uid.get_or_try_init(read).await?.as_deref())
     }
 
-    /// The UID of the credentials' account, which any may ask for. A client certificate has none.
     pub async fn account_uid(&self) -> client::Result<Option<&str>> {
-        let read = async || {
-            let review: SelfSubjectReview = self.client.create("", &SelfSubjectReview::default()).await?;
-            client::Result::Ok(review.status.and_then(|status| status.user_info?.uid))
-        };
+        let read = || self.client.account_uid();
         Ok(self.account.get_or_try_init(read).await?.as_deref())
     }
 

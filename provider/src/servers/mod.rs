@@ -1,4 +1,5 @@
 //! What the provider serves to others.
 
 pub mod autoscaler;
+pub mod resize_hooks;
 pub mod webhook;

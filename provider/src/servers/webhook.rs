@@ -3,8 +3,6 @@
 //!
 //! A CEL rule cannot do this job, because it cannot tell the topology controller's dry runs.
 
-use std::net::Ipv6Addr;
-
 use axum::extract::DefaultBodyLimit;
 use axum::routing::post;
 use axum::{Json, Router};
@@ -19,7 +17,8 @@ const PATH: &str = "/validate-infrastructure-cluster-x-k8s-io-v1alpha1-kubevirtm
 /// A review holds the old and the new object, each of at most 3 MiB.
 const MAX_REVIEW_BYTES: usize = 7 * 1024 * 1024;
 
-pub fn serve(flags: &Flags) -> anyhow::Result<()> {
+/// `others` are served on the same port.
+pub fn serve(flags: &Flags, others: Router) -> anyhow::Result<()> {
     let (certificate, key) = (
         flags.webhook_cert_dir.join("tls.crt"),
         flags.webhook_cert_dir.join("tls.key"),
@@ -39,10 +38,11 @@ pub fn serve(flags: &Flags) -> anyhow::Result<()> {
             PATH,
             post(async |Json(review): Json<Review>| Json(answer(&review))),
         )
+        .merge(others)
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
     let tls = Tls::from_files(&certificate, &key, flags.tls_min_version)?;
     server::serve(
-        (Ipv6Addr::UNSPECIFIED, flags.webhook_port).into(),
+        (flags.webhook_host, flags.webhook_port).into(),
         server::few_at_a_time(routes),
         Some(tls),
     )

@@ -35,6 +35,7 @@ pub enum Reason {
     MirrorsLeft,
     VolumesDeleted,
     VolumesKept,
+    QuorumOnOneHost,
 
     // Of a KubevirtCluster's isolation.
     Isolated,
@@ -126,6 +127,12 @@ pub enum Reason {
     Stopping,
     Uncordoned,
     UncordonFailed,
+
+    // Of a live resize.
+    ResizeDeclined,
+    Resizing,
+    Resized,
+    ResizeFailed,
 
     // Of replacing and remediating.
     RemediationRequested,

@@ -17,9 +17,11 @@ use super::isolation::decide as isolation;
 use super::lifecycle::{self, ClusterFacts, Stage, finalizer_of, is_managed};
 use super::service::endpoint::{self, Endpoint};
 use super::service::{backends, template};
+use super::spread;
 use super::status::Findings;
 use crate::connections::placement::Placement;
 use crate::status::{Blocked, Reason, Verdict};
+use crate::vm::control_plane::ControlPlane;
 
 /// What is observed beyond the cluster and its Service. Each part is read only in the stage that needs it.
 #[derive(Default)]
@@ -29,6 +31,8 @@ pub struct Facts {
     /// The one that the API servers listen on, if it may not be the usual one.
     pub api_server_port: Option<Result<i32, Blocked>>,
     pub backends: Option<Result<backends::Facts, Error>>,
+    /// Read only if there are no backends, whose facts have it too.
+    pub control_plane: Option<ControlPlane>,
     pub leftovers: Option<Result<cleanup::Leftovers, Error>>,
     pub isolation: Option<isolation::Facts>,
     pub addons: Option<addons::Facts>,
@@ -115,6 +119,14 @@ pub fn decide<'a>(seen: &'a ClusterFacts, facts: &'a Facts) -> Plan<'a> {
     }
     plan.actions
         .add_each(policies.actions.into_iter().map(Action::Isolate));
+    let behind_service = facts
+        .backends
+        .iter()
+        .flatten()
+        .map(|backends| &backends.control_plane);
+    plan.findings.spread = behind_service
+        .chain(&facts.control_plane)
+        .find_map(spread::verdict);
     plan.findings.isolation = policies.verdict;
     plan.notices.extend(policies.notices);
     if plan

@@ -12,6 +12,7 @@ mod observe;
 mod report;
 mod scope;
 mod service;
+mod spread;
 mod status;
 
 use capkv_runtime::client::{Error, Key, Result};

@@ -54,6 +54,10 @@ pub async fn observe<'a>(
     }
     if let Stage::Serving(_, service) = stage {
         facts.backends = observe_backends(&scope, service).await.transpose();
+    } else if let Some((cluster, _)) = lifecycle::living_place(&scope.seen, &stage) {
+        facts.control_plane = control_plane::observe(context, pass, cluster, Source::Cache)
+            .await
+            .ok();
     }
     if let Some(extent) = cleanup::decide::extent(object, &stage) {
         facts.leftovers = Some(cleanup::observe::leftovers(&scope, &extent).await);

@@ -10,6 +10,7 @@ use crate::status::{Verdict, pause};
 /// Apart from Ready, because a cluster that is not ready has its health checks suspended.
 const UP_TO_DATE: &str = "ServiceUpToDate";
 const DOMAINS_SERVED: &str = "DomainsServed";
+const SPREAD: &str = "ControlPlaneSpread";
 const ISOLATED: &str = "Isolated";
 /// It also notes that the cluster may have add-ons, until the last has gone.
 pub const ADDONS_INSTALLED: &str = "AddonsInstalled";
@@ -21,6 +22,7 @@ pub struct Findings {
     pub service: Option<Verdict>,
     pub template: Option<Verdict>,
     pub backends: Option<Verdict>,
+    pub spread: Option<Verdict>,
     /// Without it the condition stays as it is, for as long as the cluster wants isolation.
     pub isolation: Option<Verdict>,
     /// Without it the condition stays as it is, unless the cluster is known to have no add-ons.
@@ -34,6 +36,7 @@ impl Findings {
         [
             (UP_TO_DATE, &self.template),
             (DOMAINS_SERVED, &self.backends),
+            (SPREAD, &self.spread),
             (ISOLATED, &self.isolation),
             (ADDONS_INSTALLED, &self.addons),
         ]
@@ -73,7 +76,7 @@ pub fn status(
             .map(|(kind, verdict)| verdict.condition(kind)),
     );
     fresh.push(pause::condition(false));
-    let mut transient = vec![UP_TO_DATE, DOMAINS_SERVED];
+    let mut transient = vec![UP_TO_DATE, DOMAINS_SERVED, SPREAD];
     transient.extend(object.spec.isolation.is_none().then_some(ISOLATED));
     transient.extend(findings.has_no_addons.then_some(ADDONS_INSTALLED));
     status.conditions = condition::merge_transient(

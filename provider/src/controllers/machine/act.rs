@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use super::action::Action;
 use super::member::VmGuard;
 use super::scope::Scope;
-use super::{bootstrap, creation, evacuation, images, lifecycle, metrics, network, node};
+use super::{bootstrap, creation, evacuation, images, lifecycle, metrics, network, node, resize};
 use crate::connections::target::infra_unreachable;
 use crate::connections::tenant::with_tenant_timeout;
 use crate::status::{Blocked, Failure, Reason, Verdict};
@@ -70,6 +70,7 @@ pub async fn act(scope: &Scope<'_>, action: &Action<'_>) -> Result<Outcome> {
         } => {
             return evacuation::act::act(scope, action, subjects, verdict.as_ref()).await;
         }
+        Action::Resize { action, verdict } => return resize::act::act(scope, action, verdict.as_ref()).await,
         Action::OwnClaim(claim) => network::act::own_claim(scope, claim).await?,
         Action::RefreshUserData { user_data, instance } => {
             bootstrap::act::refresh(scope, user_data, instance.clone()).await?;

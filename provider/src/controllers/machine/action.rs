@@ -15,6 +15,7 @@ use super::evacuation::decide::Action as EvacuationAction;
 use super::evacuation::facts::Subjects;
 use super::images;
 use super::member::VmGuard;
+use super::resize::decide::Action as ResizeAction;
 use crate::connections::placement::Placement;
 use crate::status::Verdict;
 
@@ -51,6 +52,11 @@ pub enum Action<'a> {
         action: EvacuationAction,
         subjects: &'a Subjects,
         /// What the evacuation's condition is to say, to which a failure is added.
+        verdict: Option<Verdict>,
+    },
+    Resize {
+        action: ResizeAction,
+        /// What the resize's condition is to say, to which a failure is added.
         verdict: Option<Verdict>,
     },
     /// Makes the machine the owner again, as after a restore.

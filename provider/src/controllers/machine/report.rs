@@ -53,6 +53,7 @@ fn condition_of<'a>(action: &Action, findings: &'a mut Findings) -> &'a mut Opti
         Action::SetNodeProviderId(_) => &mut findings.node_verdict,
         Action::GuardVm(..) => &mut findings.member,
         Action::Evacuate { .. } => &mut findings.evacuation,
+        Action::Resize { .. } => &mut findings.resize,
         Action::RefreshUserData { .. } => &mut findings.user_data,
         _ => &mut findings.vm,
     }

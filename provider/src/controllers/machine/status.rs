@@ -13,6 +13,7 @@ use k8s_openapi::api::core::v1::NodeAddress;
 
 use crate::status::{Verdict, pause};
 use crate::vm::facts::MachineFacts;
+use crate::vm::size::{self, RESIZED};
 use crate::vm::version::VERSION_MATCHES;
 
 const EVACUATED: &str = "HostEvacuated";
@@ -29,6 +30,7 @@ pub struct Findings<'a> {
     /// Without it, the stored verdict on the Node stays.
     pub node_verdict: Option<Verdict>,
     pub evacuation: Option<Verdict>,
+    pub resize: Option<Verdict>,
     pub member: Option<Verdict>,
     pub user_data: Option<Verdict>,
     /// While the Node cannot be seen, the stored verdict stays.
@@ -36,10 +38,11 @@ pub struct Findings<'a> {
 }
 
 impl Findings<'_> {
-    /// The conditions that are there only while they are false.
+    /// The conditions that are not always there.
     pub fn transient(&self) -> impl Iterator<Item = (&'static str, &Verdict)> {
         [
             (EVACUATED, &self.evacuation),
+            (RESIZED, &self.resize),
             (MEMBER_SAFE, &self.member),
             (USER_DATA, &self.user_data),
             (VERSION_MATCHES, &self.version),
@@ -77,7 +80,7 @@ pub fn status(
         .our_vmi()
         .or(presumed.as_ref())
         .and_then(|vmi| reported_addresses(machine, vmi, found.node, stored.addresses.as_deref()));
-    let mut passing = vec![EVACUATED, MEMBER_SAFE, USER_DATA];
+    let mut passing = vec![EVACUATED, RESIZED, MEMBER_SAFE, USER_DATA];
     passing.extend(found.node.map(|_| VERSION_MATCHES));
     let generation = machine.metadata.generation;
     let status = KubevirtMachineStatus {
@@ -90,6 +93,7 @@ pub fn status(
         failure_domain: machine
             .annotation(names::annotation::FAILURE_DOMAIN)
             .map(Into::into),
+        resize_limits: size::limits(seen),
         node_updated: node.map(Verdict::is_good).or(stored.node_updated),
         load_balancer_configured: stored.load_balancer_configured,
         failure_reason: stored.failure_reason.filter(|_| !ready.is_good()),

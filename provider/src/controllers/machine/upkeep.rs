@@ -12,6 +12,7 @@ use super::evacuation::facts::{Facts as EvacuationFacts, Subjects};
 use super::network::decide::needs_owner;
 use super::plan::Plan;
 use super::replacement::{self, Change, Fate};
+use super::resize::decide as resize;
 use super::{member, node};
 use crate::status::{Blocked, Reason, Verdict};
 use crate::vm::control_plane::{ControlPlane, Visibility};
@@ -27,6 +28,8 @@ pub struct Facts {
     /// `None` unless the machine has a VM that is leaving a host, or has just left one.
     pub evacuation: Option<EvacuationFacts>,
     pub evacuation_subjects: Subjects,
+    /// `None` unless Cluster API is updating the machine in place.
+    pub resize: Option<resize::Facts>,
     pub claims: Vec<Arc<IPAddressClaim>>,
     pub user_data_sync: Option<LastSync>,
 }
@@ -69,6 +72,16 @@ pub fn decide<'a>(seen: &'a MachineFacts, facts: &'a Facts, plan: &mut Plan<'a>)
             subjects,
             verdict,
         }));
+
+    let resize = facts
+        .resize
+        .as_ref()
+        .map_or_else(|| resize::without_resize(seen), resize::decide);
+    plan.findings.resize.clone_from(&resize.verdict);
+    plan.wake_at = plan.wake_at.into_iter().chain(resize.deadline).min();
+    let verdict = resize.verdict;
+    plan.actions
+        .add_each(resize.action.map(|action| Action::Resize { action, verdict }));
 
     let ownerless = facts
         .claims

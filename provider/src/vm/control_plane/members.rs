@@ -75,13 +75,14 @@ impl Member {
         self.owner.is_deleting() || self.seen.as_ref().is_some_and(|seen| seen.machine.is_deleting())
     }
 
-    /// It is leaving, or about to be replaced, restarted or migrated.
+    /// It is leaving, or about to be replaced, restarted, migrated or resized.
     fn is_unsettled(&self) -> bool {
         let has_turn = self
             .seen
             .as_ref()
             .is_some_and(|seen| seen.machine.label(label::EVACUATING).is_some());
-        self.is_leaving() || has_turn || self.owner.annotation(annotation::REMEDIATE_MACHINE).is_some()
+        let marks = [annotation::REMEDIATE_MACHINE, annotation::UPDATE_IN_PROGRESS];
+        self.is_leaving() || has_turn || marks.iter().any(|key| self.owner.annotation(key).is_some())
     }
 
     fn signs(&self, api_servers: &[IpAddr]) -> Signs {

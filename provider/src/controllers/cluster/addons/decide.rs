@@ -13,9 +13,9 @@ use kube::core::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::kinds::Kind;
-pub use super::manifests::Images;
 use super::manifests::{self, Setting};
 use crate::connections::placement::Placement;
+use crate::images::Images;
 use crate::status::{Blocked, Reason, Verdict};
 
 /// The metadata of a cluster's add-ons, by kind and name.

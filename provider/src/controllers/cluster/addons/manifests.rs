@@ -9,6 +9,8 @@ use capkv_api::names::{self, label};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
+use crate::images::Images;
+
 const TUNNEL_PORT: i32 = 9879;
 const INFRA_KUBECONFIG: &str = "/etc/infra/kubeconfig";
 /// With these a cluster's author could aim a program at another place than the provider has checked.
@@ -34,15 +36,6 @@ pub struct Setting<'a> {
     pub images: &'a Images,
 }
 
-/// From the provider's flags.
-#[derive(Clone, Debug, Default)]
-pub struct Images {
-    pub capkv: Option<String>,
-    pub csi: Option<String>,
-    /// It has no tag.
-    pub autoscaler: String,
-}
-
 /// Their metadata has only a name. The error says what is wrong.
 pub fn build(addons: &Addons, setting: &Setting) -> Result<Vec<Value>, String> {
     let (mut objects, mut in_tenant) = (Vec::new(), Vec::new());
@@ -50,11 +43,11 @@ pub fn build(addons: &Addons, setting: &Setting) -> Result<Vec<Value>, String> {
         objects.extend(cloud_controller(config, setting)?);
     }
     if let Some(network) = &addons.network {
-        in_tenant.extend(flannel(network, setting.cluster)?);
+        in_tenant.extend(flannel(network, setting)?);
     }
     if let Some(config) = &addons.storage {
         objects.extend(storage_controller(config, setting)?);
-        let mut node_part = shipped!("csi-node/rbac.yaml", "csi-node/driver.yaml");
+        let mut node_part = redirected(shipped!("csi-node/rbac.yaml", "csi-node/driver.yaml"), setting)?;
         pod_of(&mut node_part)?["spec"]["containers"][0]["image"] =
             image(&setting.images.csi, "--csi-image")?;
         in_tenant.extend(node_part);
@@ -76,7 +69,10 @@ fn cloud_controller(config: &Opaque, setting: &Setting) -> Result<Vec<Value>, St
     }
     // Zones need the right to get the infra cluster's Nodes, which a RoleBinding cannot give.
     if config["instancesV2"].is_null() {
-        config["instancesV2"] = json!({ "zoneAndRegionEnabled": false });
+        config["instancesV2"] = json!({});
+    }
+    if let Some(instances) = config["instancesV2"].as_object_mut() {
+        instances.entry("zoneAndRegionEnabled").or_insert(json!(false));
     }
     let mut objects = shipped!("ccm/deployment.yaml");
     let container = &mut pod_of(&mut objects)?["spec"]["containers"][0];
@@ -87,7 +83,7 @@ fn cloud_controller(config: &Opaque, setting: &Setting) -> Result<Vec<Value>, St
 }
 
 fn storage_controller(config: &Opaque, setting: &Setting) -> Result<Vec<Value>, String> {
-    let mut objects = shipped!("csi/deployment.yaml");
+    let mut objects = redirected(shipped!("csi/deployment.yaml"), setting)?;
     let container = &mut pod_of(&mut objects)?["spec"]["containers"][0];
     container["image"] = image(&setting.images.capkv, "--image")?;
     let arguments = &mut container["args"];
@@ -113,7 +109,10 @@ fn storage_controller(config: &Opaque, setting: &Setting) -> Result<Vec<Value>, 
 fn autoscaler(Autoscaler { version }: &Autoscaler, setting: &Setting) -> Result<Vec<Value>, String> {
     let (mut objects, cluster) = (shipped!("autoscaler/deployment.yaml"), setting.cluster);
     let container = &mut pod_of(&mut objects)?["spec"]["containers"][0];
-    container["image"] = json!(format!("{}:{version}", setting.images.autoscaler));
+    container["image"] = json!(format!(
+        "{}:{version}",
+        setting.images.redirected(&setting.images.autoscaler)
+    ));
     let groups = format!(
         "clusterapi:namespace={},clusterName={}",
         cluster.ns(),
@@ -176,15 +175,15 @@ fn binding(part: &str, cluster: &Cluster) -> Value {
     })
 }
 
-fn flannel(network: &Network, cluster: &Cluster) -> Result<Vec<Value>, String> {
-    let ranges = &cluster.spec.cluster_network.pods.cidr_blocks;
+fn flannel(network: &Network, setting: &Setting) -> Result<Vec<Value>, String> {
+    let ranges = &setting.cluster.spec.cluster_network.pods.cidr_blocks;
     let range = ranges.iter().find_map(|range| range.parse::<Ipv4Net>().ok());
     let range = range.ok_or("network needs an IPv4 range in the Cluster's clusterNetwork.pods")?;
     let mut backend = json!({ "Type": "vxlan", "Port": network.port.unwrap_or(TUNNEL_PORT) });
     if let Some(mtu) = network.mtu {
         backend["MTU"] = json!(mtu);
     }
-    let mut objects = shipped!("network/flannel.yaml");
+    let mut objects = redirected(shipped!("network/flannel.yaml"), setting)?;
     let pod = pod_of(&mut objects)?;
     let settings = json!({ "Network": range.trunc().to_string(), "Backend": backend });
     pod["metadata"]["annotations"]["settings"] = json!(settings.to_string());
@@ -229,6 +228,18 @@ fn image(stated: &Option<String>, flag: &str) -> Result<Value, String> {
         .as_deref()
         .map(Into::into)
         .ok_or(format!("the provider runs without {flag}"))
+}
+
+/// Has every container come from the operator's repository, if there is one.
+fn redirected(mut objects: Vec<Value>, setting: &Setting) -> Result<Vec<Value>, String> {
+    let containers = pod_of(&mut objects)?["spec"]["containers"].as_array_mut();
+    for container in containers.into_iter().flatten() {
+        let image = setting
+            .images
+            .redirected(container["image"].as_str().unwrap_or_default());
+        container["image"] = json!(image);
+    }
+    Ok(objects)
 }
 
 /// The Pod template of the one workload among some objects.

@@ -6,7 +6,7 @@ use capkv_api::condition;
 use capkv_api::meta::Meta;
 use capkv_runtime::client::Key;
 
-use super::decide::{Facts, Images};
+use super::decide::Facts;
 use super::watches::Watches;
 use crate::controllers::cluster::lifecycle::{Stage, living_place};
 use crate::controllers::cluster::scope::Scope;
@@ -28,11 +28,7 @@ pub fn observe(scope: &Scope<'_>, stage: &Stage<'_>) -> Option<Facts> {
                 .addon_namespaces
                 .iter()
                 .any(|allowed| allowed == cluster.ns()),
-        images: Images {
-            capkv: flags.image.clone(),
-            csi: flags.csi_image.clone(),
-            autoscaler: flags.autoscaler_image.clone(),
-        },
+        images: scope.context.images.clone(),
     })
 }
 

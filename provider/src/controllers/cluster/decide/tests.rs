@@ -224,6 +224,7 @@ impl World {
             ..backends::Facts::default()
         };
         Facts {
+            control_plane: None,
             isolation: None,
             addons: None,
             images: None,

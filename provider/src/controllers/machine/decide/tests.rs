@@ -256,6 +256,7 @@ fn is_right(action: &Action, world: &World, is_live: bool) -> bool {
         }
         Action::RecordPlacement(_) => world.reachable && (is_in_place || is_ours(world.vm)),
         Action::Image(_) => may_create,
+        Action::Resize { .. } => false,
         Action::CreateClaim(_) => may_create && world.claim == Some(Claim::Absent),
         Action::CreateNetworkData(_) => may_create && has_address && world.secrets.is_none(),
         Action::UpdateNetworkData(..) => may_create && has_address && world.secrets == Some("ns"),
@@ -355,13 +356,13 @@ fn no_state_destroys_or_leaks_a_vm() {
         Ok(())
     };
     TestRunner::new(config).run(&worlds(), check).unwrap();
-    // The image cache is tested on a real API server, whose preconditions it rests on.
+    // The image cache is tested on a real API server, whose preconditions it rests on. A resize has its own table.
     assert_eq!(
         kinds.take(),
         Action::VARIANTS
             .iter()
             .copied()
-            .filter(|kind| *kind != "Image")
+            .filter(|kind| !["Image", "Resize"].contains(kind))
             .collect()
     );
 }

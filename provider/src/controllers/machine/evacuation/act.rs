@@ -2,35 +2,27 @@
 
 use std::time::Instant;
 
-use capkv_api::kubevirt::{VirtualMachineInstance, VirtualMachineInstanceMigration};
+use capkv_api::kubevirt::VirtualMachineInstance;
 use capkv_api::machine::KubevirtMachine;
-use capkv_api::meta::{Meta, string_map};
+use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, label};
 use capkv_api::node::NodeSpecPatch;
 use capkv_api::workload::Pod;
-use capkv_runtime::client::{Error, Key, NewObject, Patch, Result, selector};
+use capkv_runtime::client::{Error, Key, Patch, Result, selector};
 use capkv_runtime::controller::actions::Outcome;
 use futures::{StreamExt, stream};
-use kube::Resource;
 use kube::api::DeleteParams;
-use kube::core::ObjectMeta;
-use serde::Serialize;
 
 use super::decide::{self, Action};
 use super::facts::Subjects;
 use super::pods::Round;
 use crate::connections::tenant::with_tenant_timeout;
+use crate::controllers::machine::migration;
 use crate::controllers::machine::scope::Scope;
 use crate::status::{Failure, Reason, Verdict};
 use crate::vm::control_plane;
 
 const EVICTIONS_AT_ONCE: usize = 16;
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct MigrationSpec<'a> {
-    vmi_name: &'a str,
-}
 
 /// `verdict` is what the condition was to say, to which a failure is added.
 pub async fn act(
@@ -106,19 +98,7 @@ async fn start_migration(scope: &Scope<'_>) -> Result<Outcome> {
     let Some(key) = decide::migration_key(&scope.seen) else {
         return Ok(Outcome::Settled);
     };
-    let metadata = ObjectMeta {
-        name: Some(key.name),
-        labels: Some(string_map([
-            (label::MACHINE_NAME, machine.name()),
-            (label::MACHINE_NAMESPACE, machine.ns()),
-        ])),
-        owner_references: vmi.owner_ref(&()).map(|owner| vec![owner]),
-        ..ObjectMeta::default()
-    };
-    let migration =
-        NewObject::of::<VirtualMachineInstanceMigration>(metadata, MigrationSpec { vmi_name: vmi.name() });
-    let migrations = scope.infra()?.connection.migrations(scope.pass, &key.namespace);
-    match migrations.create(scope.pass, &key.namespace, &migration).await {
+    match migration::start(scope, vmi, &key).await {
         Err(error) if error.is_forbidden() => {
             scope.context.warn(
                 machine,
@@ -127,8 +107,7 @@ async fn start_migration(scope: &Scope<'_>) -> Result<Outcome> {
             );
             scope.patch_machine(&decide::give_up_migration()).await
         }
-        Err(error) if !error.is_conflict() => Err(error),
-        _ => Ok(Outcome::Settled),
+        started => started.map(|()| Outcome::Settled),
     }
 }
 

@@ -15,16 +15,15 @@ use capkv_api::names::annotation::{
 };
 use capkv_api::names::label::EVACUATING;
 use capkv_runtime::client::{Key, Patch};
-use capkv_runtime::digest;
 use jiff::{SignedDuration, Timestamp};
 
-use super::facts::{Facts, Migration, NodeState};
+use super::facts::{Facts, NodeState};
 use super::turn::START_TIME;
 use crate::status::{Reason, Verdict};
 use crate::vm::facts::MachineFacts;
+use crate::vm::migration::{self, Migration};
 use crate::vm::readiness::{shortened, waiting_for_stop};
 
-const MIGRATION_TIMEOUT_SECONDS: u32 = 900;
 const DRAIN_TIMEOUT_SECONDS: u32 = 600;
 const CATCH_UP_TIME: SignedDuration = SignedDuration::from_mins(5);
 const MIGRATION_DEADLINES: [&str; 3] = [
@@ -104,11 +103,7 @@ pub fn without_evacuation(seen: &MachineFacts) -> Plan {
 pub fn migration_key(seen: &MachineFacts) -> Option<Key> {
     let vmi = seen.our_vmi()?;
     let deadline = seen.machine.annotation(MIGRATION_DEADLINE)?;
-    let suffix = digest::hex(&[identity(vmi)?.as_bytes(), deadline.as_bytes()], 10);
-    Some(Key::new(
-        vmi.ns(),
-        &format!("{:.50}-{suffix}", vmi.name().replace('.', "-")),
-    ))
+    Some(migration::key(vmi, [&identity(vmi)?, deadline]))
 }
 
 /// Until when a Machine that shows no health check may yet show one. One that is younger than its VM was restored
@@ -187,7 +182,7 @@ fn migrate(facts: &Facts, host: &str) -> Option<Plan> {
     let timeout = facts
         .limits
         .migration_timeout_seconds
-        .unwrap_or(MIGRATION_TIMEOUT_SECONDS);
+        .unwrap_or(migration::TIMEOUT_SECONDS);
     if deadline(facts, DRAIN_DEADLINE).is_some() {
         return None;
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capkv_api::cluster::Evacuation;
 use capkv_api::control_plane::Quorum;
 use capkv_api::departure::Guest;
-use capkv_api::kubevirt::{Condition, VirtualMachineInstance, VirtualMachineInstanceMigration};
+use capkv_api::kubevirt::{VirtualMachineInstance, VirtualMachineInstanceMigration};
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::label::EVACUATING;
@@ -15,6 +15,7 @@ use jiff::Timestamp;
 
 use super::pods::Remaining;
 use super::turn::Peers;
+use crate::vm::migration::Migration;
 
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -47,34 +48,6 @@ impl Facts {
 
     pub fn is_protected_member(&self) -> bool {
         self.quorum.is_some() && !self.guest.may_lose_data
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Migration {
-    Unseen,
-    Absent,
-    /// KubeVirt runs only a few at once.
-    Queued,
-    /// A quota refuses the Pod that the VM would move to.
-    OverQuota,
-    UnderWay,
-    Failed,
-}
-
-impl Migration {
-    pub fn of(migration: &VirtualMachineInstanceMigration) -> Self {
-        let status = migration.status.clone().unwrap_or_default();
-        let is_refusal = |condition: &Condition| {
-            condition.kind == "migrationRejectedByResourceQuota" && condition.is_true()
-        };
-        match status.phase.as_str() {
-            _ if migration.is_deleting() => Self::Failed,
-            "Failed" => Self::Failed,
-            "" | "Pending" if status.conditions.iter().any(is_refusal) => Self::OverQuota,
-            "" | "Pending" => Self::Queued,
-            _ => Self::UnderWay,
-        }
     }
 }
 

@@ -8,25 +8,24 @@ use capkv_api::capi::{Machine, MachineHealth};
 use capkv_api::condition::{self, READY};
 use capkv_api::departure::rollout_command;
 use capkv_api::drain_rule::MachineDrainRule;
-use capkv_api::kubevirt::{VirtualMachine, VirtualMachineInstanceMigration};
+use capkv_api::kubevirt::VirtualMachine;
 use capkv_api::machine::KubevirtMachine;
 use capkv_api::meta::Meta;
 use capkv_api::names::{annotation, label};
 use capkv_api::node::Node;
-use capkv_runtime::client::{Error, Key, Kind, Result};
+use capkv_runtime::client::{Key, Kind, Result};
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
 use super::decide;
-use super::facts::{Facts, Migration, NodeState, Subjects};
+use super::facts::{Facts, NodeState, Subjects};
 use super::pods::{self, Labels, Remaining};
 use super::turn::{Peers, Worker};
 use crate::connections::tenant::node_of;
 use crate::controllers::machine::scope::Scope;
-use crate::controllers::machine::{member, node};
+use crate::controllers::machine::{member, migration, node};
 use crate::vm::control_plane::ControlPlane;
-use crate::vm::facts::owns;
 
 const RETRY_DELAY: Duration = Duration::from_secs(3);
 
@@ -39,20 +38,17 @@ pub async fn observe(
 ) -> (Facts, Subjects) {
     let seen = &scope.seen;
     let machine = scope.machine();
-    let found_migration = find_migration(scope).await;
-    let migration = match &found_migration {
-        Ok(None) => Migration::Absent,
-        Ok(Some(migration)) => Migration::of(migration),
-        Err(_) => Migration::Unseen,
-    };
+    let is_draining = machine.annotation(annotation::DRAIN_DEADLINE).is_some();
+    let (migration, found_migration) =
+        migration::find(scope, decide::migration_key(seen).filter(|_| !is_draining)).await;
     let mut subjects = Subjects {
         node: found_node.clone().filter(|found| node::is_own(machine, found)),
-        migration: found_migration.ok().flatten(),
+        migration: found_migration,
         pods: None,
     };
     let node = subjects.node.as_deref();
     if let Some(node) = node.filter(|node| node.spec.unschedulable)
-        && machine.annotation(annotation::DRAIN_DEADLINE).is_some()
+        && is_draining
     {
         subjects.pods = remaining_pods(scope, node).await.transpose();
     }
@@ -100,24 +96,6 @@ pub async fn observe(
         vmi,
     };
     (facts, subjects)
-}
-
-async fn find_migration(scope: &Scope<'_>) -> Result<Option<Arc<VirtualMachineInstanceMigration>>> {
-    let machine = scope.machine();
-    let is_draining = machine.annotation(annotation::DRAIN_DEADLINE).is_some();
-    let Some(key) = decide::migration_key(&scope.seen).filter(|_| !is_draining) else {
-        return Ok(None);
-    };
-    let migrations = scope.infra()?.connection.migrations(scope.pass, &key.namespace);
-    match migrations.health(scope.pass) {
-        Health::Loading => return Err(Error::other("the watch is starting")),
-        Health::Failing(error) if !error.is_forbidden() => return Err(error),
-        Health::Synced | Health::Failing(_) => {}
-    }
-    match migrations.read(scope.pass, &key, false).await {
-        Err(error) if error.is_forbidden() => Ok(None),
-        read => Ok(read?.filter(|migration| owns(machine, migration.as_ref()))),
-    }
 }
 
 /// `None` while a watch is starting.

@@ -11,7 +11,7 @@ use crate::connections::tenant::{Tenant, node_of};
 use crate::controllers::machine::bootstrap::user_data::{self, LastSync};
 use crate::controllers::machine::scope::Scope;
 use crate::controllers::machine::upkeep::Facts;
-use crate::controllers::machine::{evacuation, network};
+use crate::controllers::machine::{evacuation, network, resize};
 use crate::vm::control_plane::{self, ControlPlane};
 use crate::vm::member;
 
@@ -39,8 +39,9 @@ pub async fn observe(scope: &mut Scope<'_>) -> Result<Facts> {
             None => ControlPlane::default(),
         });
     }
+    let node = facts.node.clone().and_then(std::result::Result::ok).flatten();
+    facts.resize = resize::observe::observe(scope, node.as_deref(), facts.control_plane.as_ref()).await;
     if let Some(vm) = seen.our_vm().filter(|vm| !vm.is_deleting() && is_evacuating) {
-        let node = facts.node.clone().and_then(std::result::Result::ok).flatten();
         let (evacuation, subjects) =
             evacuation::observe::observe(scope, vm, node, facts.control_plane.as_ref()).await;
         facts.evacuation = Some(evacuation);

@@ -19,6 +19,7 @@ fn facts(existing: Existing, version: &str) -> Facts {
         capkv: Some(format!("capkv:{version}")),
         csi: Some(format!("capkv:{version}-csi")),
         autoscaler: "autoscaler".into(),
+        repository: None,
     };
     Facts {
         existing: Ok(existing),
@@ -194,4 +195,26 @@ fn a_namespace_that_is_not_allowed_gets_no_role() {
     };
     let Plan { actions, verdict, .. } = plan(json!({ "addons": all() }), cluster(), None, &facts);
     assert!(actions.is_empty() && verdict.unwrap().message.contains("--addon-namespaces"));
+}
+
+#[test]
+fn one_setting_redirects_every_other_projects_image() {
+    let mut facts = facts(Existing::new(), "1");
+    facts.images.repository = Some("mirror.test".into());
+    let plan = plan(json!({ "addons": all() }), cluster(), None, &facts);
+    let written = |(_, action): &(Kind, Action)| match action {
+        Action::Create(manifest) => manifest.to_string().replace('\\', ""),
+        _ => unreachable!(),
+    };
+    let text: String = plan.actions.iter().map(written).collect();
+    let images = text
+        .split(r#""image":""#)
+        .skip(1)
+        .map(|rest| rest.split('"').next().unwrap());
+    let others: Vec<_> = images.filter(|image| !image.starts_with("capkv:1")).collect();
+    let is_redirected = |image: &&str| image.starts_with("mirror.test/") && image.matches('/').count() == 1;
+    assert!(
+        others.len() == 7 && others.iter().all(is_redirected),
+        "{others:?}"
+    );
 }
