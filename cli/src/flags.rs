@@ -43,10 +43,12 @@ pub struct Target {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Show a cluster's machines, VMs, Nodes and load balancers, and what is stuck
+    /// Show a cluster's machines, VMs, Nodes and load balancers, and what is stuck; or list clusters
     Status(Status),
     /// Check the management and infra clusters, changing nothing
     Doctor(Doctor),
+    /// Show the version of each component, and which differ from the provider's
+    Version(Version),
     /// Make a new namespace for VMs in an infra cluster
     #[command(subcommand)]
     Create(Credentials),
@@ -62,14 +64,17 @@ pub enum Command {
 
 #[derive(Debug, Args)]
 pub struct Status {
-    /// The Cluster's name
-    #[arg(value_parser = object_name, required_unless_present = "host")]
+    /// The Cluster's name [default: list the namespace's clusters]
+    #[arg(value_parser = object_name)]
     pub cluster: Option<String>,
+    /// List the clusters of every namespace
+    #[arg(short = 'A', long, conflicts_with_all = ["cluster", "host", "watch"])]
+    pub all_namespaces: bool,
     /// Show instead what a drain of this host would do to each VM there, for all namespaces unless -n names one
     #[arg(long, conflicts_with_all = ["cluster", "watch"], value_name = "NAME", value_parser = object_name)]
     pub host: Option<String>,
     /// Show each change, and exit once the cluster is ready
-    #[arg(short, long)]
+    #[arg(short, long, requires = "cluster")]
     pub watch: bool,
     /// Fail if the cluster is not ready after this long [default: never]
     #[arg(long, requires = "watch", value_name = "DURATION", value_parser = duration)]
@@ -98,6 +103,19 @@ pub struct Doctor {
     pub output: Option<Format>,
 }
 
+#[derive(Debug, Args)]
+pub struct Version {
+    /// Include the clusters of every namespace
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+    /// Show only this command's version, and ask no cluster
+    #[arg(long, conflicts_with = "all_namespaces")]
+    pub client: bool,
+    /// Print for a program to read
+    #[arg(short, long, value_name = "FORMAT")]
+    pub output: Option<Format>,
+}
+
 #[derive(Debug, Subcommand)]
 pub enum Credentials {
     /// The namespace, and a ServiceAccount with a token and the rights that capkv needs there
@@ -107,12 +125,15 @@ pub enum Credentials {
 
 #[derive(Debug, Subcommand)]
 pub enum Get {
-    /// A kubeconfig for the namespace's ServiceAccount
+    /// A kubeconfig for the namespace's ServiceAccount. A tenant's comes from `clusterctl get kubeconfig`
     #[command(after_help = NEEDS_NAMESPACE)]
     Kubeconfig {
         /// Write it to this file, with mode 0600 [default: standard output]
         #[arg(short, long, value_name = "FILE", value_parser = file)]
         output_kubeconfig: Option<PathBuf>,
+        /// Taken only to tell that this is not the command for a tenant's kubeconfig.
+        #[arg(hide = true, value_parser = object_name)]
+        cluster: Option<String>,
     },
 }
 
@@ -128,14 +149,33 @@ impl Arguments {
 
     /// Clap cannot require a global option for some subcommands only.
     fn complete(self) -> Result<Self, clap::Error> {
-        match (&self.command, &self.target.namespace) {
-            (Command::Create(_) | Command::Apply(_) | Command::Get(_), None) => Err(clap::Error::raw(
-                ErrorKind::MissingRequiredArgument,
-                format!("{NEEDS_NAMESPACE}\n"),
+        let refuse = |message: String| Err(clap::Error::raw(ErrorKind::InvalidValue, message + "\n"));
+        match (&self.command, self.target.namespace.as_deref()) {
+            (
+                Command::Get(Get::Kubeconfig {
+                    cluster: Some(cluster),
+                    ..
+                }),
+                namespace,
+            ) => refuse(for_a_tenant(cluster, namespace)),
+            (Command::Get(_), None) => refuse(format!(
+                "{}. Otherwise {NEEDS_NAMESPACE}",
+                for_a_tenant("CLUSTER", None)
             )),
+            (Command::Create(_) | Command::Apply(_), None) => refuse(NEEDS_NAMESPACE.into()),
             _ => Ok(self),
         }
     }
+}
+
+/// For someone who has run `get kubeconfig`, and may want a tenant's.
+pub fn for_a_tenant(cluster: &str, namespace: Option<&str>) -> String {
+    let option = namespace
+        .map(|namespace| format!(" -n {namespace}"))
+        .unwrap_or_default();
+    format!(
+        "this gives the provider's credentials for an infra cluster. For a tenant's kubeconfig, run `clusterctl get kubeconfig {cluster}{option}`"
+    )
 }
 
 pub fn completion(shell: Shell) -> String {
@@ -191,7 +231,12 @@ mod tests {
             ("get kubeconfig", false),
             ("status c --timeout 5m", false),
             ("status --host rack1-a.example -o json", true),
-            ("status", false),
+            ("status", true),
+            ("status -A -o json", true),
+            ("status c -A", false),
+            ("status --watch", false),
+            ("version -A", true),
+            ("get kubeconfig c -n a", false),
             ("status c --host a", false),
             ("status ../c", false),
             ("status c -n A", false),

@@ -11,7 +11,7 @@ use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use crate::commands::credentials::{self, Existing};
-use crate::commands::{doctor, kubeconfig, status};
+use crate::commands::{doctor, kubeconfig, status, version};
 use crate::flags::{Arguments, Command, Credentials, Get, Status};
 use crate::read::session::Session;
 
@@ -49,10 +49,23 @@ async fn run(Arguments { target, command }: Arguments) -> anyhow::Result<ExitCod
         }) => {
             status::run_for_host(&session()?, target.namespace.as_deref(), &host, output).await?;
         }
+        Command::Status(Status {
+            cluster: None,
+            all_namespaces,
+            output,
+            ..
+        }) => {
+            let session = session()?;
+            let namespace = if all_namespaces { "" } else { &session.namespace };
+            status::run_for_all(&session, namespace, output).await?;
+        }
+        Command::Version(options) => version::run(session, &options).await?,
         Command::Status(options) => status::run(&session()?, &options).await?,
         Command::Create(Credentials::Credentials) => credentials::run(&session()?, Existing::Refuse).await?,
         Command::Apply(Credentials::Credentials) => credentials::run(&session()?, Existing::Update).await?,
-        Command::Get(Get::Kubeconfig { output_kubeconfig }) => {
+        Command::Get(Get::Kubeconfig {
+            output_kubeconfig, ..
+        }) => {
             kubeconfig::run(&session()?, output_kubeconfig.as_deref()).await?;
         }
         Command::Completion { shell } => output::print(&flags::completion(shell))?,

@@ -6,8 +6,12 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
+use textwrap::core::{Word, display_width};
+use textwrap::{Options, WordSeparator, WordSplitter};
 
 const MAX_CHARACTERS: usize = 2000;
+/// However deep a message is indented, it keeps this many columns.
+const LEAST_ROOM: usize = 30;
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
@@ -62,6 +66,71 @@ pub fn styled(style: Style, text: &str) -> String {
     format!("{style}{}{style:#}", harmless(text))
 }
 
+/// Harmless text as whole lines that fit the terminal, the first after `lead` and the rest after `indent`.
+/// Without a terminal or `COLUMNS` it stays one line, for `grep`.
+pub fn paragraph(lead: &str, indent: &str, text: &str) -> String {
+    let stated = std::env::var("COLUMNS")
+        .ok()
+        .and_then(|columns| columns.parse().ok());
+    let of_terminal = || terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
+    wrap(
+        lead,
+        indent,
+        text,
+        stated.or_else(of_terminal).unwrap_or(usize::MAX),
+    )
+}
+
+fn wrap(lead: &str, indent: &str, text: &str, width: usize) -> String {
+    let options = Options::new(width.max(display_width(indent) + LEAST_ROOM))
+        .initial_indent(lead)
+        .subsequent_indent(indent)
+        .word_separator(WordSeparator::Custom(words))
+        .word_splitter(WordSplitter::NoHyphenation)
+        .break_words(false);
+    textwrap::fill(text, options) + "\n"
+}
+
+/// A command in backticks is one word, so that it can still be copied.
+fn words(line: &str) -> Box<dyn Iterator<Item = Word<'_>> + '_> {
+    let mut is_quoted = false;
+    let ends_word = move |character| {
+        is_quoted ^= character == '`';
+        character == ' ' && !is_quoted
+    };
+    Box::new(line.split_inclusive(ends_word).map(Word::from))
+}
+
+/// Rows of harmless text in aligned columns, under a heading.
+pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> String {
+    let heading = heading.map(|title| styled(STRONG, title));
+    let rows = || std::iter::once(&heading).chain(rows);
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows()
+            .map(|row| display_width(&row[column]))
+            .max()
+            .unwrap_or_default()
+    });
+    let line = |row: &[String; N]| {
+        let pad =
+            |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width + 2 - display_width(cell));
+        row.iter()
+            .zip(widths)
+            .map(pad)
+            .collect::<String>()
+            .trim_end()
+            .to_owned()
+            + "\n"
+    };
+    rows().map(line).collect()
+}
+
+/// Prints a report in a format for programs or, with none, as it draws itself.
+pub fn report<R: Serialize>(report: &R, format: Option<Format>, draw: fn(&R) -> String) -> Result<()> {
+    let text = format.map_or_else(|| Ok(draw(report)), |format| format.render(report))?;
+    Ok(print(&text)?)
+}
+
 /// Styles are dropped unless standard output is a terminal that wants them.
 pub fn print(text: &str) -> io::Result<()> {
     let mut stdout = anstream::stdout().lock();
@@ -77,6 +146,20 @@ pub fn note(text: &str) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_message_is_wrapped_and_its_command_is_not() {
+        let text =
+            "The machine waits for an address. Run `kubectl get -n a-namespace ipaddressclaims` to see why";
+        let lines = [
+            "Next: The machine waits for an",
+            "│   address. Run",
+            "│   `kubectl get -n a-namespace ipaddressclaims`",
+            "│   to see why",
+        ];
+        assert_eq!(wrap("Next: ", "│   ", text, 36), lines.join("\n") + "\n");
+        assert_eq!(wrap("", "  ", text, usize::MAX), format!("{text}\n"));
+    }
 
     #[test]
     fn no_format_lets_text_command_a_terminal() {

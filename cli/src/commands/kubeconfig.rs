@@ -6,7 +6,8 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use capkv_api::meta::Meta;
 use capkv_runtime::client::{Client, Key};
 use capkv_runtime::client::{kubeconfig, secret};
 use k8s_openapi::ByteString;
@@ -16,7 +17,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::commands::credentials::{self, ACCOUNT};
+use crate::flags::for_a_tenant;
 use crate::output;
+use crate::read::kinds;
 use crate::read::session::Session;
 
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,12 +33,22 @@ pub async fn run(session: &Session, file: Option<&Path>) -> Result<()> {
         .context("the cluster's address must come from a kubeconfig")?;
     let account = Key::new(namespace, ACCOUNT);
     let found = client.get::<ServiceAccount>(&account).await;
-    ensure!(
-        found
-            .with_context(|| format!("cannot read ServiceAccount {account}"))?
-            .is_some(),
-        "ServiceAccount {account} does not exist; run `capkv apply credentials -n {namespace}`"
-    );
+    if !matches!(found, Ok(Some(_))) {
+        // Someone who asks in a namespace of Clusters most likely wants one of theirs.
+        let clusters = session
+            .reader
+            .list::<kinds::Cluster>(namespace, "")
+            .await
+            .unwrap_or_default();
+        if let Some(cluster) = clusters.first() {
+            bail!(for_a_tenant(cluster.name(), Some(namespace)));
+        }
+        found.with_context(|| format!("cannot read ServiceAccount {account}"))?;
+        bail!(
+            "ServiceAccount {account} does not exist; {}. For those credentials, first run `capkv apply credentials -n {namespace}`",
+            for_a_tenant("CLUSTER", None)
+        );
+    }
     let (token, secret) = issued(client, &credentials::token_secret(client, namespace).await?).await?;
     let cluster = portable(cluster, secret::value(&secret, "ca.crt"))?;
     let user = format!("{namespace}-token-user");

@@ -20,6 +20,13 @@ pub struct ClusterSpec {
     pub control_plane_ref: Reference,
     pub infrastructure_ref: Reference,
     pub cluster_network: ClusterNetwork,
+    pub topology: Versioned,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Versioned {
+    pub version: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -2,6 +2,8 @@
 
 pub mod inventory;
 pub mod kinds;
+pub mod overview;
+pub mod programs;
 pub mod reader;
 pub mod rights;
 pub mod session;

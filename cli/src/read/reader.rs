@@ -5,7 +5,9 @@ use std::time::Duration;
 use capkv_runtime::client::{Client, Error, Key, Kind, Role};
 use capkv_runtime::infra::{self, Credentials, Grant};
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SubjectAccessReview};
+use k8s_openapi::api::authorization::v1::{
+    LocalSubjectAccessReview, ResourceAttributes, SelfSubjectAccessReview, SubjectAccessReview,
+};
 use k8s_openapi::api::core::v1::Secret;
 
 use super::rights::Right;
@@ -71,7 +73,11 @@ impl Reader {
 
     /// As [`Self::list`], where a kind that is not installed has no objects.
     pub async fn list_if_served<K: Kind>(&self, namespace: &str) -> Seen<Vec<K>> {
-        self.wait(self.client.list_if_served(namespace, "")).await
+        self.list_labelled_if_served(namespace, "").await
+    }
+
+    pub async fn list_labelled_if_served<K: Kind>(&self, namespace: &str, labels: &str) -> Seen<Vec<K>> {
+        self.wait(self.client.list_if_served(namespace, labels)).await
     }
 
     pub async fn serves<K: Kind>(&self) -> Seen<bool> {
@@ -135,20 +141,34 @@ impl Reader {
                     .await?
                     .status
             }
-            Some(Key { namespace, name }) => {
-                let neighbours = format!("system:serviceaccounts:{namespace}");
+            Some(Key {
+                namespace: home,
+                name,
+            }) => {
                 let mut review = SubjectAccessReview::default();
                 review.spec.resource_attributes = attributes;
-                review.spec.user = Some(format!("system:serviceaccount:{namespace}:{name}"));
+                review.spec.user = Some(format!("system:serviceaccount:{home}:{name}"));
                 review.spec.groups = Some(vec![
                     "system:authenticated".into(),
                     "system:serviceaccounts".into(),
-                    neighbours,
+                    format!("system:serviceaccounts:{home}"),
                 ]);
-                self.client
-                    .create::<SubjectAccessReview>("", &review)
-                    .await?
-                    .status
+                if namespace.is_empty() {
+                    self.client
+                        .create::<SubjectAccessReview>("", &review)
+                        .await?
+                        .status
+                } else {
+                    // A namespace's administrator may ask this too.
+                    let local = LocalSubjectAccessReview {
+                        spec: review.spec,
+                        ..LocalSubjectAccessReview::default()
+                    };
+                    self.client
+                        .create::<LocalSubjectAccessReview>(namespace, &local)
+                        .await?
+                        .status
+                }
             }
         };
         Ok(status.is_some_and(|status| status.allowed))

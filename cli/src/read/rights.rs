@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde_json::Value;
 
+const CCM: &str = include_str!("../../../config/ccm/rbac.yaml");
 const INFRA: &str = include_str!("../../../config/infra/rbac.yaml");
 const PROVIDER: &str = include_str!("../../../config/provider/rbac.yaml");
 
@@ -22,6 +23,11 @@ pub struct Right {
 /// For one namespace of a separate infra cluster.
 pub fn infra_rules() -> Result<Vec<PolicyRule>> {
     rules(INFRA, "capkv-infra")
+}
+
+/// For a CCM, in the namespace of its cluster's VMs.
+pub fn ccm_rules() -> Result<Vec<PolicyRule>> {
+    rules(CCM, "ccm")
 }
 
 /// For the provider, throughout the management cluster.
@@ -82,7 +88,7 @@ mod tests {
 
     #[test]
     fn the_shipped_roles_are_found_and_have_no_wildcard() {
-        for rules in [infra_rules(), provider_rules(), election_rules()] {
+        for rules in [ccm_rules(), infra_rules(), provider_rules(), election_rules()] {
             let rights = spell_out(&rules.unwrap());
             assert!(!rights.is_empty());
             assert!(

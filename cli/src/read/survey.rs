@@ -14,12 +14,16 @@ use capkv_runtime::infra::Grant;
 use capkv_runtime::infra::Location;
 use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, stream};
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Node, Service, ServiceSpec};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::jiff::Timestamp;
 
 use super::inventory::{InfraTarget, Inventory, cluster_location, domain_location};
 use super::kinds::{Cluster, KubevirtCluster, KubevirtMachine};
+use super::programs::Programs;
 use super::reader::{Obstacle, Reader, Seen, known};
+use super::rights::{self, Right};
 use super::storage::{InfraStorage, TenantStorage};
 
 /// Each takes several connections, and a process may have few files open.
@@ -36,6 +40,9 @@ pub struct Survey {
     pub sites: BTreeMap<InfraTarget, Result<InfraSnapshot, Obstacle>>,
     /// By Cluster.
     pub tenants: BTreeMap<Key, Result<TenantSnapshot, Obstacle>>,
+    pub programs: Programs,
+    /// By Cluster, the rights that its CCM lacks beside the VMs.
+    pub lacking_by_ccm: BTreeMap<Key, Seen<Vec<Right>>>,
 }
 
 /// The way to each infra cluster that answered.
@@ -67,6 +74,8 @@ pub struct TenantSnapshot {
     /// Warnings about Services that have no address, oldest first.
     pub warnings: Vec<Event>,
     pub storage: TenantStorage,
+    /// When a CCM last renewed its lease.
+    pub ccm_renewed: Seen<Option<Timestamp>>,
 }
 
 impl Survey {
@@ -81,11 +90,18 @@ impl Survey {
             .map(async |cluster| (cluster.clone(), TenantSnapshot::read(management, &cluster).await))
             .buffer_unordered(CLUSTERS_AT_ONCE)
             .collect();
+        let programs = match Vec::from_iter(inventory.namespaces())[..] {
+            [] => Programs::default(),
+            [only] => Programs::read(management, only).await,
+            _ => Programs::read(management, "").await,
+        };
         let mut survey = Self {
             inventory,
+            programs,
             ..Self::default()
         };
         let readers = survey.visit(management, &locations).await;
+        survey.lacking_by_ccm = survey.review_ccms(&readers).await;
         // Last, so that the Service of a new mirror is seen too.
         survey.tenants = tenants.await;
         (survey, readers)
@@ -138,6 +154,36 @@ impl Survey {
             .filter(|(secret, _)| answered(secret))
             .filter_map(|(secret, way)| Some((secret, way.ok()?)))
             .collect()
+    }
+
+    /// A CCM uses its cluster's infra Secret or, if there is none, its own account.
+    async fn review_ccms(&self, readers: &Readers) -> BTreeMap<Key, Seen<Vec<Right>>> {
+        let wanted = &rights::spell_out(&rights::ccm_rules().unwrap_or_default());
+        let reviews = self.inventory.clusters.iter().filter_map(|cluster| {
+            let (ccm, home) = (
+                self.programs.ccm_of(cluster)?,
+                self.home(self.inventory.infrastructure(cluster)?),
+            );
+            let reader = readers.get(&home.secret)?;
+            let account =
+                Some(ccm.spec.template.spec.service_account_name.as_str()).filter(|name| !name.is_empty());
+            let account = home
+                .secret
+                .is_none()
+                .then(|| Key::new(ccm.ns(), account.unwrap_or("default")));
+            Some(async move {
+                (
+                    Key::of(cluster),
+                    reader
+                        .lacking(wanted.clone(), &home.namespace, account.as_ref())
+                        .await,
+                )
+            })
+        });
+        stream::iter(reviews)
+            .buffer_unordered(CLUSTERS_AT_ONCE)
+            .collect()
+            .await
     }
 
     pub fn place(&self, location: &Location) -> InfraTarget {
@@ -269,11 +315,13 @@ impl TenantSnapshot {
         let secret = Key::new(&cluster.namespace, &names::kubeconfig_secret(&cluster.name));
         let (reader, _) = management.follow(&secret, Role::Tenant).await?;
         let uid = reader.cluster_uid().await?;
-        let (nodes, mut services, slices, storage) = tokio::join!(
+        let lease = Key::new("kube-system", "cloud-controller-manager");
+        let (nodes, mut services, slices, storage, lease) = tokio::join!(
             reader.list("", ""),
             reader.list::<Service>("", ""),
             reader.list::<capkv_api::slice::EndpointSlice>("default", API_SERVER_SLICES),
             TenantStorage::read(&reader),
+            reader.get::<Lease>(&lease),
         );
         let api_servers = known(&slices)
             .iter()
@@ -309,6 +357,7 @@ impl TenantSnapshot {
             services,
             warnings,
             storage,
+            ccm_renewed: lease.map(|lease| Some(lease?.spec?.renew_time?.0)),
         })
     }
 
@@ -413,6 +462,7 @@ pub mod tests {
             services: Ok(vec![]),
             api_servers: vec![],
             warnings: vec![],
+            ccm_renewed: Ok(None),
             storage: TenantStorage {
                 classes: Ok(vec![]),
                 volumes: Ok(vec![]),
@@ -424,9 +474,9 @@ pub mod tests {
         );
         Survey {
             inventory,
-            grants: BTreeMap::new(),
             sites,
             tenants,
+            ..Survey::default()
         }
     }
 

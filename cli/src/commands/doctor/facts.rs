@@ -10,6 +10,7 @@ use capkv_api::kubevirt::{DataVolume, VirtualMachine, VirtualMachineInstance};
 use capkv_api::machine::{CheckStrategy, KubevirtMachineTemplate};
 use capkv_api::meta::{Meta, string_map};
 use capkv_api::names::label;
+use capkv_api::program::PROVIDER;
 use capkv_runtime::client::Key;
 use capkv_runtime::client::{kubeconfig, secret};
 use capkv_runtime::infra::Location;
@@ -31,7 +32,6 @@ use crate::read::rights::{self, Right};
 use crate::read::session::Session;
 use crate::read::survey::{CLUSTERS_AT_ONCE, InfraSnapshot, Survey, is_mirror};
 
-const PROVIDER: &str = "capk-controller-manager";
 const PROVIDER_ACCOUNT: &str = "capk-manager";
 
 pub struct Facts {
@@ -291,6 +291,14 @@ fn own_readers<'a>(
 }
 
 impl Provider {
+    /// Whether its Deployment runs another program than capkv.
+    pub fn is_foreign(&self) -> bool {
+        self.deployment
+            .iter()
+            .flatten()
+            .any(|deployment| !is_capkv(deployment))
+    }
+
     async fn read(management: &Reader, namespace: &str) -> Result<Self> {
         let everywhere = rights::spell_out(&rights::provider_rules()?);
         let at_home = rights::spell_out(&rights::election_rules()?);
@@ -327,6 +335,22 @@ impl Provider {
             lacking,
         })
     }
+}
+
+/// Its image also has the Go provider's command, so either may tell.
+fn is_capkv(deployment: &Deployment) -> bool {
+    let mut containers = deployment
+        .spec
+        .iter()
+        .flat_map(|spec| &spec.template.spec)
+        .flat_map(|pod| &pod.containers);
+    containers.any(|container| {
+        container
+            .image
+            .iter()
+            .chain(container.command.iter().flatten())
+            .any(|word| word.contains("capkv"))
+    })
 }
 
 impl Infra {

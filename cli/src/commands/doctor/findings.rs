@@ -135,13 +135,13 @@ impl Report {
             } else {
                 styled(output::STRONG, subject) + ": "
             };
-            text += &format!(
-                "{} {check:14} {about}{}\n",
-                styled(style, &format!("{word:12}")),
-                harmless(message)
+            let (lead, indent) = (
+                format!("{} {check:14} ", styled(style, &format!("{word:12}"))),
+                " ".repeat(28),
             );
+            text += &output::paragraph(&lead, &indent, &(about + &harmless(message)));
             if !remedy.is_empty() {
-                text += &format!("{:27} Remedy: {}\n", "", harmless(remedy));
+                text += &output::paragraph(&indent, &indent, &format!("Remedy: {}", harmless(remedy)));
             }
         }
         let [failed, warnings, not_checked, passed] = [

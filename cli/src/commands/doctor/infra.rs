@@ -31,7 +31,13 @@ pub fn credentials(facts: &Facts, findings: &mut Findings) {
             (Ok(_), namespace) => {
                 let lacking = namespace
                     .and_then(|namespace| findings.need(&namespace.lacking, "their own rights", &subject));
-                missing_rights(&subject, place, lacking.map_or(&[], Vec::as_slice), findings);
+                missing_rights(
+                    facts,
+                    &subject,
+                    place,
+                    lacking.map_or(&[], Vec::as_slice),
+                    findings,
+                );
             }
         }
     }
@@ -43,15 +49,26 @@ pub fn credentials(facts: &Facts, findings: &mut Findings) {
     }
 }
 
-fn missing_rights(subject: &str, place: &InfraTarget, lacking: &[Right], findings: &mut Findings) {
+fn missing_rights(
+    facts: &Facts,
+    subject: &str,
+    place: &InfraTarget,
+    lacking: &[Right],
+    findings: &mut Findings,
+) {
     let namespace = &place.namespace;
     let message = format!(
         "In namespace {namespace} it may not {}",
         rights::describe(lacking)
     );
+    let proviso = if facts.provider.is_foreign() {
+        ", once no Go program uses it"
+    } else {
+        ""
+    };
     let remedy = format!(
         "Give its account the rules of config/infra. For capk-service-account, run `capkv apply credentials \
-         -n {namespace}` in the infra cluster, once no Go program uses it"
+         -n {namespace}` in the infra cluster{proviso}"
     );
     if lacking.iter().any(is_essential) {
         findings.fail(subject, message, remedy);

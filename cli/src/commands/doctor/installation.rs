@@ -1,7 +1,5 @@
 //! Checks of the management cluster. No I/O.
 
-use k8s_openapi::api::apps::v1::Deployment;
-
 use super::facts::Facts;
 use super::findings::{Findings, named};
 use crate::read::rights;
@@ -39,7 +37,7 @@ pub fn provider(facts: &Facts, findings: &mut Findings) {
     match findings.need(&facts.provider.deployment, "the provider's Deployment", "") {
         None => {}
         Some(None) => findings.warn("", format!("Deployment {key} does not exist"), INSTALL),
-        Some(Some(deployment)) if !is_capkv(deployment) => findings.warn(
+        Some(Some(deployment)) if facts.provider.is_foreign() => findings.warn(
             named(deployment),
             "This is not capkv, so it is taken for the Go provider",
             "Mend what fails here, then replace it with `clusterctl upgrade apply`",
@@ -58,13 +56,7 @@ pub fn provider(facts: &Facts, findings: &mut Findings) {
 }
 
 pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
-    let is_foreign = facts
-        .provider
-        .deployment
-        .iter()
-        .flatten()
-        .any(|deployment| !is_capkv(deployment));
-    if is_foreign || facts.provider.lacking == Ok(None) {
+    if facts.provider.is_foreign() || facts.provider.lacking == Ok(None) {
         return findings.not_checked(
             "",
             "capkv is not installed",
@@ -77,7 +69,7 @@ pub fn provider_rights(facts: &Facts, findings: &mut Findings) {
         .filter(|rights| !rights.is_empty())
     {
         let message = format!("The provider may not {}", rights::describe(lacking));
-        let remedy = "Apply the roles in this release's infrastructure-components.yaml";
+        let remedy = "Apply the roles in this release's capkv.yaml";
         if lacking.iter().all(is_optional) {
             findings.warn("", format!("{message}. It works without, but does less"), remedy)
         } else {
@@ -92,22 +84,6 @@ fn is_optional(right: &rights::Right) -> bool {
         ("events" | "machinedrainrules", "list" | "watch")
             | ("clusterresourcesets" | "networkpolicies" | "volumesnapshots", _)
             | ("virtualmachines", "patch")
-            | ("kubeadmcontrolplanes" | "namespaces", "get")
+            | ("kubeadmcontrolplanes" | "namespaces" | "pods", "get")
     )
-}
-
-/// Its image also has the Go provider's command, so either may tell.
-fn is_capkv(deployment: &Deployment) -> bool {
-    let mut containers = deployment
-        .spec
-        .iter()
-        .flat_map(|spec| &spec.template.spec)
-        .flat_map(|pod| &pod.containers);
-    containers.any(|container| {
-        container
-            .image
-            .iter()
-            .chain(container.command.iter().flatten())
-            .any(|word| word.contains("capkv"))
-    })
 }

@@ -1,5 +1,6 @@
 //! `doctor`: checks with remedies. `facts` reads, and each check is a pure function of what it read.
 
+mod ccm;
 mod facts;
 mod findings;
 mod flags;
@@ -27,7 +28,7 @@ use findings::{Findings, Outcome, Report};
 type Check = fn(&Facts, &mut Findings);
 
 /// Each has a name, and a sentence for when it finds nothing.
-const CHECKS: [(&str, Check, &str); 15] = [
+const CHECKS: [(&str, Check, &str); 16] = [
     (
         "scope",
         installation::scope,
@@ -43,6 +44,11 @@ const CHECKS: [(&str, Check, &str); 15] = [
         "rights",
         installation::provider_rights,
         "The provider has the rights that it needs",
+    ),
+    (
+        "ccm",
+        ccm::check,
+        "Each cluster that has a cloud controller manager has one that works",
     ),
     (
         "credentials",
@@ -92,22 +98,18 @@ const CHECKS: [(&str, Check, &str); 15] = [
     (
         "rules",
         rules::check,
-        "No object breaks a rule that the Go provider lacks",
+        "No namespace, kubeconfig, name, key or failure domain would stop a new VM",
     ),
     (
         "mirrors",
         mirrors::check,
-        "No mirror of the Go CCM's would be treated differently",
+        "No load balancer has a setting that the CCM would hold back or drop",
     ),
 ];
 
 pub async fn run(session: &Session, options: &Doctor) -> Result<ExitCode> {
     let report = judge(&Facts::gather(session, options).await?);
-    output::print(
-        &options
-            .output
-            .map_or_else(|| Ok(report.draw()), |format| format.render(&report))?,
-    )?;
+    output::report(&report, options.output, Report::draw)?;
     Ok(if report.count(Outcome::Failed) == 0 {
         ExitCode::SUCCESS
     } else {

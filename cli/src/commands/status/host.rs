@@ -365,11 +365,8 @@ impl Report {
                 styled(output::STRONG, vm),
                 harmless(&format!("{role} of {cluster}")),
             );
-            text += &format!(
-                "  VM {vm}  {}  {details}\n      {}\n",
-                styled(style, word),
-                harmless(message)
-            );
+            text += &format!("  VM {vm}  {}  {details}\n", styled(style, word));
+            text += &output::paragraph("      ", "      ", &harmless(message));
         }
         self.unread.iter().fold(text, |text, line| text + &line.draw())
     }

@@ -136,7 +136,8 @@ impl Line {
         let margin = if self.children.is_empty() { ' ' } else { '│' };
         let next = (!self.next.is_empty()).then(|| format!("Next: {}", self.next));
         for sentence in self.messages.iter().chain(&next) {
-            *text += &format!("{indent}{margin}   {}\n", harmless(sentence));
+            let indent = format!("{indent}{margin}   ");
+            *text += &output::paragraph(&indent, &indent, &harmless(sentence));
         }
         for (index, child) in self.children.iter().enumerate() {
             let (fork, trunk) = if index + 1 == self.children.len() {

@@ -1,7 +1,8 @@
-//! `status`: one tree for a cluster, across the management, infra and tenant clusters.
+//! `status`: one tree for a cluster, across the management, infra and tenant clusters, or one line for each of many.
 
 mod host;
 mod line;
+mod list;
 mod load_balancers;
 mod machines;
 mod reported;
@@ -21,6 +22,7 @@ use crate::flags::Status;
 use crate::output::{self, Format};
 use crate::read::inventory::{Inventory, find};
 use crate::read::kinds::Cluster;
+use crate::read::overview::Overview;
 use crate::read::reader::{Reader, Seen};
 use crate::read::session::Session;
 use crate::read::survey::Survey;
@@ -65,10 +67,20 @@ pub async fn run_for_host(
     let inventory = Inventory::read(reader, namespace.unwrap_or_default()).await;
     let inventory = inventory.with_context(|| format!("cannot read {}", reader.client.server()))?;
     let report = host::report(&Survey::take(reader, inventory, Vec::new()).await.0, host);
-    Ok(output::print(&format.map_or_else(
-        || Ok(report.draw()),
-        |format| format.render(&report),
-    )?)?)
+    output::report(&report, format, host::Report::draw)
+}
+
+/// An empty namespace means all of them.
+pub async fn run_for_all(session: &Session, namespace: &str, format: Option<Format>) -> Result<()> {
+    let reader = &session.reader;
+    let overview = Overview::read(reader, namespace).await;
+    let overview = overview.with_context(|| format!("cannot read {}", reader.client.server()))?;
+    if overview.clusters.is_empty() && !namespace.is_empty() {
+        output::note(&format!(
+            "Namespace {namespace} has no cluster on KubeVirt; -A lists those of all namespaces"
+        ));
+    }
+    output::report(&list::report(&overview), format, list::Report::draw)
 }
 
 /// `None` if there is no such Cluster.

@@ -6,7 +6,9 @@ use super::line::Line;
 use crate::read::kinds::Status;
 
 /// The provider's other conditions that are worth a sentence while they are false.
-const ASIDES: [&str; 6] = [
+pub const ASIDES: [&str; 8] = [
+    "ControlPlaneSpread",
+    "Resized",
     "AddonsInstalled",
     "VersionMatches",
     "ServiceUpToDate",

@@ -9,8 +9,11 @@ use serde::Serialize;
 use super::line::{Line, State};
 use super::reported::as_reported;
 use super::{load_balancers, machines, volumes};
+use crate::commands::ccm::{self, Ccm};
 use crate::read::kinds::Cluster;
 use crate::read::survey::Survey;
+
+const CCM: &str = "CCM";
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -22,6 +25,7 @@ pub fn report(survey: &Survey, cluster: &Cluster) -> Report {
     let status = cluster.status.clone().unwrap_or_default();
     let parts: Vec<_> = [infrastructure(survey, cluster)]
         .into_iter()
+        .chain(ccm::of_surveyed(survey, cluster).map(ccm_line))
         .chain(machines::lines(survey, cluster))
         .collect();
     let awaited = parts.iter().filter(|part| holds_up(part)).count();
@@ -85,12 +89,27 @@ fn control_plane_size(survey: &Survey) -> usize {
         .count()
 }
 
-/// A VM that cannot be seen from this computer does not, since the provider vouches for it. Nor does a
-/// host, which counts through its VMs.
+/// A VM that cannot be seen from this computer does not, since the provider vouches for it. Nor does a CCM that
+/// cannot be seen, or a host, which counts through its VMs.
 fn holds_up(line: &Line) -> bool {
-    let is_excused =
-        line.kind == machines::HOST || (line.kind == machines::VM && line.state == State::Unknown);
+    let is_excused = line.kind == machines::HOST
+        || ([machines::VM, CCM].contains(&line.kind) && line.state == State::Unknown);
     (line.state != State::Ready && !is_excused) || line.children.iter().any(holds_up)
+}
+
+fn ccm_line(ccm: Ccm) -> Line {
+    let line = Line::new(
+        CCM,
+        ccm.deployment.as_ref().map_or("elsewhere".into(), Key::to_string),
+    );
+    let line = match ccm.fault {
+        Some(fault) => line.not_ready(fault.reason, fault.message).next(fault.remedy),
+        None if ccm.is_unseen && ccm.deployment.is_none() => line.unknown("NotRead", ""),
+        None => line,
+    };
+    ccm.warnings.iter().fold(line, |line, warning| {
+        line.saying(format!("{}. {}", warning.message, warning.remedy))
+    })
 }
 
 fn infrastructure(survey: &Survey, cluster: &Cluster) -> Line {
