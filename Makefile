@@ -14,7 +14,7 @@ test: light-lab ## Run the unit tests, then the real binaries against real API s
 	cargo test --locked --workspace
 
 e2e: $(if $(filter kubevirt,$(LAB)),kubevirt,full)-lab ## Test with real Cluster API and real nodes, as root [LAB=kubevirt] [ONLY=part of a test's name]
-	@$(if $(filter kubevirt basics storage,$(LAB) $(ONLY)),,hack/enforcer.sh)
+	@$(if $(filter kubevirt,$(LAB)),,hack/e2e-tools.sh "$(ONLY)")
 	cargo test --locked --workspace --test $(if $(filter kubevirt,$(LAB)),kubevirt,e2e) -- $(ONLY)
 
 bench: ## Measure release builds [ONLY=parts, as docs/performance.md names them] [GO_PROVIDER=file] [GO_CCM=file] [GO_CSI=file]

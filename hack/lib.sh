@@ -5,6 +5,10 @@ TOOLS=$PWD/.tools
 # shellcheck disable=SC2034 # used by the scripts that source this one
 KUBERNETES_RELEASE=1.34.3 DEV_IMAGE=localhost/capkv:dev
 
+capkv_version() {
+  sed -n 's/^version = "\(.*\)"$/\1/p' Cargo.toml
+}
+
 # The image of the CSI driver's node part: CSI_IMAGE, or else IMAGE with -csi after its tag.
 csi_image() {
   local image=${IMAGE:-$DEV_IMAGE}

@@ -8,17 +8,22 @@ source hack/lib.sh
 
 kubernetes="kubernetes-server=$KUBERNETES_RELEASE kubernetes-client=$KUBERNETES_RELEASE"
 declare -A from_conda=(
+  [actionlint]=actionlint=1.7.12
   [cargo-deny]=cargo-deny=0.19.0
   [coredns]=coredns=1.8.4
+  [cosign]=cosign=3.0.4
   [etcd]=etcd=3.4.16
+  [helm]=kubernetes-helm=4.2.0
   [kube-apiserver]=$kubernetes [kube-controller-manager]=$kubernetes [kube-proxy]=$kubernetes [kubectl]=$kubernetes
   [kube-scheduler]=$kubernetes [kubeadm]=$kubernetes [kubelet]=$kubernetes
   [kustomize]=kustomize=5.8.1
   [ssh-keygen]=openssh=10.5p1 [sshd]=openssh=10.5p1
   [shellcheck]=shellcheck=0.11.0
+  [syft]=syft=1.44.0
 )
 declare -A from_debian=([ip]=iproute2 [nft]=nftables [nsenter]=util-linux [prlimit]=util-linux [unshare]=util-linux
-  [blkid]=util-linux [losetup]=mount [mkfs.ext4]=e2fsprogs [resize2fs]=e2fsprogs [mkfs.xfs]=xfsprogs [xfs_growfs]=xfsprogs)
+  [blkid]=util-linux [losetup]=mount [mkfs.ext4]=e2fsprogs [resize2fs]=e2fsprogs [mkfs.xfs]=xfsprogs [xfs_growfs]=xfsprogs
+  [prometheus]=prometheus [promtool]=promtool)
 
 # Our own installs come before PATH, so that kubectl matches an API server that we had to install.
 locate() {
