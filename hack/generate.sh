@@ -14,7 +14,7 @@ kustomize build config/csi-node | sed 's/image: \(localhost.*\)/image: ${CAPKV_C
 
 # Kustomize drops quotes, after which a cluster named 123 or "no" would stop being a string.
 quote_variables() {
-  sed -E '/^ *(- )?(replicas|cores|storageClassName|[a-zA-Z]*[tT]imeoutSeconds):|CORES/! s/(: |- )(\$\{.*\})$/\1"\2"/'
+  sed -E '/^ *(- )?(replicas|cores|users|storageClassName|[a-zA-Z]*[tT]imeoutSeconds):|CORES/! s/(: |- )(\$\{.*\})$/\1"\2"/'
 }
 
 flavor() {
@@ -38,7 +38,7 @@ cargo build --quiet --locked --workspace --all-targets
 "${CARGO_TARGET_DIR:-target}/debug/examples/apidoc" >"$work/out/docs/api.md"
 {
   printf '# Flags\n\n%s\n' "Generated from the code by \`make generate\`. The controllers also accept the Go programs' other flags, each with a warning."
-  for words in capkv-provider 'capkv-provider autoscaler' capkv-ccm capkv-csi capkv 'capkv status' 'capkv doctor' 'capkv get kubeconfig'; do
+  for words in capkv-provider 'capkv-provider autoscaler' capkv-ccm capkv-csi capkv 'capkv status' 'capkv doctor' 'capkv version' 'capkv get kubeconfig'; do
     read -ra program <<<"${CARGO_TARGET_DIR:-target}/debug/$words"
     # The options that all of capkv's commands share are shown once.
     help=$("${program[@]}" -h | if [[ $words == 'capkv '* ]]; then sed '/^Connection:/,$d'; else cat; fi)

@@ -128,6 +128,7 @@ spec:
           kubeletExtraArgs:
           - name: cloud-provider
             value: external
+      users: ${SSH_USERS:=null}
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
@@ -139,7 +140,7 @@ spec:
     pods:
       cidrBlocks:
       - "${POD_CIDR:=10.243.0.0/16}"
-    serviceDomain: ${CLUSTER_NAME}.${NAMESPACE}.local
+    serviceDomain: "${DNS_DOMAIN:=${CLUSTER_NAME}.${NAMESPACE}.local}"
     services:
       cidrBlocks:
       - "${SERVICE_CIDR:=10.95.0.0/16}"
@@ -222,6 +223,7 @@ spec:
         kubeletExtraArgs:
         - name: cloud-provider
           value: external
+    users: ${SSH_USERS:=null}
   machineTemplate:
     spec:
       infrastructureRef:

@@ -214,10 +214,7 @@ spec:
           kubeletExtraArgs:
           - name: cloud-provider
             value: external
-      users:
-      - name: core
-        sshAuthorizedKeys:
-        - "${SSH_AUTHORIZED_KEY}"
+      users: ""
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
@@ -229,7 +226,7 @@ spec:
     pods:
       cidrBlocks:
       - "${POD_CIDR:=10.243.0.0/16}"
-    serviceDomain: ${CLUSTER_NAME}.${NAMESPACE}.local
+    serviceDomain: "${DNS_DOMAIN:=${CLUSTER_NAME}.${NAMESPACE}.local}"
     services:
       cidrBlocks:
       - "${SERVICE_CIDR:=10.95.0.0/16}"

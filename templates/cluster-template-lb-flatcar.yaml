@@ -19,10 +19,7 @@ spec:
       joinConfiguration:
         nodeRegistration:
           criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
-      users:
-      - name: core
-        sshAuthorizedKeys:
-        - "${SSH_AUTHORIZED_KEY}"
+      users: ""
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
@@ -34,7 +31,7 @@ spec:
     pods:
       cidrBlocks:
       - "${POD_CIDR:=10.243.0.0/16}"
-    serviceDomain: ${CLUSTER_NAME}.${NAMESPACE}.local
+    serviceDomain: "${DNS_DOMAIN:=${CLUSTER_NAME}.${NAMESPACE}.local}"
     services:
       cidrBlocks:
       - "${SERVICE_CIDR:=10.95.0.0/16}"

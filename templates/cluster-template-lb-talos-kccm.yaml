@@ -213,7 +213,7 @@ spec:
     pods:
       cidrBlocks:
       - "${POD_CIDR:=10.243.0.0/16}"
-    serviceDomain: ${CLUSTER_NAME}.${NAMESPACE}.local
+    serviceDomain: "${DNS_DOMAIN:=${CLUSTER_NAME}.${NAMESPACE}.local}"
     services:
       cidrBlocks:
       - "${SERVICE_CIDR:=10.95.0.0/16}"

@@ -9,6 +9,7 @@ spec:
       joinConfiguration:
         nodeRegistration:
           criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
+      users: ${SSH_USERS:=null}
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
@@ -20,7 +21,7 @@ spec:
     pods:
       cidrBlocks:
       - "${POD_CIDR:=10.243.0.0/16}"
-    serviceDomain: ${CLUSTER_NAME}.${NAMESPACE}.local
+    serviceDomain: "${DNS_DOMAIN:=${CLUSTER_NAME}.${NAMESPACE}.local}"
     services:
       cidrBlocks:
       - "${SERVICE_CIDR:=10.95.0.0/16}"
@@ -97,6 +98,7 @@ spec:
     joinConfiguration:
       nodeRegistration:
         criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
+    users: ${SSH_USERS:=null}
   machineTemplate:
     spec:
       infrastructureRef:

@@ -175,6 +175,19 @@ spec:
           template: |
             - {path: /etc/modules-load.d/capkv.conf, content: "br_netfilter\n"}
             - {path: /etc/systemd/network/99-first-interface.network, content: "[Match]\nName=enp1s0 eth0\n[Network]\nDHCP=yes\n"}
+            - path: /etc/udev/rules.d/80-capkv-resize.rules
+              content: |
+                ACTION=="add", SUBSYSTEM=="cpu|memory", ATTR{online}=="0", ATTR{online}="1"
+                ACTION=="add", SUBSYSTEM=="cpu|memory", RUN+="/bin/systemctl --no-block restart capkv-resize.service"
+            - path: /etc/systemd/system/capkv-resize.service
+              content: |
+                [Unit]
+                StartLimitIntervalSec=0
+                [Service]
+                Type=oneshot
+                ExecStart=/bin/sleep 3
+                ExecStart=/bin/rm -f /var/lib/kubelet/cpu_manager_state /var/lib/kubelet/memory_manager_state
+                ExecStart=/bin/systemctl --no-block try-restart kubelet.service
             {{- with .trustedCA }}
             - {path: /usr/local/share/ca-certificates/capkv.crt, encoding: base64, content: {{ replace "\r" "" . | trim | b64enc | toJson }}}
             {{- end }}
@@ -215,6 +228,19 @@ spec:
           template: |
             - {path: /etc/modules-load.d/capkv.conf, content: "br_netfilter\n"}
             - {path: /etc/systemd/network/99-first-interface.network, content: "[Match]\nName=enp1s0 eth0\n[Network]\nDHCP=yes\n"}
+            - path: /etc/udev/rules.d/80-capkv-resize.rules
+              content: |
+                ACTION=="add", SUBSYSTEM=="cpu|memory", ATTR{online}=="0", ATTR{online}="1"
+                ACTION=="add", SUBSYSTEM=="cpu|memory", RUN+="/bin/systemctl --no-block restart capkv-resize.service"
+            - path: /etc/systemd/system/capkv-resize.service
+              content: |
+                [Unit]
+                StartLimitIntervalSec=0
+                [Service]
+                Type=oneshot
+                ExecStart=/bin/sleep 3
+                ExecStart=/bin/rm -f /var/lib/kubelet/cpu_manager_state /var/lib/kubelet/memory_manager_state
+                ExecStart=/bin/systemctl --no-block try-restart kubelet.service
             {{- with .trustedCA }}
             - {path: /usr/local/share/ca-certificates/capkv.crt, encoding: base64, content: {{ replace "\r" "" . | trim | b64enc | toJson }}}
             {{- end }}
@@ -327,6 +353,19 @@ spec:
           controlPlane: true
     enabledIf: '{{ if .oidc }}true{{ end }}'
     name: oidc
+  - definitions:
+    - jsonPatches:
+      - op: add
+        path: /spec/template/spec/rollout
+        valueFrom:
+          template: |
+            strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: {{ if .noSpareMember }}0{{ else }}1{{ end }}}}
+      selector:
+        apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+        kind: KubeadmControlPlaneTemplate
+        matchResources:
+          controlPlane: true
+    name: rollout
   variables:
   - name: image
     required: true
@@ -532,6 +571,13 @@ spec:
       openAPIV3Schema:
         description: A control-plane VM waits rather than share a host with another.
           A roll then needs one host more than there are members.
+        type: boolean
+  - name: noSpareMember
+    required: false
+    schema:
+      openAPIV3Schema:
+        description: A rollout adds no member first. A live resize then replaces none,
+          but a roll runs one short. It takes three members.
         type: boolean
   - name: networkKeepsAddresses
     required: false

@@ -76,6 +76,31 @@ spec:
         matchResources:
           infrastructureCluster: true
     name: service
+  - definitions:
+    - jsonPatches:
+      - op: add
+        path: /spec/template/spec/kubeadmConfigSpec/users
+        valueFrom:
+          variable: users
+      selector:
+        apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+        kind: KubeadmControlPlaneTemplate
+        matchResources:
+          controlPlane: true
+    - jsonPatches:
+      - op: add
+        path: /spec/template/spec/users
+        valueFrom:
+          variable: users
+      selector:
+        apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
+        kind: KubeadmConfigTemplate
+        matchResources:
+          machineDeploymentClass:
+            names:
+            - worker
+    enabledIf: '{{ if .users }}true{{ end }}'
+    name: users
   variables:
   - name: image
     required: true
@@ -110,6 +135,16 @@ spec:
         - ClusterIP
         - LoadBalancer
         type: string
+  - name: users
+    required: false
+    schema:
+      openAPIV3Schema:
+        description: Accounts on every node, as in a KubeadmConfig.
+        items:
+          type: object
+          x-kubernetes-preserve-unknown-fields: true
+        minItems: 1
+        type: array
   workers:
     machineDeployments:
     - bootstrap:

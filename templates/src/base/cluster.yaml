@@ -11,7 +11,7 @@ spec:
     services:
       cidrBlocks:
       - ${SERVICE_CIDR:=10.95.0.0/16}
-    serviceDomain: ${CLUSTER_NAME}.${NAMESPACE}.local
+    serviceDomain: ${DNS_DOMAIN:=${CLUSTER_NAME}.${NAMESPACE}.local}
   infrastructureRef:
     apiGroup: infrastructure.cluster.x-k8s.io
     kind: KubevirtCluster

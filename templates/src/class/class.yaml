@@ -67,6 +67,14 @@ spec:
         enum: [ClusterIP, LoadBalancer]
         default: ClusterIP
         description: The type of the API server's Service, when the cluster is made.
+  - name: users
+    required: false
+    schema:
+      openAPIV3Schema:
+        description: Accounts on every node, as in a KubeadmConfig.
+        type: array
+        minItems: 1
+        items: {type: object, x-kubernetes-preserve-unknown-fields: true}
   patches:
   - name: machines
     definitions:
@@ -97,3 +105,19 @@ spec:
       - op: replace
         path: /spec/template/spec/controlPlaneServiceTemplate/spec/type
         valueFrom: {variable: serviceType}
+  - name: users
+    enabledIf: '{{ if .users }}true{{ end }}'
+    definitions:
+    - selector:
+        apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+        kind: KubeadmControlPlaneTemplate
+        matchResources: {controlPlane: true}
+      jsonPatches:
+      - {op: add, path: /spec/template/spec/kubeadmConfigSpec/users, valueFrom: {variable: users}}
+    - selector:
+        apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
+        kind: KubeadmConfigTemplate
+        matchResources:
+          machineDeploymentClass: {names: [worker]}
+      jsonPatches:
+      - {op: add, path: /spec/template/spec/users, valueFrom: {variable: users}}

@@ -128,6 +128,8 @@ spec:
 
   # The control plane and the workers get the same guest settings, at different paths.
   # The network file is for a restarted VM, whose new MAC address cloud-init's own file does not match.
+  # The udev rules bring hot-plugged CPUs and memory online. A kubelet counts them only when it starts, and refuses
+  # to start with a saved state that has other counts. Each event restarts the unit, so its sleep waits for the last.
   - name: nodes
     definitions:
     - selector:
@@ -141,6 +143,19 @@ spec:
           template: |
             - {path: /etc/modules-load.d/capkv.conf, content: "br_netfilter\n"}
             - {path: /etc/systemd/network/99-first-interface.network, content: "[Match]\nName=enp1s0 eth0\n[Network]\nDHCP=yes\n"}
+            - path: /etc/udev/rules.d/80-capkv-resize.rules
+              content: |
+                ACTION=="add", SUBSYSTEM=="cpu|memory", ATTR{online}=="0", ATTR{online}="1"
+                ACTION=="add", SUBSYSTEM=="cpu|memory", RUN+="/bin/systemctl --no-block restart capkv-resize.service"
+            - path: /etc/systemd/system/capkv-resize.service
+              content: |
+                [Unit]
+                StartLimitIntervalSec=0
+                [Service]
+                Type=oneshot
+                ExecStart=/bin/sleep 3
+                ExecStart=/bin/rm -f /var/lib/kubelet/cpu_manager_state /var/lib/kubelet/memory_manager_state
+                ExecStart=/bin/systemctl --no-block try-restart kubelet.service
             {{- with .trustedCA }}
             - {path: /usr/local/share/ca-certificates/capkv.crt, encoding: base64, content: {{ replace "\r" "" . | trim | b64enc | toJson }}}
             {{- end }}
@@ -241,3 +256,16 @@ spec:
               - {name: oidc-groups-claim, value: {{ toJson .oidc.groupsClaim }}}
               # Otherwise the issuer could name Kubernetes' own groups.
               - {name: oidc-groups-prefix, value: "oidc:"}
+
+  - name: rollout
+    definitions:
+    - selector:
+        apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+        kind: KubeadmControlPlaneTemplate
+        matchResources: {controlPlane: true}
+      jsonPatches:
+      - op: add
+        path: /spec/template/spec/rollout
+        valueFrom:
+          template: |
+            strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: {{ if .noSpareMember }}0{{ else }}1{{ end }}}}

@@ -131,6 +131,12 @@ spec:
       openAPIV3Schema:
         type: boolean
         description: A control-plane VM waits rather than share a host with another. A roll then needs one host more than there are members.
+  - name: noSpareMember
+    required: false
+    schema:
+      openAPIV3Schema:
+        type: boolean
+        description: A rollout adds no member first. A live resize then replaces none, but a roll runs one short. It takes three members.
   - name: networkKeepsAddresses
     required: false
     schema:
