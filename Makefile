@@ -4,7 +4,7 @@ LAB ?= light
 LAB_TOOLS := etcd kube-apiserver kube-controller-manager kube-proxy kubectl ip nft nsenter prlimit unshare
 CAPKV_LAB := $(or $(CARGO_TARGET_DIR),target)/debug/capkv-lab
 
-.PHONY: bench build demo e2e faults full-lab fuzz generate image kubevirt-lab light-lab lint node-image release test
+.PHONY: bench build checksums demo download e2e faults full-lab fuzz generate image kubevirt-lab light-lab lint node-image release test
 
 build: ## Build everything, for development
 	cargo build --locked --workspace
@@ -38,11 +38,12 @@ else
 endif
 
 lint: ## Check formatting, lints, dependencies and generated files
-	@hack/tools.sh cargo-deny kustomize shellcheck
+	@hack/tools.sh actionlint cargo-deny kustomize shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo deny --locked --log-level error check bans licenses sources
 	shellcheck -x .ci/run $$(find hack test -name '*.sh') $$(grep -rlE '^#!.*sh$$' test/node test/kubevirt)
+	actionlint
 	hack/generate.sh --check
 
 generate: ## Write the CRDs, the references and the flavors
@@ -55,9 +56,16 @@ image: ## Build the container images [IMAGE=name] [CSI_IMAGE=name] [ENGINE=docke
 node-image: ## Make a bootable node image under dist/, as root [KUBERNETES_VERSION=version]
 	@hack/node-image.sh "$(KUBERNETES_VERSION)" "dist/node-$(KUBERNETES_VERSION)"
 
-release: ## Write a clusterctl repository under dist/ [IMAGE=name] [CSI_IMAGE=name]
+release: ## Write what clusterctl, kubectl, Helm and the Operator install, under dist/ [IMAGE=name] [CSI_IMAGE=name]
 	@hack/tools.sh kubectl
 	@hack/release.sh
+
+download: ## Add the capkv command for this architecture to the release
+	@hack/download.sh
+
+checksums: ## Add a bill of materials and checksums to the release
+	@hack/tools.sh syft
+	@hack/checksums.sh
 
 kubevirt-lab:
 	@hack/kubevirt-lab.sh --check

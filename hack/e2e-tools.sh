@@ -58,11 +58,11 @@ install_older_kubernetes() {
 if is_needed_by isolation production; then
   fill kube-router "$(cksum <hack/kube-router/go.mod)" build_kube_router
 fi
-if is_needed_by production; then
+if is_needed_by tasks; then
   fill older-kubernetes "$older_kubernetes" install_older_kubernetes
 fi
 if is_needed_by install; then
-  hack/tools.sh helm
+  hack/tools.sh helm syft
   fill operator "$(cksum <hack/operator/go.mod)" build_operator
   fill released "$released" build_released
 fi

@@ -9,6 +9,10 @@ capkv_version() {
   sed -n 's/^version = "\(.*\)"$/\1/p' Cargo.toml
 }
 
+release_folder() {
+  realpath --canonicalize-missing "${DIST:-dist}/infrastructure-kubevirt/v$(capkv_version)"
+}
+
 # The image of the CSI driver's node part: CSI_IMAGE, or else IMAGE with -csi after its tag.
 csi_image() {
   local image=${IMAGE:-$DEV_IMAGE}
