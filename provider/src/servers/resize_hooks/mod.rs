@@ -6,6 +6,7 @@ mod verdict;
 
 use std::sync::Arc;
 
+use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::routing::post;
 use axum::{Json, Router};
@@ -58,13 +59,13 @@ fn discover() -> Json<Value> {
     Json(json!({ "status": "Success", "handlers": handlers }))
 }
 
-/// Cluster API tries again after a failure.
+/// Cluster API sends no content type, which axum's `Json` would refuse. It tries again after a failure.
 async fn answer(
     State(hooks): State<Arc<Hooks>>,
     Path((hook, _)): Path<(String, String)>,
-    Json(request): Json<Request>,
+    body: Bytes,
 ) -> Json<Value> {
-    Json(match hooks.answer(&hook, &request).await {
+    Json(match hooks.answer(&hook, &body).await {
         Ok(mut reply) => {
             reply["status"] = json!("Success");
             reply
@@ -74,7 +75,7 @@ async fn answer(
 }
 
 impl Hooks {
-    async fn answer(&self, hook: &str, request: &Request) -> Result<Value> {
+    async fn answer(&self, hook: &str, body: &[u8]) -> Result<Value> {
         // Callers are not authenticated, so nothing is read for them until the operator has turned this on.
         if !matches!(
             self.client.get::<ExtensionConfig>(&Key::new("", EXTENSION)).await,
@@ -84,6 +85,8 @@ impl Hooks {
                 "capkv cannot read the ExtensionConfig {EXTENSION}"
             )));
         }
+        let request: &Request =
+            &serde_json::from_slice(body).map_err(|_| Error::other("the request is not a hook's"))?;
         match hook {
             "canupdatemachine" => self.can_update_machine(request).await,
             "canupdatemachineset" => self.can_update_set(request).await,
