@@ -19,6 +19,7 @@ asking_for_help() {
   local word previous=
   for word; do
     case $previous:$word in
+      -f:release/*) ;; # The end-to-end tests make a release, and run these commands.
       kustomize:* | -k:* | -f:[!-]* | --path:*) must_exist "$word" || return ;;
     esac
     previous=$word
@@ -26,16 +27,21 @@ asking_for_help() {
   real "$@" --help
 }
 
-kubectl() { asking_for_help kubectl "$@"; }
+kubectl() { if [[ $1 == capkv ]]; then "$@"; else asking_for_help kubectl "$@"; fi; }
 capkv() { asking_for_help capkv "$@"; }
 cargo() { asking_for_help cargo "$@"; }
 make() { real make --dry-run "$@"; }
-cd() { must_exist "$1"; }
+cd() { [[ $1 == release ]] || must_exist "$1"; }
 # The light lab has no clusterctl. The full lab's test runs the same blocks with it.
 clusterctl() { [[ -z $CLUSTERCTL ]] || asking_for_help "$CLUSTERCTL" "$@"; }
 
 # The lab has none of these, or they would change the machine, so only their syntax is checked.
+base64() { :; }
+curl() { :; }
 docker() { :; }
 helm() { :; }
 kluctl() { :; }
 ln() { :; }
+mkdir() { :; }
+sha256sum() { :; }
+tar() { :; }

@@ -11,8 +11,10 @@ use crate::sandbox;
 pub fn pages() -> Result<Vec<(PathBuf, String)>> {
     let root = sandbox::repository();
     let paths = std::fs::read_dir(root.join("docs"))?
+        .chain(std::fs::read_dir(root.join("docs/tasks"))?)
         .flatten()
         .map(|entry| entry.path())
+        .filter(|path| path.is_file())
         .chain([root.join("README.md")]);
     paths
         .map(|path| Ok((path.clone(), std::fs::read_to_string(path)?)))
@@ -71,6 +73,7 @@ pub async fn check_commands(script: &str, clusterctl: Option<&Path>) -> Result<(
     );
     bash.env("CLUSTERCTL", clusterctl.unwrap_or(Path::new("")))
         .env("CLUSTERCTL_DISABLE_VERSIONCHECK", "true");
+    bash.env("RELEASE", "release").env("HOST", "host");
     run(bash.env("IMAGE", "localhost/capkv:dev").env_remove("MAKEFLAGS"))
         .await
         .map(drop)

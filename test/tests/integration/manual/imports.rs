@@ -21,7 +21,7 @@ const LAYERS: [(&str, &str); 6] = [
     ),
     (
         "provider",
-        "controllers/ servers/ > vm > context > connections > status > flags",
+        "controllers/ servers/ health > vm > context > connections images > status > flags",
     ),
     (
         "ccm",
