@@ -30,7 +30,11 @@ images=("$web")
 [[ ! -e $folder/usr/local/libexec/capkv-csi ]] || images+=("$csi" "$registrar")
 [[ ! -e $folder/usr/local/libexec/flanneld ]] || images+=("$flannel")
 manifest=()
-for image in $(kubeadm config images list --kubernetes-version "$(kubeadm version -o short)") "${images[@]}"; do
+# During an upgrade, a node runs images of both versions.
+kubernetes_images=$(for kubeadm in "$(type -P kubeadm)" "$packages/../older-kubernetes/bin/kubeadm"; do
+  [[ ! -x $kubeadm ]] || "$kubeadm" config images list --kubernetes-version "$("$kubeadm" version -o short)"
+done)
+for image in $kubernetes_images "${images[@]}"; do
   case $image in
   */pause:*)
     command='["/busybox", "sleep", "2147483647"]'

@@ -10,8 +10,8 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use crate::api::{Api, CLUSTER_NAME, condition, is_deleting, name};
-use crate::kinds::{CERT_MANAGER, CLUSTER, DEPLOYMENT, KUBEVIRT, Kind, MACHINE};
-use crate::management::Management;
+use crate::kinds::{CERT_MANAGER, CLUSTER, DEPLOYMENT, KUBEVIRT, Kind, MACHINE, SERVICE};
+use crate::management::{Management, PROVIDER_NAMESPACE};
 use crate::metallb;
 use crate::plane::Plane;
 use crate::process::{command, run};
@@ -45,8 +45,13 @@ pub async fn clusterctl(plane: &Plane, arguments: &str) -> Result<Command> {
     Ok(clusterctl)
 }
 
-/// Makes a release, and a configuration from the entry that it prints.
-async fn configure() -> Result<String> {
+/// A configuration with only the repositories of Cluster API and of our release, which is made on the first call.
+pub async fn repositories() -> Result<Value> {
+    static CONFIG: OnceCell<Value> = OnceCell::const_new();
+    CONFIG.get_or_try_init(publish).await.cloned()
+}
+
+async fn publish() -> Result<Value> {
     let printed =
         run(command(sandbox::repository().join("hack/release.sh"), "").env("DIST", RELEASES)).await?;
     let mut config: Value = serde_saphyr::from_str(&printed)?;
@@ -83,9 +88,13 @@ async fn configure() -> Result<String> {
             .context("the release printed no entry")?;
         providers.push(json!({ "name": name, "type": kind, "url": url }));
     }
+    config["CLUSTERCTL_DISABLE_VERSIONCHECK"] = json!("true");
+    Ok(config)
+}
+
+async fn configure() -> Result<String> {
+    let mut config = repositories().await?;
     for (variable, value) in [
-        ("CLUSTERCTL_DISABLE_VERSIONCHECK", "true"),
-        ("CAPKV_FLEET_REPLICAS", "1"),
         ("CLUSTER_TOPOLOGY", "true"),
         ("EXP_KUBEADM_BOOTSTRAP_FORMAT_IGNITION", "true"),
         ("KUBERNETES_VERSION", &kubernetes_version().await?),
@@ -113,6 +122,24 @@ pub async fn infra_cluster(name: &str, hypervisor: Option<Arc<dyn Hypervisor>>) 
 pub async fn init(plane: &Plane, infrastructure: &str) -> Result<String> {
     run(&mut clusterctl(plane, &format!("init --infrastructure {infrastructure}")).await?).await?;
     run(&mut plane.kubectl("get providers --all-namespaces")).await
+}
+
+/// Lets Cluster API find the provider's hooks by their Service's name, since the labs' clusters have no DNS.
+pub async fn resolve_hooks(plane: &Plane) -> Result<()> {
+    let service = plane
+        .api
+        .within(PROVIDER_NAMESPACE)
+        .get(SERVICE, "capk-webhook-service")
+        .await?;
+    let hostname = format!("{}.{PROVIDER_NAMESPACE}.svc", name(&service));
+    let aliases = json!([{ "ip": service["spec"]["clusterIP"], "hostnames": [hostname] }]);
+    let patch = json!({ "spec": { "template": { "spec": { "hostAliases": aliases } } } });
+    for caller in ["capi", "capi-kubeadm-control-plane"] {
+        let api = plane.api.within(&format!("{caller}-system"));
+        api.patch(DEPLOYMENT, &format!("{caller}-controller-manager"), patch.clone())
+            .await?;
+    }
+    Ok(())
 }
 
 /// Waits until every Deployment is available, `except` the one of this name.

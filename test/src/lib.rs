@@ -24,6 +24,7 @@ pub mod pki;
 pub mod plane;
 pub mod process;
 pub mod production;
+pub mod reader;
 pub mod relay;
 pub mod sandbox;
 pub mod stand_in;

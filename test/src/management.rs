@@ -17,12 +17,14 @@ use crate::stand_in::{Task, addresses, certificates, kubevirt, pods};
 pub const HOST: &str = "host";
 /// Takes the VMs that leave [`HOST`].
 pub const SPARE_HOST: &str = "spare-host";
+const THIRD_HOST: &str = "third-host";
 pub const PROVIDER_NAMESPACE: &str = "capk-system";
 
 pub struct Management {
     pub plane: Plane,
     stand_ins: Vec<Task>,
     proxy: Option<Daemon>,
+    scheduler: Option<Daemon>,
 }
 
 impl Management {
@@ -79,6 +81,7 @@ impl Management {
             stand_ins: vec![pods::start(&plane), certificates::start(&plane.api)],
             plane,
             proxy: None,
+            scheduler: None,
         })
     }
 
@@ -96,6 +99,23 @@ impl Management {
     /// Makes this cluster's Services answer throughout the lab. Only one cluster's can.
     pub fn route(&mut self) -> Result<()> {
         self.proxy = Some(network::kube_proxy(None, HOST, &self.plane.kubeconfig)?);
+        Ok(())
+    }
+
+    /// Adds a third host, and has the real scheduler place VMs by their affinities.
+    pub async fn schedule_on_three_hosts(&mut self) -> Result<()> {
+        let api = &self.plane.api;
+        let status = api.get(NODE, HOST).await?["status"].take();
+        api.create(NODE, THIRD_HOST, json!({ "status": status })).await?;
+        let room = json!({ "cpu": "64", "memory": "512Gi", "pods": "110" });
+        for host in [HOST, SPARE_HOST, THIRD_HOST] {
+            let labels = json!({ "kubernetes.io/hostname": host, kubevirt::REAL_SCHEDULER_LABEL: "true" });
+            api.patch(NODE, host, json!({ "metadata": { "labels": labels } }))
+                .await?;
+            api.patch_status(NODE, host, json!({ "capacity": room, "allocatable": room }))
+                .await?;
+        }
+        self.scheduler = Some(self.plane.start_scheduler()?);
         Ok(())
     }
 

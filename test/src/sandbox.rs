@@ -42,6 +42,11 @@ pub fn folder(variable: &str, default: &str) -> PathBuf {
     )
 }
 
+/// A folder that `hack/e2e-tools.sh` fills.
+pub fn tool(name: &str) -> PathBuf {
+    repository().join(".tools").join(name)
+}
+
 /// A binary of this workspace, from the same build as the running program.
 pub fn built(name: &str) -> PathBuf {
     let program = env::current_exe().expect("the program knows its path");

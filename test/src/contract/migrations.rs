@@ -197,3 +197,24 @@ async fn an_abort_leaves_the_vmi_where_it_is(case: &Case<impl Subject>, vmi: &Va
     assert!(is_ready(&now) && !is_deleting(&now) && now["status"]["nodeName"] == vmi["status"]["nodeName"]);
     Ok(())
 }
+
+pub async fn a_socket_is_plugged_in_by_the_next_migration(case: &Case<impl Subject>) -> Result<()> {
+    let sockets =
+        |count: u32| json!({ "template": { "spec": { "domain": { "cpu": { "sockets": count } } } } });
+    let current = |vmi: &Value| vmi["status"]["currentCPUTopology"]["sockets"].clone();
+    let before = case.boot("a", [vm_specs::masquerade(), sockets(1)]).await?;
+    assert_eq!(before["spec"]["domain"]["cpu"]["maxSockets"], 4);
+
+    case.api.patch(VM, "a", json!({ "spec": sockets(2) })).await?;
+    let pending = case
+        .api
+        .until(VMI, "a", |vmi| verdict(vmi, "HotVCPUChange").0 == "True")
+        .await?;
+    assert_eq!(current(&pending), 1);
+    case.api
+        .create(MIGRATION, "a", json!({ "spec": { "vmiName": "a" } }))
+        .await?;
+    let has_grown = |vmi: &Value| current(vmi) == 2 && verdict(vmi, "HotVCPUChange").0.is_empty();
+    assert_eq!(uid(&case.api.until(VMI, "a", has_grown).await?), uid(&before));
+    Ok(())
+}

@@ -58,6 +58,7 @@ pub fn tests<S: Subject>() -> Vec<Test> {
         lifecycle::a_vm_starts_pauses_is_marked_and_stops,
         migrations::an_evacuation_hands_over_to_a_second_pod,
         migrations::a_third_migration_from_a_host_waits_its_turn,
+        migrations::a_socket_is_plugged_in_by_the_next_migration,
         run_strategies::rerun_on_failure_reruns_only_after_a_crash,
         run_strategies::once_keeps_its_vmi_until_that_is_deleted,
         run_strategies::manual_starts_and_stops_only_on_request,

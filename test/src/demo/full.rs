@@ -1,7 +1,6 @@
-//! The demo in the full lab: the commands of docs/install.md, with real Cluster API and real nodes.
+//! The demo in the full lab: the commands of docs/tasks, with real Cluster API and real nodes.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -38,15 +37,19 @@ pub(super) fn template(manifest: Option<PathBuf>) -> String {
 
 /// A management cluster that is its own infra cluster.
 pub async fn install() -> Result<Management> {
-    let management = step("Start a management cluster ", async {
-        let guests = Arc::new(FullGuests::prepare().await?);
-        let mut management = clusterctl::infra_cluster("management", Some(guests)).await?;
+    let management = start("management").await?;
+    init(&management.plane).await?;
+    Ok(management)
+}
+
+/// A cluster that boots nodes and routes its Services, with neither Cluster API nor capkv.
+pub async fn start(name: &str) -> Result<Management> {
+    step("Start a management cluster ", async {
+        let mut management = clusterctl::infra_cluster(name, Some(FullGuests::shared().await?)).await?;
         management.route()?;
         Ok((management, String::new()))
     })
-    .await?;
-    init(&management.plane).await?;
-    Ok(management)
+    .await
 }
 
 pub async fn init(plane: &Plane) -> Result<()> {

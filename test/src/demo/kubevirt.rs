@@ -1,4 +1,4 @@
-//! The demo in the KubeVirt lab: the commands of docs/install.md, with real VMs.
+//! The demo in the KubeVirt lab: the commands of docs/tasks, with real VMs.
 
 use std::path::PathBuf;
 use std::time::Instant;

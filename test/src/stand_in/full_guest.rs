@@ -1,7 +1,7 @@
 //! In place of a virtual machine: namespaces that boot from the VM's own user data, through real
 //! cloud-init, kubeadm, kubelet and containerd. The scripts are in `test/node`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::future::BoxFuture;
 use serde_json::json;
+use tokio::sync::OnceCell;
 
 use super::kubevirt::{Guest, Hypervisor};
 use super::storage;
@@ -30,36 +31,71 @@ const KUBERNETES_PROGRAMS: [&str; 6] = [
 
 pub struct FullGuests {
     image: Image,
+    /// For a node image whose tag is [`older_version`]. Few tests need it.
+    older_image: OnceCell<Image>,
     /// Each boot takes the next /24 of the Pod range.
     boots: AtomicU8,
 }
 
 pub async fn kubernetes_version() -> Result<String> {
-    Ok(run(&mut command("kubeadm", "version -o short"))
+    version_in(Path::new("")).await
+}
+
+/// The Kubernetes from which a test can upgrade.
+pub async fn older_version() -> Result<String> {
+    version_in(&older_programs()).await
+}
+
+fn older_programs() -> PathBuf {
+    sandbox::tool("older-kubernetes").join("bin")
+}
+
+async fn version_in(folder: &Path) -> Result<String> {
+    Ok(run(&mut command(folder.join("kubeadm"), "version -o short"))
         .await?
         .trim()
         .to_owned())
 }
 
+/// Takes Kubernetes from a folder or, if that is empty, from `PATH`.
+async fn prepare_image(name: &str, kubernetes: &Path) -> Result<Image> {
+    let mut programs = vec![
+        clusterctl::program("etcd"),
+        sandbox::built("capkv-lab"),
+        sandbox::built("capkv-csi"),
+    ];
+    programs.extend(csi::sidecar("csi-node-driver-registrar"));
+    programs.extend(
+        production::flanneld()
+            .into_iter()
+            .flat_map(|program| [program, "coredns".into()]),
+    );
+    programs.extend(KUBERNETES_PROGRAMS.map(|program| kubernetes.join(program)));
+    Image::prepare(name, &programs).await
+}
+
 impl FullGuests {
-    /// Makes the machine image that every node boots from.
-    pub async fn prepare() -> Result<Self> {
-        let mut programs = vec![
-            clusterctl::program("etcd"),
-            sandbox::built("capkv-lab"),
-            sandbox::built("capkv-csi"),
-        ];
-        programs.extend(csi::sidecar("csi-node-driver-registrar"));
-        programs.extend(
-            production::flanneld()
-                .into_iter()
-                .flat_map(|program| [program, "coredns".into()]),
-        );
-        programs.extend(KUBERNETES_PROGRAMS.map(PathBuf::from));
-        Ok(Self {
-            image: Image::prepare("node", &programs).await?,
-            boots: AtomicU8::new(0),
-        })
+    /// Makes the machine image that nodes boot from. All clusters of a lab share it.
+    pub async fn shared() -> Result<Arc<Self>> {
+        static SHARED: OnceCell<Arc<FullGuests>> = OnceCell::const_new();
+        let prepare = async || {
+            anyhow::Ok(Arc::new(Self {
+                image: prepare_image("node", Path::new("")).await?,
+                older_image: OnceCell::new(),
+                boots: AtomicU8::new(0),
+            }))
+        };
+        SHARED.get_or_try_init(prepare).await.cloned()
+    }
+
+    async fn image_for(&self, reference: &str) -> Result<&Image> {
+        let folder = older_programs();
+        if !folder.exists() || !reference.ends_with(&older_version().await?) {
+            return Ok(&self.image);
+        }
+        self.older_image
+            .get_or_try_init(|| prepare_image("older-node", &folder))
+            .await
     }
 
     async fn boot(
@@ -67,6 +103,7 @@ impl FullGuests {
         Guest {
             hostname,
             user_data,
+            image,
             persistent_disk,
             host,
         }: Guest,
@@ -90,7 +127,12 @@ impl FullGuests {
             pod_range: &format!("10.243.{boot}.0/24"),
             disk: disk.as_deref(),
         };
-        let status = self.image.power_on(&host, machine)?.ended().await?;
+        let status = self
+            .image_for(&image)
+            .await?
+            .power_on(&host, machine)?
+            .ended()
+            .await?;
         bail!("the node ended: {status}")
     }
 }

@@ -19,11 +19,13 @@ use crate::kinds::{CONFIG_MAP, NODE, POD, SECRET};
 use crate::network::{self, GATEWAY, Host};
 use crate::plane::Plane;
 use crate::process::Daemon;
-use crate::sandbox::{self, STATE};
+use crate::sandbox::{self, STATE, tool};
 use crate::wait::eventually;
 use crate::{clusterctl, csi, metallb};
 
 pub const WEB_IMAGE: &str = "localhost/lab/web:1";
+/// Stands for the programs of the last release.
+pub const RELEASED_IMAGE: &str = "localhost/capkv:released";
 const VOLUME_PERIOD: Duration = Duration::from_secs(1);
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 
@@ -80,6 +82,10 @@ async fn schedule(api: &Api, pod: &Value) -> Result<()> {
 fn program(container: &Value) -> Result<(PathBuf, &'static [&'static str])> {
     let image = text(&container["image"]);
     Ok(match text(&container["command"][0]) {
+        command if image == RELEASED_IMAGE => {
+            (tool("released").join(command.trim_start_matches("/bin/")), &[])
+        }
+        _ if image.contains("/cluster-api-operator:") => (tool("operator").join("cluster-api-operator"), &[]),
         "/bin/capkv-provider" => (sandbox::built("capkv-provider"), &[]),
         "/bin/capkv-csi" => (sandbox::built("capkv-csi"), &[]),
         "/bin/capkv-ccm" | "/bin/kubevirt-cloud-controller-manager" => (sandbox::built("capkv-ccm"), &[]),
@@ -134,6 +140,9 @@ impl Runner {
                 empty_mounts.push(mount);
             }
         }
+        let aliases = items(&self.pod["spec"]["hostAliases"]).iter();
+        let lines = aliases.map(|alias| format!("{} {}\n", text(&alias["ip"]), text(&alias["hostnames"][0])));
+        sandbox::write(&format!("{root}/etc/hosts"), lines.collect::<String>())?;
         let host = Host::attach(network::next_address()).await?;
         let mut process = self.start(&host, &root, container)?;
 

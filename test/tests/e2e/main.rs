@@ -2,18 +2,23 @@
 
 mod basics;
 mod hosted;
+mod install;
 mod isolation;
 mod lifecycle;
 mod moving;
 mod neighbours;
+mod operator;
 mod production;
+mod production_hosts;
 mod production_variables;
+mod resize;
 mod safety;
 mod storage;
 mod storage_basics;
+mod tasks;
 mod upgrade;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use capkv_lab::demo::full;
 use capkv_lab::management::Management;
 use capkv_lab::plane::Plane;
@@ -24,6 +29,11 @@ fn main() {
     suite::run(
         Some(1),
         [
+            // These have a management cluster each, so they come before any test that uses the shared one.
+            install::tests(),
+            production_hosts::tests(),
+            resize::tests(),
+            tasks::tests(),
             basics::tests(),
             hosted::tests(),
             isolation::tests(),
@@ -39,8 +49,15 @@ fn main() {
     )
 }
 
-/// The one cluster that boots nodes. It is also a management cluster.
+static SHARED: OnceCell<Management> = OnceCell::const_new();
+
+/// A cluster that boots nodes, with nothing installed. Only one cluster's Services can answer at a time.
+async fn own_home(name: &str) -> Result<Management> {
+    ensure!(!SHARED.initialized(), "the shared management cluster is running");
+    full::start(name).await
+}
+
+/// The management cluster that most tests share. It also boots their nodes.
 async fn home() -> Result<&'static Plane> {
-    static SHARED: OnceCell<Management> = OnceCell::const_new();
     Ok(&SHARED.get_or_try_init(full::install).await?.plane)
 }

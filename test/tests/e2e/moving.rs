@@ -1,4 +1,4 @@
-//! `clusterctl move`, by the steps of docs/install.md.
+//! `clusterctl move`, by the steps of docs/moving.md.
 
 use anyhow::Result;
 use capkv_lab::api::*;
@@ -33,7 +33,11 @@ pub async fn management(name: &str) -> Result<Management> {
 }
 
 pub async fn infra_kubeconfig(infra: &Api) -> Result<String> {
-    let plane = home().await?;
+    kubeconfig_for(home().await?, infra).await
+}
+
+/// With the rights of `config/infra`, in a namespace of this cluster.
+pub async fn kubeconfig_for(plane: &Plane, infra: &Api) -> Result<String> {
     plane
         .apply_kustomization("config/infra", &infra.namespace)
         .await?;

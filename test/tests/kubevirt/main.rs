@@ -8,6 +8,7 @@ mod guests;
 mod lifecycle;
 mod members;
 mod production;
+mod resize;
 mod storage;
 
 use anyhow::Result;
@@ -27,6 +28,8 @@ fn main() {
             guest_storage::tests(),
             production::tests(),
             causes::tests(),
+            // Last, since it leaves alpha features of Cluster API on.
+            resize::tests(),
         ],
     )
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::objects::{MIGRATED_VMI_LABEL, entering, label_value};
-use super::{MIGRATION_FINALIZER, VMI_FINALIZER};
+use super::{MIGRATION_FINALIZER, VMI_FINALIZER, resize};
 use crate::api::{items, merged, text};
 
 pub fn of_vm(vm: Value, uuid: &str) -> Value {
@@ -41,7 +41,7 @@ pub fn of_vmi(mut vmi: Value) -> Value {
     }
     push(&mut vmi["metadata"]["finalizers"], json!(VMI_FINALIZER));
     let status = entering(&vmi, "Pending");
-    merged(vmi, json!({ "status": status }))
+    resize::with_defaults(merged(vmi, json!({ "status": status })))
 }
 
 pub fn of_migration(mut migration: Value) -> Value {

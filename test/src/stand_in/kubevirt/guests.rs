@@ -20,6 +20,8 @@ use crate::stand_in::Task;
 pub struct Guest {
     pub hostname: String,
     pub user_data: Vec<u8>,
+    /// What its root disk was made from.
+    pub image: String,
     /// Names the root disk, if that outlives the VMI.
     pub persistent_disk: Option<String>,
     pub host: Arc<Host>,
@@ -82,6 +84,7 @@ impl Guests {
         let guest = hypervisor.run(Guest {
             hostname: hostname.clone(),
             user_data,
+            image: storage::image_of(&objects.api, boot_volume).await?,
             persistent_disk: storage::claim_of(boot_volume).map(|_| vm_uid.into()),
             host: host.clone(),
         });

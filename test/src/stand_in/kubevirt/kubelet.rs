@@ -70,6 +70,9 @@ pub async fn end(objects: &mut Objects, pod: &Value, phase: &str) -> Result<()> 
 
 async fn schedule(objects: &mut Objects, pod: &Value, vmi: &Value) -> Result<()> {
     let hosts = objects.hosts.clone();
+    if scheduler::is_real(&hosts) {
+        return Ok(());
+    }
     if let Some(host) = scheduler::choose(&hosts, pod, text(&vmi["status"]["nodeName"])) {
         return objects.bind_pod(pod, host).await;
     }

@@ -46,11 +46,18 @@ pub async fn create(objects: &mut Objects, vmi: &Value, migration: Option<&Value
             pod["spec"]["nodeSelector"][key] = value.clone();
         }
     }
-    pod["spec"]["nodeName"] = json!(scheduler::choose(
-        &objects.hosts,
-        &pod,
-        text(&vmi["status"]["nodeName"])
-    ));
+    let leaving = text(&vmi["status"]["nodeName"]);
+    if scheduler::is_real(&objects.hosts) {
+        let elsewhere =
+            json!({ "matchFields": [{ "key": "metadata.name", "operator": "NotIn", "values": [leaving] }] });
+        let required = migration.map(|_| json!({ "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [elsewhere] } }));
+        pod["spec"]["affinity"] = merged(
+            vmi["spec"]["affinity"].clone(),
+            json!({ "nodeAffinity": required }),
+        );
+    } else {
+        pod["spec"]["nodeName"] = json!(scheduler::choose(&objects.hosts, &pod, leaving));
+    }
     let Err(error) = objects
         .create(POD, &name_for(vmi, migration.unwrap_or(vmi)), pod)
         .await

@@ -9,7 +9,7 @@ use super::conditions::Conditions;
 use super::launcher::{self, UNPAUSED};
 use super::objects::{Objects, entering, has_ended, has_finalizer, now, phase};
 use super::steer::Migration;
-use super::{MIGRATION_FINALIZER, devices, kubelet, scheduler};
+use super::{MIGRATION_FINALIZER, devices, kubelet, resize, scheduler};
 use crate::api::{condition, is_deleting, items, merged, name, text, uid};
 use crate::kinds::{MIGRATION, POD, VMI};
 
@@ -163,7 +163,10 @@ impl Step<'_> {
                 .set_status(POD, self.target, json!({ "conditions": conditions.list() }))
                 .await
         } else if self.state["completed"] != true {
-            self.record(json!({ "completed": true })).await
+            let completed = json!({ "migrationState": { "completed": true } });
+            self.objects
+                .set_status(VMI, self.vmi, merged(resize::plugged_in(self.vmi), completed))
+                .await
         } else {
             self.enter("Succeeded").await
         }

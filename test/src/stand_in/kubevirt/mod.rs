@@ -15,6 +15,7 @@ mod kubelet;
 mod launcher;
 mod migration;
 mod objects;
+mod resize;
 mod rules;
 mod run_strategy;
 mod scheduler;
@@ -37,6 +38,8 @@ pub use guests::{Guest, Hypervisor};
 pub(super) use objects::MANAGER;
 use objects::Objects;
 
+/// On the hosts of a cluster whose launcher Pods the real scheduler places.
+pub const REAL_SCHEDULER_LABEL: &str = "lab.test/real-scheduler";
 pub const LAUNCHER_LABEL: (&str, &str) = ("kubevirt.io", "virt-launcher");
 
 /// On a VM and on its VMI.
@@ -75,6 +78,7 @@ async fn reconcile(mut objects: Objects, guests: &Guests, queue: &migration::Que
         kubelet::step(&mut objects, guests).await?;
         instance::step(&mut objects, guests).await?;
         eviction::step(&mut objects).await?;
+        resize::step(&mut objects).await?;
         migration::step(&mut objects, queue).await?;
         match &objects.waits_for {
             _ if objects.has_changed => {}

@@ -1,12 +1,19 @@
-//! Finds a host for a launcher Pod. Size, affinity and priority play no part.
+//! Finds a host for a launcher Pod. Size, affinity and priority play no part, unless the real scheduler is asked for.
 
 use serde_json::Value;
 
+use super::REAL_SCHEDULER_LABEL;
 use crate::api::{condition, items, name};
 use crate::management::{HOST, SPARE_HOST};
 
 pub fn is_lost(host: &Value) -> bool {
     condition(host, "Ready")["status"] == "Unknown"
+}
+
+pub fn is_real(hosts: &[Value]) -> bool {
+    hosts
+        .iter()
+        .any(|host| host["metadata"]["labels"][REAL_SCHEDULER_LABEL].is_string())
 }
 
 /// The first host that fits, other than the one that a migration leaves. The Nodes that tests add take only the

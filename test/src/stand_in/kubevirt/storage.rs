@@ -91,3 +91,16 @@ fn state_of(volume: &Value) -> State {
         _ => State::Filling,
     }
 }
+
+/// The image that a volume was filled from, through any clones. It is empty if that is not known.
+pub async fn image_of(api: &Api, volume: &Value) -> Result<String> {
+    let mut claim = claim_of(volume).map(str::to_owned);
+    while let Some(name) = claim {
+        let source = api.find(DATA_VOLUME, &name).await?.unwrap_or_default()["spec"]["source"].clone();
+        if let Some(url) = source["registry"]["url"].as_str() {
+            return Ok(url.into());
+        }
+        claim = source["pvc"]["name"].as_str().map(str::to_owned);
+    }
+    Ok(text(&volume["containerDisk"]["image"]).into())
+}
