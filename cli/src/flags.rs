@@ -36,7 +36,7 @@ pub struct Target {
     /// The namespace [default: the context's]
     #[arg(short, long, global = true, value_parser = namespace)]
     pub namespace: Option<String>,
-    /// How long status and doctor wait for one answer, up to 15s
+    /// How long status, doctor and version wait for one answer, up to 15s
     #[arg(long, global = true, default_value = "5s", value_name = "DURATION", value_parser = duration)]
     pub request_timeout: Duration,
 }

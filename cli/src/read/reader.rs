@@ -68,7 +68,8 @@ impl Reader {
 
     /// An empty namespace means all of them.
     pub async fn list<K: Kind>(&self, namespace: &str, labels: &str) -> Seen<Vec<K>> {
-        self.wait(self.client.list(namespace, labels)).await
+        self.in_pages(async |client| client.list(namespace, labels).await)
+            .await
     }
 
     /// As [`Self::list`], where a kind that is not installed has no objects.
@@ -77,7 +78,8 @@ impl Reader {
     }
 
     pub async fn list_labelled_if_served<K: Kind>(&self, namespace: &str, labels: &str) -> Seen<Vec<K>> {
-        self.wait(self.client.list_if_served(namespace, labels)).await
+        self.in_pages(async |client| client.list_if_served(namespace, labels).await)
+            .await
     }
 
     pub async fn serves<K: Kind>(&self) -> Seen<bool> {
@@ -172,6 +174,16 @@ impl Reader {
             }
         };
         Ok(status.is_some_and(|status| status.allowed))
+    }
+
+    /// A large fleet takes many pages, so the user's own server gets the time for each. A server that a Secret
+    /// names gets it for all together, since it could send pages without end.
+    async fn in_pages<T>(&self, list: impl AsyncFnOnce(&Client) -> Seen<T>) -> Seen<T> {
+        if self.client.is_untrusted() {
+            self.wait(list(&self.client)).await
+        } else {
+            list(&self.client.with_deadline(self.patience)).await
+        }
     }
 
     async fn wait<T>(&self, call: impl Future<Output = Seen<T>>) -> Seen<T> {

@@ -48,6 +48,8 @@ pub struct Client {
     server: String,
     /// Also for all pages of a list together.
     answer_bytes: usize,
+    /// For one answer, such as one page of a list.
+    deadline: Duration,
     reachability: Arc<Mutex<Reachability>>,
     /// Those that have been warned of.
     pub(super) missing_rights: Arc<Mutex<BTreeSet<String>>>,
@@ -97,6 +99,7 @@ impl Client {
             inner: builder.with_layer(&layers).build(),
             server,
             answer_bytes,
+            deadline: DEADLINE,
             reachability,
             missing_rights: Arc::default(),
             rights_everywhere: Arc::default(),
@@ -124,13 +127,22 @@ impl Client {
             inner: kube::Client::new(SizeLimit::new(transport, MAX_UNTRUSTED_ANSWER_BYTES), ""),
             server: String::new(),
             answer_bytes: MAX_UNTRUSTED_ANSWER_BYTES,
+            deadline: DEADLINE,
             reachability: Arc::default(),
             missing_rights: Arc::default(),
             rights_everywhere: Arc::default(),
         }
     }
 
-    pub(crate) fn is_untrusted(&self) -> bool {
+    /// The same connection, with less time for each answer.
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        Self {
+            deadline: deadline.min(DEADLINE),
+            ..self.clone()
+        }
+    }
+
+    pub fn is_untrusted(&self) -> bool {
         self.answer_bytes < usize::MAX
     }
 
@@ -182,7 +194,7 @@ impl Client {
         let request = http::Request::get("/readyz")
             .body(Vec::new())
             .map_err(kube::Error::HttpError)?;
-        match within_deadline(self.inner.request_text(request)).await {
+        match within(self.deadline, self.inner.request_text(request)).await {
             // The answer lists every check of the server's, on a line each.
             Err(error) if error.code == Some(500) => Err(Error::other("the API server is not ready")),
             answer => answer.map(drop),
@@ -191,14 +203,14 @@ impl Client {
 
     async fn discovers<K: Kind>(&self) -> Result<bool> {
         let version = K::api_version(&());
-        match within_deadline(self.inner.list_api_group_resources(&version)).await {
+        match within(self.deadline, self.inner.list_api_group_resources(&version)).await {
             Ok(list) => Ok(list
                 .resources
                 .iter()
                 .any(|resource| resource.name == K::plural(&()))),
             // The API server's 404 for an unknown group looks like a gateway's, so its list of groups decides.
             Err(error) if error.is_not_found() => {
-                let groups = within_deadline(self.inner.list_api_groups()).await?.groups;
+                let groups = within(self.deadline, self.inner.list_api_groups()).await?.groups;
                 let mut versions = groups.iter().flat_map(|group| &group.versions);
                 if groups.is_empty() || versions.any(|served| served.group_version == version) {
                     return Err(error);
@@ -397,7 +409,9 @@ impl Client {
         .header(http::header::CONTENT_TYPE, "application/json")
         .body(to_json(body)?.to_string().into_bytes())
         .map_err(kube::Error::HttpError)?;
-        within_deadline(self.inner.request_text(request)).await.map(drop)
+        within(self.deadline, self.inner.request_text(request))
+            .await
+            .map(drop)
     }
 
     async fn delete_at<K: Kind>(
@@ -430,7 +444,7 @@ impl Client {
             server.address = self.server,
             url.path = request.uri().path(),
         );
-        within_deadline(self.inner.request(request))
+        within(self.deadline, self.inner.request(request))
             .instrument(span)
             .await
     }
@@ -440,11 +454,11 @@ fn to_json(body: &impl Serialize) -> Result<Value> {
     serde_json::to_value(body).map_err(|error| Error::other(error.to_string()))
 }
 
-async fn within_deadline<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    match tokio::time::timeout(DEADLINE, call).await {
+async fn within<T>(deadline: Duration, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(deadline, call).await {
         Ok(answer) => Ok(answer?),
         Err(_) => Err(Error::other(format!(
-            "the API server did not answer within {DEADLINE:?}"
+            "the API server did not answer within {deadline:?}"
         ))),
     }
 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use capkv_api::meta::Meta;
-use capkv_runtime::client::Key;
+use capkv_runtime::client::{Error, Key};
 use tokio::time::{sleep, timeout};
 
 use self::tree::Report;
@@ -27,6 +27,7 @@ use crate::read::reader::{Reader, Seen};
 use crate::read::session::Session;
 use crate::read::survey::Survey;
 
+const NO_CLUSTER_API: &str = "this is not a management cluster with Cluster API 1.11 or later";
 const INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
 
@@ -74,6 +75,9 @@ pub async fn run_for_host(
 pub async fn run_for_all(session: &Session, namespace: &str, format: Option<Format>) -> Result<()> {
     let reader = &session.reader;
     let overview = Overview::read(reader, namespace).await;
+    if overview.as_ref().is_err_and(Error::is_not_found) && reader.serves::<Cluster>().await == Ok(false) {
+        bail!(NO_CLUSTER_API);
+    }
     let overview = overview.with_context(|| format!("cannot read {}", reader.client.server()))?;
     if overview.clusters.is_empty() && !namespace.is_empty() {
         output::note(&format!(
@@ -95,7 +99,7 @@ async fn observe(reader: &Reader, key: &Key) -> Seen<Option<Report>> {
 
 async fn alternatives(reader: &Reader, key: &Key) -> Seen<String> {
     if !reader.serves::<Cluster>().await? {
-        return Ok("this is not a management cluster with Cluster API 1.11 or later".into());
+        return Ok(NO_CLUSTER_API.into());
     }
     let clusters = reader.list::<Cluster>(&key.namespace, "").await?;
     Ok(

@@ -32,6 +32,26 @@ async fn config_of(routes: axum::Router) -> kube::Config {
     config
 }
 
+#[tokio::test]
+async fn a_deadline_is_for_each_page_of_a_list() {
+    const LIMIT: Duration = Duration::from_secs(2);
+    let start = std::time::Instant::now();
+    let page = async move || {
+        tokio::time::sleep(LIMIT / 20).await;
+        let more = (start.elapsed() < LIMIT * 5 / 4).then_some("more");
+        json!({ "metadata": { "continue": more }, "items": [] }).to_string()
+    };
+    let slow = client_of(axum::Router::new().fallback(page)).await;
+    assert_eq!(
+        slow.with_deadline(LIMIT).list::<Secret>("a", "").await,
+        Ok(vec![])
+    );
+
+    let silent = client_of(axum::Router::new().fallback(std::future::pending::<()>)).await;
+    let listed = silent.with_deadline(LIMIT / 20).list::<Secret>("a", "").await;
+    assert!(listed.unwrap_err().to_string().contains("within 100ms"));
+}
+
 /// Answers every request alike, as a gateway does that has lost its route.
 async fn behind_gateway(code: u16, page: &'static str) -> Client {
     let answer = async move || (http::StatusCode::from_u16(code).unwrap(), page);

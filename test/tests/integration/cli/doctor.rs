@@ -277,9 +277,11 @@ async fn it_fails_where_cluster_api_or_kubevirt_is_missing() -> Result<()> {
     infra.assert(1, "Cluster API 1.11");
     assert_finds(&infra.json()?, "provider", "Warning", &["clusterctl init"]);
     assert_finds(&infra.json()?, "rights", "NotChecked", &[]);
-    run(layout.infra_plane, &layout.infra, "status c")
-        .await?
-        .assert(1, "not a management cluster");
+    for arguments in ["status c", "status -A"] {
+        run(layout.infra_plane, &layout.infra, arguments)
+            .await?
+            .assert(1, "not a management cluster");
+    }
     Ok(())
 }
 
