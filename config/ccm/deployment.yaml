@@ -34,6 +34,8 @@ spec:
         - --cluster-name=tenant
         - --cloud-config=/etc/capkv/cloud-config
         - --kubeconfig=/etc/tenant/value
+        # Prometheus sends no token to a Pod that a team controls. The metrics are counts, and name no object.
+        - --insecure-diagnostics
         env:
         - name: CAPKV_MEMORY_LIMIT
           valueFrom: {resourceFieldRef: {resource: limits.memory}}

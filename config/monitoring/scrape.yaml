@@ -64,3 +64,31 @@ spec:
       credentials: {name: capk-metrics-token, key: token}
     # The certificates are self-signed.
     tlsConfig: {insecureSkipVerify: true}
+---
+# Each cluster's own CCM. A team controls that Pod, so it gets no token, cannot redirect the request, and cannot
+# choose its namespace label or add many series.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: capkv-ccm
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels: {app.kubernetes.io/name: capkv-ccm}
+    matchExpressions:
+    - {key: cluster.x-k8s.io/cluster-name, operator: Exists}
+  sampleLimit: 20
+  podMetricsEndpoints:
+  - port: health
+    scheme: https
+    followRedirects: false
+    tlsConfig: {insecureSkipVerify: true}
+    relabelings:
+    - {action: replace, targetLabel: job, replacement: capk-ccm}
+    - {action: replace, targetLabel: cluster_namespace, sourceLabels: [__meta_kubernetes_namespace]}
+    - {action: replace, targetLabel: cluster_name, sourceLabels: [__meta_kubernetes_pod_label_cluster_x_k8s_io_cluster_name]}
+    # Only what the alerts read.
+    metricRelabelings:
+    - action: keep
+      sourceLabels: [__name__, state, result]
+      regex: capkv_(leases|mirrors);.*|capkv_clusters;unreachable;|capkv_reconciles_total;;error

@@ -36,7 +36,7 @@ kinds! {
     "instancetype.kubevirt.io/v1beta1": INSTANCETYPE = "VirtualMachineInstancetype",
         CLUSTER_INSTANCETYPE = "VirtualMachineClusterInstancetype";
     "control.kubestellar.io/v1alpha1": BINDING = "Binding", BINDING_POLICY = "BindingPolicy";
-    "monitoring.coreos.com/v1": SERVICE_MONITOR = "ServiceMonitor", PROMETHEUS_RULE = "PrometheusRule";
+    "monitoring.coreos.com/v1": POD_MONITOR = "PodMonitor", SERVICE_MONITOR = "ServiceMonitor", PROMETHEUS_RULE = "PrometheusRule";
     "cert-manager.io/v1": CERTIFICATE = "Certificate", ISSUER = "Issuer";
     "cluster.x-k8s.io/v1beta2": CLUSTER = "Cluster", DRAIN_RULE = "MachineDrainRule", HEALTH_CHECK = "MachineHealthCheck", MACHINE = "Machine",
         MACHINE_DEPLOYMENT = "MachineDeployment";
@@ -70,7 +70,7 @@ pub const KUBEVIRT: [Kind; 6] = [
     CLUSTER_INSTANCETYPE,
 ];
 pub const KUBESTELLAR: [Kind; 2] = [BINDING, BINDING_POLICY];
-pub const PROMETHEUS: [Kind; 2] = [SERVICE_MONITOR, PROMETHEUS_RULE];
+pub const PROMETHEUS: [Kind; 3] = [POD_MONITOR, SERVICE_MONITOR, PROMETHEUS_RULE];
 pub const CERT_MANAGER: [Kind; 2] = [CERTIFICATE, ISSUER];
 
 impl Kind {

@@ -25,6 +25,7 @@ pub mod plane;
 pub mod process;
 pub mod production;
 pub mod reader;
+pub mod prometheus;
 pub mod relay;
 pub mod sandbox;
 pub mod stand_in;

@@ -171,7 +171,8 @@ pub async fn get(url: &str) -> Result<String> {
 
 pub async fn get_as(token: Option<&str>, url: &str) -> Result<String> {
     let url: http::Uri = url.parse()?;
-    let mut request = http::Request::get(url.path()).body(Vec::new())?;
+    let target = url.path_and_query().map_or("/", |target| target.as_str());
+    let mut request = http::Request::get(target).body(Vec::new())?;
     if let Some(token) = token {
         request
             .headers_mut()

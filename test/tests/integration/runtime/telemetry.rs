@@ -17,6 +17,7 @@ use capkv_lab::wait::eventually;
 use parking_lot::Mutex;
 use serde_json::json;
 
+use crate::support::deployed::{flavors_ccm, install_monitoring};
 use crate::support::fixtures::*;
 use crate::support::metrics::Metrics;
 use crate::support::tenant::*;
@@ -30,9 +31,7 @@ capkv_lab::tests![
 async fn only_the_monitors_account_reads_the_metrics() -> Result<()> {
     let plane = management().await?;
     let api = plane.api.within(PROVIDER_NAMESPACE);
-    plane
-        .apply_kustomization("config/monitoring", PROVIDER_NAMESPACE)
-        .await?;
+    install_monitoring().await?;
     api.patch(DEPLOYMENT, "capk-fleet", json!({ "spec": { "replicas": 1 } }))
         .await?;
     let monitor = api.get(SERVICE_MONITOR, "capkv").await?;
@@ -127,6 +126,12 @@ async fn until_exported(url: &str, lines: &[&str]) -> Result<String> {
     .await
 }
 
+/// Without their values.
+fn series_naming<'a>(text: &'a str, name: &str) -> BTreeSet<&'a str> {
+    let lines = text.lines().filter(|line| line.contains(name));
+    lines.filter_map(|line| line.split(' ').next()).collect()
+}
+
 fn metric_names(text: &str) -> BTreeSet<&str> {
     text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
         .filter(|word| word.starts_with("capkv_"))
@@ -161,6 +166,8 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
     )
     .await?;
     ready_machine(api, "fine").await?;
+    flavors_ccm(plane, api, 0).await?;
+    reach(api, "controlPlaneInitialized").await?;
     tenant
         .plane
         .api
@@ -173,6 +180,20 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
         "pending",
         json!({ "metadata": { "annotations": { MANUAL: "" } } }),
     )
+    .await?;
+    let of_cluster = format!(r#"cluster_namespace="{}",cluster_name="c""#, api.namespace);
+    let per_cluster = [
+        format!("capkv_cluster_ccm_available{{{of_cluster}}}"),
+        format!(r#"capkv_cluster_machines{{{of_cluster},state="not_ready"}}"#),
+        format!(r#"capkv_cluster_machines{{{of_cluster},state="ready"}}"#),
+        format!(r#"capkv_cluster_problem_start_time_seconds{{{of_cluster},problem="MachineNotReady"}}"#),
+    ];
+    eventually(async || {
+        let text = network::get(&of_provider).await?;
+        let named = series_naming(&text, &api.namespace);
+        ensure!(named.iter().eq(&per_cluster), "{named:?}");
+        Ok(())
+    })
     .await?;
     let exported = until_exported(
         &of_provider,
@@ -201,7 +222,9 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
         .flat_map(|line| [line, "\n"])
         .collect();
     assert!(
-        !samples.contains(&api.namespace) && !samples.contains("fine"),
+        series_naming(&samples, &api.namespace).iter().eq(&per_cluster)
+            && !samples.contains("fine")
+            && !samples.contains("broken"),
         "a name has become a label"
     );
     for file in [
@@ -211,11 +234,13 @@ async fn both_controllers_tell_what_they_do_and_nothing_else() -> Result<()> {
     ] {
         let text = std::fs::read_to_string(sandbox::repository().join(file))?;
         let named = metric_names(&text);
-        let known = metric_names(if file.ends_with(".md") {
+        let mut known = metric_names(if file.ends_with(".md") {
             &exported
         } else {
             &samples
         });
+        // Only a fleet's CCM has it. The test with Prometheus raises an alert from it.
+        known.insert("capkv_cluster_pending_services");
         assert!(
             named.len() >= 5 && named.is_subset(&known),
             "{file} names {:?}",

@@ -6,6 +6,7 @@ pub mod layout;
 pub mod admission;
 pub mod capped;
 pub mod command;
+pub mod deployed;
 pub mod drill;
 pub mod fixtures;
 pub mod fleet;
