@@ -9,4 +9,5 @@ resources:
 - ../crd
 - ../fleet
 - ../provider
+- ../teams
 - ../webhook
