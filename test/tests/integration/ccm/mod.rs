@@ -2,6 +2,7 @@
 
 mod backends;
 pub mod fleet;
+mod host_id;
 mod limits;
 mod load_balancer;
 mod node;
@@ -15,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         backends::tests(),
         fleet::tests(),
         fleet::in_both_layouts(),
+        host_id::tests(),
         limits::tests(),
         load_balancer::tests(),
         node::tests(),

@@ -74,7 +74,13 @@ async fn the_cluster_and_namespace_are_found_as_kubectl_finds_them() -> Result<(
             2,
             "-n is required".into(),
         ),
-        ("status".into(), 2, "<CLUSTER>".into()),
+        (
+            "status --context team".into(),
+            0,
+            format!("\n{}  ", api.namespace),
+        ),
+        ("status".into(), 0, "Namespace default has no cluster".into()),
+        ("status --watch".into(), 2, "<CLUSTER>".into()),
     ] {
         let ran = Ran::of(&mut with(&arguments)).await?;
         ran.assert(code, &words);

@@ -16,7 +16,8 @@ use crate::support::layout::Layout;
 
 tests![
     new_credentials_are_enough_for_a_cluster_and_no_more,
-    those_of_clusterkubevirtadm_are_brought_up_to_date
+    those_of_clusterkubevirtadm_are_brought_up_to_date,
+    who_wants_a_tenants_kubeconfig_is_sent_to_clusterctl
 ];
 
 async fn new_credentials_are_enough_for_a_cluster_and_no_more() -> Result<()> {
@@ -127,5 +128,24 @@ async fn those_of_clusterkubevirtadm_are_brought_up_to_date() -> Result<()> {
         "Failed",
         &["create, delete, patch virtualmachines"],
     );
+    Ok(())
+}
+
+async fn who_wants_a_tenants_kubeconfig_is_sent_to_clusterctl() -> Result<()> {
+    let (plane, api) = (management().await?, namespace().await?);
+    cluster(&api, json!({})).await?;
+    let advice = format!("`clusterctl get kubeconfig c -n {}`", api.namespace);
+    for (arguments, code) in [("get kubeconfig", 1), ("get kubeconfig c", 2)] {
+        let ran = run(plane, &api, arguments).await?;
+        ran.assert(code, &advice);
+        assert!(
+            ran.out.is_empty() && !ran.err.contains("apply credentials"),
+            "{ran:?}"
+        );
+    }
+    Ran::of(&mut bare("get kubeconfig"))
+        .await?
+        .assert(2, "`clusterctl get kubeconfig CLUSTER`");
+    assert!(api.find(SECRET, "capk-service-account-token").await?.is_none());
     Ok(())
 }
