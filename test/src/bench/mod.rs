@@ -9,6 +9,7 @@ mod report;
 mod scale;
 mod services;
 mod stage;
+mod status;
 mod volumes;
 
 use std::path::PathBuf;
@@ -24,7 +25,7 @@ pub struct Options {
         long,
         value_enum,
         value_delimiter = ',',
-        default_value = "machines,services,scale,thousands,fleet,neighbours,node-failure,volumes,production"
+        default_value = "machines,services,scale,thousands,fleet,neighbours,node-failure,volumes,production,status"
     )]
     only: Vec<Part>,
     /// The binary of cluster-api-provider-kubevirt
@@ -52,6 +53,7 @@ enum Part {
     NodeFailure,
     Volumes,
     Production,
+    Status,
 }
 
 #[derive(Clone)]
@@ -153,6 +155,7 @@ pub async fn run(options: Options) -> Result<()> {
             Part::Neighbours => fleet::bad_neighbours(&mut table.column(Contender::Capkv.title())).await?,
             Part::NodeFailure => node_failure::compare(&mut table).await?,
             Part::Production => production::measure(&mut table.column(Contender::Capkv.title())).await?,
+            Part::Status => status::measure(&mut table.column(Contender::Capkv.title())).await?,
             Part::Volumes => volumes::compare(options.go_csi.as_deref(), &mut table).await?,
         }
         println!("\n{table}");
