@@ -10,7 +10,7 @@ build: ## Build everything, for development
 	cargo build --locked --workspace
 
 test: light-lab ## Run the unit tests, then the real binaries against real API servers
-	@hack/tools.sh ssh-keygen sshd
+	@hack/tools.sh prometheus promtool ssh-keygen sshd
 	cargo test --locked --workspace
 
 e2e: $(if $(filter kubevirt,$(LAB)),kubevirt,full)-lab ## Test with real Cluster API and real nodes, as root [LAB=kubevirt] [ONLY=part of a test's name]

@@ -17,13 +17,14 @@ declare -A from_conda=(
   [kube-apiserver]=$kubernetes [kube-controller-manager]=$kubernetes [kube-proxy]=$kubernetes [kubectl]=$kubernetes
   [kube-scheduler]=$kubernetes [kubeadm]=$kubernetes [kubelet]=$kubernetes
   [kustomize]=kustomize=5.8.1
+  [prometheus]=prometheus=2.34.0
   [ssh-keygen]=openssh=10.5p1 [sshd]=openssh=10.5p1
   [shellcheck]=shellcheck=0.11.0
   [syft]=syft=1.44.0
 )
 declare -A from_debian=([ip]=iproute2 [nft]=nftables [nsenter]=util-linux [prlimit]=util-linux [unshare]=util-linux
   [blkid]=util-linux [losetup]=mount [mkfs.ext4]=e2fsprogs [resize2fs]=e2fsprogs [mkfs.xfs]=xfsprogs [xfs_growfs]=xfsprogs
-  [prometheus]=prometheus [promtool]=promtool)
+  [promtool]=prometheus)
 
 # Our own installs come before PATH, so that kubectl matches an API server that we had to install.
 locate() {

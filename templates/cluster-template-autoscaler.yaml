@@ -261,6 +261,7 @@ spec:
         - --cluster-name=${CLUSTER_NAME}
         - --cloud-config=/etc/capkv/cloud-config
         - --kubeconfig=/etc/tenant/value
+        - --insecure-diagnostics
         command:
         - /bin/capkv-ccm
         env:

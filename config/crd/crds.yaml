@@ -544,8 +544,8 @@ spec:
               conditions:
                 description: >-
                   Ready, LoadBalancerAvailable, Paused, with spec.isolation Isolated, with
-                  spec.addons AddonsInstalled and, only while false, ServiceUpToDate and DomainsServed.
-                  The message of Ready says what is being waited for.
+                  spec.addons AddonsInstalled and, only while false, ServiceUpToDate, DomainsServed and
+                  ControlPlaneSpread. The message of Ready says what is being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -1379,7 +1379,9 @@ spec:
                     type: string
                 type: object
               virtualMachineTemplate:
-                description: The VirtualMachine. It is created once; later edits here do not reach it.
+                description: >-
+                  The VirtualMachine. It is created once; later edits here do not reach it, but
+                  for a live resize.
                 properties:
                   metadata:
                     description: Namespace, labels and annotations of the VirtualMachine.
@@ -1441,7 +1443,8 @@ spec:
                 description: >-
                   Ready, VMProvisioned, BootstrapExecSucceeded, VMLiveMigratable,
                   NodeProviderIDSet, Paused and, only while false, HostEvacuated, MemberSafe, UserDataUpToDate and
-                  VersionMatches. The message of Ready says what is being waited for.
+                  VersionMatches. Resized is there while Cluster API updates the machine in place.
+                  The message of Ready says what is being waited for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -1511,6 +1514,26 @@ spec:
                 default: false
                 description: True while the machine is provisioned and its VM is ready.
                 type: boolean
+              resizeLimits:
+                description: How far the VM can grow while it runs. It is absent while the VM does not run.
+                properties:
+                  memory:
+                    description: The most memory, in bytes. It is absent if none can be added.
+                    format: int64
+                    type: integer
+                  obstacle:
+                    description: "Why the VM cannot grow at all: NotMigratable, AddressWouldChange or RestartRequired."
+                    enum:
+                    - NotMigratable
+                    - AddressWouldChange
+                    - RestartRequired
+                    - null
+                    type: string
+                  sockets:
+                    description: The most CPU sockets. It is absent if none can be added.
+                    format: int64
+                    type: integer
+                type: object
             type: object
         title: KubevirtMachine
         type: object
@@ -1719,7 +1742,9 @@ spec:
                             type: string
                         type: object
                       virtualMachineTemplate:
-                        description: The VirtualMachine. It is created once; later edits here do not reach it.
+                        description: >-
+                          The VirtualMachine. It is created once; later edits here do not reach it, but
+                          for a live resize.
                         properties:
                           metadata:
                             description: Namespace, labels and annotations of the VirtualMachine.

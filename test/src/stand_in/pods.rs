@@ -142,7 +142,10 @@ impl Runner {
         }
         let aliases = items(&self.pod["spec"]["hostAliases"]).iter();
         let lines = aliases.map(|alias| format!("{} {}\n", text(&alias["ip"]), text(&alias["hostnames"][0])));
-        sandbox::write(&format!("{root}/etc/hosts"), lines.collect::<String>())?;
+        sandbox::write(
+            &format!("{root}/etc/hosts"),
+            "127.0.0.1 localhost\n".to_owned() + &lines.collect::<String>(),
+        )?;
         let host = Host::attach(network::next_address()).await?;
         let mut process = self.start(&host, &root, container)?;
 

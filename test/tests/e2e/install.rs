@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
-use capkv_lab::clusterctl::{self, RELEASES};
+use capkv_lab::clusterctl::{self, LONG_PATIENCE, RELEASES};
 use capkv_lab::demo::{self, full, step};
 use capkv_lab::kinds::*;
 use capkv_lab::management::{Management, PROVIDER_NAMESPACE};
@@ -13,7 +13,7 @@ use capkv_lab::sandbox;
 use capkv_lab::stand_in::full_guest::kubernetes_version;
 use capkv_lab::stand_in::pods::RELEASED_IMAGE;
 use capkv_lab::stand_in::storage::Storage;
-use capkv_lab::wait::eventually;
+use capkv_lab::wait::within;
 use serde_json::{Value, json};
 
 use crate::lifecycle::without_losing_a_request;
@@ -107,7 +107,7 @@ async fn by_kubectl() -> Result<()> {
         .await?;
     // Flux builds the file with kustomize and applies it on the server. It may also substitute variables.
     let script = r#"cp "$RELEASE/capkv.yaml" . && echo 'resources: [capkv.yaml]' >kustomization.yaml
-        kubectl apply -k . --server-side --validate=strict"#;
+        kubectl apply -k . --server-side --force-conflicts --validate=strict"#;
     site.reader.run(script).await?;
     ensure!(!std::fs::read_to_string(release() + "/capkv.yaml")?.contains("${"));
     site.serve().await?;
@@ -252,7 +252,7 @@ async fn from_the_last_release() -> Result<()> {
         .collect();
     ensure!(behind.len() == 1 && behind[0].contains("own"), "{versions}");
     let status = reader.run("capkv status own -n own").await?;
-    ensure!(status.contains("VersionSkew"), "{status}");
+    ensure!(status.contains("It runs capkv:released"), "{status}");
     for (_, api, tenant, _) in &tenants {
         demo::delete_cluster(plane, api, &tenant.name).await?;
     }
@@ -261,22 +261,24 @@ async fn from_the_last_release() -> Result<()> {
 
 async fn one_setting_redirects_every_image() -> Result<()> {
     const MIRROR: &str = "mirror.test:5000/all";
-    let management = clusterctl::infra_cluster("closed", None).await?;
-    let (plane, mut reader) = (&management.plane, Reader::new(&management.plane).await?);
-    reader
-        .export("CAPKV_IMAGE_REPOSITORY", MIRROR)
-        .follow("install", "With clusterctl")
-        .await?;
-    let (api, image) = (
-        plane.namespace("closed").await?,
-        [("NODE_VM_IMAGE_TEMPLATE", "node:v1.34.3")],
-    );
+    // Add-ons are made once a control plane answers. Its Node gets no network plugin, since no mirror exists.
+    let mut site = Site::start("closed").await?;
+    site.reader.export("CAPKV_IMAGE_REPOSITORY", MIRROR);
+    let (plane, reader) = (&site.management.plane, &site.reader);
+    reader.follow("install", "With clusterctl").await?;
+    let image = format!("localhost/lab/node:{}", kubernetes_version().await?);
+    let environment = [
+        ("NODE_VM_IMAGE_TEMPLATE", image.as_str()),
+        ("CONTROL_PLANE_REPLICAS", "1"),
+        ("WORKER_REPLICAS", "0"),
+    ];
+    let variables = json!({ "autoscalerVersion": "v1.34.3" });
     production::apply(
         plane,
-        &api,
+        &plane.namespace("closed").await?,
         "c",
-        &image,
-        json!({ "autoscalerVersion": "v1.34.3" }),
+        &environment,
+        variables,
     )
     .await?;
 
@@ -285,7 +287,7 @@ async fn one_setting_redirects_every_image() -> Result<()> {
         Some(image) => Err(anyhow::anyhow!("{image} is not redirected")),
         None => Ok(()),
     };
-    eventually(async || {
+    within(LONG_PATIENCE, async || {
         let stored = reader
             .run("kubectl get deployments,configmaps -A -o json")
             .await?;

@@ -96,7 +96,18 @@ async fn a_team_runs_a_cluster_by_the_manual() -> Result<()> {
             "kubectl config set-context --current --namespace={TEAM}"
         ))
         .await?;
-    ensure!(operator.follow("watch-a-fleet", "WATCH").await?.contains("demo"));
+    ensure!(
+        operator
+            .follow("watch-a-fleet", "Find the clusters that need you")
+            .await?
+            .contains("demo")
+    );
+    ensure!(
+        operator
+            .follow("watch-a-fleet", "Find what an upgrade left behind")
+            .await?
+            .contains("provider")
+    );
     without_losing_a_request(&url, restore(plane, &api, &operator)).await
 }
 
