@@ -43,7 +43,7 @@ write_clusterctl_repository() {
   local template
   with_repository_variable <"$folder/capkv.yaml" | sed -E \
     -e 's/replicas: 1 # of the fleet/replicas: ${CAPKV_FLEET_REPLICAS:=1}/' \
-    -e '/name: CAPKV_(IMAGE|CSI_IMAGE|IMAGE_REPOSITORY)$/{N;s/name: ([A-Z_]+)(.*value: )(.*)/name: \1\2${\1:=\3}/}' \
+    -e '/name: CAPKV_IMAGE_REPOSITORY$/{n;s/value: .*/value: ${CAPKV_IMAGE_REPOSITORY:=""}/}' \
     >"$folder/infrastructure-components.yaml"
   cp metadata.yaml "$folder"
   for template in templates/*.yaml; do

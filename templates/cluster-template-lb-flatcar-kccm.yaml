@@ -215,7 +215,10 @@ spec:
           kubeletExtraArgs:
           - name: cloud-provider
             value: external
-      users: ""
+      users:
+      - name: core
+        sshAuthorizedKeys:
+        - "${SSH_AUTHORIZED_KEY}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster

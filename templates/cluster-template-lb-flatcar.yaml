@@ -19,7 +19,10 @@ spec:
       joinConfiguration:
         nodeRegistration:
           criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
-      users: ""
+      users:
+      - name: core
+        sshAuthorizedKeys:
+        - "${SSH_AUTHORIZED_KEY}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster

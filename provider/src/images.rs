@@ -31,12 +31,17 @@ impl Images {
             None => of_own_pod(client).await?,
             stated => stated,
         };
-        Ok(Self {
-            csi: given(&flags.csi_image).or(capkv.as_deref().map(csi_variant)),
+        let mut images = Self {
+            csi: capkv.as_deref().map(csi_variant),
             capkv,
             autoscaler: flags.autoscaler_image.clone(),
             repository: given(&flags.image_repository),
-        })
+        };
+        // A release may state this one, and no tool that overrides images sees it.
+        if let Some(stated) = given(&flags.csi_image) {
+            images.csi = Some(images.redirected(&stated));
+        }
+        Ok(images)
     }
 
     /// As clusterctl and kubeadm do, this keeps only what follows the last slash.

@@ -94,6 +94,7 @@ async fn every_flavor_makes_two_clusters_in_a_namespace() -> Result<()> {
         booting.push((flavor, api));
     }
     assert_eq!(booting.len(), 21);
+    check_domain_and_users(plane).await?;
     for (flavor, api) in booting {
         if flavor == "kamaji" {
             submit_vms_of_templates(plane, &api).await
@@ -128,6 +129,36 @@ async fn without_guests(name: &str) -> Result<Management> {
         .create(CLUSTER_INSTANCETYPE, "u1.large", size)
         .await?;
     Ok(management)
+}
+
+/// The domain and the account reach a node's user data, through a flavor's variables and through the ClusterClass's.
+async fn check_domain_and_users(plane: &Plane) -> Result<()> {
+    const KEY: &str = "ssh-ed25519 AAAAC3+/=";
+    let (api, users) = (
+        plane.namespace("with-users").await?,
+        json!([{ "name": "ops", "sshAuthorizedKeys": [KEY] }]),
+    );
+    let variables = [("DNS_DOMAIN", "own.test"), ("SSH_USERS", &users.to_string())];
+    for flavor in ["lb", "topology"] {
+        let mut objects = generate(plane, &api, flavor, flavor, &variables).await?;
+        let of_class = objects
+            .iter_mut()
+            .find_map(|object| object.pointer_mut("/spec/topology/variables"));
+        if let Some(list) = of_class.and_then(Value::as_array_mut) {
+            list.push(json!({ "name": "users", "value": users }));
+        }
+        submit(plane, "create", objects).await?;
+    }
+    for machine in api.until_all_ready(KV_MACHINE, 2).await? {
+        let secret = api.get(SECRET, &format!("{}-userdata", name(&machine))).await?;
+        let user_data = String::from_utf8(decode(&secret["data"]["userdata"])?)?;
+        ensure!(
+            user_data.contains(KEY) && user_data.contains("dnsDomain: own.test"),
+            "{}",
+            name(&machine)
+        );
+    }
+    Ok(())
 }
 
 /// The same flavor with a new version and image is accepted, and whatever makes machines then has both.

@@ -8,13 +8,14 @@ use capkv_lab::clusterctl::{self, LONG_PATIENCE, until_machines};
 use capkv_lab::demo::step;
 use capkv_lab::kinds::*;
 use capkv_lab::management::{PROVIDER_NAMESPACE, SPARE_HOST};
-use capkv_lab::network;
+use capkv_lab::process::{command, feed};
 use capkv_lab::production::{as_variables, lacks_programs};
 use capkv_lab::reader::Reader;
 use capkv_lab::stand_in::full_guest::kubernetes_version;
 use capkv_lab::stand_in::kubevirt::steer::{self, Migration};
 use capkv_lab::stand_in::storage::Storage;
-use capkv_lab::wait::within;
+use capkv_lab::wait::{eventually, within};
+use capkv_lab::{network, vm_specs};
 use serde_json::{Value, json};
 
 use crate::lifecycle::without_losing_a_request;
@@ -44,7 +45,19 @@ async fn vms_grow_or_are_replaced() -> Result<()> {
         .replace("8Gi", "4Gi");
     reader.follow("install", "With clusterctl").await?;
     clusterctl::resolve_hooks(plane).await?;
+    let refusal = ask_about_foreign_machine(&api, "updatemachine").await?;
+    ensure!(
+        refusal["status"] == "Failure",
+        "the hooks are on unasked: {refusal}"
+    );
     reader.follow("resize", "Turn on live resize").await?;
+    for hook in ["canupdatemachine", "canupdatemachineset"] {
+        let answer = ask_about_foreign_machine(&api, hook).await?;
+        ensure!(
+            answer == json!({ "status": "Success" }),
+            "{hook} gave a patch: {answer}"
+        );
+    }
     reader.follow("make-a-cluster", "Create it").await?;
     let url = install::serve(&reader).await?;
     reader.follow("resize", "Keep every Machine").await?;
@@ -96,6 +109,38 @@ async fn vms_grow_or_are_replaced() -> Result<()> {
     .await?;
     reader.follow("make-a-cluster", "Delete it").await?;
     api.until_none(&[VM, VMI, MIGRATION], "").await
+}
+
+/// Calls a hook with another provider's machine, which has the fields of ours and is to grow.
+async fn ask_about_foreign_machine(api: &Api, hook: &str) -> Result<Value> {
+    let objects = |sockets: u32| {
+        let vm =
+            json!({ "spec": vm_specs::instance(json!({ "domain": { "cpu": { "sockets": sockets } } })) });
+        let spec = json!({ "virtualMachineTemplate": vm });
+        json!({
+            "infrastructureMachine": { "kind": "OtherMachine", "spec": spec },
+            "infrastructureMachineTemplate": { "kind": "OtherMachineTemplate", "spec": { "template": { "spec": spec } } },
+        })
+    };
+    let service = api
+        .within(PROVIDER_NAMESPACE)
+        .get(SERVICE, "capk-webhook-service")
+        .await?;
+    let url = format!(
+        "https://{}/hooks.runtime.cluster.x-k8s.io/v1alpha1/{hook}/{hook}",
+        text(&service["spec"]["clusterIP"])
+    );
+    let request = json!({ "current": objects(1), "desired": objects(2) }).to_string();
+    let call = async || {
+        feed(
+            command("curl", "--silent --show-error --fail --insecure --data @-")
+                .env_clear()
+                .arg(&url),
+            &request,
+        )
+        .await
+    };
+    Ok(serde_json::from_str(&eventually(call).await?)?)
 }
 
 async fn grow_despite_a_crash(api: &Api, reader: &Reader) -> Result<()> {

@@ -64,7 +64,7 @@ async fn delete_machine(scope: &Scope<'_>) -> Result<()> {
     let _lock = context.lock_cluster(pass, Key::of(cluster)).await;
     if is_member(seen) {
         let members = control_plane::observe(context, pass, cluster, Source::Live).await?;
-        if !members.quorum(scope.machine().name()).others_are_steady() {
+        if !super::decide::others_answer(members.quorum(scope.machine().name())) {
             return Err(Error::other(
                 "another member of the control plane does not answer",
             ));

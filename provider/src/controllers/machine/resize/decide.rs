@@ -32,6 +32,9 @@ pub struct Record {
     deadline: Timestamp,
     /// What the Node must report, in bytes. A guest's kernel keeps some of its memory for itself.
     node_memory: u64,
+    /// Whether the time has been started a second time.
+    #[serde(default)]
+    is_renewed: bool,
 }
 
 impl Record {
@@ -123,6 +126,21 @@ pub fn decide(facts: &Facts) -> Plan {
                 ..Plan::default()
             };
         }
+        Step::WaitForMembers => {
+            let message = "The provider is waiting for the other members of the control plane";
+            return Plan {
+                verdict: Some(Verdict::waiting(Reason::Resizing, message)),
+                ..Plan::default()
+            };
+        }
+        // The time went on waiting for members, or the provider was away. The step gets its chance all the same.
+        Step::Do(..) if facts.now >= record.deadline && !record.is_renewed => {
+            return note(Record {
+                deadline: deadline(facts),
+                is_renewed: true,
+                ..record.clone()
+            });
+        }
         Step::Wait(doing) => (None, doing),
         Step::Do(action, doing) => (Some(action), doing),
     };
@@ -167,16 +185,25 @@ fn begin(facts: &Facts, wanted: Size, stated: Size) -> Plan {
             .saturating_add(added / 10 * 9),
         None => wanted.memory / 5 * 4,
     };
-    let deadline = facts
+    note(Record {
+        sockets: wanted.sockets,
+        memory: wanted.memory,
+        deadline: deadline(facts),
+        node_memory,
+        is_renewed: false,
+    })
+}
+
+/// In whole seconds.
+fn deadline(facts: &Facts) -> Timestamp {
+    let end = facts
         .now
         .saturating_add(facts.time_limit)
         .unwrap_or(Timestamp::MAX);
-    let record = Record {
-        sockets: wanted.sockets,
-        memory: wanted.memory,
-        deadline: Timestamp::from_second(deadline.as_second()).unwrap_or(deadline),
-        node_memory,
-    };
+    Timestamp::from_second(end.as_second()).unwrap_or(end)
+}
+
+fn note(record: Record) -> Plan {
     Plan {
         action: Some(Action::Record(
             Patch::new().annotation(RESIZE, json!(record).to_string().as_str()),
@@ -191,6 +218,8 @@ enum Step {
     Wait(&'static str),
     Do(Action, &'static str),
     Fail(String),
+    /// This has no time limit, since a replacement would have to wait for them too.
+    WaitForMembers,
     /// Only the Node could tell whether it is done. A tenant's outage must not cost it a Machine.
     Blind,
 }
@@ -283,15 +312,20 @@ fn plug_in(facts: &Facts, record: &Record, vmi: &VirtualMachineInstance, wanted:
     }
 }
 
+/// A missing member does not count. Cluster API makes none while a Machine is updating, so it would never come.
+pub fn others_answer(quorum: Quorum) -> bool {
+    quorum.steady + 1 >= quorum.members
+}
+
 /// For an action that leads to a migration.
 fn when_safe(facts: &Facts, action: Action, doing: &'static str) -> Step {
     if facts
         .quorum
-        .is_none_or(|quorum| quorum.can_spare() || quorum.others_are_steady())
+        .is_none_or(|quorum| quorum.can_spare() || others_answer(quorum))
     {
         Step::Do(action, doing)
     } else {
-        Step::Wait("waiting for the other members of the control plane")
+        Step::WaitForMembers
     }
 }
 
@@ -301,7 +335,7 @@ fn give_up(facts: &Facts, cause: &str) -> Plan {
             None,
             "It is the only etcd member, so it is not deleted. Restart the VM if its disk and address last",
         ),
-        Some(quorum) if !quorum.others_are_steady() => (
+        Some(quorum) if !others_answer(quorum) => (
             None,
             "The Machine is replaced once all other members of the control plane answer",
         ),

@@ -92,7 +92,7 @@ fn member(members: usize, steady: usize, facts: Facts) -> Facts {
     Facts {
         quorum: Some(Quorum {
             members,
-            desired: members,
+            desired: 3,
             steady,
             answers: true,
         }),
@@ -105,6 +105,12 @@ fn late(facts: Facts) -> Facts {
         now: at(100),
         ..facts
     }
+}
+
+/// Out of time, after it has been given a second try.
+fn late_again(mut facts: Facts) -> Facts {
+    facts.record.as_mut().unwrap().is_renewed = true;
+    late(facts)
 }
 
 #[test]
@@ -242,9 +248,19 @@ fn each_state_has_its_next_step() {
         (member(3, 2, recorded()), "Grow", ""),
         (member(3, 1, recorded()), "None", "other members"),
         (member(3, 1, prepared()), "None", "other members"),
-        (member(3, 2, late(prepared())), "DeleteMachine", "is replaced"),
-        (member(3, 1, late(prepared())), "None", "once all other members"),
-        (member(1, 0, late(prepared())), "None", "only etcd member"),
+        (member(2, 1, recorded()), "Grow", ""),
+        (
+            member(3, 1, late_again(recorded())),
+            "None",
+            "waiting for the other members",
+        ),
+        (member(3, 2, late(recorded())), "Record", ""),
+        (late(prepared()), "Record", ""),
+        (late_again(prepared()), "DeleteMachine", "starting a migration"),
+        (member(3, 2, late(edited())), "DeleteMachine", "is replaced"),
+        (member(2, 1, late(edited())), "DeleteMachine", "is replaced"),
+        (member(3, 1, late(edited())), "None", "once all other members"),
+        (member(1, 0, late(edited())), "None", "only etcd member"),
     ]
     .into_iter()
     .enumerate()
