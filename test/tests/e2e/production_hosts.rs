@@ -93,8 +93,11 @@ async fn it_survives_the_loss_and_the_drain_of_a_host() -> Result<()> {
             network::disconnect(text(&vmi["status"]["interfaces"][0]["ipAddress"]).parse()?).await?;
         }
         steer::lose_host(&api, &lost, true).await?;
-        let default = tenant.api.within("default");
-        eventually(|| default.ensure(CONFIG_MAP, "written-meanwhile", json!({}))).await?;
+        // kubectl makes new connections. One that the test has open may lead to the lost member, and hang.
+        eventually(|| {
+            tenant.kubectl("annotate --overwrite --request-timeout=10s service web written=meanwhile")
+        })
+        .await?;
         let answers = async || {
             for _ in 0..20 {
                 network::get(&url).await?;
@@ -113,11 +116,11 @@ async fn it_survives_the_loss_and_the_drain_of_a_host() -> Result<()> {
                 ))
                 .await?;
             until_machines(&api, "c", MACHINES, &gone).await?;
-            tenant
-                .api
-                .within("default")
-                .get(CONFIG_MAP, "written-meanwhile")
-                .await?;
+            ensure!(
+                eventually(|| tenant.kubectl("get service web -o yaml"))
+                    .await?
+                    .contains("written: meanwhile")
+            );
             let status = reader.run("capkv status c -n hosts").await?;
             ensure!(status.contains("QuorumOnOneHost"), "{status}");
             Ok(((), status))
@@ -145,11 +148,11 @@ async fn it_survives_the_loss_and_the_drain_of_a_host() -> Result<()> {
     .await?;
     ensure!(!by_host(&api, "").await?.contains_key(&drained));
     println!("{}", reader.follow("drain-a-host", "Bring it back").await?);
-    tenant
-        .api
-        .within("default")
-        .get(CONFIG_MAP, "written-meanwhile")
-        .await?;
+    ensure!(
+        eventually(|| tenant.kubectl("get service web -o yaml"))
+            .await?
+            .contains("written: meanwhile")
+    );
     demo::delete_cluster(plane, &api, "c").await
 }
 
