@@ -96,8 +96,9 @@ layer system "$(checksum test/kubevirt/system*)" test/kubevirt/system.sh
 layer kubevirt "$(checksum "${kubevirt_programs[@]/#/$KUBEVIRT_BIN/}" "${kubevirt_files[@]/#/$KUBEVIRT_BIN/}")" kubevirt
 layer cdi "$(checksum "${cdi_programs[@]/#/$KUBEVIRT_BIN/}")" cdi
 layer idle "$(checksum test/kubevirt/idle*)" container_disk idle.sh
-layer node "$(checksum hack/node-image test/kubevirt/guest* test/node/{images.sh,root} "$capi/etcd" "$TOOLS/bin/kubeadm")${FLANNEL_BIN:+ DNS}" \
-  container_disk guest.sh
+node_inputs=$(checksum hack/node-image test/kubevirt/guest* test/node/{images.sh,root} "$capi/etcd" "$TOOLS/bin/kubeadm")${FLANNEL_BIN:+ DNS}
+OLDER_KERNEL=1 layer older-kernel "$node_inputs" container_disk guest.sh
+layer node "$node_inputs" container_disk guest.sh
 layer recipe "$(checksum hack/node-image{,.sh}) $KUBERNETES_RELEASE" recipe
 layer pause "$(checksum "$TOOLS/node/usr/bin/busybox")" one_program "$TOOLS/node/usr/bin/busybox" busybox
 for name in cluster-api-controller kubeadm-bootstrap-controller kubeadm-control-plane-controller; do

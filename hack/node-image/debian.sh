@@ -5,6 +5,8 @@ image_packages=(debian-archive-keyring e2fsprogs libcap2-bin mmdebstrap qemu-uti
 node_image_packages=(busybox-static ca-certificates cloud-guest-utils cloud-init containerd containernetworking-plugins dbus
   dosfstools e2fsprogs fdisk iproute2 iptables kmod linux-image-cloud-amd64 mtools nftables openssh-server procps
   qemu-guest-agent runc sudo syslinux syslinux-common systemd-resolved systemd-sysv systemd-timesyncd tiny-initramfs udev xfsprogs)
+# What the kernel needs to find its root. A volume with no disk in its VM's spec is on SATA.
+boot_modules=virtio_blk,ahci,sd_mod
 
 unpack_image_tools() {
   debian_unpack "$1" "${image_packages[@]}"
@@ -66,8 +68,7 @@ make_node_root() {
 write_node_disk() {
   local root=$1 disk=$2 uuid=00000000-0000-4000-8000-000000000001 kernel
   kernel=$(ls "$root/usr/lib/modules")
-  # A volume with no disk in its VM's spec is on SATA.
-  inside "$root" mktirfs -o /boot/initrd --include-modules=virtio_blk,ahci,sd_mod --microcode=no --auto-modules=no "$kernel"
+  inside "$root" mktirfs -o /boot/initrd --include-modules="$boot_modules" --microcode=no --auto-modules=no "$kernel"
   cat >"$root/boot/syslinux.cfg" <<END
 default linux
 label linux

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: guest.sh DISK, from the repository's root. Makes the lab's node image: that of hack/node-image.sh, with
+# Usage: [OLDER_KERNEL=1] guest.sh DISK, from the repository's root. Makes the lab's node image: that of hack/node-image.sh, with
 # Kubernetes' container images in it, and tuned for software emulation.
 set -euo pipefail
 disk=$1
@@ -37,4 +37,18 @@ unhardened=(mitigations=off clearcpuid=smap nokaslr norandmaps rodata=off init_o
   randomize_kstack_offset=off audit=0 apparmor=0 selinux=0 cryptomgr.notests nowatchdog)
 # So are fine timers, preemption, and a fifth level of page tables.
 plain=(highres=off preempt=none no5lvl nopku)
+
+# Linux keeps room for hot-plugged CPUs only under a hypervisor that it recognises, and it does not recognise emulation.
+# Debian 12's kernel can still be told to.
+if [[ -n ${OLDER_KERNEL:-} ]]; then
+  image_tool unshare --mount mmdebstrap --quiet --mode=root --variant=extract --include=linux-image-cloud-amd64 \
+    --keyring="$TOOLS/image-tools/usr/share/keyrings/debian-archive-keyring.gpg" bookworm "$work/older" </dev/null
+  rm -r "$root"/usr/lib/modules/*
+  mv "$work"/older/lib/modules/* "$root/usr/lib/modules"
+  mv "$work"/older/boot/vmlinuz-* "$root/boot"
+  inside "$root" depmod "$(ls "$root/usr/lib/modules")"
+  boot_modules=virtio_pci,virtio_blk
+  sed -i s/base_slice_ns/min_granularity_ns/ "$root/usr/local/sbin/prepare-node"
+  plain+=(possible_cpus=4)
+fi
 write_node_disk "$root" "$disk" "${unhardened[@]}" "${plain[@]}"

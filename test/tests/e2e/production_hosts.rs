@@ -122,7 +122,7 @@ async fn it_survives_the_loss_and_the_drain_of_a_host() -> Result<()> {
                     .contains("written: meanwhile")
             );
             let status = reader.run("capkv status c -n hosts").await?;
-            ensure!(status.contains("QuorumOnOneHost"), "{status}");
+            ensure!(status.contains("2 of the 3 control-plane VMs"), "{status}");
             Ok(((), status))
         },
     )

@@ -7,7 +7,6 @@ use capkv_api::quantity::Amount;
 use capkv_lab::api::*;
 use capkv_lab::clusterctl::{self, LONG_PATIENCE};
 use capkv_lab::kinds::*;
-use capkv_lab::kubevirt::NODE_IMAGE;
 use capkv_lab::reader::Reader;
 use capkv_lab::sandbox;
 use capkv_lab::stand_in::cluster_api::reference;
@@ -19,9 +18,11 @@ use crate::fixtures::*;
 capkv_lab::tests![a_worker_grows_while_its_pod_runs];
 
 const HOST_ID: &str = "capk.cluster.x-k8s.io/host-id";
+/// Under emulation, the usual guest's kernel takes no further CPU.
+const NODE_IMAGE: &str = "localhost/lab/older-kernel:1";
 const MIB: u64 = 1 << 20;
 
-/// The files that the production class gives every guest, which come before its template's first action.
+/// The production class's files for resizing. They come before its template's first action.
 fn production_files() -> Result<Vec<Value>> {
     let patches =
         std::fs::read_to_string(sandbox::repository().join("templates/src/production/patches.yaml"))?;
@@ -29,9 +30,9 @@ fn production_files() -> Result<Vec<Value>> {
         .split_once("&files\n          template: |\n")
         .context("the class has no files")?
         .1;
-    Ok(serde_saphyr::from_str(
-        template.split("{{").next().unwrap_or_default(),
-    )?)
+    let mut files: Vec<Value> = serde_saphyr::from_str(template.split("{{").next().unwrap_or_default())?;
+    files.retain(|file| text(&file["path"]).contains("resize"));
+    Ok(files)
 }
 
 /// Makes a template of this size, and has the pool use it.
@@ -107,7 +108,7 @@ async fn a_worker_grows_while_its_pod_runs() -> Result<()> {
         .await?;
     with_cluster(async |cluster| {
         let (api, tenant) = (&cluster.api, &cluster.tenant.api);
-        let mut user_data: Value = serde_json::from_str(&cluster.kubelet_user_data(&[])?)?;
+        let mut user_data: Value = serde_json::from_str(&cluster.kubelet_user_data(&["prepare-node"])?)?;
         user_data["write_files"] = json!([items(&user_data["write_files"]), &production_files()?].concat());
         api.create_secret("pool", "value", format!("#cloud-config\n{user_data}")).await?;
         api.create(CONFIG_MAP, "ccm", json!({})).await?;
