@@ -61,6 +61,7 @@ spec:
           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
         lifecycle:
           # Once the tunnel is up, this has the node's own CNI programs put Pods on it. Only then is the Node ready.
+          # The file is in memory, so that a restarted Node is not ready, and gets no traffic, before its Services work.
           postStart:
             exec:
               command:
@@ -72,12 +73,13 @@ spec:
                 # Flannel gives the subnet by its first address, which is the gateway's.
                 gateway=${FLANNEL_SUBNET%/*}
                 subnet=${gateway%.*}.$((${gateway##*.} - 1))/${FLANNEL_SUBNET#*/}
-                cat >/etc/cni/net.d/capkv.new <<END
+                cat >/run/capkv-network/conflist <<END
                 {"cniVersion": "1.0.0", "name": "capkv", "plugins": [
                   {"type": "bridge", "isDefaultGateway": true, "forceAddress": true, "hairpinMode": true, "mtu": $FLANNEL_MTU,
                    "ipam": {"type": "host-local", "subnet": "$subnet", "dataDir": "/run/cni"}},
                   {"type": "portmap", "capabilities": {"portMappings": true}}]}
                 END
+                ln -sf /run/capkv-network/conflist /etc/cni/net.d/capkv.new
                 mv /etc/cni/net.d/capkv.new /etc/cni/net.d/10-capkv.conflist
         readinessProbe:
           httpGet: {host: 127.0.0.1, port: 10302, path: /readyz}
@@ -91,6 +93,7 @@ spec:
         - {name: settings, mountPath: /etc/flannel, readOnly: true}
         - {name: state, mountPath: /run/flannel}
         - {name: cni, mountPath: /etc/cni/net.d}
+        - {name: cni-file, mountPath: /run/capkv-network}
         - {name: iptables-lock, mountPath: /run/xtables.lock}
       volumes:
       - name: settings
@@ -98,8 +101,10 @@ spec:
           items:
           - {path: settings, fieldRef: {fieldPath: "metadata.annotations['settings']"}}
       - name: state
-        emptyDir: {}
+        emptyDir: {medium: Memory}
       - name: cni
         hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}
+      - name: cni-file
+        hostPath: {path: /run/capkv-network, type: DirectoryOrCreate}
       - name: iptables-lock
         hostPath: {path: /run/xtables.lock, type: FileOrCreate}
