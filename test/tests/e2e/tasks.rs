@@ -56,7 +56,7 @@ async fn a_team_runs_a_cluster_by_the_manual() -> Result<()> {
     };
     ensure_version(&old).await?;
     let before = api.list(MACHINE, "").await?;
-    // A new version restarts the tenant's kube-proxy on running Nodes, and a request has been refused at that moment.
+    // A new version restarts the tenant's kube-proxy on the old Nodes, which in this lab then refuse requests.
     report_lost_requests(&url, async {
         member
             .follow("upgrade-a-cluster", "Change the version and the image")
@@ -132,8 +132,10 @@ async fn report_lost_requests<T>(url: &str, changes: impl Future<Output = Result
         never = requests => never,
     };
     println!(
-        "    {} of {sent} requests were lost, at these seconds: {lost:?}",
-        lost.len()
+        "    {} of {sent} requests were lost, from second {:?} to {:?}",
+        lost.len(),
+        lost.first(),
+        lost.last()
     );
     done
 }
