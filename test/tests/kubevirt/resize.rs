@@ -57,7 +57,17 @@ async fn set_size(cluster: &Cluster<'_>, sockets: u32, mebibytes: u64) -> Result
             json!({ "spec": { "template": { "spec": spec } } }),
         )
         .await?;
-    let machine = json!({ "clusterName": NAME, "bootstrap": { "dataSecretName": "pool" }, "infrastructureRef": reference(KV_MACHINE_TEMPLATE, &template) });
+    // The guest boots from the Secret. Without the reference, Cluster API would end no update in place.
+    cluster
+        .api
+        .ensure(
+            KUBEADM_TEMPLATE,
+            "pool",
+            json!({ "spec": { "template": { "spec": { "format": "cloud-config" } } } }),
+        )
+        .await?;
+    let bootstrap = json!({ "dataSecretName": "pool", "configRef": reference(KUBEADM_TEMPLATE, "pool") });
+    let machine = json!({ "clusterName": NAME, "bootstrap": bootstrap, "infrastructureRef": reference(KV_MACHINE_TEMPLATE, &template) });
     let strategy =
         json!({ "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 0, "maxUnavailable": 1 } });
     let pool = json!({ "spec": { "clusterName": NAME, "replicas": 1, "selector": {}, "rollout": { "strategy": strategy }, "template": { "spec": machine } } });

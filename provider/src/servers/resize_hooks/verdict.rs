@@ -53,6 +53,10 @@ impl Change {
         {
             return Err("its version of Kubernetes or its failure domain changes");
         }
+        // Cluster API never counts such a Machine's data as created, and waits for that before it ends an update.
+        if current.machine["bootstrap"]["configRef"].is_null() {
+            return Err("it has no bootstrap.configRef, without which Cluster API ends no update in place");
+        }
         if current.bootstrap != desired.bootstrap {
             return Err("its bootstrap configuration changes");
         }
@@ -108,7 +112,7 @@ mod tests {
         let domain = json!({ "cpu": { "sockets": 1 }, "memory": { "guest": "1Gi" } });
         let instance = json!({ "metadata": { "labels": { REVISION: "a" } }, "spec": { "domain": domain } });
         let mut objects = json!({
-            "machine": { "spec": { "version": "v1.34.3", "minReadySeconds": 1 } },
+            "machine": { "spec": { "version": "v1.34.3", "minReadySeconds": 1, "bootstrap": { "configRef": {} } } },
             "bootstrapConfig": { "spec": { "files": [] } },
             "infrastructureMachine": { "spec": { "virtualMachineTemplate": { "spec": { "template": instance } } } },
         });
@@ -163,5 +167,12 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_machine_with_only_a_data_secret_is_declined() {
+        let objects = objects(json!({ "machine": { "spec": { "bootstrap": { "configRef": null } } } }));
+        let version = Version::of_machine(&objects);
+        assert!(Change::between(&version, &version).is_err_and(|cause| cause.contains("configRef")));
     }
 }
