@@ -1,4 +1,4 @@
-//! Whether a cluster's cloud controller manager (CCM) works, for `status` and `doctor`. No I/O.
+//! Whether a cluster's cloud controller manager (CCM) works, for `status` and `doctor`.
 
 use capkv_api::capi::is_paused;
 use capkv_api::meta::Meta;

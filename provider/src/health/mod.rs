@@ -12,8 +12,8 @@ use capkv_api::names::label;
 use capkv_api::program::{self, Deployment};
 use capkv_runtime::client::Key;
 use capkv_runtime::controller::cache::{Cache, Health, Watch};
+use capkv_runtime::controller::cluster_gauges::ClusterGauges;
 use capkv_runtime::controller::pass::Pass;
-use capkv_runtime::telemetry::metrics::ClusterGauges;
 use tokio::sync::Notify;
 
 use crate::context::Context;

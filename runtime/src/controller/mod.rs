@@ -6,6 +6,7 @@
 
 pub mod actions;
 pub mod cache;
+pub mod cluster_gauges;
 pub mod events;
 pub mod pass;
 pub mod pending_creates;

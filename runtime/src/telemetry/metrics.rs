@@ -1,5 +1,5 @@
 //! The process's Prometheus metrics. Label values are `&'static str`, so no object's name can become one, but a
-//! cluster's in [`ClusterGauges`].
+//! cluster's in `controller::cluster_gauges`.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -11,9 +11,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
-use crate::client::Key;
-
-type Label = (&'static str, &'static str);
+pub(crate) type Label = (&'static str, &'static str);
 type Labels = Vec<Label>;
 
 static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| Mutex::new(Registry::with_prefix("capkv")));
@@ -24,7 +22,7 @@ pub(crate) fn text() -> Result<String, std::fmt::Error> {
     prometheus_client::encoding::text::encode(&mut text, &REGISTRY.lock()).map(|()| text)
 }
 
-fn registered<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
+pub(crate) fn registered<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
     REGISTRY.lock().register(name, help, metric.clone());
     metric
 }
@@ -96,40 +94,6 @@ impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.dec();
     }
-}
-
-/// Gauges that name a Cluster. A series can be removed, so that none outlives its cluster.
-pub struct ClusterGauges(Family<Vec<(&'static str, String)>, Gauge>);
-
-impl ClusterGauges {
-    pub fn new(name: &str, help: &str) -> Self {
-        Self(registered(name, help, Family::default()))
-    }
-
-    pub fn set(&self, cluster: &Key, labels: &[Label], value: i64) {
-        self.0.get_or_create(&of_cluster(cluster, labels)).set(value);
-    }
-
-    pub fn remove(&self, cluster: &Key, labels: &[Label]) {
-        self.0.remove(&of_cluster(cluster, labels));
-    }
-
-    pub fn clear(&self) {
-        self.0.clear();
-    }
-}
-
-/// The value of a label is not escaped, which a valid object name does not need.
-fn of_cluster(cluster: &Key, labels: &[Label]) -> Vec<(&'static str, String)> {
-    let names = [
-        ("cluster_namespace", &*cluster.namespace),
-        ("cluster_name", &*cluster.name),
-    ];
-    names
-        .iter()
-        .chain(labels)
-        .map(|(key, value)| (*key, (*value).to_owned()))
-        .collect()
 }
 
 #[deprecated(note = "renamed to Gauges")]

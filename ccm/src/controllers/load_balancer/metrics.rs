@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
 use capkv_runtime::client::Key;
-use capkv_runtime::telemetry::metrics::{ClusterGauges, GaugeGuard, Gauges};
+use capkv_runtime::controller::cluster_gauges::ClusterGauges;
+use capkv_runtime::telemetry::metrics::{GaugeGuard, Gauges};
 
 static MIRRORS: LazyLock<Gauges> = LazyLock::new(|| {
     Gauges::new(
