@@ -14,7 +14,7 @@ kustomize build config/csi-node | sed 's/image: \(localhost.*\)/image: ${CAPKV_C
 
 # Kustomize drops quotes, after which a cluster named 123 or "no" would stop being a string.
 quote_variables() {
-  sed -E '/^ *(- )?(replicas|cores|users|storageClassName|[a-zA-Z]*[tT]imeoutSeconds):|CORES/! s/(: |- )(\$\{.*\})$/\1"\2"/'
+  sed -E '/^ *(- )?(replicas|cores|storageClassName|[a-zA-Z]*[tT]imeoutSeconds):|CORES/! s/(: |- )(\$\{.*\})$/\1"\2"/'
 }
 
 flavor() {

@@ -205,7 +205,6 @@ spec:
           kubeletExtraArgs:
           - name: cloud-provider
             value: external
-      users: ${SSH_USERS:=null}
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster

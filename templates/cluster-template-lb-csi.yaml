@@ -701,7 +701,6 @@ spec:
           kubeletExtraArgs:
           - name: cloud-provider
             value: external
-      users: ${SSH_USERS:=null}
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
@@ -798,7 +797,6 @@ spec:
         kubeletExtraArgs:
         - name: cloud-provider
           value: external
-    users: ${SSH_USERS:=null}
   machineTemplate:
     spec:
       infrastructureRef:

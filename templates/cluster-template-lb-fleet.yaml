@@ -12,7 +12,6 @@ spec:
           kubeletExtraArgs:
           - name: cloud-provider
             value: external
-      users: ${SSH_USERS:=null}
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
@@ -109,7 +108,6 @@ spec:
         kubeletExtraArgs:
         - name: cloud-provider
           value: external
-    users: ${SSH_USERS:=null}
   machineTemplate:
     spec:
       infrastructureRef:

@@ -9,7 +9,6 @@ spec:
       joinConfiguration:
         nodeRegistration:
           criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
-      users: ${SSH_USERS:=null}
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
@@ -102,7 +101,6 @@ spec:
     joinConfiguration:
       nodeRegistration:
         criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
-    users: ${SSH_USERS:=null}
   machineTemplate:
     spec:
       infrastructureRef:

@@ -16,7 +16,6 @@ spec:
       joinConfiguration:
         nodeRegistration:
           criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
-      users: ${SSH_USERS:=null}
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
@@ -112,7 +111,6 @@ spec:
     joinConfiguration:
       nodeRegistration:
         criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
-    users: ${SSH_USERS:=null}
   machineTemplate:
     spec:
       infrastructureRef:

@@ -12,8 +12,6 @@ spec:
         kind: KubevirtMachineTemplate
         name: ${CLUSTER_NAME}-control-plane
   kubeadmConfigSpec:
-    # The variable holds the whole list, since Cluster API accepts neither an empty list nor an empty key.
-    users: ${SSH_USERS:=null}
     initConfiguration:
       nodeRegistration:
         criSocket: ${CRI_PATH:=unix:///run/containerd/containerd.sock}
@@ -28,7 +26,6 @@ metadata:
 spec:
   template:
     spec:
-      users: ${SSH_USERS:=null}
       joinConfiguration:
         nodeRegistration:
           criSocket: ${CRI_PATH:=unix:///run/containerd/containerd.sock}

@@ -8,12 +8,6 @@ patches:
 - target: {kind: Cluster|KubevirtCluster|KubeadmControlPlane|Machine.*}
   patch: |
     - {op: add, path: /metadata/annotations, value: {config.kubernetes.io/local-config: "true"}}
-- target: {kind: KubeadmControlPlane}
-  patch: |
-    - {op: remove, path: /spec/kubeadmConfigSpec/users}
-- target: {kind: KubeadmConfigTemplate}
-  patch: |
-    - {op: remove, path: /spec/template/spec/users}
 replacements:
 - source: {kind: KubevirtCluster, fieldPath: spec}
   targets:

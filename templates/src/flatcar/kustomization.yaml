@@ -22,10 +22,6 @@ patches:
                 dropins:
                 - name: after-containerd.conf
                   contents: "[Unit]\nWants=containerd.service\nAfter=containerd.service\n"
-# A replacement would turn the list into text, to fit the variable that stands there.
-- target: {kind: KubeadmConfigTemplate}
-  patch: |
-    - {op: remove, path: /spec/template/spec/users}
 replacements:
 - source: {kind: KubeadmControlPlane, fieldPath: spec.kubeadmConfigSpec.format}
   targets:
