@@ -24,7 +24,7 @@ async fn a_hosted_control_plane_gets_workers_and_load_balancers_and_leaves_nothi
         KAMAJI.minimal_crd(),
         json!({ "metadata": { "labels": { "cluster.x-k8s.io/v1beta2": "v1alpha2" } } }),
     );
-    plane.api.create(CRD, &name(&crd).to_owned(), crd).await?;
+    plane.api.create(CRD, name(&crd), crd.clone()).await?;
     clusterctl::init(plane, "kubevirt").await?;
     clusterctl::until_serving(plane, "").await?;
     let api = plane.namespace("hosted").await?;

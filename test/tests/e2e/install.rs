@@ -136,7 +136,7 @@ async fn by_helm() -> Result<()> {
         reader.follow("upgrade-capkv", "With Helm").await?;
         let pod = |deployment: &Value| deployment["spec"]["template"]["spec"].clone();
         let provider = system
-            .until(DEPLOYMENT, MANAGER, |it| it["status"]["readyReplicas"] == 2)
+            .until(DEPLOYMENT, MANAGER, |own| own["status"]["readyReplicas"] == 2)
             .await?;
         ensure!(pod(&provider)["containers"][0]["args"] == json!(["--leader-elect", "--v=2"]));
         ensure!(pod(&provider)["nodeSelector"] == json!({ "a": "b" }));
