@@ -97,7 +97,8 @@ impl Management {
     }
 
     /// Makes this cluster's Services answer throughout the lab. Only one cluster's can.
-    pub fn route(&mut self) -> Result<()> {
+    pub async fn route(&mut self) -> Result<()> {
+        network::refuse_unproxied().await?;
         self.proxy = Some(network::kube_proxy(None, HOST, &self.plane.kubeconfig)?);
         Ok(())
     }

@@ -157,6 +157,16 @@ pub fn kube_proxy(host: Option<&Host>, node: &str, kubeconfig: &str) -> Result<D
     Daemon::start(&format!("kube-proxy-{node}"), &mut command)
 }
 
+/// Refuses the lab's own connections to a Service for which kube-proxy has no rule yet.
+///
+/// Otherwise conntrack would remember such an attempt for two minutes. A later connection that got the same
+/// source port would then pass by kube-proxy's rule too, and count as a lost request.
+pub async fn refuse_unproxied() -> Result<()> {
+    let rules = "table ip lab {\nchain unproxied {\ntype filter hook output priority 10\n\
+                 ip daddr 198.19.0.0/16 meta l4proto tcp reject with tcp reset\n}\n}\n";
+    feed(&mut command("nft", "-f -"), rules).await.map(drop)
+}
+
 /// kube-proxy calls itself healthy before it has written its first rules.
 pub async fn until_proxying(host: &Host) -> Result<()> {
     eventually(async || run(&mut host.command("nft", "list table ip kube-proxy")).await)

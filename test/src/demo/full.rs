@@ -46,7 +46,7 @@ pub async fn install() -> Result<Management> {
 pub async fn start(name: &str) -> Result<Management> {
     step("Start a management cluster ", async {
         let mut management = clusterctl::infra_cluster(name, Some(FullGuests::shared().await?)).await?;
-        management.route()?;
+        management.route().await?;
         Ok((management, String::new()))
     })
     .await

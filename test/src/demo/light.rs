@@ -65,7 +65,7 @@ pub async fn run(manifest: Option<PathBuf>, keep: bool) -> Result<()> {
         let mut tenant = Plane::start("tenant").await?;
         tenant.start_controllers()?;
         let mut management = Management::start(Some(Arc::new(LightGuests::of(&tenant)))).await?;
-        management.route()?;
+        management.route().await?;
         let tenant = Arc::new(tenant);
         let stand_ins = [
             pods::start(&tenant),

@@ -22,6 +22,7 @@ capkv_lab::tests![
     adding_draining_and_migrating_lose_no_request,
     a_takeover_loses_no_request,
     a_local_service_sees_its_clients_address,
+    a_request_that_comes_too_early_is_not_remembered,
 ];
 
 /// So that addresses stay as the guests were given them.
@@ -33,7 +34,7 @@ async fn routed_tenant() -> Result<Tenant> {
         let mut infra =
             Management::run_pods(Management::plane("routed", &[&KUBEVIRT, &CERT_MANAGER]).await?)?;
         infra.run_vms(None);
-        infra.route().map(|()| infra)
+        infra.route().await.map(|()| infra)
     };
     Tenant::start_in(&SHARED.get_or_try_init(start).await?.plane).await
 }
@@ -303,4 +304,19 @@ async fn a_local_service_sees_its_clients_address() -> Result<()> {
         )
         .await?;
     until_seen(false).await
+}
+
+/// The tests above call an address until it answers, and then allow no failure.
+async fn a_request_that_comes_too_early_is_not_remembered() -> Result<()> {
+    routed_tenant().await?;
+    let connections = || std::fs::read_to_string("/proc/net/nf_conntrack");
+    eventually(|| async {
+        ensure!(!connections()?.is_empty(), "conntrack is not running yet");
+        Ok(())
+    })
+    .await?;
+    let address = network::next_load_balancer_address();
+    ensure!(network::get(&format!("http://{address}/")).await.is_err());
+    ensure!(!connections()?.contains(&format!("dst={address} ")));
+    Ok(())
 }
