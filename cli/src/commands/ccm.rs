@@ -4,7 +4,7 @@ use capkv_api::capi::is_paused;
 use capkv_api::meta::Meta;
 use capkv_api::program::{Container, Deployment};
 use capkv_runtime::client::Key;
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::SignedDuration;
 
 use crate::read::kinds::{Cluster, KubevirtCluster};
 use crate::read::programs::{Programs, image_name, uses_fleet};
@@ -40,8 +40,8 @@ pub enum Lease {
 }
 
 pub fn of_surveyed(survey: &Survey, cluster: &Cluster) -> Option<Ccm> {
-    let lease = match survey.tenant(cluster).map(|tenant| &tenant.ccm_renewed) {
-        Ok(Ok(Some(time))) => Lease::RenewedAgo(Timestamp::now().duration_since(*time)),
+    let lease = match survey.tenant(cluster).map(|tenant| &tenant.ccm_lease_age) {
+        Ok(Ok(Some(age))) => Lease::RenewedAgo(*age),
         Ok(Ok(None)) => Lease::Absent,
         Ok(Err(_)) | Err(_) => Lease::Unseen,
     };

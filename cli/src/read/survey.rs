@@ -17,7 +17,7 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Event, LoadBalancerIngress, Node, Service, ServiceSpec};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::inventory::{InfraTarget, Inventory, cluster_location, domain_location};
 use super::kinds::{Cluster, KubevirtCluster, KubevirtMachine};
@@ -74,8 +74,8 @@ pub struct TenantSnapshot {
     /// Warnings about Services that have no address, oldest first.
     pub warnings: Vec<Event>,
     pub storage: TenantStorage,
-    /// When a CCM last renewed its lease.
-    pub ccm_renewed: Seen<Option<Timestamp>>,
+    /// How long ago a CCM last renewed its lease.
+    pub ccm_lease_age: Seen<Option<SignedDuration>>,
 }
 
 impl Survey {
@@ -357,7 +357,8 @@ impl TenantSnapshot {
             services,
             warnings,
             storage,
-            ccm_renewed: lease.map(|lease| Some(lease?.spec?.renew_time?.0)),
+            ccm_lease_age: lease
+                .map(|lease| Some(Timestamp::now().duration_since(lease?.spec?.renew_time?.0))),
         })
     }
 
@@ -462,7 +463,7 @@ pub mod tests {
             services: Ok(vec![]),
             api_servers: vec![],
             warnings: vec![],
-            ccm_renewed: Ok(None),
+            ccm_lease_age: Ok(None),
             storage: TenantStorage {
                 classes: Ok(vec![]),
                 volumes: Ok(vec![]),
