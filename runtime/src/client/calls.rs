@@ -268,7 +268,9 @@ impl Client {
                     let page = page?;
                     let ObjectList::<K> { metadata, items, .. } =
                         serde_json::from_str(page.get()).map_err(kube::Error::SerdeError)?;
-                    length += items.iter().map(weigh).sum::<usize>().max(LEAST_PAGE_BYTES);
+                    if self.is_untrusted() {
+                        length += items.iter().map(weigh).sum::<usize>().max(LEAST_PAGE_BYTES);
+                    }
                     all.extend(items);
                     params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
                     if params.continue_token.is_none() {
