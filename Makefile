@@ -41,6 +41,7 @@ lint: ## Check formatting, lints, dependencies and generated files
 	@hack/tools.sh actionlint cargo-deny kustomize shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --test e2e --test kubevirt -- -D warnings
 	cargo deny --locked --log-level error check bans licenses sources
 	shellcheck -x .ci/run $$(find hack test -name '*.sh') $$(grep -rlE '^#!.*sh$$' test/node test/kubevirt)
 	actionlint
