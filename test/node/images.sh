@@ -22,6 +22,9 @@ mkdir "$folder/images"
 layer=$(mktemp -d -p "$folder")
 cp "$packages/usr/bin/busybox" "$layer"
 ln -s usr/bin usr/lib usr/lib64 usr/sbin "$layer"
+# Without these names nft lists protocols by number. A restarted kube-proxy then takes its Services for stale, and drops them.
+mkdir "$layer/etc"
+printf '%s\n' 'tcp 6' 'udp 17' 'sctp 132' >"$layer/etc/protocols"
 tar -C "$layer" -cf "$folder/images/layer.tar" .
 rm -r "$layer"
 digest=$(sha256sum <"$folder/images/layer.tar")

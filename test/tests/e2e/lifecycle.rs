@@ -24,7 +24,7 @@ capkv_lab::tests![
 ];
 
 const WORKERS: &str = "cluster.x-k8s.io/deployment-name";
-pub const REQUEST_INTERVAL: Duration = Duration::from_millis(50);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(50);
 
 async fn scaling_and_rolling_lose_no_request() -> Result<()> {
     let plane = home().await?;

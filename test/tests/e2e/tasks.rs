@@ -1,13 +1,10 @@
 //! A team's cluster through the task pages of the manual, with no more rights than the team is given.
 
-use std::time::Instant;
-
 use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
 use capkv_lab::clusterctl::{self, until_machines};
 use capkv_lab::demo::step;
 use capkv_lab::kinds::*;
-use capkv_lab::network;
 use capkv_lab::plane::Plane;
 use capkv_lab::process::run;
 use capkv_lab::production::{self, lacks_programs};
@@ -16,7 +13,7 @@ use capkv_lab::stand_in::full_guest::{kubernetes_version, older_version};
 use capkv_lab::stand_in::storage::Storage;
 use serde_json::json;
 
-use crate::lifecycle::{REQUEST_INTERVAL, make_highly_available, without_losing_a_request};
+use crate::lifecycle::{make_highly_available, without_losing_a_request};
 use crate::{install, moving, own_home};
 
 capkv_lab::tests![a_team_runs_a_cluster_by_the_manual needs lacks_programs()];
@@ -56,8 +53,7 @@ async fn a_team_runs_a_cluster_by_the_manual() -> Result<()> {
     };
     ensure_version(&old).await?;
     let before = api.list(MACHINE, "").await?;
-    // A new version restarts the tenant's kube-proxy on the old Nodes, which in this lab then refuse requests.
-    report_lost_requests(&url, async {
+    without_losing_a_request(&url, async {
         member
             .follow("upgrade-a-cluster", "Change the version and the image")
             .await?;
@@ -71,7 +67,6 @@ async fn a_team_runs_a_cluster_by_the_manual() -> Result<()> {
     })
     .await?;
     ensure_version(&new).await?;
-    network::get(&url).await?;
 
     member.follow("resize", "Change the number of workers").await?;
     member.follow("resize", "Add a pool").await?;
@@ -114,30 +109,6 @@ async fn a_team_runs_a_cluster_by_the_manual() -> Result<()> {
             .contains("provider")
     );
     without_losing_a_request(&url, restore(plane, &api, &operator)).await
-}
-
-async fn report_lost_requests<T>(url: &str, changes: impl Future<Output = Result<T>>) -> Result<T> {
-    let (mut sent, mut lost, start) = (0, Vec::new(), Instant::now());
-    let requests = async {
-        loop {
-            sent += 1;
-            if network::get(url).await.is_err() {
-                lost.push(start.elapsed().as_secs());
-            }
-            tokio::time::sleep(REQUEST_INTERVAL).await;
-        }
-    };
-    let done = tokio::select! {
-        done = changes => done,
-        never = requests => never,
-    };
-    println!(
-        "    {} of {sent} requests were lost, from second {:?} to {:?}",
-        lost.len(),
-        lost.first(),
-        lost.last()
-    );
-    done
 }
 
 /// The VMs run in the old management cluster, which the new one is then given as its infra cluster.
