@@ -9,7 +9,7 @@ use capkv_lab::demo::step;
 use capkv_lab::kinds::*;
 use capkv_lab::management::{PROVIDER_NAMESPACE, SPARE_HOST};
 use capkv_lab::process::{command, feed};
-use capkv_lab::production::{as_variables, lacks_programs};
+use capkv_lab::production::{as_variables, lacks_programs, set_variables};
 use capkv_lab::reader::Reader;
 use capkv_lab::stand_in::full_guest::kubernetes_version;
 use capkv_lab::stand_in::kubevirt::steer::{self, Migration};
@@ -23,6 +23,7 @@ use crate::{install, own_home};
 
 capkv_lab::tests![vms_grow_or_are_replaced needs lacks_programs()];
 
+const MEMBERS: &str = "cluster.x-k8s.io/control-plane";
 const WORKERS: &str = "!cluster.x-k8s.io/control-plane";
 /// Three members and one worker.
 const MACHINES: usize = 4;
@@ -86,8 +87,12 @@ async fn vms_grow_or_are_replaced() -> Result<()> {
     })
     .await?;
 
+    // The only worker was replaced, and the Pod with it.
+    eventually(|| network::get(&url)).await?;
+    without_losing_a_request(&url, grow_despite_a_failed_member(&api)).await?;
+
     step(
-        "Grow it with no second host, which ends in a replacement ",
+        "Grow the pool with no second host, which ends in a replacement ",
         async {
             let cluster = api
                 .list(KV_CLUSTER, "")
@@ -170,6 +175,24 @@ async fn grow_despite_a_crash(api: &Api, reader: &Reader) -> Result<()> {
     step("Wait for every VM to have grown ", async {
         until_size(api, "", "4Gi").await?;
         Ok(((), reader.run("kubectl get machines").await?))
+    })
+    .await
+}
+
+async fn grow_despite_a_failed_member(api: &Api) -> Result<()> {
+    step("Grow the members, of which one cannot migrate ", async {
+        let mut kept = api.list(MACHINE, MEMBERS).await?;
+        let failing = kept.pop().context("no member")?;
+        steer::migrations(api, name(&failing), Migration::Fail).await?;
+        set_variables(api, "demo", json!({ "memory": "5Gi" })).await?;
+        let cause = within(LONG_PATIENCE, || api.until_event(name(&failing), "ResizeFailed")).await?;
+        ensure!(cause.contains("its migration failed"), "{cause}");
+        until_machines(api, "demo", MACHINES, &[failing]).await?;
+        until_size(api, MEMBERS, "5Gi").await?;
+        for member in &kept {
+            ensure!(uid(&api.get(MACHINE, name(member)).await?) == uid(member));
+        }
+        Ok(((), cause))
     })
     .await
 }
