@@ -74,7 +74,7 @@ impl Overview {
         let (clusters, objects, machines, programs, here) = tokio::join!(
             reader.list::<Cluster>(namespace, ""),
             reader.list::<KubevirtCluster>(namespace, ""),
-            reader.list::<MachineStatus>(namespace, ""),
+            reader.list_cached::<MachineStatus>(namespace),
             Programs::read(reader, namespace),
             Holdings::read(reader, namespace),
         );

@@ -72,6 +72,12 @@ impl Reader {
             .await
     }
 
+    /// As [`Self::list`], but perhaps a moment old. That spares the API server most of the work of a long list.
+    pub async fn list_cached<K: Kind>(&self, namespace: &str) -> Seen<Vec<K>> {
+        self.in_pages(async |client| client.list_cached(namespace).await)
+            .await
+    }
+
     /// As [`Self::list`], where a kind that is not installed has no objects.
     pub async fn list_if_served<K: Kind>(&self, namespace: &str) -> Seen<Vec<K>> {
         self.list_labelled_if_served(namespace, "").await

@@ -1,5 +1,7 @@
 //! Live calls to one API server. Each has a deadline, and each change a precondition.
 
+mod lists;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,16 +11,13 @@ use capkv_api::names::{is_dns_label, is_object_name};
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::policy::v1::Eviction;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
-use kube::api::{
-    DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions,
-};
+use kube::api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::Request;
 use kube::{Api, Resource};
 use parking_lot::Mutex;
 use secrecy::ExposeSecret;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tower::layer::layer_fn;
@@ -30,14 +29,11 @@ use super::request_metrics::{self, Reachability, RequestMetrics, Role};
 use super::retry::VIRT_API;
 use super::size_limit::SizeLimit;
 use super::{transport, url};
-use crate::weight::weigh;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 /// Once decoded, by estimate.
 const MAX_UNTRUSTED_ANSWER_BYTES: usize = 64 * 1024 * 1024;
 pub(crate) const PAGE_SIZE: u32 = 250;
-/// So that endless empty pages end too.
-const LEAST_PAGE_BYTES: usize = 64 * 1024;
 const FIELD_MANAGER: &str = "capkv";
 /// A role that was written for the Go programs may allow `update` of these, and not `patch`.
 const UPDATED_IN_GO: [&str; 3] = ["leases", "secrets", "services"];
@@ -221,14 +217,6 @@ impl Client {
         }
     }
 
-    /// As [`Self::list`], where a kind that is not installed has no objects.
-    pub async fn list_if_served<K: Kind>(&self, namespace: &str, labels: &str) -> Result<Vec<K>> {
-        match self.list(namespace, labels).await {
-            Err(error) if error.is_not_found() && !self.serves::<K>().await? => Ok(Vec::new()),
-            listed => listed,
-        }
-    }
-
     /// `None` only if the API server says that the object does not exist.
     pub async fn get<K: Kind>(&self, key: &Key) -> Result<Option<K>> {
         let request = object_request::<K>(key)?.get(&key.name, &GetParams::default());
@@ -240,49 +228,6 @@ impl Client {
             ))),
             found => Ok(found),
         }
-    }
-
-    /// As [`Self::get`], for credentials that may list and not get.
-    pub async fn get_by_listing<K: Kind>(&self, key: &Key) -> Result<Option<K>> {
-        let params = ListParams::default().fields(&format!("metadata.name={}", key.name));
-        let list: ObjectList<K> = self.send(object_request::<K>(key)?.list(&params)).await?;
-        Ok(list.items.into_iter().find(|object| object.name() == key.name))
-    }
-
-    /// Reads in pages, which get smaller if one is too large.
-    pub async fn list<K: Kind>(&self, namespace: &str, labels: &str) -> Result<Vec<K>> {
-        let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(PAGE_SIZE));
-        let mut length = 0;
-        while length <= self.answer_bytes {
-            let request = collection_request::<K>(namespace)?
-                .list(&params)
-                .map(|mut request| {
-                    request.extensions_mut().insert("list");
-                    request
-                });
-            match self.send::<Box<RawValue>>(request).await {
-                Err(error) if error.is_too_large() && params.limit > Some(1) => {
-                    params.limit = params.limit.map(|size| size.div_ceil(4));
-                }
-                page => {
-                    let page = page?;
-                    let ObjectList::<K> { metadata, items, .. } =
-                        serde_json::from_str(page.get()).map_err(kube::Error::SerdeError)?;
-                    if self.is_untrusted() {
-                        length += items.iter().map(weigh).sum::<usize>().max(LEAST_PAGE_BYTES);
-                    }
-                    all.extend(items);
-                    params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
-                    if params.continue_token.is_none() {
-                        return Ok(all);
-                    }
-                }
-            }
-        }
-        Err(Error::other(format!(
-            "there are too many {} to list",
-            K::plural(&())
-        )))
     }
 
     /// Creates with strict validation, so that a misspelt field is refused rather than dropped.
