@@ -29,7 +29,7 @@ while read -ra line; do
   flavor "${line[@]}"
 done < <(grep -v '^#' templates/src/flavors)
 kustomize build templates/src/class |
-  sed -E 's/\$\{CLUSTER_NAME\}/kubevirt-class/; s/\$\{NODE_VM_IMAGE_TEMPLATE\}/set-by-the-image-variable/; s/\$\{[A-Z_]+:=([^}]*)\}/\1/' \
+  sed -E '/NODE_CONFIG/d; s/\$\{CLUSTER_NAME\}/kubevirt-class/; s/\$\{NODE_VM_IMAGE_TEMPLATE\}/set-by-the-image-variable/; s/\$\{[A-Z_]+:=([^}]*)\}/\1/' \
     >"$work/out/templates/clusterclass-kubevirt.yaml"
 cp templates/src/production/cluster.yaml "$work/out/templates/cluster-template-production.yaml"
 kustomize build templates/src/production >"$work/out/templates/clusterclass-kubevirt-production.yaml"

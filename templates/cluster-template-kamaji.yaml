@@ -199,6 +199,7 @@ metadata:
 spec:
   template:
     spec:
+      ${NODE_CONFIG:=#users: none}
       joinConfiguration:
         nodeRegistration:
           criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"

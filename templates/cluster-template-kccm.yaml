@@ -199,6 +199,7 @@ metadata:
 spec:
   template:
     spec:
+      ${NODE_CONFIG:=#users: none}
       joinConfiguration:
         nodeRegistration:
           criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"
@@ -287,6 +288,7 @@ metadata:
   namespace: "${NAMESPACE}"
 spec:
   kubeadmConfigSpec:
+    ${NODE_CONFIG:=#users: none}
     initConfiguration:
       nodeRegistration:
         criSocket: "${CRI_PATH:=unix:///run/containerd/containerd.sock}"

@@ -199,6 +199,7 @@ metadata:
 spec:
   template:
     spec:
+      ${NODE_CONFIG:=#users: none}
       format: ignition
       ignition:
         containerLinuxConfig:
@@ -301,6 +302,7 @@ metadata:
   namespace: "${NAMESPACE}"
 spec:
   kubeadmConfigSpec:
+    ${NODE_CONFIG:=#users: none}
     format: ignition
     ignition:
       containerLinuxConfig:

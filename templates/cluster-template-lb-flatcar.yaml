@@ -6,6 +6,7 @@ metadata:
 spec:
   template:
     spec:
+      ${NODE_CONFIG:=#users: none}
       format: ignition
       ignition:
         containerLinuxConfig:
@@ -105,6 +106,7 @@ metadata:
   namespace: "${NAMESPACE}"
 spec:
   kubeadmConfigSpec:
+    ${NODE_CONFIG:=#users: none}
     format: ignition
     ignition:
       containerLinuxConfig:

@@ -695,6 +695,7 @@ metadata:
 spec:
   template:
     spec:
+      ${NODE_CONFIG:=#users: none}
       files:
       - content: |
           [Match]
@@ -792,6 +793,7 @@ metadata:
   namespace: "${NAMESPACE}"
 spec:
   kubeadmConfigSpec:
+    ${NODE_CONFIG:=#users: none}
     files:
     - content: |
         [Match]

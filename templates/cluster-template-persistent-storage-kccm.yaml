@@ -199,6 +199,7 @@ metadata:
 spec:
   template:
     spec:
+      ${NODE_CONFIG:=#users: none}
       files:
       - content: |
           [Match]
@@ -294,6 +295,7 @@ metadata:
   namespace: "${NAMESPACE}"
 spec:
   kubeadmConfigSpec:
+    ${NODE_CONFIG:=#users: none}
     files:
     - content: |
         [Match]

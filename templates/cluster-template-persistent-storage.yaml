@@ -6,6 +6,7 @@ metadata:
 spec:
   template:
     spec:
+      ${NODE_CONFIG:=#users: none}
       files:
       - content: |
           [Match]
@@ -98,6 +99,7 @@ metadata:
   namespace: "${NAMESPACE}"
 spec:
   kubeadmConfigSpec:
+    ${NODE_CONFIG:=#users: none}
     files:
     - content: |
         [Match]

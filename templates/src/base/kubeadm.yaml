@@ -12,6 +12,8 @@ spec:
         kind: KubevirtMachineTemplate
         name: ${CLUSTER_NAME}-control-plane
   kubeadmConfigSpec:
+    # The variable stands for a whole line, which is a comment by default, since Cluster API refuses empty `users`.
+    ${NODE_CONFIG:=#users: none}
     initConfiguration:
       nodeRegistration:
         criSocket: ${CRI_PATH:=unix:///run/containerd/containerd.sock}
@@ -26,6 +28,7 @@ metadata:
 spec:
   template:
     spec:
+      ${NODE_CONFIG:=#users: none}
       joinConfiguration:
         nodeRegistration:
           criSocket: ${CRI_PATH:=unix:///run/containerd/containerd.sock}

@@ -131,14 +131,15 @@ async fn without_guests(name: &str) -> Result<Management> {
     Ok(management)
 }
 
-/// The domain reaches a node's user data, and so does an account from the ClusterClass's variable.
+/// The domain and the account reach a node's user data, through a flavor's variables and through the ClusterClass's.
 async fn check_domain_and_users(plane: &Plane) -> Result<()> {
     const KEY: &str = "ssh-ed25519 AAAAC3+/=";
     let (api, users) = (
         plane.namespace("with-users").await?,
         json!([{ "name": "ops", "sshAuthorizedKeys": [KEY] }]),
     );
-    let variables = [("DNS_DOMAIN", "own.test")];
+    let config = format!("users: {users}");
+    let variables = [("DNS_DOMAIN", "own.test"), ("NODE_CONFIG", &config)];
     for flavor in ["lb", "topology"] {
         let mut objects = generate(plane, &api, flavor, flavor, &variables).await?;
         let of_class = objects
@@ -153,8 +154,7 @@ async fn check_domain_and_users(plane: &Plane) -> Result<()> {
         let secret = api.get(SECRET, &format!("{}-userdata", name(&machine))).await?;
         let user_data = String::from_utf8(decode(&secret["data"]["userdata"])?)?;
         ensure!(
-            user_data.contains(KEY) == name(&machine).starts_with("topology")
-                && user_data.contains("dnsDomain: own.test"),
+            user_data.contains(KEY) && user_data.contains("dnsDomain: own.test"),
             "{}",
             name(&machine)
         );
