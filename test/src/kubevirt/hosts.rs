@@ -29,6 +29,8 @@ impl Hosts {
         let image = Image::prepare("host", &["kubelet"]).await?;
         let files = sandbox::repository().join("test/kubevirt/host");
         run(command("cp", "-rT").arg(files).arg(&image.folder)).await?;
+        // A lab that was killed leaves its disks, and the kernel gives its id to a later one.
+        remove_disks();
         sandbox::on_exit(remove_disks);
         let lan =
             format!("link add lan0 address 02:00:00:00:00:02 up type bridge\naddr add {LAN}.1/24 dev lan0\n");
