@@ -99,13 +99,15 @@ pub async fn without_losing_a_request<T>(url: &str, changes: impl Future<Output 
     Ok(())
 }
 
-/// What any workload needs to live through a drain: a second Pod, a readiness probe and a budget.
+/// What any workload needs to live through a roll: a second Pod, a readiness probe, a budget and a late stop.
 pub async fn make_highly_available(tenant: &Tenant) -> Result<()> {
     let default = tenant.api.within("default");
     let mut containers =
         default.get(DEPLOYMENT, "web").await?["spec"]["template"]["spec"]["containers"].take();
     containers[0]["readinessProbe"] =
         json!({ "httpGet": { "port": 8080 }, "periodSeconds": 1, "timeoutSeconds": 5 });
+    // When the member with the leading controller manager goes, no endpoint is updated until its lease of 15 s ends.
+    containers[0]["lifecycle"] = json!({ "preStop": { "sleep": { "seconds": 20 } } });
     let spec = json!({ "replicas": 2, "template": { "spec": { "containers": containers } } });
     default.patch(DEPLOYMENT, "web", json!({ "spec": spec })).await?;
     tenant
