@@ -21,7 +21,7 @@ pub mod label {
     pub const HOST_ID: &str = "capk.cluster.x-k8s.io/host-id";
     /// On a Pod: `skip` or `wait-completed`, for a drain of its Node.
     pub const POD_DRAIN: &str = "cluster.x-k8s.io/drain";
-    /// On a DataVolume that holds a node image for VMs to clone.
+    /// On a DataVolume that holds a node image for VMs to clone. Those with one value differ only in size.
     pub const IMAGE_CACHE: &str = "capk.cluster.x-k8s.io/image-cache";
     /// Such a DataVolume has one label that begins so for each cluster that uses it.
     pub const IMAGE_USER_PREFIX: &str = "image-user.capk.cluster.x-k8s.io/";
@@ -71,6 +71,10 @@ pub mod annotation {
     pub const FAILURE_DOMAIN: &str = "capk.cluster.x-k8s.io/failure-domain";
     /// The UIDs, separated by commas, that a cluster's tenant had before it was rebuilt.
     pub const FORMER_TENANT_UIDS: &str = "capk.cluster.x-k8s.io/former-tenant-uids";
+    /// On a cached image: a hash of the spec that it is imported with.
+    pub const IMAGE_IMPORT: &str = "capk.cluster.x-k8s.io/image-import";
+    /// On a cached image: its size, which no clone may be below.
+    pub const IMAGE_SIZE: &str = "capk.cluster.x-k8s.io/image-size";
     pub const INFRA_CLUSTER: &str = "capk.cluster.x-k8s.io/infra-cluster";
     pub const INFRA_NAMESPACE: &str = "capk.cluster.x-k8s.io/infra-namespace";
     pub const INFRA_SECRET: &str = "capk.cluster.x-k8s.io/infra-secret";

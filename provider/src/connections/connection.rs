@@ -152,7 +152,9 @@ impl Connection {
         self.watches
             .cached_images
             .get_or_start(pass, namespace.into(), || {
-                let watch = Watch::labelled(label::IMAGE_CACHE).trim(|volume| keep_annotations(volume, &[]));
+                let watch = Watch::labelled(label::IMAGE_CACHE).trim(|volume| {
+                    keep_annotations(volume, &[annotation::IMAGE_IMPORT, annotation::IMAGE_SIZE])
+                });
                 Cache::namespaced(&self.client, Some(namespace), watch)
             })
     }

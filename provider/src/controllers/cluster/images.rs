@@ -75,7 +75,7 @@ pub async fn observe(scope: &Scope<'_>, stage: &Stage<'_>) -> Result<Option<Fact
                 .cached_images(scope.pass, &placement.namespace)
                 .all(scope.pass);
             images.retain(|image| {
-                image.label(&user).is_some() && !may_be_needed(scope, &cluster, settings, image.name())
+                image.label(&user).is_some() && !may_be_needed(scope, &cluster, settings, image)
             });
             (&placement.namespace, images)
         }
@@ -93,10 +93,13 @@ pub async fn observe(scope: &Scope<'_>, stage: &Stage<'_>) -> Result<Option<Fact
 }
 
 /// A template counts too, so that a pool with no machine comes back with the image that it had.
-fn may_be_needed(scope: &Scope<'_>, cluster: &Key, settings: &ImageCache, image: &str) -> bool {
+fn may_be_needed(scope: &Scope<'_>, cluster: &Key, settings: &ImageCache, entry: &DataVolume) -> bool {
     let Scope { context, pass, .. } = *scope;
     let refers = |spec: &KubevirtMachineSpec| {
-        image_cache::images(&spec.vm_spec(), settings).any(|(_, found)| found.name == image)
+        image_cache::images(&spec.vm_spec(), settings).any(|(_, image)| {
+            // An unfinished import that nobody asks for in that form any more may never end.
+            image.is_imported_by(entry) || (image.fits(entry) && image_cache::is_filled(entry))
+        })
     };
     let templates = context.templates.group(pass, cluster);
     if context.templates.health(pass) != Health::Synced

@@ -14,7 +14,11 @@ use super::capacity::machine_template;
 use crate::support::fixtures::*;
 use crate::support::layout::Layout;
 
-in_both_layouts![twenty_machines_cause_one_import_which_goes_with_its_last_user];
+in_both_layouts![
+    twenty_machines_cause_one_import_which_goes_with_its_last_user,
+    references_to_one_digest_cause_one_import,
+    a_new_size_or_a_corrected_reference_repeats_only_a_failed_import,
+];
 
 /// A patch for a VM's spec.
 fn importing(image: &str, size: &str) -> Value {
@@ -24,6 +28,29 @@ fn importing(image: &str, size: &str) -> Value {
     vm["dataVolumeTemplates"][0]["spec"] =
         json!({ "source": { "registry": { "url": format!("docker://{image}") } }, "storage": storage });
     vm
+}
+
+/// A machine that finds no host, so that its VM costs the lab little.
+fn parked(image: &str, size: &str) -> Value {
+    let nowhere = json!({ "template": { "spec": { "nodeSelector": { "host": "none" } } } });
+    with_vm(merged(importing(image, size), nowhere))
+}
+
+/// The entry that a machine's disk is cloned from.
+async fn until_cloned(infra: &Api, machine: &str) -> Result<String> {
+    let vm = infra.until_exists(VM, machine).await?;
+    Ok(text(&vm["spec"]["dataVolumeTemplates"][0]["spec"]["source"]["pvc"]["name"]).to_owned())
+}
+
+async fn fail(infra: &Api, entry: &str) -> Result<Value> {
+    let failing = json!({ "type": "Running", "status": "False", "reason": "ImagePullFailed", "message": "no such tag" });
+    let status = json!({ "phase": "ImportInProgress", "conditions": [failing] });
+    infra.patch_status(DATA_VOLUME, entry, status).await
+}
+
+async fn fill(infra: &Api, entry: &str) -> Result<Value> {
+    let status = json!({ "phase": "Succeeded", "conditions": null });
+    infra.patch_status(DATA_VOLUME, entry, status).await
 }
 
 async fn until_cached(infra: &Api, image: &str) -> Result<String> {
@@ -50,14 +77,7 @@ async fn twenty_machines_cause_one_import_which_goes_with_its_last_user(layout: 
     )
     .await?;
     let names = Vec::from_iter((0..20).map(|index| format!("m{index}")));
-    // With no host for them, the VMs cost the lab little.
-    let parked = json!({ "template": { "spec": { "nodeSelector": { "host": "none" } } } });
-    let sized = |index: usize| {
-        with_vm(merged(
-            importing("node:1", ["4Gi", "9Gi"][index % 2]),
-            parked.clone(),
-        ))
-    };
+    let sized = |index: usize| parked("node:1", ["4Gi", "9Gi"][index % 2]);
     try_join_all(
         names
             .iter()
@@ -67,14 +87,7 @@ async fn twenty_machines_cause_one_import_which_goes_with_its_last_user(layout: 
     .await?;
 
     let image = until_cached(infra, "node:1").await?;
-    let failing = json!({ "type": "Running", "status": "False", "reason": "ImagePullFailed", "message": "no such tag" });
-    infra
-        .patch_status(
-            DATA_VOLUME,
-            &image,
-            json!({ "phase": "ImportInProgress", "conditions": [failing] }),
-        )
-        .await?;
+    fail(infra, &image).await?;
     assert_explains(
         &api.until_reason(KV_MACHINE, "m7", "DVImagePullFailed").await?,
         "no such tag",
@@ -83,13 +96,7 @@ async fn twenty_machines_cause_one_import_which_goes_with_its_last_user(layout: 
         infra.list(VM, "").await?.is_empty(),
         "a VM was made before its image"
     );
-    let filled = infra
-        .patch_status(
-            DATA_VOLUME,
-            &image,
-            json!({ "phase": "Succeeded", "conditions": null }),
-        )
-        .await?;
+    let filled = fill(infra, &image).await?;
     for name in &names {
         api.until_reason(KV_MACHINE, name, "Unschedulable").await?;
     }
@@ -135,9 +142,72 @@ async fn twenty_machines_cause_one_import_which_goes_with_its_last_user(layout: 
     api.until_gone(KV_CLUSTER, "c").await?;
     let left = infra.list(DATA_VOLUME, CACHED_IMAGE).await?;
     assert_eq!(Vec::from_iter(left.iter().map(name)), [shared]);
+    let labels = left[0]["metadata"]["labels"].as_object().context("no labels")?;
+    assert_eq!(Vec::from_iter(labels.keys()), [CACHED_IMAGE, neighbour]);
+    Ok(())
+}
+
+async fn references_to_one_digest_cause_one_import(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    layout
+        .ready_cluster(json!({ "spec": { "imageCache": {} } }))
+        .await?;
+    let digest = format!("@sha256:{}", "a".repeat(64));
+    let machines = [
+        ("tagged", "node:1"),
+        ("retagged", "node:2"),
+        ("mirrored", "mirror.test:5000/node:1"),
+    ];
+    try_join_all(
+        machines.map(|(name, image)| machine(api, name, parked(&format!("{image}{digest}"), "4Gi"))),
+    )
+    .await?;
+    let entry = until_cached(infra, &format!("node{digest}")).await?;
+    for (name, _) in machines {
+        api.until_reason(KV_MACHINE, name, "DVPending").await?;
+    }
+    fill(infra, &entry).await?;
+    machine(api, "larger", parked(&format!("other{digest}"), "9Gi")).await?;
+    for name in ["tagged", "retagged", "mirrored", "larger"] {
+        assert_eq!(until_cloned(infra, name).await?, entry);
+    }
+    until_one_import(infra).await.map(drop)
+}
+
+async fn a_new_size_or_a_corrected_reference_repeats_only_a_failed_import(layout: Layout) -> Result<()> {
+    let Layout { api, infra, .. } = &layout;
+    let room = |size: &str| json!({ "spec": { "imageCache": { "size": size } } });
+    layout.ready_cluster(room("1Gi")).await?;
+    machine(api, "first", parked("node:1", "4Gi")).await?;
+    let too_small = until_cached(infra, "node:1").await?;
+    fail(infra, &too_small).await?;
+    api.patch(KV_CLUSTER, "c", room("2Gi")).await?;
+    infra.until_gone(DATA_VOLUME, &too_small).await?;
+    let tagged = until_cached(infra, "node:1").await?;
+    fill(infra, &tagged).await?;
+    assert_eq!(until_cloned(infra, "first").await?, tagged);
+
+    // The tag may have moved since.
+    api.patch(KV_CLUSTER, "c", room("3Gi")).await?;
+    api.until(KV_CLUSTER, "c", |cluster| {
+        condition(cluster, "Ready")["observedGeneration"] == cluster["metadata"]["generation"]
+    })
+    .await?;
+    machine(api, "second", parked("node:1", "4Gi")).await?;
+    assert_eq!(until_cloned(infra, "second").await?, tagged);
+
+    let [wrong, right] = ["typo", "node"].map(|name| format!("{name}@sha256:{}", "a".repeat(64)));
+    machine(api, "wrong", parked(&wrong, "4Gi")).await?;
+    let stuck = until_cached(infra, &wrong).await?;
     assert_eq!(
-        left[0]["metadata"]["labels"],
-        json!({ CACHED_IMAGE: "", neighbour: "d" })
+        fail(infra, &stuck).await?["spec"]["storage"]["resources"]["requests"]["storage"],
+        "3Gi"
     );
+    machine(api, "right", parked(&right, "4Gi")).await?;
+    let corrected = until_cached(infra, &right).await?;
+    api.delete(KV_MACHINE, "wrong").await?;
+    infra.until_gone(DATA_VOLUME, &stuck).await?;
+    fill(infra, &corrected).await?;
+    assert_eq!(until_cloned(infra, "right").await?, corrected);
     Ok(())
 }

@@ -11,6 +11,7 @@ use capkv_api::names::{annotation, label};
 use capkv_runtime::client::{Key, Result, selector};
 use capkv_runtime::controller::cache::{Cache, Health};
 use capkv_runtime::controller::pass::Pass;
+use jiff::Timestamp;
 use tokio::sync::{Mutex, RwLock};
 
 use crate::connections::connection::{vms_of_cluster, vms_of_namesakes};
@@ -108,10 +109,21 @@ fn cached_images(
     Ok(Some(match cache.health_as_whole(scope.pass) {
         Health::Loading => Err(Blocked::Loading),
         Health::Failing(error) => Err(Blocked::UntilChange(images::failed(&error))),
-        Health::Synced => Ok(images::Facts {
-            settings,
-            cached: cache.all(scope.pass),
-        }),
+        Health::Synced => {
+            let (cached, now) = (cache.all(scope.pass), Timestamp::now());
+            // No event tells that an import has taken too long to start.
+            let times = cached
+                .iter()
+                .filter_map(|entry| images::time_left_to_start(entry, now));
+            if let Some(left) = times.min() {
+                scope.pass.wake_after(left.unsigned_abs());
+            }
+            Ok(images::Facts {
+                settings,
+                cached,
+                now,
+            })
+        }
     }))
 }
 
