@@ -70,7 +70,9 @@ spec:
                 dataVolumeTemplates:
                 - metadata: {name: root}
                   spec:
-                    source: {registry: {{ merge (dict "url" (print "docker://" .image)) (default (dict) .imageImport) | toJson }}}
+                    {{- /* CDI refuses a tag beside a digest. */}}
+                    {{- $image := regexReplaceAll ":[^:/]+@" .image "@" }}
+                    source: {registry: {{ merge (dict "url" (print "docker://" $image)) (default (dict) .imageImport) | toJson }}}
                     storage:
                       resources: {requests: {storage: {{ toJson .diskSize }}}}
                       {{- with .storageClassName }}

@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use self::hosts::Hosts;
 pub use self::hosts::{HOSTS, LAN};
-pub use self::registry::REGISTRY;
+pub use self::registry::{REGISTRY, digest_of};
 use crate::demo::{full, step};
 use crate::kinds::CERT_MANAGER;
 use crate::plane::Plane;

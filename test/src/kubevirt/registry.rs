@@ -16,8 +16,8 @@ use http::{StatusCode, Uri};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::sandbox;
 use crate::stand_in::Task;
+use crate::{network, sandbox};
 
 /// The hosts' containerd is configured with this too.
 pub const REGISTRY: &str = "198.18.0.1:5000";
@@ -47,6 +47,12 @@ pub async fn start() -> Result<Task> {
     Ok(Task::new(tokio::spawn(async move {
         _ = axum::serve(listener, routes).await
     })))
+}
+
+/// The digest of an image such as `lab/node`, by which it can be pulled from then on.
+pub async fn digest_of(repository: &str, tag: &str) -> Result<String> {
+    let manifest = network::get(&format!("http://{REGISTRY}/v2/{repository}/manifests/{tag}")).await?;
+    Ok(sha256(&manifest))
 }
 
 /// An image's layers, user and command, by the last part of its name. Only capkv's images differ by their tags.

@@ -9,6 +9,7 @@ use capkv_lab::wait::eventually;
 use serde_json::{Value, json};
 
 const AUTHORITY: &str = "-----BEGIN CERTIFICATE-----\r\nAAAA\r\n-----END CERTIFICATE-----\r\n";
+const DIGEST: &str = "sha256:aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa";
 const COMMAND: &str = "echo 'a: \"b\"' # c";
 
 fn ensure_has(object: &Value, part: Value) -> Result<()> {
@@ -51,6 +52,8 @@ pub async fn check(plane: &Plane) -> Result<()> {
         "isolation": { "allowOutside": false, "egress": [{ "cidr": "10.1.0.0/16" }] },
         "imageCache": { "enabled": false }, "imageImport": { "secretRef": "login" },
     });
+    let pinned = format!("localhost:5000/lab/node:v1.34.3@{DIGEST}");
+    let variables = merged(variables, json!({ "image": pinned }));
     let environment = [
         image,
         ("NETWORK_PLUGIN", "false"),
@@ -119,7 +122,7 @@ async fn check_member(api: &Api) -> Result<()> {
     api.until_reason(KV_MACHINE, name(&vm), "Ready").await?;
     let disk = json!({
         "storage": { "storageClassName": "fast", "accessModes": ["ReadWriteMany"] },
-        "source": { "registry": { "url": "docker://localhost:5000/lab/node:v1.34.3", "secretRef": "login" } },
+        "source": { "registry": { "url": format!("docker://localhost:5000/lab/node@{DIGEST}"), "secretRef": "login" } },
     });
     ensure_has(&vm["spec"]["dataVolumeTemplates"][0]["spec"], disk)?;
     let apart = &vm["spec"]["template"]["spec"]["affinity"]["podAntiAffinity"];
