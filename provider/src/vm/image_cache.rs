@@ -1,6 +1,8 @@
 //! Node images that are imported once, for VMs to clone. An entry of the cache is a DataVolume with a label for every
 //! cluster that uses it. No I/O.
 
+use std::sync::Arc;
+
 use capkv_api::cluster::ImageCache;
 use capkv_api::kubevirt::DataVolume;
 use capkv_api::meta::{Meta, string_map};
@@ -19,7 +21,7 @@ const ACCESS_FIELDS: [&str; 3] = ["certConfigMap", "pullMethod", "secretRef"];
 pub struct Image {
     /// A hash of what an entry must hold and how it must be stored, whatever its size and wherever it came from.
     content: String,
-    disk_bytes: f64,
+    disk_bytes: u64,
     /// The size and the spec of the entry that this disk would import.
     size: String,
     spec: Value,
@@ -51,12 +53,12 @@ fn image(disk: &Value, settings: &ImageCache) -> Option<Image> {
     };
     let size_path = format!("/{field}/resources/requests/storage");
     let disk_size = quantity::text(spec.pointer(&size_path)?)?;
-    let disk_bytes = quantity::parse(&disk_size)?;
+    let disk_bytes = parse_bytes(&disk_size)?;
     // A clone cannot be smaller than its source.
     let size = settings
         .size
         .clone()
-        .filter(|limit| quantity::parse(limit).is_some_and(|limit| limit <= disk_bytes))
+        .filter(|limit| parse_bytes(limit).is_some_and(|limit| limit <= disk_bytes))
         .unwrap_or(disk_size);
     *spec.pointer_mut(&size_path)? = json!(size);
 
@@ -85,6 +87,10 @@ fn split_digest(url: &str) -> Option<(&str, &str)> {
     Some((tagged.map_or(name, |(repository, _)| repository), digest))
 }
 
+fn parse_bytes(size: &str) -> Option<u64> {
+    quantity::parse(size).map(|bytes| bytes as u64)
+}
+
 fn hash(value: &Value) -> String {
     digest::hex(&[value.to_string().as_bytes()], 16)
 }
@@ -92,14 +98,25 @@ fn hash(value: &Value) -> String {
 impl Image {
     /// Whether the disk can be cloned from this entry, once that is filled.
     pub fn fits(&self, entry: &DataVolume) -> bool {
-        let bytes = entry.annotation(annotation::IMAGE_SIZE).and_then(quantity::parse);
         entry.label(label::IMAGE_CACHE) == Some(&self.content)
-            && bytes.is_some_and(|bytes| bytes <= self.disk_bytes)
+            && bytes(entry).is_some_and(|bytes| bytes <= self.disk_bytes)
     }
 
     /// Whether the entry is imported just as this disk asks, so that another try would end no better.
     pub fn is_imported_by(&self, entry: &DataVolume) -> bool {
         entry.annotation(annotation::IMAGE_IMPORT) == Some(&hash(&self.spec))
+    }
+
+    /// Whether the cluster with this label must keep the entry for this disk, given all entries of the namespace.
+    pub fn needs(&self, entry: &DataVolume, all: &[Arc<DataVolume>], user: &str) -> bool {
+        if is_filled(entry) {
+            return self.fits(entry);
+        }
+        // An import that ended after another had taken its place could hold what a moved tag means by then.
+        self.is_imported_by(entry)
+            && !all
+                .iter()
+                .any(|other| self.fits(other) && is_used_by(other, user))
     }
 
     /// The name for a new entry. Every reference to a digest gives the same, so the API server lets only one be made.
@@ -130,6 +147,15 @@ impl Image {
         };
         NewObject::of::<DataVolume>(metadata, self.spec.clone())
     }
+}
+
+pub fn bytes(entry: &DataVolume) -> Option<u64> {
+    parse_bytes(entry.annotation(annotation::IMAGE_SIZE)?)
+}
+
+/// Whether the cluster with this label has VMs cloned from the entry.
+pub fn is_used_by(entry: &DataVolume, user: &str) -> bool {
+    is_filled(entry) && entry.label(user).is_some() && !entry.is_deleting()
 }
 
 pub fn is_filled(entry: &DataVolume) -> bool {

@@ -17,7 +17,7 @@ use serde_json::Value;
 use super::lifecycle::{Stage, cluster_name, living_place};
 use super::scope::Scope;
 use crate::status::{Failure, Reason, Verdict};
-use crate::vm::image_cache;
+use crate::vm::image_cache::{self, Image};
 
 resource! {
     /// A DataVolume, read for what it is filled from.
@@ -66,18 +66,25 @@ pub async fn observe(scope: &Scope<'_>, stage: &Stage<'_>) -> Result<Option<Fact
                 Err(error) if error.is_forbidden() => Vec::new(),
                 listed => listed?,
             };
-            (&placement.namespace, listed.into_iter().map(Arc::new).collect())
+            (
+                &placement.namespace,
+                Vec::from_iter(listed.into_iter().map(Arc::new)),
+            )
         }
         (_, Some((_, placement)), Some(settings)) => {
-            let mut images = scope
+            let all = scope
                 .infra()?
                 .connection
                 .cached_images(scope.pass, &placement.namespace)
                 .all(scope.pass);
-            images.retain(|image| {
-                image.label(&user).is_some() && !may_be_needed(scope, &cluster, settings, image)
-            });
-            (&placement.namespace, images)
+            let is_unused = |entry: &&Arc<DataVolume>| {
+                entry.label(&user).is_some()
+                    && !may_be_needed(scope, &cluster, settings, |image| image.needs(entry, &all, &user))
+            };
+            (
+                &placement.namespace,
+                all.iter().filter(is_unused).cloned().collect(),
+            )
         }
         _ => return Ok(None),
     };
@@ -93,13 +100,15 @@ pub async fn observe(scope: &Scope<'_>, stage: &Stage<'_>) -> Result<Option<Fact
 }
 
 /// A template counts too, so that a pool with no machine comes back with the image that it had.
-fn may_be_needed(scope: &Scope<'_>, cluster: &Key, settings: &ImageCache, entry: &DataVolume) -> bool {
+fn may_be_needed(
+    scope: &Scope<'_>,
+    cluster: &Key,
+    settings: &ImageCache,
+    needs: impl Fn(&Image) -> bool,
+) -> bool {
     let Scope { context, pass, .. } = *scope;
     let refers = |spec: &KubevirtMachineSpec| {
-        image_cache::images(&spec.vm_spec(), settings).any(|(_, image)| {
-            // An unfinished import that nobody asks for in that form any more may never end.
-            image.is_imported_by(entry) || (image.fits(entry) && image_cache::is_filled(entry))
-        })
+        image_cache::images(&spec.vm_spec(), settings).any(|(_, image)| needs(&image))
     };
     let templates = context.templates.group(pass, cluster);
     if context.templates.health(pass) != Health::Synced

@@ -1,5 +1,6 @@
 //! Has a new VM clone its disks from the image cache, once that holds their images. No I/O.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use capkv_api::cluster::ImageCache;
@@ -14,8 +15,9 @@ use crate::status::{Blocked, Reason, Severity, Verdict};
 use crate::vm::image_cache::{self, Image};
 use crate::vm::readiness;
 
-/// How long an import may take to start before machines that know another way to its image stop waiting for it.
+/// How long an import may take to start, and to finish, before machines that know another way to its image try that.
 const TIME_TO_START: SignedDuration = SignedDuration::from_mins(5);
+const TIME_TO_FINISH: SignedDuration = SignedDuration::from_mins(30);
 
 #[derive(Debug)]
 pub struct Facts {
@@ -61,33 +63,43 @@ pub fn decide<'a>(
     (actions, delay.map(Blocked::UntilChange))
 }
 
-/// The entry to clone or to wait for. Entries of one tag may hold different images, so a cluster stays with the filled
-/// one that it uses. Otherwise it takes the oldest, which entries that are made later do not change.
+/// The entry to clone or to wait for. Entries of one tag may hold different images, so a cluster stays with the one
+/// that it uses. If it uses several, the largest came first: a further one is made only for a disk that none fits.
 fn choose<'a>(image: &Image, user: &str, facts: &'a Facts) -> Option<&'a DataVolume> {
-    let is_sound = |entry: &DataVolume| image_cache::is_filled(entry) || is_under_way(entry, facts.now);
+    let is_under_way = |entry: &DataVolume| time_left(entry, facts.now).is_some();
     let entries = facts.cached.iter().map(Arc::as_ref);
     entries
         .filter(|entry| image.fits(entry) && !entry.is_deleting())
-        .filter(|entry| is_sound(entry) || image.is_imported_by(entry))
-        .min_by_key(|entry| {
-            let is_in_use = image_cache::is_filled(entry) && entry.label(user).is_some();
-            (!is_in_use, !is_sound(entry), created(entry), entry.name())
+        .filter(|entry| image_cache::is_filled(entry) || is_under_way(entry) || image.is_imported_by(entry))
+        .max_by_key(|entry| {
+            let state = (
+                image_cache::is_used_by(entry, user),
+                image_cache::is_filled(entry),
+                is_under_way(entry),
+            );
+            (
+                state,
+                image_cache::bytes(entry),
+                Reverse(created(entry)),
+                entry.name(),
+            )
         })
 }
 
-/// A mistake in somebody's reference or credentials must not hold up those who have the right ones.
-fn is_under_way(entry: &DataVolume, now: Timestamp) -> bool {
-    let has_failed =
-        readiness::unfinished(entry).is_some_and(|verdict| verdict.severity == Severity::Problem);
+/// How much longer an import is worth waiting for. A mistake in somebody's reference or credentials must not hold up
+/// those who have the right ones.
+pub fn time_left(entry: &DataVolume, now: Timestamp) -> Option<SignedDuration> {
+    readiness::unfinished(entry).filter(|verdict| verdict.severity != Severity::Problem)?;
     let mut conditions = entry.status.iter().flat_map(|status| &status.conditions);
     let has_started = conditions.any(|condition| {
         condition.kind == "Running" && (condition.is_true() || condition.reason == "Completed")
     });
-    !has_failed && (has_started || time_left_to_start(entry, now).is_some())
-}
-
-pub fn time_left_to_start(entry: &DataVolume, now: Timestamp) -> Option<SignedDuration> {
-    Some(TIME_TO_START - now.duration_since(created(entry)?)).filter(SignedDuration::is_positive)
+    let limit = if has_started {
+        TIME_TO_FINISH
+    } else {
+        TIME_TO_START
+    };
+    Some(limit - now.duration_since(created(entry)?)).filter(SignedDuration::is_positive)
 }
 
 fn created(entry: &DataVolume) -> Option<Timestamp> {
@@ -170,8 +182,9 @@ mod tests {
             (&["a other 4Gi 60 Succeeded they"][..], Some("a")),
             (&["a other 9Gi 60 Succeeded they"], None),
             (&["a own 8Gi 60 Deleted we"], None),
-            (&["a other 8Gi 60 Running they"], Some("a")),
-            (&["a other 8Gi 60 Completed they"], Some("a")),
+            (&["a other 8Gi 29 Running they"], Some("a")),
+            (&["a other 8Gi 30 Running they"], None),
+            (&["a other 8Gi 29 Completed they"], Some("a")),
             (&["a other 8Gi 4 ContainerCreating they"], Some("a")),
             (&["a other 8Gi 5 ContainerCreating they"], None),
             (&["a other 8Gi 0 ImagePullFailed they"], None),
@@ -183,11 +196,15 @@ mod tests {
             ),
             (
                 &["a own 8Gi 1 Succeeded we", "b own 4Gi 2 Succeeded we"],
+                Some("a"),
+            ),
+            (
+                &["a own 8Gi 1 Succeeded we", "b other 8Gi 2 Succeeded we"],
                 Some("b"),
             ),
             (
-                &["a own 8Gi 1 Succeeded they", "b own 4Gi 2 Running they"],
-                Some("b"),
+                &["a own 4Gi 1 Succeeded they", "b own 8Gi 2 Running they"],
+                Some("a"),
             ),
             (
                 &["a own 8Gi 2 Succeeded they", "b own 4Gi 1 Succeeded we"],

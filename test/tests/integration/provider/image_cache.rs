@@ -205,9 +205,9 @@ async fn a_new_size_or_a_corrected_reference_repeats_only_a_failed_import(layout
     );
     machine(api, "right", parked(&right, "4Gi")).await?;
     let corrected = until_cached(infra, &right).await?;
-    api.delete(KV_MACHINE, "wrong").await?;
-    infra.until_gone(DATA_VOLUME, &stuck).await?;
     fill(infra, &corrected).await?;
-    assert_eq!(until_cloned(infra, "right").await?, corrected);
-    Ok(())
+    for name in ["right", "wrong"] {
+        assert_eq!(until_cloned(infra, name).await?, corrected);
+    }
+    infra.until_gone(DATA_VOLUME, &stuck).await
 }

@@ -111,10 +111,8 @@ fn cached_images(
         Health::Failing(error) => Err(Blocked::UntilChange(images::failed(&error))),
         Health::Synced => {
             let (cached, now) = (cache.all(scope.pass), Timestamp::now());
-            // No event tells that an import has taken too long to start.
-            let times = cached
-                .iter()
-                .filter_map(|entry| images::time_left_to_start(entry, now));
+            // No event tells that an import has taken too long.
+            let times = cached.iter().filter_map(|entry| images::time_left(entry, now));
             if let Some(left) = times.min() {
                 scope.pass.wake_after(left.unsigned_abs());
             }
