@@ -12,7 +12,8 @@ cp -r /etc/alternatives "$folder/etc"
 install -D -m 644 -t "$folder/etc/ssl/certs" /etc/ssl/certs/ca-certificates.crt
 mkdir -p "$folder"/usr/{lib/modules,local/libexec}
 for program; do
-  cp "$(type -P "$program")" "$folder/usr/local/libexec"
+  # For a program that is missing, cp then tells its name.
+  cp "$(type -P "$program" || echo "$program")" "$folder/usr/local/libexec"
   [[ -e $folder/usr/local/bin/${program##*/} ]] || ln -s "../libexec/${program##*/}" "$folder/usr/local/bin"
 done
 "$here/images.sh" "$folder"
