@@ -28,7 +28,7 @@ pub fn lacks_programs() -> Option<&'static str> {
     lacks_sidecars().or(flanneld().is_none().then_some("needs FLANNEL_BIN"))
 }
 
-/// Applies the flavor, with these variables of the ClusterClass beside its own. The version comes from the image's tag.
+/// Applies the flavor, with these variables of the ClusterClass beside its own. By default the version is the image's tag.
 pub async fn apply(
     plane: &Plane,
     api: &Api,
@@ -36,7 +36,7 @@ pub async fn apply(
     environment: &[(&str, &str)],
     variables: Value,
 ) -> Result<()> {
-    let environment = [environment, &[("KUBERNETES_VERSION", "")]].concat();
+    let environment = [&[("KUBERNETES_VERSION", "")], environment].concat();
     let manifest = clusterctl::generate(
         plane,
         api,
@@ -66,12 +66,15 @@ pub async fn set_variables(api: &Api, cluster: &str, variables: Value) -> Result
     .map(drop)
 }
 
+/// The image stays first, as the flavor has it and the manual's patch expects.
 fn with_variables(cluster: &Value, variables: &Value) -> Value {
     let stored = items(&cluster["spec"]["topology"]["variables"]).iter();
     let stored = stored
         .map(|variable| (text(&variable["name"]), variable["value"].clone()))
         .collect();
-    as_variables(&merged(stored, variables.clone()))
+    let mut all = items(&as_variables(&merged(stored, variables.clone()))).to_vec();
+    all.sort_by_key(|variable| variable["name"] != "image");
+    all.into()
 }
 
 /// An object's fields, as Cluster API lists variables.

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use capkv_lab::api::*;
-use capkv_lab::clusterctl::{self, until_machines};
+use capkv_lab::clusterctl::{self, LONG_PATIENCE, until_machines};
 use capkv_lab::demo::step;
 use capkv_lab::kinds::*;
 use capkv_lab::plane::Plane;
@@ -11,12 +11,16 @@ use capkv_lab::production::{self, lacks_programs};
 use capkv_lab::reader::Reader;
 use capkv_lab::stand_in::full_guest::{kubernetes_version, older_version};
 use capkv_lab::stand_in::storage::Storage;
+use capkv_lab::wait::within;
 use serde_json::json;
 
 use crate::lifecycle::{make_highly_available, without_losing_a_request};
 use crate::{install, moving, own_home};
 
-capkv_lab::tests![a_team_runs_a_cluster_by_the_manual needs lacks_programs()];
+capkv_lab::tests![
+    a_team_runs_a_cluster_by_the_manual needs lacks_programs(),
+    a_roll_stops_at_an_image_without_the_version needs lacks_programs(),
+];
 
 const TEAM: &str = "team-a";
 
@@ -109,6 +113,79 @@ async fn a_team_runs_a_cluster_by_the_manual() -> Result<()> {
             .contains("provider")
     );
     without_losing_a_request(&url, restore(plane, &api, &operator)).await
+}
+
+async fn a_roll_stops_at_an_image_without_the_version() -> Result<()> {
+    let management = own_home("wrong-image").await?;
+    let (plane, api) = (&management.plane, management.plane.api.within("default"));
+    let (_storage, mut reader) = (Storage::start(plane).await?, Reader::new(plane).await?);
+    reader.follow("install", "With clusterctl").await?;
+    let (old, new) = (older_version().await?, kubernetes_version().await?);
+    let before = step("Make a cluster with three members ", async {
+        let image = format!("localhost/lab/node:{old}");
+        let environment = [
+            ("NODE_VM_IMAGE_TEMPLATE", image.as_str()),
+            ("WORKER_REPLICAS", "1"),
+        ];
+        production::apply(plane, &api, "demo", &environment, json!({})).await?;
+        Ok((until_machines(&api, "demo", 4, &[]).await?, String::new()))
+    })
+    .await?;
+
+    let waiting = step("Change only the version ", async {
+        api.patch(
+            CLUSTER,
+            "demo",
+            json!({ "spec": { "topology": { "version": new } } }),
+        )
+        .await?;
+        let with = async |kind: &str| {
+            let mut machines = api.list(KV_MACHINE, "").await?;
+            machines.retain(|machine| condition(machine, kind)["reason"] == "VersionMismatch");
+            ensure!(
+                machines.len() == 1,
+                "{} machines tell of a mismatch in {kind}",
+                machines.len()
+            );
+            Ok(machines.remove(0))
+        };
+        let first = within(LONG_PATIENCE, || with("VersionMatches")).await?;
+        let waiting = within(LONG_PATIENCE, || with("VMProvisioned")).await?;
+        ensure!(
+            api.find(VM, name(&waiting)).await?.is_none(),
+            "the next machine got a VM"
+        );
+        let mut kept = api.list(VM, "").await?;
+        kept.retain(|vm| !is_deleting(vm) && before.iter().any(|machine| name(machine) == name(vm)));
+        ensure!(kept.len() == 3, "{} of the 4 old VMs are left", kept.len());
+        Ok((
+            waiting,
+            text(&condition(&first, "VersionMatches")["message"]).to_owned(),
+        ))
+    })
+    .await?;
+
+    let mismatched = api.list(MACHINE, "").await?;
+    reader
+        .replace("registry.example", "localhost/lab")
+        .replace("v1.35.0", &new)
+        .export("WAITING", name(&waiting));
+    reader
+        .follow("upgrade-a-cluster", "Change the version and the image")
+        .await?;
+    reader
+        .follow("upgrade-a-cluster", "If the image lacks the version")
+        .await?;
+    step("Wait for the roll to end ", async {
+        until_machines(&api, "demo", 4, &mismatched).await?;
+        let tenant = clusterctl::tenant(plane, &api, "demo").await?;
+        let versions = tenant
+            .kubectl("get nodes -o jsonpath={.items[*].status.nodeInfo.kubeletVersion}")
+            .await?;
+        ensure!(versions.split(' ').all(|own| own == new), "{versions}");
+        Ok(((), versions))
+    })
+    .await
 }
 
 /// The VMs run in the old management cluster, which the new one is then given as its infra cluster.
