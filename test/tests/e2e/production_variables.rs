@@ -53,9 +53,9 @@ pub async fn check(plane: &Plane) -> Result<()> {
         "imageCache": { "enabled": false }, "imageImport": { "secretRef": "login" },
     });
     let pinned = format!("localhost:5000/lab/node:v1.34.3@{DIGEST}");
-    let variables = merged(variables, json!({ "image": pinned }));
     let environment = [
-        image,
+        ("NODE_VM_IMAGE_TEMPLATE", pinned.as_str()),
+        ("KUBERNETES_VERSION", "v1.34.3"),
         ("NETWORK_PLUGIN", "false"),
         ("NETWORK_KEEPS_ADDRESSES", "true"),
         ("STORAGE_CLASS_NAME", "fast"),

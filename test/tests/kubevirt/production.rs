@@ -94,11 +94,13 @@ async fn the_recipes_image_runs_a_pod_and_restarts() -> Result<()> {
 async fn one_command_makes_a_finished_cluster() -> Result<()> {
     let plane = &crate::lab().await?.plane;
     let (api, version) = (plane.namespace("production").await?, kubernetes_version().await?);
-    let image = format!("{REGISTRY}/lab/node:{version}");
-    let pinned = format!("{image}@{}", digest_of("lab/node", &version).await?);
+    let image = format!(
+        "{REGISTRY}/lab/node:{version}@{}",
+        digest_of("lab/node", &version).await?
+    );
     let tenant = step("clusterctl generate cluster c --flavor production | kubectl apply ", async {
-        let environment = [("NODE_VM_IMAGE_TEMPLATE", image.as_str()), ("CONTROL_PLANE_REPLICAS", "1"), ("WORKER_REPLICAS", "1"), ("ROOT_VOLUME_SIZE", "6Gi")];
-        let variables = json!({ "image": pinned, "imageCache": { "size": "5Gi" }, "registryMirror": format!("http://{REGISTRY}"), "volumeDeletionPolicy": "Delete" });
+        let environment = [("NODE_VM_IMAGE_TEMPLATE", image.as_str()), ("KUBERNETES_VERSION", &version), ("CONTROL_PLANE_REPLICAS", "1"), ("WORKER_REPLICAS", "1"), ("ROOT_VOLUME_SIZE", "6Gi")];
+        let variables = json!({ "imageCache": { "size": "5Gi" }, "registryMirror": format!("http://{REGISTRY}"), "volumeDeletionPolicy": "Delete" });
         production::apply(plane, &api, "c", &environment, variables).await?;
         until_machines(&api, "c", 2, &[]).await?;
         let tenant = clusterctl::tenant(plane, &api, "c").await?;
