@@ -145,7 +145,6 @@ fn is_shut_down(node: &Value) -> bool {
 
 async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
     let tenant = Tenant::start().await?;
-    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("", "")?);
     let uuid = "5d307ca9-b3ef-428c-8861-06e72d69f223";
     let only_lan = json!({
         "networks": [{ "name": "lan", "multus": { "networkName": "lan" } }],
@@ -168,6 +167,8 @@ async fn a_node_finds_its_vm_by_any_sure_sign() -> Result<()> {
     }
     let lan = json!({ "name": "lan", "ipAddress": "192.0.2.7", "infoSource": "domain, multus-status" });
     steer::report(&tenant.infra, "w1", json!({ "interfaces": [lan] })).await?;
+    // A CCM that ran already might see the Node before it sees that address.
+    let (nodes, _ccm) = (&tenant.plane.api, tenant.ccm("", "")?);
     for (node, patch, vm) in [
         ("w1.example.test", json!({}), "w1"),
         (
