@@ -73,7 +73,9 @@ pub async fn check_commands(script: &str, clusterctl: Option<&Path>) -> Result<(
     );
     bash.env("CLUSTERCTL", clusterctl.unwrap_or(Path::new("")))
         .env("CLUSTERCTL_DISABLE_VERSIONCHECK", "true");
-    bash.env("RELEASE", "release").env("HOST", "host");
+    bash.env("RELEASE", "release")
+        .env("HOST", "host")
+        .env("WAITING", "machine");
     run(bash.env("IMAGE", "localhost/capkv:dev").env_remove("MAKEFLAGS"))
         .await
         .map(drop)
