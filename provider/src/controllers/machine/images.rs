@@ -49,6 +49,7 @@ pub fn decide<'a>(
             delay = delay.or(Some(verdict));
             continue;
         };
+        // Another's unfinished import gets no label, so that it goes when its owner gives it up.
         let is_needed = image_cache::is_filled(entry) || image.is_imported_by(entry);
         if is_needed && entry.label(&user).is_none() {
             actions.push(Action::Use(
@@ -91,6 +92,7 @@ fn choose<'a>(image: &Image, user: &str, facts: &'a Facts) -> Option<&'a DataVol
 pub fn time_left(entry: &DataVolume, now: Timestamp) -> Option<SignedDuration> {
     readiness::unfinished(entry).filter(|verdict| verdict.severity != Severity::Problem)?;
     let mut conditions = entry.status.iter().flat_map(|status| &status.conditions);
+    // CDI reports `Completed` between the end of the importer and the phase `Succeeded`.
     let has_started = conditions.any(|condition| {
         condition.kind == "Running" && (condition.is_true() || condition.reason == "Completed")
     });
